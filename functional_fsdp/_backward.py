@@ -1,0 +1,125 @@
+"""A backward pass, from the first node of a call that it reaches to autograd's last callback."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from . import _internals
+from ._engine import Activity, Engine
+
+if TYPE_CHECKING:
+    from ._supply import Supply
+
+
+class Backward(Activity):
+    touched: dict[int, Any]
+    task: Any  # None until autograd has started a managed pass.
+
+    def __init__(self, engine: Engine, is_managed: bool) -> None:
+        """`is_managed` if the library started autograd itself, and so will see an exception."""
+        super().__init__("a backward pass")
+        self.engine, self.is_managed = engine, is_managed
+        if is_managed:
+            self.task = None
+        self.older_calls = engine.newest  # Later ones are made by a checkpoint, to recompute.
+        self.can_deliver = is_managed or _internals.fills_every_leaf()
+        self.links: dict[int, Any] = {}  # For a pass that makes a graph, by call.
+        self._unbind = contextlib.ExitStack()
+        if engine.current.label:
+            engine.meet("a backward pass through an earlier call")
+
+    def bind(self, binding: Any) -> None:
+        """Puts a call's handles back into the model, where a checkpoint's recomputation will look for them."""
+        if binding.slots.bound is not binding:
+            self._unbind.enter_context(binding.again())
+
+    def is_inner(self, supply: "Supply") -> bool:
+        """A reentrant checkpoint runs passes of its own inside this one. Their end is not the call's."""
+        return self.task not in (None, _internals.backward_id()) and supply.number <= self.older_calls
+
+    def finish(self) -> list["Supply"]:
+        """Returns the calls that have gradients which autograd did not come for on this rank."""
+        for supply in sorted(self.touched.values(), key=lambda supply: -supply.number):
+            if supply.got:
+                self.engine.collect(supply)
+        self.engine.meet("the end of the pass")
+        return [supply for supply in self.touched.values() if supply.settled]
+
+    def end(self, error: BaseException | None) -> None:
+        with self.engine.lock:
+            if self not in self.engine.stack:
+                return
+            calls: dict[int, Any] = self.pinned | self.touched
+            self._unbind.close()
+            self.engine.leave(self, error)
+            self.engine.window.clear()
+            for supply in calls.values():
+                if not supply.running and not supply.settled:
+                    supply.discard()
+
+    def conclude(self) -> None:
+        try:
+            uncollected = self.finish()
+        except BaseException as error:
+            self.end(error)
+            raise
+        self.end(None)
+        if uncollected and not self.can_deliver:
+            for supply in uncollected:
+                supply.discard()
+            raise RuntimeError(
+                "another rank's loss depends on weights that this rank's does not reach, so torch.autograd.grad "
+                "cannot return their gradient here. Use ff.grad, or .backward() without `inputs`."
+            )
+        for supply in uncollected:
+            supply.deliver()
+
+    def reap(self) -> None:
+        if not self.is_managed and _internals.backward_id() == -1:
+            self.abandon()
+
+    def abandon(self) -> None:
+        self.end(RuntimeError("an exception in a backward pass"))
+
+
+class Callback:
+    """Autograd calls this when the pass is done, and drops it uncalled if the pass fails."""
+
+    def __init__(self, backward: Backward) -> None:
+        self._backward: Backward | None = backward
+
+    def __call__(self) -> None:
+        backward, self._backward = self._backward, None
+        if backward:
+            backward.conclude()
+
+    def __del__(self) -> None:
+        if backward := self._backward:
+            _internals.when_backward_raises(lambda error: backward.end(error) if error else backward.abandon())
+
+
+def join_backward(supply: "Supply") -> Backward | None:
+    """The pass that is going through this call, if one is. A pass inside the call is part of the call."""
+    engine, task = supply.engine, _internals.backward_id()
+    engine.current.reap()
+    current = engine.current
+    if isinstance(current, Backward):
+        return current
+    if supply.running or task == -1 or (current.label and task == current.task):
+        return None
+    backward = Backward(engine, is_managed=False)
+    engine.stack.append(backward)
+    _internals.after_backward(Callback(backward))
+    return backward
+
+
+@contextlib.contextmanager
+def managed_backward(engine: Engine) -> Iterator[Backward]:
+    backward = Backward(engine, is_managed=True)
+    engine.stack.append(backward)
+    try:
+        yield backward
+    except BaseException as error:
+        backward.end(error)
+        raise
+    backward.conclude()

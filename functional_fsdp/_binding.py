@@ -1,0 +1,156 @@
+"""A call's handles and buffers, and how they go into the model: once for the call, and again for its backward."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _aliases, _internals, _precision
+from ._handle import Handle
+from ._slots import Slots, Table, Tree
+from ._supply import Supply
+
+
+class Binding:
+    def __init__(self, slots: Slots, tree: Tree, supply: Supply, handles: list[Handle]) -> None:
+        self.slots, self.tree, self.supply, self.handles = slots, tree, supply, handles
+        self.task = _internals.backward_id()
+        self.buffers: dict[str, Tensor] = {}  # By name under the tree's root.
+        self.assigned: dict[int, Tensor] = {}  # What the call put into a weight's slot.
+        self.after: list[tuple[Table, str, Any]] = []  # Each slot as the call left it.
+        self._stand_ins: dict[int, _aliases.StandIn] = dict(zip(map(id, slots.weights), handles, strict=True))
+        self._own = list(slots.weights)
+        self._connected: set[int] = set()
+        for view, index, geometry in slots.views:
+            self._redirect(view, functools.partial(_view_of, handles[index], *geometry))
+        supply.binding = weakref.ref(self)
+        with _internals.no_overrides():
+            for weight in supply.blueprint.live:
+                self.connect_hooks(weight.index)
+
+    def __del__(self) -> None:
+        self.supply.engine.window.drop(self.supply.number)
+
+    def add_buffers(self, stored: dict[str, Tensor], compute_dtype: torch.dtype | None) -> None:
+        """The call gets copies of the buffers in Params, so that it cannot change its input."""
+
+        def as_seen(buffer: Tensor) -> Tensor:
+            return buffer if compute_dtype in (None, buffer.dtype) else _precision.loosened(buffer)
+
+        copies = {name: as_seen(_internals.copy_on_write(buffer)) for name, buffer in stored.items()}
+        for name, copy in copies.items():
+            self._redirect(self.slots.buffers[name], copy)
+        views = {id(view) for view, _, _ in self.slots.views}
+        for key, table, name, leaf in self.tree.buffers:
+            if leaf is not None:
+                self.buffers[key] = copies[leaf]
+            elif id(table[name]) not in views:
+                self.buffers[key] = as_seen(self.slots.placed(table, name, self.supply.device))
+
+    def call(self, body: Callable[[], Any]) -> tuple[Any, dict[str, Tensor | None]]:
+        """Returns what `body` returns, and what it left in the slots of the buffers that are in Params."""
+        tree = self.tree
+        tensors: dict[str, Any] = {key: self.handles[index] for key, _, _, index in tree.weights} | self.buffers
+
+        def run() -> Any:
+            try:
+                return body()
+            finally:
+                self.tree = self.slots.read_leniently()
+                self.after = [(t, name, t[name]) for _, t, name, _ in (*self.tree.weights, *self.tree.buffers)]
+                self._note_assignments(tree)
+
+        try:
+            with self._redirected():
+                result = torch.func.functional_call(tree.root, tensors, (run,), tie_weights=False)
+        finally:
+            self._tidy(tree)
+        left: dict[str, Tensor | None] = {}
+        for key, table, name, leaf in tree.buffers:
+            now = tensors.get(key)
+            if leaf is not None and (leaf not in left or now is not self.buffers[key]):
+                left[leaf] = now
+            elif leaf is None and key in self.buffers and now is not self.buffers[key]:
+                table[name] = now if now is None else _precision.tightened(now)
+        return result, left
+
+    @contextlib.contextmanager
+    def again(self) -> Iterator[None]:
+        before = [(table, name, table[name]) for table, name, _ in self.after if name in table]
+        for table, name, value in self.after:
+            if name in table:
+                table[name] = value
+        try:
+            with self._redirected():
+                yield
+        finally:
+            for table, name, value in before:
+                table[name] = value
+            for rnn in self.tree.rnns:
+                _internals.forget_flat_weights(rnn)
+
+    # ---- Hooks on the model's own Parameters see this rank's whole gradient, as they do under DDP.
+
+    def connect_hooks(self, index: int) -> None:
+        own = self.slots.weights[index]
+        with _internals.no_overrides():
+            if _internals.accumulation_hooks(own):
+                self.supply.hooked.add(index)
+            if _internals.gradient_hooks(own) and index not in self._connected and self.handles[index].requires_grad:
+                self._connected.add(index)
+                self.handles[index].register_hook(functools.partial(_run_hooks, own))  # type: ignore[no-untyped-call]
+
+    def has_hooks(self, index: int) -> bool:
+        return index in self._connected or index in self.supply.hooked
+
+    def run_accumulation_hooks(self, index: int) -> None:
+        with _internals.no_overrides():
+            hooks = _internals.accumulation_hooks(self.slots.weights[index])
+        for hook in hooks:
+            hook(self.handles[index])
+
+    def _redirect(self, own: Tensor, stand_in: _aliases.StandIn) -> None:
+        self._own.append(own)
+        self._stand_ins[id(own)] = stand_in
+
+    @contextlib.contextmanager
+    def _redirected(self) -> Iterator[None]:
+        outer, self.slots.bound = self.slots.bound, self
+        try:
+            with _aliases.redirected(self._own, self._stand_ins):
+                yield
+        finally:
+            self.slots.bound = outer
+
+    def _note_assignments(self, before: Tree) -> None:
+        slots = {(id(table), name): index for _, table, name, index in before.weights} if self.tree.strangers else {}
+        for table, name in self.tree.strangers:
+            if (index := slots.get((id(table), name))) is not None:
+                self.assigned[index] = table[name]
+                self.after.append((table, name, table[name]))
+
+    def _tidy(self, before: Tree) -> None:
+        """A call that changed the tree, by adding a parametrization say, has moved handles to new slots."""
+        if self.tree is not before:
+            for _, table, name, index in self.tree.weights:
+                if table.get(name) is self.handles[index]:
+                    table[name] = self.slots.weights[index]
+        for rnn in self.tree.rnns:
+            _internals.forget_flat_weights(rnn)
+
+
+def _view_of(handle: Tensor, shape: Any, strides: Any, offset: int, is_attached: bool) -> Tensor:
+    return (handle if is_attached else handle.detach()).as_strided(shape, strides, offset)
+
+
+def _run_hooks(own: Tensor, grad: Tensor | None) -> Tensor | None:
+    with _internals.no_overrides():
+        hooks = _internals.gradient_hooks(own)
+    for hook in hooks:
+        if grad is not None and (changed := hook(grad)) is not None:
+            grad = changed
+    return grad

@@ -1,0 +1,95 @@
+"""Sums and means over ranks, for metrics and token counts."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from . import _internals, _tape
+from ._engine import checksum
+from ._handle import plain
+from ._internals import pytree
+from ._params import is_params
+from ._world import World, latest_world
+
+
+def all_sum(tree: Any) -> Any:
+    """The sum over ranks of each tensor or number in a pytree, as plain tensors. Collective and differentiable.
+
+    >>> import functional_fsdp as ff
+    >>> ff.all_sum({"tokens": 7})
+    {'tokens': tensor(7)}
+    """
+    return _reduce(tree, "all_sum")
+
+
+def all_mean(tree: Any) -> Any:
+    """The mean over ranks of each tensor or number in a pytree, as plain tensors. Collective and differentiable."""
+    return _reduce(tree, "all_mean")
+
+
+def _reduce(tree: Any, name: str) -> Any:
+    world = latest_world()
+    _tape.join(world.engine)
+    with world.engine.together():
+        # Ranks may have filled a dict in different orders.
+        pairs, structure = pytree.tree_flatten_with_path(tree, is_leaf=is_params)
+        paths = [pytree.keystr(path) for path, _ in pairs]
+        values = [_as_tensor(value, f"{name}'s argument{path}") for path, (_, value) in zip(paths, pairs, strict=True)]
+    order = sorted((at for at, value in enumerate(values) if value is not None), key=paths.__getitem__)
+    tensors = [value for at in order if (value := values[at]) is not None]
+    shapes = [(paths[at], tuple(tensor.shape)) for at, tensor in zip(order, tensors, strict=True)]
+    dtypes: dict[str, int] = {}  # A rank without batches has a 0 where the others have a float.
+    for place, tensor in enumerate(tensors):
+        dtypes[str(tensor.dtype)] = dtypes.get(str(tensor.dtype), 0) | 1 << place
+    dtypes = world.engine.meet(f"{name} of {len(shapes)} values (names and shapes #{checksum(shapes):08x})", dtypes)
+    masks = {getattr(torch, key.removeprefix("torch.")): mask for key, mask in dtypes.items() if key.startswith("torch.")}
+    agreed = [
+        tensor.to(functools.reduce(torch.promote_types, (dtype for dtype, mask in masks.items() if mask >> place & 1)))
+        for place, tensor in enumerate(tensors)
+    ]
+    for at, tensor, total in zip(order, agreed, _Sum.apply(world, *agreed) if agreed else (), strict=True):  # type: ignore[no-untyped-call]
+        result = total / world.ranks if name == "all_mean" else total
+        values[at] = result.to(tensor.dtype) if tensor.is_floating_point() else result
+    return pytree.tree_unflatten(values, structure)
+
+
+def _as_tensor(value: object, what: str) -> Tensor | None:
+    if isinstance(value, DTensor) or is_params(value):
+        raise TypeError(f"{what} is sharded, so it is already one value for all ranks")
+    if value is None or isinstance(value, Tensor):
+        return value if value is None else plain(value)
+    try:
+        return torch.as_tensor(value)
+    except (TypeError, RuntimeError):
+        raise TypeError(f"{what} must be a tensor or a number, not {type(value).__name__}") from None
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point or dtype.is_complex else torch.int64
+
+
+class _Sum(torch.autograd.Function):
+    """One message for each dtype, widened so that counts do not wrap and halves do not overflow."""
+
+    @staticmethod
+    def forward(ctx: Any, world: World, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.world, totals = world, list(tensors)
+        with _internals.plain_mode():
+            for dtype in dict.fromkeys(_wide(tensor.dtype) for tensor in tensors):
+                places = [place for place, tensor in enumerate(tensors) if _wide(tensor.dtype) == dtype]
+                flat = torch.cat([tensors[place].to(world.device, dtype).reshape(-1) for place in places])
+                world.transport.sum(torch.view_as_real(flat) if flat.is_complex() else flat)
+                for place, part in zip(places, flat.split([tensors[place].numel() for place in places]), strict=True):  # type: ignore[no-untyped-call]
+                    totals[place] = part.view(tensors[place].shape).to(tensors[place].device, copy=True)
+        ctx.mark_non_differentiable(*(total for total, t in zip(totals, tensors, strict=True) if not t.requires_grad))
+        return tuple(totals)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = [grad for grad, needed in zip(grads, ctx.needs_input_grad[1:], strict=True) if needed]
+        ctx.world.engine.meet(f"the gradient of a sum over ranks, with shapes {[tuple(g.shape) for g in wanted]}")
+        totals = iter(_Sum.apply(ctx.world, *wanted))  # type: ignore[no-untyped-call]
+        return tuple(next(totals) if needed else None for needed in ctx.needs_input_grad)

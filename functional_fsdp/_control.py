@@ -1,0 +1,86 @@
+"""The handshake: a reduction of one small record over all ranks, on the host, in log N rounds."""
+
+import dataclasses
+import json
+import struct
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from ._transport import PointToPoint
+
+FRAME = 1024  # Bytes. A longer record sends the rest in a second message.
+LENGTH = struct.Struct("<Q")
+T = TypeVar("T")
+
+
+@dataclasses.dataclass
+class Vote:
+    """What one rank says at a handshake, and also what they all said."""
+
+    wish: list[int]  # The least wins.
+    context: int = 0
+    bits: dict[str, int] = dataclasses.field(default_factory=dict)  # Joined by "or".
+    failure: list[Any] | None = None  # Depth, rank, class and message. The least wins.
+    same_wish: bool = True
+    same_context: bool = True
+
+    def merge(self, other: "Vote") -> "Vote":
+        """Commutative, associative and idempotent, so a vote may be counted twice."""
+        bits = self.bits | {key: value | self.bits.get(key, 0) for key, value in other.bits.items()}
+        return Vote(
+            min(self.wish, other.wish),
+            min(self.context, other.context),
+            bits,
+            min((vote.failure for vote in (self, other) if vote.failure), default=None),
+            self.same_wish and other.same_wish and self.wish == other.wish,
+            self.same_context and other.same_context and self.context == other.context,
+        )
+
+    def encode(self) -> Any:
+        return vars(self) | {"bits": {key: f"{value:x}" for key, value in self.bits.items()}}
+
+    @staticmethod
+    def decode(fields: Any) -> "Vote":
+        return Vote(**fields | {"bits": {key: int(value, 16) for key, value in fields["bits"].items()}})
+
+
+def partners(rank: int, ranks: int) -> list[tuple[int, int]]:
+    """Whom a rank sends to and hears from in each round. After round k it has heard of 2**k ranks."""
+    steps = [2**k for k in range((ranks - 1).bit_length())]
+    return [((rank + step) % ranks, (rank - step) % ranks) for step in steps]
+
+
+class Control:
+    def __init__(self, link: PointToPoint) -> None:
+        self._link, self._partners = link, partners(link.rank, link.ranks)
+        self.handshakes = 0
+
+    def vote(self, mine: Vote) -> Vote:
+        self.handshakes += 1
+        return self._reduce(mine, lambda vote, heard: vote.merge(Vote.decode(heard)), Vote.encode)
+
+    def collect(self, mine: Any) -> dict[int, Any]:
+        """A JSON value from each rank that has one. Its size grows with the ranks, so it is not for the hot path."""
+        known = {} if mine is None else {str(self._link.rank): mine}
+        known = self._reduce(known, lambda known, heard: known | heard, lambda known: known)
+        return dict(sorted((int(rank), value) for rank, value in known.items()))
+
+    def _reduce(self, value: T, merge: Callable[[T, Any], T], encode: Callable[[T], Any]) -> T:
+        for to, source in self._partners:
+            value = merge(value, json.loads(self._swap(json.dumps(encode(value)).encode(), to, source)))
+        return value
+
+    def _swap(self, text: bytes, to: int, source: int) -> bytearray:
+        sent, got = bytearray((LENGTH.pack(len(text)) + text).ljust(FRAME)), bytearray(FRAME)
+        self._link.swap(_tensor(sent[:FRAME]), to, _tensor(got), source)
+        end = LENGTH.size + LENGTH.unpack_from(got)[0]
+        rest = bytearray(max(0, end - FRAME))
+        if rest or len(sent) > FRAME:
+            self._link.swap(_tensor(sent[FRAME:]), to, _tensor(rest), source)
+        return (got + rest)[LENGTH.size : end]
+
+
+def _tensor(buffer: bytearray) -> torch.Tensor | None:
+    return torch.frombuffer(buffer, dtype=torch.uint8) if buffer else None

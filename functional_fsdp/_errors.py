@@ -1,0 +1,73 @@
+"""Errors that cross ranks, and the wording that all messages share."""
+
+import builtins
+import functools
+import os
+import traceback
+import types
+from collections.abc import Iterable
+
+import torch
+
+
+class RankError(RuntimeError):
+    """Another rank raised, or the ranks made different calls. All ranks get an error, and the next call works."""
+
+
+class RankLost(RuntimeError):
+    """A rank died, stalled or is blocked elsewhere. The job cannot go on."""
+
+
+def kind_of(error: BaseException) -> str:
+    """The name of the nearest class that every rank knows."""
+    return next(cls.__name__ for cls in type(error).__mro__ if _known(cls.__name__) is cls)
+
+
+def remote_error(kind: str, message: str) -> RankError:
+    """Also of the failing rank's class, so that one `except torch.OutOfMemoryError` catches it on every rank."""
+    return _remote_class(kind)(message)
+
+
+def sign(error: BaseException, rank: int) -> None:
+    """Adds the rank's number to an exception that it raised itself."""
+    mark = f"(on rank {rank})"
+    if type(error).__str__ is BaseException.__str__ and [type(arg) for arg in error.args] == [str]:
+        if not error.args[0].endswith(mark):
+            error.args = (f"{error.args[0]} {mark}",)
+    elif mark not in getattr(error, "__notes__", ()):
+        error.add_note(mark)
+
+
+def _known(name: str) -> type | None:
+    return torch.OutOfMemoryError if name == "OutOfMemoryError" else getattr(builtins, name, None)
+
+
+@functools.cache
+def _remote_class(kind: str) -> type[RankError]:
+    base = _known(kind)
+    # Unicode errors and exception groups cannot be made from a message alone.
+    if base is None or issubclass(base, UnicodeError | BaseExceptionGroup) or not issubclass(base, Exception):
+        return RankError
+    if issubclass(RankError, base):
+        return RankError
+    return type("RankError", (RankError, base), {"__str__": BaseException.__str__, "__module__": __name__})
+
+
+def listed(items: Iterable[object], most: int = 8) -> str:
+    words = [str(item) for item in items]
+    rest = f" and {len(words) - most} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + rest
+
+
+def ranks_named(ranks: Iterable[int]) -> str:
+    return listed(f"rank {rank}" for rank in ranks)
+
+
+def user_line(frame: types.FrameType | None) -> str:
+    """The innermost line that belongs to neither PyTorch nor this package."""
+    ours = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+    for caller, line in traceback.walk_stack(frame) if frame else ():
+        file = caller.f_code.co_filename
+        if not file.startswith(ours) and os.path.basename(file) != "contextlib.py":
+            return f"{os.path.basename(file)}:{line}"
+    return "an unknown line"

@@ -1,0 +1,316 @@
+"""Every private PyTorch call that the package makes, each with its reason.
+
+`tests/test_internals.py` checks each one, so that a release that changes one fails there first.
+"""
+
+import contextlib
+import datetime
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import _StopRecomputationError
+
+__all__ = ["pytree"]  # The registry that torch.func reads. It has no public name.
+
+_C: Any = torch._C
+T = TypeVar("T", bound=Tensor)
+
+# ---- Tensor subclasses
+
+no_overrides = _C.DisableTorchFunctionSubclass  # Calls the original from inside `__torch_function__`.
+NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
+foreach_copy = torch._foreach_copy_  # One kernel for a list. PyTorch's optimizers are built on these.
+foreach_mul = torch._foreach_mul
+foreach_norm = torch._foreach_norm
+
+
+def hollow(cls: type[T], like: Tensor, device: torch.device) -> T:
+    """A tensor with the geometry of `like` and no memory. A kernel that takes its pointer raises."""
+    tensor: T = Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+    _C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def copy_lazy_bits(tensor: Tensor, like: Tensor) -> None:
+    """Conjugate and negative views are flags on the tensor, which `hollow` cannot pass."""
+    _C._set_conj(tensor, like.is_conj())
+    _C._set_neg(tensor, like.is_neg())
+
+
+def reshape_hollow(tensor: Tensor, like: Tensor) -> None:
+    """Changes the geometry of a hollow tensor in place, as `unsqueeze_` does."""
+    with _C._DisableTorchDispatch(), no_overrides():
+        meta = _C._meta_in_tls_dispatch_include()
+        _C._set_meta_in_tls_dispatch_include(True)  # The meta kernel does not ask for memory.
+        try:
+            tensor.as_strided_(like.shape, like.stride(), like.storage_offset())
+        finally:
+            _C._set_meta_in_tls_dispatch_include(meta)
+
+
+def written_arguments(op: Any) -> list[tuple[int, str]]:
+    """The position and name of each argument that an operator declares it writes."""
+    arguments = enumerate(op._schema.arguments)
+    return [(at, arg.name) for at, arg in arguments if arg.alias_info and arg.alias_info.is_write]
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Gives a Python object other contents. `.data` cannot go to `meta`, and `swap_tensors` refuses an RNN's."""
+    _C._swap_tensor_impl(tensor, other)
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor was changed in place. Inference tensors do not count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def copy_on_write(tensor: Tensor) -> Tensor:
+    """A copy that costs nothing until it is written, by any route, `.data` included."""
+    try:
+        return torch._lazy_clone(tensor)
+    except RuntimeError:  # Memory that NumPy or a file owns cannot be shared this way.
+        return tensor.clone()
+
+
+def still_shared(copy: Tensor) -> bool:
+    """True if nothing can have written to a `copy_on_write`."""
+    return bool(_C._is_cow_tensor(copy))
+
+
+@contextlib.contextmanager
+def plain_mode() -> Iterator[None]:
+    """Hides the transforms and modes of the model's code from the library's own tensor work."""
+    with _C._DisableFuncTorch(), _C._InferenceMode(False), _C.DisableTorchFunction(), torch.no_grad():
+        yield
+
+
+def outside_transforms() -> contextlib.AbstractContextManager[Any]:
+    """Under `torch.func.vmap` and its family, a call's own nodes are constants from outside the transform."""
+    if not _C._are_functorch_transforms_active():
+        return contextlib.nullcontext()
+    stack: contextlib.AbstractContextManager[Any] = temporarily_clear_interpreter_stack()
+    return stack
+
+
+is_transformed: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+FLATTEN_RNN_WEIGHTS = torch._cudnn_rnn_flatten_weight
+
+
+# ---- Modules. The tables are read directly, since `named_parameters` costs more than the rest of a call.
+
+
+def children(module: nn.Module) -> Any:
+    return module._modules
+
+
+def tables(module: nn.Module) -> tuple[Any, Any]:
+    return module._parameters, module._buffers
+
+
+def module_over(parameters: Any, buffers: Any) -> nn.Module:
+    """A bare module that shares another's tables, and none of its properties or hooks."""
+    module = nn.Module()
+    module._parameters, module._buffers = parameters, buffers
+    return module
+
+
+def forget_flat_weights(rnn: nn.RNNBase) -> None:
+    """An RNN keeps a list of the weights it last saw. This points the list at the slots again."""
+    rnn._update_flat_weights()  # type: ignore[no-untyped-call]
+
+
+def gradient_hooks(parameter: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
+    return list((parameter._backward_hooks or {}).values())
+
+
+def accumulation_hooks(parameter: Tensor) -> list[Callable[[Tensor], None]]:
+    return list((parameter._post_accumulate_grad_hooks or {}).values())
+
+
+# ---- Autograd
+
+backward_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside a backward pass.
+will_run: Callable[[Any], bool] = _C._will_engine_execute_node
+fills_every_leaf: Callable[[], bool] = torch.autograd._is_checkpoint_valid  # `.backward()` without `inputs`.
+after_backward: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
+FunctionNode: type = _C._FunctionBase  # The `ctx` of a custom autograd function is its node.
+RecomputationDone = _StopRecomputationError  # Raised by `checkpoint` to stop early. Not a failure.
+
+
+def run_first(node: Any) -> None:
+    """Autograd runs the ready node with the highest number, so this one runs as soon as it is ready."""
+    node._set_sequence_nr(2**62)
+
+
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+
+
+def function_of(node: Any) -> type:
+    cls: type = node._forward_cls
+    return cls
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def maybe_in_custom_forward() -> bool:
+    """`Function.apply` turns off both kinds of differentiation around `forward`."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    """The innermost pair, which is the only one that runs."""
+    hooks: tuple[Any, Any] | None = _C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks
+
+
+def replace_saved_tensor_hooks(pack: Any, unpack: Any) -> None:
+    _C._autograd._pop_saved_tensors_default_hooks()
+    _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
+def when_backward_raises(report: Callable[[BaseException | None], None]) -> None:
+    """For the destructor of a callback that a failed `.backward()` dropped.
+
+    The exception is still in C++ then. A one-shot trace function sees it arrive in Python, before any `except`
+    of the user's. On one of autograd's own threads there is no such frame, and `report` gets None.
+    """
+    frame = sys._getframe(1).f_back
+    if frame is None or frame.f_code.co_name != "_engine_run_backward":
+        report(None)
+        return
+    outer, local = sys.gettrace(), frame.f_trace
+
+    def arrived(frame: types.FrameType, event: str, details: Any) -> None:
+        frame.f_trace = local
+        sys.settrace(outer)
+        report(details[1] if event == "exception" else None)
+
+    frame.f_trace = arrived
+    sys.settrace(lambda *_: None)
+
+
+def callers() -> Iterator[types.FrameType]:
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def frame_of(thread: int) -> types.FrameType | None:
+    return sys._current_frames().get(thread)
+
+
+# ---- torch.distributed
+
+
+def backend_of(group: Any, device: torch.device) -> Any:
+    """A backend's methods skip the dispatcher, and so are not taken for the model's own collectives."""
+    return group._get_backend(device)
+
+
+def default_timeout() -> datetime.timedelta:
+    world: Any = dist.group.WORLD
+    timeout: datetime.timedelta = backend_of(world, world._device_types[0]).options._timeout
+    return timeout
+
+
+def is_registered(group: Any) -> bool:
+    """False once `destroy_process_group` has run."""
+    return group in dist.distributed_c10d._world.pg_map
+
+
+def all_gather_into(backend: Any, whole: Tensor, part: Tensor) -> Any:
+    return backend._allgather_base(whole, part)
+
+
+def reduce_scatter_into(backend: Any, part: Tensor, whole: Tensor) -> Any:
+    return backend._reduce_scatter_base(part, whole)
+
+
+def launch_together(backend: Any, launches: Sequence[Callable[[], Any]]) -> list[Any]:
+    """One NCCL launch for several collectives. `_coalescing_manager` would not clean up after an exception."""
+    if len(launches) == 1 or not backend.supports_coalescing:
+        return [launch() for launch in launches]
+    backend._start_coalescing()
+    try:
+        for launch in launches:
+            launch()
+    finally:
+        work = backend._end_coalescing()
+    return [work]
+
+
+def before_collectives(notify: Callable[[str, Any], None]) -> torch.library.Library:
+    """Calls `notify(name, group)` before each collective of `torch.distributed`, for as long as the result lives.
+
+    Collectives are dispatcher operators, whoever calls them. A kernel on a key that otherwise falls through sees
+    them all, at no cost to any other operator.
+    """
+    library = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
+    below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+
+    def intercept(name: str) -> None:
+        op = getattr(torch.ops.c10d, name).default
+        at = [argument.name for argument in op._schema.arguments].index("process_group")
+
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            notify(name.strip("_"), dist.ProcessGroup.unbox(args[at]))
+            return op.redispatch(keys & below, *args, **kwargs)
+
+        library.impl(name, kernel, "BackendSelect", with_keyset=True)  # type: ignore[no-untyped-call]
+
+    for qualified in _C._dispatch_get_all_op_names():
+        space, _, name = qualified.partition("::")
+        if space == "c10d" and any(word in name for word in _COLLECTIVES):
+            intercept(name)
+    return library
+
+
+_COLLECTIVES = ("reduce", "gather", "scatter", "alltoall", "broadcast", "barrier")
+
+
+def mesh_of_one(device_type: str) -> DeviceMesh:
+    """A mesh without a process group, so that running alone leaves `torch.distributed` untouched."""
+    return DeviceMesh(device_type, [0], _init_backend=False, _rank=0)
+
+
+def tensor_spec(mesh: DeviceMesh, placements: tuple[Placement, ...], like: Tensor) -> DTensorSpec:
+    return DTensorSpec(mesh, placements, TensorMeta(like.shape, like.stride(), like.dtype))
+
+
+def make_dtensor(local: Tensor, spec: DTensorSpec) -> DTensor:
+    """A tenth of the cost of `DTensor.from_local`, and no autograd node."""
+    return DTensor(local, spec, requires_grad=False)
+
+
+def local_of(tensor: DTensor) -> Tensor:
+    local = tensor._local_tensor
+    return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
+
+
+def allow_foreach(cls: type[Tensor]) -> None:
+    """Optimizers and `clip_grad_norm_` take their fast path only for the exact types in these lists."""
+    from torch.optim.optimizer import _foreach_supported_types as for_optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
+
+    for supported in (for_optimizers, for_clipping):
+        supported.append(cls)

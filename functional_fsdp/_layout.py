@@ -1,0 +1,134 @@
+"""What a model's tensors are called, and which rows each rank holds. No process group is needed here."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._errors import listed
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """A weight or a buffer. It has several names if it is tied."""
+
+    names: tuple[str, ...]
+    shape: tuple[int, ...]
+    is_weight: bool
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @functools.cached_property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_split(self) -> bool:
+        return self.is_weight and bool(self.shape)
+
+    def rows(self, rank: int, ranks: int) -> slice:
+        """As `torch.chunk` and `DTensor` split them: the last ranks may get fewer rows, or none."""
+        step = -(-self.shape[0] // ranks)
+        return slice(min(rank * step, self.shape[0]), min((rank + 1) * step, self.shape[0]))
+
+    def local_shape(self, rank: int, ranks: int) -> tuple[int, ...]:
+        if not self.is_split:
+            return self.shape
+        rows = self.rows(rank, ranks)
+        return (rows.stop - rows.start, *self.shape[1:])
+
+    def part(self, whole: Tensor, rank: int, ranks: int) -> Tensor:
+        return whole[self.rows(rank, ranks)] if self.is_split else whole
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """A model's leaves by first name, and the way to make an ordinary state dict of their values."""
+
+    leaves: dict[str, Leaf]
+    keys: tuple[str, ...]  # Of `state_dict()`, in its order.
+    extras: Callable[[], dict[str, Any]] = dataclasses.field(default=dict, compare=False)  # Such as `_extra_state`.
+
+    def __hash__(self) -> int:
+        return hash(self.keys)
+
+    @functools.cached_property
+    def first_names(self) -> dict[str, str]:
+        return {name: leaf.name for leaf in self.leaves.values() for name in leaf.names}
+
+
+def describe(model: nn.Module) -> tuple[Layout, dict[str, Tensor]]:
+    """The layout, and the model's own tensor for each leaf."""
+    weights = dict(model.named_parameters())
+    _refuse_unsupported(weights)
+    state = model.state_dict(keep_vars=True)
+    ours = {id(tensor): tensor for tensor in itertools.chain(weights.values(), model.buffers())}
+    names: dict[int, list[str]] = {}
+    for name, value in state.items():
+        if id(value) in ours:
+            names.setdefault(id(value), []).append(name)
+    for name, weight in weights.items():  # A state dict hook may hide a weight, or store something else for it.
+        names.setdefault(id(weight), [name])
+    is_weight = {id(weight) for weight in weights.values()}
+    leaves = [Leaf(tuple(tied), tuple(ours[key].shape), key in is_weight) for key, tied in names.items()]
+    extra = state.keys() - {name for leaf in leaves for name in leaf.names}
+
+    def extras() -> dict[str, Any]:
+        return {name: value for name, value in model.state_dict().items() if name in extra}
+
+    layout = Layout({leaf.name: leaf for leaf in leaves}, tuple(state), extras if extra else dict)
+    return layout, {tied[0]: ours[key] for key, tied in names.items()}
+
+
+def refuse_differences(what: str, missing: Iterable[str], unexpected: Iterable[str], wrong: Iterable[str]) -> None:
+    """One error that lists every key that does not fit."""
+    found = {"missing": list(missing), "unexpected": list(unexpected), "wrong shape": list(wrong)}
+    if lines := [f"\n  {kind}: {listed(names)}" for kind, names in found.items() if names]:
+        raise ValueError(f"{what}:{''.join(lines)}")
+
+
+def wrong_shape(name: str, got: Iterable[int], want: Iterable[int]) -> str:
+    return f"{name} is {tuple(got)}, not {tuple(want)}"
+
+
+def byte_range(tensor: Tensor) -> tuple[int, int]:
+    """The addresses that a tensor spans."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + span * tensor.element_size()
+
+
+def _refuse_unsupported(weights: dict[str, nn.Parameter]) -> None:
+    for name, weight in weights.items():
+        if nn.parameter.is_lazy(weight):
+            raise ValueError(f"{name} has no shape yet. Run the model once to fill its lazy modules, then shard it.")
+        if weight.layout != torch.strided or weight.is_quantized or weight.is_nested:
+            raise ValueError(f"{name} is sparse, nested or quantized. Only dense weights can be split by rows.")
+        if type(weight).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise ValueError(
+                f"{name} is a {type(weight).__name__}, which keeps its data in a form of its own. "
+                "Shard the plain model: one that is not already sharded, and is not inside a call."
+            )
+    dense = [(name, weight) for name, weight in weights.items() if weight.numel() and not weight.is_meta]
+    spans = sorted((str(weight.device), *byte_range(weight), name) for name, weight in dense)
+    for (device, _, end, name), (other_device, start, _, other) in itertools.pairwise(spans):
+        if device == other_device and start < end and _overlap(weights[name], weights[other]):
+            raise ValueError(
+                f"{name} and {other} are two Parameters on the same memory, which shards cannot be. "
+                "To tie them, put one Parameter in both places; to untie them, clone one."
+            )
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    """Column slices of one matrix interleave without sharing an element."""
+    if first.dtype != second.dtype or first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr():
+        return True
+    marks = torch.zeros(first.untyped_storage().nbytes() // first.element_size(), dtype=torch.bool, device="cpu")
+    marks.as_strided(first.shape, first.stride(), first.storage_offset()).fill_(True)
+    return bool(marks.as_strided(second.shape, second.stride(), second.storage_offset()).any())

@@ -1,0 +1,1 @@
+"""Any `torch.optim` class as two pure functions."""

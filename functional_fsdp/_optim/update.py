@@ -1,0 +1,84 @@
+"""One step of a `torch.optim` class on plain tensors, with its state passed in and handed back."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+CARRIED = "param_group."  # Marks state that an optimizer keeps in its group, such as a step count.
+
+
+@dataclasses.dataclass
+class Job:
+    """One leaf. The step overwrites `value` and the tensors of `state`."""
+
+    value: Tensor
+    grad: Tensor
+    state: dict[str, Any]
+    options: dict[str, Any]
+
+
+class Update:
+    """Making it checks the options and changes nothing. Calling it takes the step."""
+
+    def __init__(self, cls: Any, jobs: Sequence[Job], skip: Tensor | None = None) -> None:
+        """The jobs have equal options, and all have state or none has."""
+        self._jobs, self._skip = jobs, skip
+        first = jobs[0]
+        options = first.options | ({"fused": True} if _should_fuse(cls, first.options, jobs) else {})
+        self._weights = [nn.Parameter(job.value) for job in jobs]
+        self._optimizer = cls(self._weights, **options)
+        self._is_fused = bool(options.get("fused")) and cls.__module__.startswith("torch.optim.")
+        self._on_device = bool(options.get("fused") or options.get("capturable"))
+
+    def __call__(self) -> None:
+        optimizer, first = self._optimizer, self._jobs[0]
+        if self._skip is not None:
+            # A fused kernel reads the flag on the device. SGD's leaves a new momentum buffer unset if it skips.
+            if self._is_fused and (first.state or not isinstance(optimizer, torch.optim.SGD)):
+                optimizer.grad_scale, optimizer.found_inf = None, self._skip.to(first.value.device, torch.float32)
+            elif self._skip.item():
+                return
+        group = optimizer.param_groups[0]
+        fresh = dict(group)
+        group.update({key.removeprefix(CARRIED): value for key, value in first.state.items() if key.startswith(CARRIED)})
+        spares_grads = self._is_fused or type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+        for weight, job in zip(self._weights, self._jobs, strict=True):
+            weight.grad = job.grad.to(job.value.dtype, copy=not spares_grads).contiguous()
+            if state := {key: value for key, value in job.state.items() if not key.startswith(CARRIED)}:
+                if self._on_device and "step" in state:  # It may come from a checkpoint of a run on the CPU.
+                    state["step"] = state["step"].to(job.value.device)
+                optimizer.state[weight] = state
+        optimizer.step()
+        carried = {CARRIED + key: value for key, value in group.items() if value is not fresh.get(key, fresh)}
+        for weight, job in zip(self._weights, self._jobs, strict=True):
+            job.value, job.state = weight.detach(), optimizer.state.get(weight, {}) | carried
+
+
+def updates_for(cls: Any, jobs: Sequence[Job], skip: Tensor | None = None) -> list[Update]:
+    batches: list[tuple[Any, list[Job]]] = []
+    for job in jobs:
+        carried = {key: value for key, value in job.state.items() if key.startswith(CARRIED)}
+        key = _comparable((job.options, carried, bool(job.state), job.value.is_complex()))
+        if (batch := next((batch for known, batch in batches if known == key), None)) is None:
+            batches.append((key, batch := []))
+        batch.append(job)
+    return [Update(cls, batch, skip) for _, batch in batches]
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _comparable(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return list(map(_comparable, value))
+    return id(value) if isinstance(value, Tensor) else value
+
+
+def _should_fuse(cls: Any, options: dict[str, Any], jobs: Sequence[Job]) -> bool:
+    if any(options.get(name) is not None for name in ("fused", "foreach")) or options.get("differentiable"):
+        return False
+    kernels = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+    has_kernel = cls in kernels or (cls is torch.optim.Adagrad and jobs[0].value.is_cpu)
+    return has_kernel and jobs[0].value.is_floating_point()

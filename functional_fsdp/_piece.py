@@ -1,0 +1,103 @@
+"""One leaf of Params on one rank. `DTensor` operations are slow, so the local tensor is what the library keeps."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate
+
+from . import _internals
+from ._layout import Leaf, wrong_shape
+from ._sharded import check_alive, claim, generation_of, placement_of, wrap
+
+if TYPE_CHECKING:
+    from ._world import World
+
+
+class Piece:
+    """Params that are made from one another share their pieces, and so show the same `DTensor` objects."""
+
+    __slots__ = ("_generation", "_shown", "_unused", "local", "stamp")
+
+    def __init__(self, local: Tensor, stamp: int = 0, unused: bool = False, shown: DTensor | None = None) -> None:
+        self.local, self._unused, self._shown = local, unused, shown
+        self.stamp = stamp  # Follows the value's history, so that ranks can compare their Params cheaply.
+        self._generation = generation_of(local) if shown is None else shown._generation  # type: ignore[attr-defined]
+
+    @property
+    def is_donated(self) -> bool:
+        return self._generation != generation_of(self.local)
+
+    @property
+    def is_unused(self) -> bool:
+        """A gradient of zeros that no rank contributed to."""
+        return self._unused if self._shown is None else self._shown._unused  # type: ignore[attr-defined]
+
+    def shown(self, leaf: Leaf, world: "World") -> Tensor:
+        if not leaf.is_weight:
+            return self.local
+        if self._shown is None:
+            self._shown = wrap(self.local, leaf, world)
+            self._shown._unused = self._unused  # type: ignore[attr-defined]
+        return self._shown
+
+    def source(self) -> Tensor:
+        """What autograd differentiates: the `DTensor`, if the user asked for its gradient."""
+        if self._shown is None or self.local.requires_grad:
+            return self.local
+        with _internals.no_overrides():
+            return self._shown if self._shown.requires_grad else self.local
+
+    def tracked(self) -> Tensor:
+        """The local tensor, with its place in the graph."""
+        source = self.source()
+        return DTensor.to_local(source) if isinstance(source, DTensor) else source
+
+
+def fits(value: object, leaf: Leaf, world: "World") -> bool:
+    """Whether a value can be a piece just as it is."""
+    if not leaf.is_weight:
+        return type(value) is Tensor and value.device == world.device and not _internals.is_transformed(value)
+    if not isinstance(value, DTensor):
+        return False
+    with _internals.no_overrides():
+        return value.shape == leaf.shape and value.placements == placement_of(leaf) and _same_mesh(value, world)
+
+
+def adopted(value: Any, leaf: Leaf) -> Piece:
+    """For a value that `fits`."""
+    if not leaf.is_weight:
+        return Piece(value)
+    return Piece(_internals.local_of(value), shown=claim(value))
+
+
+def converted(value: object, leaf: Leaf, world: "World") -> Piece:
+    """From any tensor of the whole weight's shape. Of a plain one, each rank takes its own rows."""
+    if fits(value, leaf, world):
+        return adopted(value, leaf)
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{leaf.name} must be a tensor, not {type(value).__name__}")
+    if _internals.is_transformed(value):
+        raise TypeError(
+            f"{leaf.name} is under a torch.func transform, which cannot see through sharded weights. "
+            "Use ff.grad, ff.vjp or ff.jvp."
+        )
+    if not leaf.is_weight:
+        return Piece((claim(value).full_tensor() if isinstance(value, DTensor) else value.data).to(world.device))
+    if value.shape != leaf.shape:
+        raise ValueError(wrong_shape(leaf.name, value.shape, leaf.shape))
+    if isinstance(value, DTensor):
+        check_alive(value)
+        if not _same_mesh(value, world):
+            raise ValueError(f"{leaf.name} is on {value.device_mesh}, and these Params are on {world.mesh}")
+    elif value.requires_grad and torch.is_grad_enabled() and not isinstance(value, torch.nn.Parameter):
+        value = DTensor.from_local(value.to(world.device), world.mesh, [Replicate()])
+    else:
+        rows = leaf.part(value.detach(), world.rank, world.ranks)
+        return Piece(rows.to(world.device, copy=True, memory_format=torch.contiguous_format))
+    return adopted(value.redistribute(placements=placement_of(leaf)), leaf)
+
+
+def _same_mesh(value: DTensor, world: "World") -> bool:
+    mesh = value.device_mesh
+    return mesh is world.mesh or (mesh.device_type, mesh.mesh.tolist()) == (world.device.type, world.mesh.mesh.tolist())

@@ -1,0 +1,185 @@
+"""The `DTensor` that users see as a weight of Params.
+
+A plain `DTensor` assumes that all ranks compute the same loss. Here each rank has its own, and the objective is
+their mean. This subclass makes that hold wherever a value leaves the sharded world.
+"""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from . import _internals
+from ._arguments import DIFFERENTIATE, among, differentiate, name_of, swapped, written_by
+from ._layout import Leaf
+
+if TYPE_CHECKING:
+    from ._world import World
+
+DONATED = "was donated to an optimizer step, which reused its memory. Use the value that the step returned."
+# What reads a tensor into Python, and would see one rank's rows or partial sum.
+_READS = frozenset("item tolist numpy __array__ __float__ __int__ __bool__ __complex__ __index__ equal allclose".split())
+# What takes only metadata from its other operand.
+_UNMIXED = frozenset("to type_as expand_as view_as __set__ is_set_to _has_compatible_shallow_copy_type".split())
+# What maps zeros to zeros, and so keeps a gradient marked as unused.
+_SCALINGS = frozenset("mul div true_divide neg clone detach to float double half bfloat16 contiguous".split())
+_SUMS = frozenset({"add", "sub"})
+
+
+class Sharded(DTensor):
+    __slots__ = ()
+    _unused = False
+    _generation = 0
+
+    def to_local(self, *, grad_placements: Any = None) -> Tensor:
+        check_alive(self)
+        local = DTensor.to_local(self, grad_placements=grad_placements)
+        if grad_placements is None and local.requires_grad and all(p.is_replicate() for p in self.placements):
+            return _averaging(local, self.device_mesh)
+        return local
+
+    def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
+        check_alive(self)
+        whole = DTensor.full_tensor(self, grad_placements=grad_placements)
+        return _averaging(whole, self.device_mesh) if grad_placements is None and whole.requires_grad else whole
+
+    def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
+        return claim(DTensor.redistribute(self, *args, **kwargs))
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.ndim == 0 else format(str(self), spec)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return memo.setdefault(id(self), self.detach().clone().requires_grad_(self.requires_grad))
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, name_of(func)
+        if func in DIFFERENTIATE:
+            return _claim_all(differentiate(func, _whole, args, kwargs))
+        with _internals.no_overrides():
+            tensors = among(Tensor, args, kwargs)
+            ours = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
+            if name != "__get__":
+                for tensor in ours:
+                    check_alive(tensor)
+            if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+                func, name, args = Tensor.copy_, "copy_", (claim(args[0].detach()), args[1])
+            targets = [tensor for tensor in written_by(func, args, kwargs) if isinstance(tensor, DTensor)]
+            others = [] if name in _UNMIXED else [tensor for tensor in tensors if not isinstance(tensor, DTensor)]
+            is_scaling = any(t.ndim for t in ours) and not any(t.ndim or t.requires_grad for t in others)
+            if name not in _READS and (targets or not others or is_scaling):
+                if others and targets:
+                    args, kwargs = swapped(functools.partial(_replicated, targets[0].device_mesh), args, kwargs)
+                result = func(*args, **kwargs)
+                _mark(name, args, ours, targets, _claim_all(result))
+                return result
+        # The other operands are this rank's own, so the result is too.
+        args, kwargs = swapped(_whole, args, kwargs)
+        return func(*args, **kwargs)
+
+
+_internals.allow_foreach(Sharded)
+
+
+def claim(tensor: DTensor) -> DTensor:
+    if type(tensor) is DTensor:
+        tensor.__class__ = Sharded
+        tensor._generation = generation_of(_internals.local_of(tensor))  # type: ignore[attr-defined]
+    return tensor
+
+
+def placement_of(leaf: Leaf) -> tuple[Placement]:
+    return (Shard(0) if leaf.is_split else Replicate(),)
+
+
+def wrap(local: Tensor, leaf: Leaf, world: "World") -> DTensor:
+    spec = _spec(world.mesh, leaf, local.dtype)
+    if local.requires_grad:
+        with torch.inference_mode(False), torch.enable_grad():
+            return claim(DTensor.from_local(local, world.mesh, spec.placements, shape=spec.shape, stride=spec.stride))
+    with torch.inference_mode(local.is_inference()):
+        return claim(_internals.make_dtensor(local, spec))
+
+
+def generation_of(local: Tensor) -> int:
+    """How often this memory was donated. Aliases share the count, so none of them can outlive a donation unnoticed."""
+    return getattr(local.untyped_storage(), "_donations", 0) if local.layout == torch.strided else 0
+
+
+def retire(local: Tensor) -> None:
+    local.untyped_storage()._donations = generation_of(local) + 1  # type: ignore[attr-defined]
+    torch.autograd.graph.increment_version(local)
+
+
+def check_alive(tensor: DTensor) -> None:
+    if isinstance(tensor, Sharded) and tensor._generation != generation_of(_internals.local_of(tensor)):
+        raise RuntimeError(f"this tensor {DONATED}")
+
+
+@functools.lru_cache(2**16)
+def _spec(mesh: DeviceMesh, leaf: Leaf, dtype: torch.dtype) -> Any:
+    return _internals.tensor_spec(mesh, placement_of(leaf), torch.empty(leaf.shape, dtype=dtype, device="meta"))
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return claim(tensor).full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _replicated(mesh: DeviceMesh, tensor: Tensor) -> Tensor:
+    if isinstance(tensor, DTensor) or tensor.ndim == 0:
+        return tensor
+    values = tensor if type(tensor) is Tensor else tensor.clone()
+    return DTensor.from_local(values.to(mesh.device_type), mesh, [Replicate()] * mesh.ndim)
+
+
+def _claim_all(result: Any) -> Any:
+    for tensor in among(DTensor, [result], None):
+        claim(tensor)
+    return result
+
+
+def _mark(name: str, args: Any, ours: list[DTensor], targets: list[DTensor], result: Any) -> None:
+    for target in targets:  # `_foreach_` operations skip a subclass's version, and the rest skip its local tensor's.
+        if not (local := _internals.local_of(target)).is_inference():
+            torch.autograd.graph.increment_version(local)
+    unused = [getattr(tensor, "_unused", False) for tensor in ours]
+    if any(unused):
+        kind = name.removeprefix("_foreach_").removesuffix("_")
+        is_sum = kind in _SUMS and all(unused) and len(among(DTensor, args[:2], None)) == 2
+        keeps = is_sum or (kind in _SCALINGS and (len(ours) == 1 or len(ours) == len(targets)))
+        for target in targets:
+            target._unused = keeps and getattr(target, "_unused", False)  # type: ignore[attr-defined]
+        if keeps and isinstance(result, Sharded):
+            result._unused = True
+
+
+def _averaging(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+    return tensor if mesh.size() == 1 else _AverageGradient.apply(tensor, mesh)  # type: ignore[no-untyped-call]
+
+
+class _AverageGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+        ctx.mesh = mesh
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return _Mean.apply(grads[0], ctx.mesh), None  # type: ignore[no-untyped-call]
+
+
+class _Mean(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+        ctx.mesh = mesh
+        total = tensor.to_dense().to(torch.promote_types(tensor.dtype, torch.float32), copy=True).contiguous()
+        torch.distributed.all_reduce(total, group=mesh.get_group())
+        return total.div_(mesh.size()).to(tensor.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return _Mean.apply(grads[0], ctx.mesh), None  # type: ignore[no-untyped-call]

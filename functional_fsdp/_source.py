@@ -1,0 +1,77 @@
+"""Where the handles of one weight, or of one cast of it, get their data."""
+
+import zlib
+
+import torch
+from torch import Tensor
+
+from ._supply import Supply
+from ._views import View
+from ._wire import Weight
+
+
+class Source:
+    """The gathered weight, until the call writes to it. From then on it is a copy that belongs to this rank."""
+
+    __slots__ = ("cast", "copy", "is_weight", "supply", "unless_still", "weight")
+
+    def __init__(self, supply: Supply, weight: Weight, is_weight: bool = True) -> None:
+        self.supply, self.weight, self.is_weight = supply, weight, is_weight
+        self.copy: Tensor | None = None
+        self.cast: tuple[Source, View, Tensor] | None = None  # Of what, and to which dtype and strides.
+        self.unless_still: int | None = None  # The copy was only exposed, and had this checksum.
+
+    def read(self) -> Tensor:
+        if self.copy is not None:
+            return self.copy
+        if self.cast is None:
+            return self.supply.fetch(self.weight)
+        source, view, meta = self.cast
+        return laid_out(view.of(source.read()), meta)
+
+    def write(self) -> Tensor:
+        if self.is_weight and self.copy is None and not self.supply.running:
+            raise RuntimeError(
+                f"{self.weight.leaf.name} was written to after its call ended, in a backward pass or through a handle "
+                "that was kept. The write would be lost: change the Params instead, or write inside the call."
+            )
+        self.unless_still = None
+        return self._own_copy()
+
+    def expose(self) -> Tensor:
+        """For NumPy and others that can write unseen. Whether they did is found out at the end of the call."""
+        if self.copy is None:
+            self.unless_still = digest(self._own_copy())
+        return self._own_copy()
+
+    def lend(self) -> Tensor:
+        """For a kernel that takes a pointer."""
+        whole = self.read() if self.cast is None else self._own_copy()
+        self.supply.lend(whole, self.weight if self.copy is None else None)
+        return whole
+
+    def was_written(self) -> bool:
+        if self.copy is not None and self.unless_still is not None and digest(self.copy) == self.unless_still:
+            self.copy = None
+        return self.copy is not None
+
+    def casted(self, view: View, meta: Tensor) -> "Source":
+        """A cast is a copy, so it reads through a source of its own, which later writes do not reach."""
+        before, after = Source(self.supply, self.weight), Source(self.supply, self.weight, is_weight=False)
+        before.cast, after.cast = self.cast, (before, view, meta)
+        return after
+
+    def _own_copy(self) -> Tensor:
+        if self.copy is None:
+            whole = self.read()
+            with torch.inference_mode(False):
+                self.copy = laid_out(whole, self.cast[2] if self.cast else self.weight.meta)
+        return self.copy
+
+
+def laid_out(values: Tensor, like: Tensor) -> Tensor:
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=values.device).copy_(values)
+
+
+def digest(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.detach().reshape(-1).contiguous().view(torch.uint8).cpu().numpy().data)

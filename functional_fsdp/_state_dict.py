@@ -1,0 +1,73 @@
+"""Whole weights, for the unsharded model and for other tools."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _internals
+from ._engine import checksum
+from ._params import Params, check_dtype, require_params, stored_as
+from ._wire import Route, Weight
+
+BATCH_BYTES = 2**24  # Small weights travel together, up to this size.
+
+
+def full_state_dict(params: Params, *, rank0_only: bool = False, dtype: torch.dtype | None = None) -> dict[str, Any]:
+    """Plain CPU tensors that the unsharded model loads with `strict=True`. Collective.
+
+    Tied names share one tensor, and buffers are rank 0's. With `rank0_only`, the other ranks get an empty dict.
+    Floating tensors have their stored dtype, or `dtype`.
+
+    >>> import torch, functional_fsdp as ff
+    >>> model = torch.nn.Linear(4, 3)
+    >>> model.load_state_dict(ff.full_state_dict(ff.shard(model, device="cpu").init()))
+    <All keys matched successfully>
+    """
+    require_params(params, "full_state_dict's argument")
+    check_dtype("dtype", dtype)
+    layout, keeps = params._layout, not rank0_only or params._world.rank == 0
+    state: dict[str, Any] = {}
+    for name, whole in whole_leaves(params, dtype, "full_state_dict"):
+        if keeps:
+            is_padded = whole.untyped_storage().nbytes() != whole.nbytes
+            state |= dict.fromkeys(layout.leaves[name].names, whole.to("cpu", copy=is_padded))
+    if not keeps or len(params) < len(layout.leaves):  # Gradients, say, are only some of a state dict.
+        return state
+    state |= layout.extras()
+    return {name: state[name] for name in layout.keys if name in state}
+
+
+def whole_leaves(params: Params, dtype: torch.dtype | None, doing: str) -> Iterator[tuple[str, Tensor]]:
+    """Each leaf in turn, whole and with memory of its own, on every rank. All ranks must run it to its end."""
+    world, leaves = params._world, params._layout.leaves
+    with world.engine.together():
+        pieces = {name: params._piece(name) for name in params}
+    shards = [piece.local.detach() for piece in pieces.values()]
+    metas = [
+        torch.empty(leaves[name].shape, dtype=stored_as(shard, dtype), device="meta")
+        for name, shard in zip(pieces, shards, strict=True)
+    ]
+    stamps = [(name, meta.dtype, meta.shape, piece.stamp) for (name, piece), meta in zip(pieces.items(), metas, strict=True) if leaves[name].is_weight]
+    world.engine.meet(f"{doing} of Params #{checksum(stamps):08x}")
+    buffers = {name: [list(p.local.shape), str(stored_as(p.local, dtype))] for name, p in pieces.items() if not leaves[name].is_weight}
+    buffers = world.control.collect(buffers if world.rank == 0 else None).get(0, buffers)  # A buffer may have grown.
+    batch: list[Weight] = []
+
+    def send() -> list[tuple[str, Tensor]]:
+        with _internals.plain_mode():
+            wholes = Route(batch, world.transport, world.device).start_gather(shards)()
+        return [(batch.pop(0).leaf.name, wholes[index]) for index in sorted(wholes)]
+
+    for index, (name, meta) in enumerate(zip(pieces, metas, strict=True)):
+        if leaves[name].is_weight:
+            if sum(weight.meta.nbytes for weight in batch) + meta.nbytes > BATCH_BYTES:
+                yield from send()
+            batch.append(Weight(index, 0, leaves[name], meta, meta.dtype))
+            continue
+        shape, kind = buffers[name]
+        whole = torch.empty(shape, dtype=getattr(torch, kind.removeprefix("torch.")), device=world.device)
+        world.transport.broadcast(whole.copy_(shards[index]) if world.rank == 0 else whole)
+        yield name, whole
+    yield from send()

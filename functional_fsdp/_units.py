@@ -1,0 +1,75 @@
+"""Groups a model's weights into units, which are gathered together. Units affect speed and memory, never results."""
+
+import collections
+import statistics
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+LARGEST = 2**29  # Elements. A larger block is split into its children.
+
+
+def find_units(model: nn.Module) -> list[list[Tensor]]:
+    """In module order. A tied weight belongs to the first unit that has it."""
+    seen: set[int] = set()
+    units = []
+    for group in _split(model, _size(model), in_list=False, is_root=True):
+        fresh = list({id(weight): weight for weight in group if id(weight) not in seen}.values())
+        seen.update(map(id, fresh))
+        if fresh:
+            units.append(fresh)
+    return _merge_crumbs(units)
+
+
+def _split(module: nn.Module, total: int, in_list: bool, is_root: bool = False) -> Iterator[list[Tensor]]:
+    if not is_root and _is_unit(module, total, in_list):
+        yield list(module.parameters())
+        return
+    own: list[Tensor] = list(module.parameters(recurse=False))
+    if isinstance(module, nn.ParameterList | nn.ParameterDict) or _count(own) > LARGEST:
+        yield from ([weight] for weight in own)
+    else:
+        yield own
+    for name, child in module.named_children():
+        yield from _split(child, total, in_list=name.isdigit())
+
+
+def _is_unit(module: nn.Module, total: int, in_list: bool) -> bool:
+    size, lists = _size(module), [members for inner in module.modules() if (members := _members(inner))]
+    if size > LARGEST:
+        return False
+    if not in_list:
+        return size <= total / 8 and all(len(members) < 2 for members in lists)
+    # A member of a list is a block, unless it is a stage or a tower made of blocks.
+    return not any(_is_stack(members) or (len(members) > 3 and size > total / 8) for members in lists)
+
+
+def _members(module: nn.Module) -> list[nn.Module]:
+    return [child for name, child in module.named_children() if name.isdigit() and _size(child)]
+
+
+def _is_stack(members: list[nn.Module]) -> bool:
+    kinds = collections.Counter(type(m) for m in members if sum(bool(_size(child)) for child in m.children()) > 1)
+    return any(count > 1 for count in kinds.values())
+
+
+def _merge_crumbs(units: list[list[Tensor]]) -> list[list[Tensor]]:
+    """A final norm is not worth a message of its own, so it joins a neighbour."""
+    if not units:
+        return units
+    crumb = statistics.median_high(map(_count, units)) / 16
+    merged = [units[0]]
+    for unit in units[1:]:
+        if _count(merged[-1]) < crumb or (unit is units[-1] and _count(unit) < crumb):
+            merged[-1] = merged[-1] + unit
+        else:
+            merged.append(unit)
+    return merged
+
+
+def _size(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def _count(weights: list[Tensor]) -> int:
+    return sum(weight.numel() for weight in weights)

@@ -1,0 +1,47 @@
+"""How to get from a whole weight to a view of it, worked out on meta tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+SAME = {aten.detach.default, aten.alias.default, aten.lift_fresh.default, aten._fw_primal.default, aten._make_dual.default}
+Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
+
+
+class View:
+    """Most views only change the strides. The few that reinterpret the elements are replayed."""
+
+    __slots__ = ("_transposed", "geometry", "has_lazy_bits", "is_whole", "meta", "replays")
+
+    def __init__(self, meta: Tensor, replays: tuple[tuple[Geometry, Any, Any], ...] | None = None) -> None:
+        self.meta, self.replays, self.is_whole = meta, replays or (), replays is None
+        self.geometry: Geometry = (tuple(meta.shape), meta.stride(), int(meta.storage_offset()))
+        self.has_lazy_bits = meta.is_conj() or meta.is_neg()
+        self._transposed: View | None = None
+
+    def of(self, whole: Tensor) -> Tensor:
+        if self.is_whole:
+            return whole
+        for geometry, op, args in self.replays:
+            whole = op(whole.as_strided(*geometry), *args)
+        return whole.as_strided(*self.geometry)
+
+    def then(self, op: Any, args: Any, kwargs: Any) -> "View | list[View]":
+        if op is aten.t.default:  # Every linear layer does this, twice a step.
+            if self._transposed is None:
+                self._transposed = View(self.meta.t(), self.replays)
+            return self._transposed
+        if op in SAME:
+            return self
+        result = op(self.meta, *args, **kwargs)
+        if not isinstance(result, Tensor):
+            return [View(meta, self.replays) for meta in result]
+        if _kind(result) == _kind(self.meta):
+            return View(result, self.replays)
+        return View(result, (*self.replays, (self.geometry, op, args)))
+
+
+def _kind(tensor: Tensor) -> tuple[torch.dtype, bool, bool]:
+    return tensor.dtype, tensor.is_conj(), tensor.is_neg()

@@ -1,0 +1,152 @@
+"""What a call changed, and the Params that hold those changes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _internals, _precision
+from ._binding import Binding
+from ._engine import checksum
+from ._errors import listed
+from ._params import Params
+from ._piece import Piece
+from ._source import Source, digest
+from ._supply import differs, first_flagged
+
+ALL = 2**32 - 1
+
+
+class Writes:
+    def __init__(self, binding: Binding, sources: list[Source], params: Params) -> None:
+        """`sources` are those that the handles began with."""
+        self._binding, self._params, self._supply = binding, params, binding.supply
+        self._names = binding.slots.names
+        self._refuse_new_parameters()
+        self._supply.recall()
+        if weight := first_flagged(self._supply.scribbled):
+            raise RuntimeError(
+                f"{weight.leaf.name} was written to through its data_ptr(), which a call cannot follow. "
+                "Have the kernel write to a clone, and copy_() that into the weight, under with_state."
+            )
+        self._supply.scribbled.clear()
+        self.weights: dict[int, Tensor] = {}
+        for index, (handle, source) in enumerate(zip(binding.handles, sources, strict=True)):
+            if handle._source is not source or (source.copy is not None and source.was_written()):
+                self.weights[index] = handle.detach().clone() if handle._source.copy is None else handle._source.copy
+        self.weights |= {index: self._assigned(index, value) for index, value in binding.assigned.items()}
+        self.buffers: dict[str, Tensor] = {}
+        self.frozen: set[str] = set()
+
+    def look_at_flags(self, before: list[bool]) -> None:
+        """A flag that the call changed and did not change back decides what is trained."""
+        if self._supply.flags == before or not self._supply.inputs:
+            return
+        for index, (was, now) in enumerate(zip(before, self._supply.flags, strict=True)):
+            if was and not now:
+                self.frozen.add(self._names[index])
+            elif now and not was and not self._binding.slots.weights[index].requires_grad:
+                raise RuntimeError(
+                    f"the call turned on requires_grad for {self._names[index]}, which is frozen in its Params and so "
+                    "gets no gradient. Use params.unfreeze(...) before the call."
+                )
+
+    def look_at_buffers(self, left: Mapping[str, Tensor | None], stored: Mapping[str, Tensor], exactly: bool) -> None:
+        """Unless `exactly`, a buffer that may have changed counts as changed, which saves a wait for the device."""
+        bound = {id(buffer) for buffer in self._binding.buffers.values()}
+        for name, now in left.items():
+            if now is None:
+                raise RuntimeError(f"the call removed the buffer {name}, which is part of its Params")
+            if id(now) in bound and _internals.still_shared(now):
+                continue
+            old, is_edited = stored[name], id(now) in bound and _internals.version(now) > 0
+            new = _precision.tightened(now).detach().clone() if id(now) not in bound else _precision.tightened(now)
+            if exactly and not is_edited and new.shape == old.shape and not differs(new, old.to(new)).any():
+                continue
+            is_cast = self._supply.is_mixed and new.is_floating_point() and old.is_floating_point()
+            self.buffers[name] = new.detach().to(old.dtype if is_cast else new.dtype)
+
+    def refuse(self) -> None:
+        written = [*(self._names[index] for index in self.weights), *self.buffers]
+        written += [f"{name}.requires_grad" for name in sorted(self.frozen)]
+        if written:
+            raise RuntimeError(
+                f"the call wrote to {listed(written)}, and a pure function would lose that. Ask for the new state:\n"
+                "  out, params = ff.with_state(shard_fn)(params, ...)\n"
+                "If the writes are batch norm's and you are evaluating, call model.eval() first."
+            )
+
+    def report(self) -> dict[str, int]:
+        """Bits whose "or" over the ranks shows whether all wrote the same."""
+        bits = {f"wrote {index}": _both_ways(digest(whole)) for index, whole in self.weights.items()}
+        wrote = sum(1 << index for index in self.weights)
+        spared = wrote ^ (1 << len(self._names)) - 1
+        return bits | {"wrote": wrote, "spared": spared, "froze": _both_ways(checksum(sorted(self.frozen)))}
+
+    def check_agreement(self, bits: Mapping[str, int]) -> None:
+        """All ranks have the same bits, so all raise or none does."""
+        wrote = [index for index in range(bits["wrote"].bit_length()) if bits["wrote"] >> index & 1]
+        if odd := [index for index in wrote if bits["spared"] >> index & 1 or not _agree(bits[f"wrote {index}"])]:
+            raise RuntimeError(
+                f"the ranks wrote different values to {listed(self._names[index] for index in odd)}, or only some "
+                "ranks wrote. A weight is one value that all ranks share: make the write the same everywhere, or keep "
+                "what differs by rank in a buffer. To step an optimizer, do so outside the call, or use ff.adopt."
+            )
+        if not _agree(bits["froze"]):
+            raise RuntimeError("the ranks turned off requires_grad for different weights")
+
+    def new_params(self) -> Params:
+        pieces = {name: Piece(buffer) for name, buffer in self.buffers.items()}
+        for index, whole in self.weights.items():
+            name, world = self._names[index], self._params._world
+            leaf, old = self._params._layout.leaves[name], self._params._piece(name)
+            with _internals.plain_mode():
+                rows = leaf.part(whole, world.rank, world.ranks)
+                # Elements that the call left alone keep their stored precision.
+                rows = torch.where(differs(rows, old.local.to(rows.dtype)), rows.to(old.local.dtype), old.local)
+            if torch.is_grad_enabled() and (tracked := old.tracked()).requires_grad:
+                rows = _Overwritten.apply(tracked, rows)  # type: ignore[no-untyped-call]
+            pieces[name] = Piece(rows.contiguous(), stamp=old.stamp + 1)
+        return self._params._replace(pieces, trainable=self._params._trainable - self.frozen)
+
+    def _refuse_new_parameters(self) -> None:
+        assigned = {id(value) for value in self._binding.assigned.values()}
+        known = {id(weight) for weight in self._binding.slots.weights}
+        strangers = [(table, name) for table, name in self._binding.tree.strangers if id(table[name]) not in known]
+        if added := [(table, name) for table, name in strangers if id(table[name]) not in assigned]:
+            if self._binding.slots.bound is None:
+                raise RuntimeError(
+                    f"{self._binding.slots.names_of(added)} joined the model during the call, so no Params holds it. "
+                    "Run the model once before shard(), so that it makes all of its parameters."
+                )
+
+    def _assigned(self, index: int, value: Tensor) -> Tensor:
+        meta = self._supply.blueprint.weights[index].meta
+        if value.shape != meta.shape or (value.requires_grad and self._supply.inputs):
+            raise RuntimeError(
+                f"the call replaced the Parameter {self._names[index]} with a new one, of another shape or with a "
+                "gradient of its own. To change its values, assign to its .data, under with_state."
+            )
+        return value.detach().to(self._supply.device, meta.dtype).clone()
+
+
+class _Overwritten(torch.autograd.Function):
+    """As in PyTorch, a weight that was overwritten is still the same leaf, and collects the later gradients too."""
+
+    @staticmethod
+    def forward(ctx: Any, old: Tensor, new: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return new.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None]:
+        return grads[0], None
+
+
+def _both_ways(value: int) -> int:
+    return value << 32 | value ^ ALL
+
+
+def _agree(joined: int) -> bool:
+    return not joined >> 32 & joined

@@ -1,0 +1,88 @@
+"""The arguments that a transform differentiates, as fresh leaves, and their gradients in the same structure."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from functional_fsdp._internals import pytree
+from functional_fsdp._outputs import map_tensors
+from functional_fsdp._params import Params, is_inexact, is_params
+from functional_fsdp._piece import Piece
+
+
+class Variables:
+    def __init__(self, tree: Any, stay_attached: bool) -> None:
+        """With `stay_attached`, an outer derivative can pass through the variables to the arguments."""
+        self._stay_attached = stay_attached
+        self.leaves: list[Tensor] = []
+        self._originals: dict[int, tuple[Piece, Piece]] = {}
+        self._given, self._structure = pytree.tree_flatten(tree, is_leaf=is_params)
+        self.tree = pytree.tree_unflatten(list(map(self._fresh, self._given)), self._structure)
+
+    def gradients(self, grads: Sequence[Tensor | None]) -> Any:
+        """From one gradient, or None, for each of `leaves`."""
+        pairs = iter(zip(self.leaves, grads, strict=True))
+        return pytree.tree_unflatten([_gradient(node, pairs) for node in self._given], self._structure)
+
+    def detach(self, tree: Any) -> Any:
+        """A result without its graph. Params that come back unchanged are the caller's own again."""
+        leaves, structure = pytree.tree_flatten(tree, is_leaf=is_params)
+        return pytree.tree_unflatten(list(map(self._detached, leaves)), structure)
+
+    def _fresh(self, node: Any) -> Any:
+        if isinstance(node, Params):
+            pieces = {}
+            for name in node.trainable():
+                old = node._piece(name)
+                new = pieces[name] = Piece(self._leaf(old.tracked() if self._stay_attached else old.local), old.stamp)
+                self._originals[id(new)] = new, old
+            return node._replace(pieces)
+        if node is None:
+            return None
+        if type(node) in (float, complex):
+            node = torch.tensor(node)
+        if not isinstance(node, Tensor) or not is_inexact(node):
+            kind = f"a tensor of {node.dtype}" if isinstance(node, Tensor) else type(node).__name__
+            raise TypeError(f"only Params and floating tensors can be differentiated, not {kind}. Check argnums.")
+        return self._leaf(node)
+
+    def _leaf(self, tensor: Tensor) -> Tensor:
+        if self._stay_attached and tensor.requires_grad and (type(tensor) is Tensor or isinstance(tensor, DTensor)):
+            leaf = tensor.view_as(tensor)
+        elif self._stay_attached and tensor.requires_grad:
+            leaf = tensor.clone()
+        else:
+            leaf = (tensor.clone() if tensor.is_inference() else tensor).detach().requires_grad_()
+        self.leaves.append(leaf)
+        return leaf
+
+    def _detached(self, node: Any) -> Any:
+        if not isinstance(node, Params):
+            return map_tensors(lambda tensor: tensor.detach() if tensor.grad_fn or self._is_ours(tensor) else tensor, node)
+        pieces = {}
+        for name, piece in node._pieces.items():
+            if id(piece) in self._originals:
+                pieces[name] = self._originals[id(piece)][1]
+            elif isinstance(piece, Piece) and piece.source().requires_grad:
+                pieces[name] = Piece(piece.local.detach(), piece.stamp, piece.is_unused)
+        return node._replace(pieces)
+
+    def _is_ours(self, tensor: Tensor) -> bool:
+        return tensor.requires_grad and any(tensor is leaf for leaf in self.leaves)
+
+
+def _gradient(node: Any, pairs: Iterator[tuple[Tensor, Tensor | None]]) -> Any:
+    if node is None:
+        return None
+    if not isinstance(node, Params):
+        leaf, grad = next(pairs)
+        return torch.zeros_like(leaf) if grad is None else grad
+    trainable, pieces = node.trainable(), {}
+    for name, (leaf, grad) in zip(trainable, pairs, strict=False):
+        pieces[name] = Piece(torch.zeros_like(leaf), unused=True) if grad is None else Piece(grad)
+    return trainable._replace(pieces)
+
+
