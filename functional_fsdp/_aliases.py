@@ -37,7 +37,7 @@ def stand_in(tensor: Tensor) -> Tensor:
     """The tensor itself, unless it is the model's own and a call is bound."""
     for table in reversed(_stand_ins):
         if (found := table.get(id(tensor))) is not None:
-            return _recompute.in_place_of(tensor, (lambda: found) if isinstance(found, Tensor) else found)  # noqa: B023
+            return _recompute.in_place_of(tensor, (lambda: found) if isinstance(found, Tensor) else found)
     return tensor
 
 

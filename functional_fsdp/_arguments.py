@@ -62,7 +62,9 @@ def differentiate(func: Any, whole: Callable[[Tensor], Tensor], args: Sequence[A
         return func(*args, **kwargs)
     inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
     with _internals.no_overrides():
-        edges = [get_gradient_edge(one) if isinstance(one, Tensor) and type(one) is not Tensor else one for one in inputs]
+        edges = [
+            get_gradient_edge(one) if isinstance(one, Tensor) and type(one) is not Tensor else one for one in inputs
+        ]
     if not kwargs.pop("materialize_grads", False):
         return func(*args, inputs=edges, **kwargs)
     grads = func(*args, inputs=edges, **kwargs | {"allow_unused": True})

@@ -35,7 +35,9 @@ class Blueprint:
                 self.units[unit].append(self.weights[-1])
         self.views = [View(weight.meta) for weight in self.weights]
         self.live = [weight for weight in self.weights if live[weight.index]]
-        by_unit = {unit: [weight for weight in members if live[weight.index]] for unit, members in enumerate(self.units)}
+        by_unit = {
+            unit: [weight for weight in members if live[weight.index]] for unit, members in enumerate(self.units)
+        }
         self.live_units = {unit: members for unit, members in by_unit.items() if members}
         self.gathers = [Route(members, world.transport, world.device) for members in self.units]
         self.reductions = {u: Route(members, world.transport, world.device) for u, members in self.live_units.items()}

@@ -45,7 +45,9 @@ def _reduce(tree: Any, name: str) -> Any:
     for place, tensor in enumerate(tensors):
         dtypes[str(tensor.dtype)] = dtypes.get(str(tensor.dtype), 0) | 1 << place
     dtypes = world.engine.meet(f"{name} of {len(shapes)} values (names and shapes #{checksum(shapes):08x})", dtypes)
-    masks = {getattr(torch, key.removeprefix("torch.")): mask for key, mask in dtypes.items() if key.startswith("torch.")}
+    masks = {
+        getattr(torch, key.removeprefix("torch.")): mask for key, mask in dtypes.items() if key.startswith("torch.")
+    }
     agreed = [
         tensor.to(functools.reduce(torch.promote_types, (dtype for dtype, mask in masks.items() if mask >> place & 1)))
         for place, tensor in enumerate(tensors)

@@ -198,7 +198,10 @@ _OVERRIDES: dict[Any, Callable[..., Any]] = {
     _T.share_memory_: lambda handle: handle,
     _T.__cuda_array_interface__.__get__: _on_data(_T.__cuda_array_interface__.__get__, "lend", needs_detach=True),
     _internals.FLATTEN_RNN_WEIGHTS: lambda *_: None,
-    **{m: _of_weights(functools.partial(_register, m)) for m in (_T.register_hook, _T.register_post_accumulate_grad_hook)},
+    **{
+        m: _of_weights(functools.partial(_register, m))
+        for m in (_T.register_hook, _T.register_post_accumulate_grad_hook)
+    },
     **{m: _on_data(m, "expose", needs_detach=True) for m in (_T.numpy, _T.__array__, _T.__dlpack__)},
     **{m: _on_data(m, route) for route, names in _ROUTES.items() for name in names if (m := getattr(_T, name, None))},
     **{func: (lambda *args, func=func, **kwargs: differentiate(func, plain, args, kwargs)) for func in DIFFERENTIATE},

@@ -104,7 +104,9 @@ class Params(Mapping[str, Tensor]):
         else:
             shapes = {name: getattr(value, "shape", None) for name, value in updates.items()}  # type: ignore[misc]
         known = {name: leaves[first[name]] for name in shapes if first.get(name) in self._pieces}
-        odd = [(name, leaf) for name, leaf in known.items() if leaf.is_weight and shapes[name] not in (None, leaf.shape)]
+        odd = [
+            (name, leaf) for name, leaf in known.items() if leaf.is_weight and shapes[name] not in (None, leaf.shape)
+        ]
         wrong = [wrong_shape(name, shapes[name], leaf.shape) for name, leaf in odd]
         refuse_differences("the updates do not fit these Params", (), (n for n in shapes if n not in known), wrong)
         if isinstance(updates, Params) and updates._world is self._world:

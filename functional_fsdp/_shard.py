@@ -118,7 +118,10 @@ class ShardFn:
         pieces = [params._piece(name) for name in self._slots.names]
         sources = [piece.source() for piece in pieces]
         is_enabled = torch.is_grad_enabled()
-        live = tuple(is_enabled and (source is not p.local or source.requires_grad) for p, source in zip(pieces, sources, strict=True))
+        live = tuple(
+            is_enabled and (source is not p.local or source.requires_grad)
+            for p, source in zip(pieces, sources, strict=True)
+        )
         shards = [piece.local for piece in pieces]
         blueprint = self._blueprint(tuple(shard.dtype for shard in shards), live)
         key = f"{method.name} (layout #{blueprint.checksum:08x}, differentiating {len(blueprint.live)} weights)"
@@ -134,7 +137,9 @@ class ShardFn:
         if (blueprint := self._blueprints.get((stored, live))) is None:
             if len(self._blueprints) >= MOST_BLUEPRINTS:
                 del self._blueprints[next(iter(self._blueprints))]
-            blueprint = self._blueprints[stored, live] = Blueprint(self._world, self._units, stored, live, self._dtype_of)
+            blueprint = self._blueprints[stored, live] = Blueprint(
+                self._world, self._units, stored, live, self._dtype_of
+            )
         return blueprint
 
     def _dtype_of(self, leaf: Leaf, stored: torch.dtype) -> torch.dtype:

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 
 DONATED = "was donated to an optimizer step, which reused its memory. Use the value that the step returned."
 # What reads a tensor into Python, and would see one rank's rows or partial sum.
-_READS = frozenset("item tolist numpy __array__ __float__ __int__ __bool__ __complex__ __index__ equal allclose".split())
+_READS = frozenset(
+    "item tolist numpy __array__ __float__ __int__ __bool__ __complex__ __index__ equal allclose".split()
+)
 # What takes only metadata from its other operand.
 _UNMIXED = frozenset("to type_as expand_as view_as __set__ is_set_to _has_compatible_shallow_copy_type".split())
 # What maps zeros to zeros, and so keeps a gradient marked as unused.

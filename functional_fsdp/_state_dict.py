@@ -49,9 +49,17 @@ def whole_leaves(params: Params, dtype: torch.dtype | None, doing: str) -> Itera
         torch.empty(leaves[name].shape, dtype=stored_as(shard, dtype), device="meta")
         for name, shard in zip(pieces, shards, strict=True)
     ]
-    stamps = [(name, meta.dtype, meta.shape, piece.stamp) for (name, piece), meta in zip(pieces.items(), metas, strict=True) if leaves[name].is_weight]
+    stamps = [
+        (name, meta.dtype, meta.shape, piece.stamp)
+        for (name, piece), meta in zip(pieces.items(), metas, strict=True)
+        if leaves[name].is_weight
+    ]
     world.engine.meet(f"{doing} of Params #{checksum(stamps):08x}")
-    buffers = {name: [list(p.local.shape), str(stored_as(p.local, dtype))] for name, p in pieces.items() if not leaves[name].is_weight}
+    buffers = {
+        name: [list(p.local.shape), str(stored_as(p.local, dtype))]
+        for name, p in pieces.items()
+        if not leaves[name].is_weight
+    }
     buffers = world.control.collect(buffers if world.rank == 0 else None).get(0, buffers)  # A buffer may have grown.
     batch: list[Weight] = []
 

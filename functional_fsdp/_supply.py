@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 
 from . import _internals, _plans
@@ -145,8 +146,8 @@ class Supply:
     def deliver(self) -> None:
         """Passes on the gradients that the call's own node did not get to return."""
         pairs = zip(self.inputs, self.for_inputs(self.take_gradients()), strict=True)
-        if found := [(tensor, grad) for tensor, grad in pairs if grad is not None]:
-            torch.autograd.backward([tensor for tensor, _ in found], [grad for _, grad in found], retain_graph=True)
+        if found := [(get_gradient_edge(tensor), grad) for tensor, grad in pairs if grad is not None]:
+            torch.autograd.backward([edge for edge, _ in found], [grad for _, grad in found], retain_graph=True)
 
     def discard(self) -> None:
         self.kept: dict[int, Tensor] = {}  # Whole gradients from a backward pass inside the call.

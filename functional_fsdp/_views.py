@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 aten = torch.ops.aten
-SAME = {aten.detach.default, aten.alias.default, aten.lift_fresh.default, aten._fw_primal.default, aten._make_dual.default}
+SAME = {
+    aten.detach.default,
+    aten.alias.default,
+    aten.lift_fresh.default,
+    aten._fw_primal.default,
+    aten._make_dual.default,
+}
 Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
 
 

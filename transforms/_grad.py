@@ -52,7 +52,9 @@ def value_and_grad(fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool =
         gradients = variables.gradients(grads)
         value = (loss, aux) if has_aux else loss
         has_graph = is_nested or any(grad is not None and grad.requires_grad for grad in grads)
-        return value if has_graph else variables.detach(value), gradients[0] if isinstance(argnums, int) else tuple(gradients)
+        return value if has_graph else variables.detach(value), gradients[0] if isinstance(argnums, int) else tuple(
+            gradients
+        )
 
     return differentiated
 

@@ -90,7 +90,9 @@ class _KeepGrads:
 
     def note(self, tensor: Tensor) -> None:
         with _internals.no_overrides():
-            is_known = id(tensor) in self._ours or (id(tensor) in self._saved and self._saved[id(tensor)][0]() is tensor)
+            is_known = id(tensor) in self._ours or (
+                id(tensor) in self._saved and self._saved[id(tensor)][0]() is tensor
+            )
             if not is_known and tensor.requires_grad and tensor.is_leaf:
                 self._saved[id(tensor)] = weakref.ref(tensor), tensor.grad
                 tensor.grad = None

@@ -61,7 +61,9 @@ class Variables:
 
     def _detached(self, node: Any) -> Any:
         if not isinstance(node, Params):
-            return map_tensors(lambda tensor: tensor.detach() if tensor.grad_fn or self._is_ours(tensor) else tensor, node)
+            return map_tensors(
+                lambda tensor: tensor.detach() if tensor.grad_fn or self._is_ours(tensor) else tensor, node
+            )
         pieces = {}
         for name, piece in node._pieces.items():
             if id(piece) in self._originals:
@@ -84,5 +86,3 @@ def _gradient(node: Any, pairs: Iterator[tuple[Tensor, Tensor | None]]) -> Any:
     for name, (leaf, grad) in zip(trainable, pairs, strict=False):
         pieces[name] = Piece(torch.zeros_like(leaf), unused=True) if grad is None else Piece(grad)
     return trainable._replace(pieces)
-
-

@@ -98,7 +98,10 @@ class Optimizer:
                 value, local = (value, local) if donate else (value.clone(), _copied(local))
                 tasks.append((target.leaf, cls, Job(value.contiguous(), found[target.name], local, options), split))
             _run(targets, tasks, [needs for _, _, needs in recipes], state if donate else None, skip)
-            leaves = {t.name: _shown_state(t, task, state.leaves.get(t.name, {})) for t, task in zip(targets, tasks, strict=True)}
+            leaves = {
+                t.name: _shown_state(t, task, state.leaves.get(t.name, {}))
+                for t, task in zip(targets, tasks, strict=True)
+            }
         if not donate:  # A later step may donate this state, and must not reach into the old one.
             leaves = {name: _copied(old) for name, old in state.leaves.items() if name not in leaves} | leaves
         new_state = OptState(state.step + 1, state.leaves | leaves)
@@ -110,7 +113,9 @@ class Optimizer:
         recipes: dict[str, tuple[Any, dict[str, Any], Needs]] = {}
         found = []
         for target in targets:
-            shown = self._groups and (target.piece.shown(target.leaf, target.world) if target.world else target.piece.local)
+            shown = self._groups and (
+                target.piece.shown(target.leaf, target.world) if target.world else target.piece.local
+            )
             own = (self._groups(target.name, shown) if self._groups else None) or {}  # type: ignore[arg-type]
             if not isinstance(own, Mapping):
                 raise TypeError(f"groups must return a dict of options or None, and returned {own!r} for {target.name}")
@@ -125,7 +130,10 @@ class Optimizer:
 
     def _needs_of(self, cls: Any, options: dict[str, Any], device: torch.device) -> Needs:
         # Numbers may follow a schedule, and only whether one is zero can switch a feature.
-        switches = {k: bool(v) if isinstance(v, float | Tensor) else len(v) if isinstance(v, tuple) else v for k, v in options.items()}
+        switches = {
+            k: bool(v) if isinstance(v, float | Tensor) else len(v) if isinstance(v, tuple) else v
+            for k, v in options.items()
+        }
         if (key := repr((cls, switches, device))) not in self._needs:
             with _internals.plain_mode():
                 self._needs[key] = probe(cls, options, device)
@@ -157,7 +165,10 @@ def optimizer(cls: Any, *, groups: Groups | None = None, **options: Any) -> Opti
 
 
 def _at(step: int, options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value(step) if callable(value) and not isinstance(value, type) else value for name, value in options.items()}
+    return {
+        name: value(step) if callable(value) and not isinstance(value, type) else value
+        for name, value in options.items()
+    }
 
 
 def _prefix(path: Any) -> str:
@@ -173,7 +184,9 @@ def _targets(tree: Any) -> Iterator[Target]:
             name = _prefix(path).removesuffix("/")
             yield Target(at, name, Leaf((name,), tuple(node.shape), is_weight=False), Piece(node), None)
         elif node is not None:
-            raise TypeError(f"an optimizer takes Params, or a pytree of Params and plain tensors, not {type(node).__name__}")
+            raise TypeError(
+                f"an optimizer takes Params, or a pytree of Params and plain tensors, not {type(node).__name__}"
+            )
 
 
 def _gradients(params: Any, grads: Any, targets: list[Target]) -> dict[str, Tensor]:
@@ -186,25 +199,43 @@ def _gradients(params: Any, grads: Any, targets: list[Target]) -> dict[str, Tens
     for path, node in pytree.tree_flatten_with_path(grads, is_leaf=is_params)[0] if grads is not None else ():
         if isinstance(node, Params):
             for name, piece in node._pieces.items():
-                given[_prefix(path) + name] = piece.value if isinstance(piece, Other) else (node._piece(name), node._layout.leaves[name])
+                given[_prefix(path) + name] = (
+                    piece.value if isinstance(piece, Other) else (node._piece(name), node._layout.leaves[name])
+                )
         else:
             given[_prefix(path).removesuffix("/")] = node
     nodes = pytree.tree_flatten_with_path(params, is_leaf=is_params)[0]
     known = {_prefix(path) + name for path, node in nodes if isinstance(node, Params) for name in node}
     known |= {target.name for target in targets} | {name for name, grad in given.items() if grad is None}
-    shapes = {name: grad[1].shape if type(grad) is tuple else getattr(grad, "shape", None) for name, grad in given.items()}
+    shapes = {
+        name: grad[1].shape if type(grad) is tuple else getattr(grad, "shape", None) for name, grad in given.items()
+    }
     refuse_differences(
         "the gradients do not fit the Params",
         (target.name for target in targets if target.name not in given),
         (name for name in given if name not in known),
-        (wrong_shape(t.name, shapes[t.name], t.leaf.shape) for t in targets if shapes.get(t.name) not in (None, t.leaf.shape)),  # type: ignore[arg-type]
+        (
+            wrong_shape(t.name, shapes[t.name], t.leaf.shape)
+            for t in targets
+            if shapes.get(t.name) not in (None, t.leaf.shape)
+        ),  # type: ignore[arg-type]
     )
     found = {}
     for target in targets:
         if (grad := given[target.name]) is None:
             continue
-        piece = grad[0] if type(grad) is tuple else converted(grad, target.leaf, target.world) if target.world else Piece(grad)
-        if _tape.running and torch.is_grad_enabled() and (piece.source().requires_grad or target.piece.local.requires_grad):
+        piece = (
+            grad[0]
+            if type(grad) is tuple
+            else converted(grad, target.leaf, target.world)
+            if target.world
+            else Piece(grad)
+        )
+        if (
+            _tape.running
+            and torch.is_grad_enabled()
+            and (piece.source().requires_grad or target.piece.local.requires_grad)
+        ):
             raise RuntimeError(
                 "an optimizer step cannot be differentiated. Under grad, write the update with tree_map, or take the "
                 "step under torch.no_grad() to treat its result as a constant."
@@ -216,7 +247,11 @@ def _gradients(params: Any, grads: Any, targets: list[Target]) -> dict[str, Tens
 
 def _local_state(target: Target, state: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
     split = {key for key, value in state.items() if isinstance(value, DTensor)}
-    if wrong := [wrong_shape(f"{target.name}'s {k}", state[k].shape, target.leaf.shape) for k in split if state[k].shape != target.leaf.shape]:
+    if wrong := [
+        wrong_shape(f"{target.name}'s {k}", state[k].shape, target.leaf.shape)
+        for k in split
+        if state[k].shape != target.leaf.shape
+    ]:
         refuse_differences("the optimizer state is for other Params", (), (), wrong)
     return {key: _internals.local_of(value) if key in split else value for key, value in state.items()}, split
 
@@ -225,7 +260,9 @@ def _copied(state: dict[str, Any]) -> dict[str, Any]:
     return {key: value.clone() if isinstance(value, Tensor) else copy.deepcopy(value) for key, value in state.items()}
 
 
-def _run(targets: list[Target], tasks: list[Task], needs: list[Needs], donor: OptState | None, skip: Tensor | None) -> None:
+def _run(
+    targets: list[Target], tasks: list[Task], needs: list[Needs], donor: OptState | None, skip: Tensor | None
+) -> None:
     by_class: dict[Any, list[Job]] = {}
     by_world: dict[World, list[Task]] = {}
     by_rows = []
@@ -244,7 +281,9 @@ def _run(targets: list[Target], tasks: list[Task], needs: list[Needs], donor: Op
         update()
     for leaf, _, job, split in by_rows:
         if leaf.is_split:
-            split.update(k for k, value in job.state.items() if isinstance(value, Tensor) and value.shape == job.value.shape)
+            split.update(
+                k for k, value in job.state.items() if isinstance(value, Tensor) and value.shape == job.value.shape
+            )
     for world, whole in by_world.items():
         if skip is None or not skip.item():
             step_whole(world, whole)

@@ -23,7 +23,9 @@ def probe(cls: Any, options: dict[str, Any], device: torch.device) -> Needs:
     name = cls.__name__
     closure = inspect.signature(cls.step).parameters.get("closure")
     if closure is not None and closure.default is inspect.Parameter.empty:
-        raise ValueError(f"{name} evaluates the loss itself and treats all weights as one vector, so it cannot be sharded")
+        raise ValueError(
+            f"{name} evaluates the loss itself and treats all weights as one vector, so it cannot be sharded"
+        )
     if issubclass(cls, torch.optim.SparseAdam):
         raise ValueError(f"{name} needs sparse gradients, and the gradients of shards are dense. Use Adam.")
     rate = options.get("lr")
@@ -48,7 +50,9 @@ def probe(cls: Any, options: dict[str, Any], device: torch.device) -> Needs:
 
 def _uneven(shape: tuple[int, int], generator: torch.Generator) -> Tensor:
     """Rows of different sizes, so that a statistic of some rows is not that of all."""
-    return torch.randn(shape, generator=generator, device="cpu") * torch.linspace(0.05, 3, shape[0], device="cpu")[:, None]
+    return (
+        torch.randn(shape, generator=generator, device="cpu") * torch.linspace(0.05, 3, shape[0], device="cpu")[:, None]
+    )
 
 
 def _ordinary(cls: Any, options: dict[str, Any], starts: list[Tensor], grads: list[list[Tensor]]) -> list[Tensor]:

@@ -43,7 +43,9 @@ class Update:
                 return
         group = optimizer.param_groups[0]
         fresh = dict(group)
-        group.update({key.removeprefix(CARRIED): value for key, value in first.state.items() if key.startswith(CARRIED)})
+        group.update(
+            {key.removeprefix(CARRIED): value for key, value in first.state.items() if key.startswith(CARRIED)}
+        )
         spares_grads = self._is_fused or type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
         for weight, job in zip(self._weights, self._jobs, strict=True):
             weight.grad = job.grad.to(job.value.dtype, copy=not spares_grads).contiguous()

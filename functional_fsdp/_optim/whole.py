@@ -33,7 +33,9 @@ def _round(world: World, owned: dict[int, Task]) -> None:
     world.engine.meet(f"an optimizer step on the whole of {', '.join(task[0].name for task in owned.values())}")
     ranks, mine = range(world.ranks), owned.get(world.rank)
     sent = [_split_tensors(owned[rank]) if rank in owned else [] for rank in ranks]
-    expected = [[(mine[0].local_shape(r, world.ranks), t.dtype) for t in sent[world.rank]] if mine else [] for r in ranks]
+    expected = [
+        [(mine[0].local_shape(r, world.ranks), t.dtype) for t in sent[world.rank]] if mine else [] for r in ranks
+    ]
     received = _exchange(world, sent, expected)
     replies: list[list[Tensor]] = [[] for _ in ranks]
     with world.engine.together():

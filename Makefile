@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+# Every GPU, or else two CPU ranks.
+RANKS = $$($(BIN)/python -c 'import torch; print(torch.cuda.device_count() or 2)')
+TORCHRUN = $(BIN)/torchrun --standalone --nproc-per-node $(RANKS)
+export OMP_NUM_THREADS ?= 1
+
+.PHONY: test lint demo bench sweep
+
+test: $(READY)
+	$(BIN)/pytest -q
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+demo: $(READY)
+	$(TORCHRUN) examples/finetune.py
+
+bench: $(READY)
+	$(TORCHRUN) benchmarks/step.py tiny 16 --repeats 51
+	$(TORCHRUN) benchmarks/step.py 135m 128
+
+sweep: $(READY)
+	SWEEP=all $(BIN)/pytest -q tests/test_architectures.py
+
+$(READY): pyproject.toml tests/requirements.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -r tests/requirements.txt -e .
+	touch $@

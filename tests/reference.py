@@ -1,0 +1,177 @@
+"""The plain unsharded model, trained as DDP would train it, and the comparison with it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from ranks import rank, world_size
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+import functional_fsdp as ff
+
+WIDTH, STEPS, RATE = 6, 3, 0.05
+
+
+def batch():
+    return torch.randn(4, WIDTH)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(WIDTH, 7), nn.Tanh(), nn.Linear(7, WIDTH))
+
+
+class Tower(nn.Module):
+    """Residual blocks and a head. `path` says which blocks run, and `run` how each one is called."""
+
+    def __init__(self, block=mlp, depth=4, run=lambda block, x: block(x)):
+        super().__init__()
+        self.stem = nn.Linear(WIDTH, WIDTH)
+        self.blocks = nn.ModuleList(block() for _ in range(depth))
+        self.head = nn.Linear(WIDTH, 5)
+        self.run = run
+
+    def features(self, x, path=None):
+        x = self.stem(x)
+        for index in range(len(self.blocks)) if path is None else path:
+            x = x + self.run(self.blocks[index], x)
+        return x
+
+    def forward(self, x, path=None):
+        return self.head(self.features(x, path))
+
+
+def squared(model, step=0):
+    return model(batch()).square().mean()
+
+
+@dataclasses.dataclass
+class Program:
+    """Ordinary PyTorch, which knows nothing of sharding."""
+
+    model: nn.Module
+    loss: Callable = squared  # Of the model and the step. The generator is seeded by rank and step.
+    only_calls: bool = False  # The loss does nothing but call the model, so it can run outside a call too.
+    late_change: Callable = lambda model: None  # Made after sharding.
+    options: dict = dataclasses.field(default_factory=dict)  # For `shard`.
+    tolerance: float = 1e-5
+
+
+def seed(step):
+    torch.manual_seed(7919 * step + rank() + 1)
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+
+
+def shards(params):
+    return {name: (leaf.to_local() if isinstance(leaf, DTensor) else leaf).clone() for name, leaf in params.items()}
+
+
+def total(tensor):
+    tensor = tensor.to_dense().resolve_conj().contiguous().clone()
+    if world_size() > 1:
+        dist.all_reduce(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+    return tensor
+
+
+def average_gradients(model):
+    """As DDP does: a gradient stays None only where no rank has one. Returns the gradients, by name."""
+    weights = {name.replace("_checkpoint_wrapped_module.", ""): w for name, w in model.named_parameters()}
+    used = total(torch.tensor([float(weight.grad is not None) for weight in weights.values()]))
+    found = [weight for weight, count in zip(weights.values(), used.tolist(), strict=True) if count]
+    for dtype in dict.fromkeys(weight.dtype for weight in found):
+        alike = [weight for weight in found if weight.dtype == dtype]
+        grads = [torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense() for weight in alike]
+        means = total(torch.cat([grad.flatten() for grad in grads])) / world_size()
+        for weight, mean in zip(alike, means.split([weight.numel() for weight in alike]), strict=True):
+            weight.grad = torch.empty_like(weight).copy_(mean.view(weight.shape))
+    return {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
+
+
+def used(grads):
+    """The whole gradients, without those that are marked as unused."""
+    wholes = ff.full_state_dict(grads)
+    return {name: wholes[name] for name, grad in grads.items() if not grad._unused}
+
+
+def assert_same(got, want, tolerance=1e-5):
+    """For two mappings of tensors. The tolerance is relative to the largest value of all."""
+    assert sorted(got) == sorted(want), sorted(set(got) ^ set(want))
+    floats = [value for value in want.values() if value.is_floating_point() and value.numel()]
+    scale = max((value.abs().max().item() for value in floats), default=1)
+    got = {name: whole(value).cpu() for name, value in got.items()}
+    want = {name: value.detach().cpu() for name, value in want.items()}
+    torch.testing.assert_close(got, want, rtol=10 * tolerance, atol=tolerance * scale)
+
+
+def build(make):
+    torch.manual_seed(0)
+    return make()
+
+
+def train_unsharded(make):
+    program, history = build(make), []
+    program.late_change(program.model)
+    for step in range(STEPS):
+        seed(step)
+        program.model.zero_grad()
+        loss = program.loss(program.model, step)
+        loss.backward()
+        history.append((loss.detach(), average_gradients(program.model)))
+        with torch.no_grad():
+            for weight in program.model.parameters():
+                if weight.grad is not None:
+                    weight -= RATE * weight.grad
+    return history, program.model.state_dict()
+
+
+def train_sharded(make, inside, by_grad):
+    """The loss runs `inside` one call or around several, and is differentiated `by_grad` or by `.backward()`."""
+    program, history = build(make), []
+    shard_fn = ff.shard(program.model, **program.options)
+    params = shard_fn.init()
+    program.late_change(program.model)
+    with torch.no_grad():  # The model's own weights must never be used, so make it show if they are.
+        for weight in program.model.parameters():
+            weight.fill_(float("nan") if weight.is_floating_point() else 0)
+
+    def loss(params, step):
+        if inside:
+            return ff.with_state(shard_fn.method(program.loss))(params, step)
+        return program.loss(functools.partial(shard_fn, params), step), params
+
+    for step in range(STEPS):
+        seed(step)
+        before = shards(params)
+        if by_grad:
+            (value, state), grads = ff.value_and_grad(loss, has_aux=True)(params, step)
+            grads = {name: grad for name, grad in grads.items() if not grad._unused}
+        else:
+            leaves = {name: leaf.detach().requires_grad_() for name, leaf in params.trainable().items()}
+            value, state = loss(params | leaves, step)
+            value.backward()
+            grads = {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
+        assert_same(shards(params), before, tolerance=0)
+        params = state | {name: state[name].detach() - RATE * grad for name, grad in grads.items()}
+        wholes = ff.full_state_dict(params.trainable() | grads)
+        history.append((value.detach(), {name: wholes[name] for name in grads}))
+    assert all(weight.grad is None and isinstance(weight, nn.Parameter) for weight in program.model.parameters())
+    return history, ff.full_state_dict(params)
+
+
+def assert_trains_alike(make, by_grad=(True, False)):
+    """`make()` returns a Program. Compares each step's loss and gradients, and the exported weights."""
+    program = build(make)
+    want, want_state = train_unsharded(make)
+    for inside in (True, False) if program.only_calls else (True,):
+        for style in by_grad:
+            got, got_state = train_sharded(make, inside, style)
+            for (loss, grads), (want_loss, want_grads) in zip(got, want, strict=True):
+                assert_same({"loss": loss}, {"loss": want_loss}, 10 * program.tolerance)
+                assert_same(grads, want_grads, program.tolerance)
+            if rank() == 0:  # Buffers may differ by rank, and the export has rank 0's.
+                assert_same(got_state, want_state, program.tolerance)
