@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -55,6 +56,7 @@ class Layout:
     leaves: dict[str, Leaf]
     keys: tuple[str, ...]  # Of `state_dict()`, in its order.
     extras: Callable[[], dict[str, Any]] = dataclasses.field(default=dict, compare=False)  # Such as `_extra_state`.
+    model: Callable[[], nn.Module | None] = dataclasses.field(default=lambda: None, compare=False)  # A weak reference.
 
     def __hash__(self) -> int:
         return hash(self.keys)
@@ -83,7 +85,7 @@ def describe(model: nn.Module) -> tuple[Layout, dict[str, Tensor]]:
     def extras() -> dict[str, Any]:
         return {name: value for name, value in model.state_dict().items() if name in extra}
 
-    layout = Layout({leaf.name: leaf for leaf in leaves}, tuple(state), extras if extra else dict)
+    layout = Layout({leaf.name: leaf for leaf in leaves}, tuple(state), extras if extra else dict, weakref.ref(model))
     return layout, {tied[0]: ours[key] for key, tied in names.items()}
 
 

@@ -63,12 +63,12 @@ class ShardFn:
         """Where this rank's shards are, and where its inputs belong."""
         return self._world.device
 
-    def init(self, source: _init.Source = None, *, donate: bool = False) -> Params:
+    def init(self, source: _init.Source = None, *, donate: bool = False, **options: Any) -> Params:
         """This rank's shards of rank 0's model, or of rank 0's `source`. Collective.
 
         `donate=True` frees the model's own weights, which move to the `meta` device.
         """
-        params = _init.init(self._world, self._layout, self._slots, source)
+        params = _init.init(self._world, self._layout, self._slots, source, **options)
         if donate:
             self._slots.free_weights()
         return params
