@@ -1,5 +1,6 @@
 """JAX-style fully sharded training for PyTorch."""
 
+from ._adopt.adopted import adopt
 from ._clip import clip_by_global_norm
 from ._collectives import all_mean, all_sum
 from ._errors import RankError, RankLost
@@ -15,6 +16,7 @@ __all__ = [
     "RankError",
     "RankLost",
     "ShardFn",
+    "adopt",
     "all_mean",
     "all_sum",
     "clip_by_global_norm",

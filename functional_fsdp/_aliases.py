@@ -33,6 +33,10 @@ def redirected(tensors: Sequence[Tensor], stand_ins: Mapping[int, StandIn]) -> I
         del _stand_ins[next(at for at, table in enumerate(_stand_ins) if table is stand_ins)]
 
 
+def is_redirected(tensor: Tensor) -> bool:
+    return any(id(tensor) in table for table in _stand_ins)
+
+
 def stand_in(tensor: Tensor) -> Tensor:
     """The tensor itself, unless it is the model's own and a call is bound."""
     for table in reversed(_stand_ins):
@@ -62,14 +66,16 @@ def views_of_weights(model: nn.Module, weights: Sequence[Tensor]) -> list[tuple[
 
 @functools.cache
 def _redirecting(cls: type) -> type:
-    if getattr(cls.__torch_function__, "__func__", None) is _redirect:  # type: ignore[attr-defined]
+    if hasattr(cls, "_redirects"):
         return cls
-    return type(cls.__name__, (cls,), {"__slots__": (), "__torch_function__": classmethod(_redirect)})
+    return type(
+        cls.__name__, (cls,), {"__slots__": (), "_redirects": True, "__torch_function__": classmethod(_redirect)}
+    )
 
 
 def _redirect(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
-    if any(id(tensor) in table for tensor in among(Tensor, args, kwargs) for table in _stand_ins):
+    if any(map(is_redirected, among(Tensor, args, kwargs))):
         args, kwargs = swapped(stand_in, args, kwargs)
         return func(*args, **kwargs)
     with _internals.no_overrides():  # A copy that was made during a call, and got this class.

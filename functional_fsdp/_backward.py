@@ -102,6 +102,8 @@ def join_backward(supply: "Supply") -> Backward | None:
     """The pass that is going through this call, if one is. A pass inside the call is part of the call."""
     engine, task = supply.engine, _internals.backward_id()
     engine.current.reap()
+    if supply.running and supply.owner.adopter and task != -1:
+        supply.owner.adopter.notice_backward()
     current = engine.current
     if isinstance(current, Backward):
         return current

@@ -16,11 +16,14 @@ from ._supply import Supply
 
 
 class Binding:
-    def __init__(self, slots: Slots, tree: Tree, supply: Supply, handles: list[Handle]) -> None:
+    def __init__(self, slots: Slots, tree: Tree, supply: Supply, handles: list[Handle], first_node: int) -> None:
         self.slots, self.tree, self.supply, self.handles = slots, tree, supply, handles
         self.task = _internals.backward_id()
         self.buffers: dict[str, Tensor] = {}  # By name under the tree's root.
         self.assigned: dict[int, Tensor] = {}  # What the call put into a weight's slot.
+        self.added: list[tuple[Table, str]] = []  # Parameters that it made.
+        self.left: dict[str, Tensor | None] = {}  # What it left in the slot of each buffer of its Params.
+        self.nodes = range(first_node, first_node)  # The numbers of its autograd nodes.
         self.after: list[tuple[Table, str, Any]] = []  # Each slot as the call left it.
         self._stand_ins: dict[int, _aliases.StandIn] = dict(zip(map(id, slots.weights), handles, strict=True))
         self._own = list(slots.weights)
@@ -51,32 +54,19 @@ class Binding:
             elif id(table[name]) not in views:
                 self.buffers[key] = as_seen(self.slots.placed(table, name, self.supply.device))
 
-    def call(self, body: Callable[[], Any]) -> tuple[Any, dict[str, Tensor | None]]:
-        """Returns what `body` returns, and what it left in the slots of the buffers that are in Params."""
-        tree = self.tree
-        tensors: dict[str, Any] = {key: self.handles[index] for key, _, _, index in tree.weights} | self.buffers
+    def call(self, body: Callable[[], None]) -> None:
+        def run() -> None:
+            with self._watched():
+                body()
 
-        def run() -> Any:
-            try:
-                return body()
-            finally:
-                self.tree = self.slots.read_leniently()
-                self.after = [(t, name, t[name]) for _, t, name, _ in (*self.tree.weights, *self.tree.buffers)]
-                self._note_assignments(tree)
+        with self._lent() as tensors:
+            torch.func.functional_call(self.tree.root, tensors, (run,), tie_weights=False)
 
-        try:
-            with self._redirected():
-                result = torch.func.functional_call(tree.root, tensors, (run,), tie_weights=False)
-        finally:
-            self._tidy(tree)
-        left: dict[str, Tensor | None] = {}
-        for key, table, name, leaf in tree.buffers:
-            now = tensors.get(key)
-            if leaf is not None and (leaf not in left or now is not self.buffers[key]):
-                left[leaf] = now
-            elif leaf is None and key in self.buffers and now is not self.buffers[key]:
-                table[name] = now if now is None else _precision.tightened(now)
-        return result, left
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """As `call`, for code that is not one function."""
+        with self._lent() as tensors, _internals.reparametrized(self.tree.root, tensors), self._watched():
+            yield
 
     @contextlib.contextmanager
     def again(self) -> Iterator[None]:
@@ -126,21 +116,45 @@ class Binding:
         finally:
             self.slots.bound = outer
 
-    def _note_assignments(self, before: Tree) -> None:
-        slots = {(id(table), name): index for _, table, name, index in before.weights} if self.tree.strangers else {}
-        for table, name in self.tree.strangers:
-            if (index := slots.get((id(table), name))) is not None:
-                self.assigned[index] = table[name]
-                self.after.append((table, name, table[name]))
-
-    def _tidy(self, before: Tree) -> None:
-        """A call that changed the tree, by adding a parametrization say, has moved handles to new slots."""
-        if self.tree is not before:
-            for _, table, name, index in self.tree.weights:
+    @contextlib.contextmanager
+    def _lent(self) -> Iterator[dict[str, Any]]:
+        """Around `functional_call`, which leaves in the dict what the call left in each slot."""
+        tree = self.tree
+        tensors: dict[str, Any] = {key: self.handles[index] for key, _, _, index in tree.weights} | self.buffers
+        try:
+            with self._redirected(), self.slots.wrapped():
+                yield tensors
+        finally:
+            # A call that changed the tree, by adding a parametrization say, has moved handles to new slots.
+            for _, table, name, index in self.tree.weights if self.tree is not tree else ():
                 if table.get(name) is self.handles[index]:
                     table[name] = self.slots.weights[index]
-        for rnn in self.tree.rnns:
-            _internals.forget_flat_weights(rnn)
+            for rnn in self.tree.rnns:
+                _internals.forget_flat_weights(rnn)
+        for key, table, name, leaf in tree.buffers:
+            now = tensors.get(key)
+            if leaf is not None and (leaf not in self.left or now is not self.buffers[key]):
+                self.left[leaf] = now
+            elif leaf is None and key in self.buffers and now is not self.buffers[key]:
+                table[name] = now if now is None else _precision.tightened(now)
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        """Inside `functional_call`. Notes what the call did to the module tree."""
+        before = self.tree
+        try:
+            yield
+        finally:
+            tree = self.tree = self.slots.read_leniently()
+            self.nodes = range(self.nodes.start, _internals.next_node_number())
+            self.after = [(table, name, table[name]) for _, table, name, _ in (*tree.weights, *tree.buffers)]
+            known = {(id(table), name): index for _, table, name, index in before.weights if tree.strangers}
+            for table, name in tree.strangers:
+                if (index := known.get((id(table), name))) is None:
+                    self.added.append((table, name))
+                else:
+                    self.assigned[index] = table[name]
+                    self.after.append((table, name, table[name]))
 
 
 def _view_of(handle: Tensor, shape: Any, strides: Any, offset: int, is_attached: bool) -> Tensor:

@@ -24,7 +24,7 @@ class Blueprint:
         dtype_of: DtypeOf,
     ) -> None:
         """`units` hold each leaf with its strides. `stored` and `live` follow the same order."""
-        self.world = world
+        self.world, self.is_live = world, live
         self.weights: list[Weight] = []
         self.units: list[list[Weight]] = [[] for _ in units]
         for unit, members in enumerate(units):

@@ -1,13 +1,14 @@
 """One call, from the handshake that opens it to the one that closes it."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from . import _internals, _parameter, _plans, _precision, _tape
+from . import _internals, _parameter, _plans, _tape
 from ._binding import Binding
 from ._engine import Activity
 from ._nodes import make_handles
@@ -56,63 +57,78 @@ class Forward(Activity):
         self._supply.gathered.append(gathered)
 
 
-def call(method: Method, params: Params, args: Any, kwargs: Any) -> Any:
-    shard_fn = method.shard_fn
-    engine, slots = shard_fn._world.engine, shard_fn._slots
-    _tape.join(engine)
-    with engine.together(), _internals.outside_transforms():
-        tree = slots.read()
-        supply, buffers, stamp = shard_fn._open(params, method)
-    label = f"the call {supply.key} with Params #{stamp:04x}"
-    engine.meet(label)
-    engine.register(supply)
-    supply.running, flags, first_node = True, list(supply.flags), _internals.next_node_number()
-    dtype = shard_fn._activation_dtype
+class Call:
+    """Use `running` around the model's code, and then `finish`."""
 
-    def body() -> Outputs:
-        if method.ranks is not None and engine.rank not in method.ranks:
-            return Outputs(None)
-        given, named = (args, kwargs) if dtype is None else _precision.cast_inputs((args, kwargs), dtype)
-        return Outputs(method.fn(slots.model, *given, **named))
+    def __init__(self, method: Method, params: Params) -> None:
+        self._method, self._params = method, params
+        self.outputs = Outputs(None)
 
-    stopped = None
-    try:
-        with engine.inside(Forward(label, supply)):
-            with _internals.outside_transforms():
-                with _internals.no_overrides():
-                    token, handles = make_handles(supply)
-                binding = Binding(slots, tree, supply, handles)
-                with torch.inference_mode(False), torch.no_grad():
-                    binding.add_buffers(buffers, dtype)
-            sources = [handle._source for handle in handles]
-            try:
-                outputs, left = binding.call(body)
-            except _internals.RecomputationDone as done:  # A checkpoint around this call has what it came for.
-                stopped, outputs, left = done, Outputs(None), {}
-            writes = Writes(binding, sources, params)
-            writes.look_at_flags(flags)
-            writes.look_at_buffers(left, buffers, exactly=not method.returns_state)
-            if not method.returns_state:
-                writes.refuse()
-            bits = _close(supply, writes, outputs.differentiable())
-    finally:
-        supply.running = False
-    if stopped:
+    @contextlib.contextmanager
+    def running(self) -> Iterator[Binding]:
+        shard_fn, returns_state = self._method.shard_fn, self._method.returns_state
+        engine, slots = shard_fn._world.engine, shard_fn._slots
+        _tape.join(engine)
+        with engine.together(), _internals.outside_transforms():
+            tree = slots.read()
+            supply, buffers, stamp = shard_fn._open(self._params, self._method)
+        label = f"the call {supply.key} with Params #{stamp:04x}"
+        engine.meet(label)
+        engine.register(supply)
+        supply.running, flags = True, list(supply.flags)
         try:
-            raise stopped
+            with engine.inside(Forward(label, supply)):
+                with _internals.outside_transforms():
+                    first_node = _internals.next_node_number()
+                    with _internals.no_overrides():
+                        self._token, handles = make_handles(supply)
+                    binding = self._binding = Binding(slots, tree, supply, handles, first_node)
+                    with torch.inference_mode(False), torch.no_grad():
+                        binding.add_buffers(buffers, shard_fn._activation_dtype)
+                sources = [handle._source for handle in handles]
+                yield binding
+                self.writes = Writes(binding, sources, self._params)
+                self.writes.look_at_flags(flags)
+                self.writes.look_at_buffers(buffers, exactly=not returns_state)
+                if not returns_state:
+                    self.writes.refuse()
+                self._differentiable = _close(supply, self.writes, self.outputs.differentiable())
         finally:
-            del stopped
-    if supply.settled:
-        supply.deliver()
-    result = outputs.value
-    if bits["outputs"] and torch.is_grad_enabled():
-        with _internals.outside_transforms():
-            result = outputs.tie(binding, token, bits["outputs"], first_node)
-    _remember(binding, token, params, is_differentiable=bool(bits["outputs"]))
-    return (result, writes.new_params()) if method.returns_state else result
+            supply.running = False
+
+    def finish(self) -> Any:
+        binding, result = self._binding, self.outputs.value
+        if binding.supply.settled:
+            binding.supply.deliver()
+        if self._differentiable and torch.is_grad_enabled():
+            with _internals.outside_transforms():
+                result = self.outputs.tie(binding, self._token, self._differentiable)
+        _remember(binding, self._token, self._params, is_differentiable=bool(self._differentiable))
+        return result
 
 
-def _close(supply: Supply, writes: Writes, differentiable: int) -> dict[str, int]:
+def call(method: Method, params: Params, args: Any, kwargs: Any) -> Any:
+    shard_fn, this = method.shard_fn, Call(method, params)
+
+    def body() -> None:
+        if method.ranks is None or shard_fn._world.rank in method.ranks:
+            given, named = shard_fn._cast_inputs(args, kwargs)
+            this.outputs = Outputs(method.fn(shard_fn.model, *given, **named))
+
+    is_cut_short = False
+    with this.running() as binding:
+        try:
+            binding.call(body)
+        except _internals.RecomputationDone:  # A checkpoint around this call has what it came for.
+            is_cut_short = True
+    if is_cut_short:
+        raise _internals.RecomputationDone
+    result = this.finish()
+    return (result, this.writes.new_params()) if method.returns_state else result
+
+
+def _close(supply: Supply, writes: Writes, differentiable: int) -> int:
+    """Returns a bit for each output that requires a gradient on some rank."""
     engine = supply.engine
     kept, supply.kept = supply.kept, {}  # What a `.backward()` inside the call left in `.grad`.
     for unit in sorted({supply.blueprint.weights[index].unit for index in kept}, reverse=True):
@@ -122,7 +138,7 @@ def _close(supply: Supply, writes: Writes, differentiable: int) -> dict[str, int
         engine.collect(supply)
     bits = engine.meet("the end of the call", writes.report() | {"outputs": differentiable})
     writes.check_agreement(bits)
-    return bits
+    return bits["outputs"]
 
 
 def _remember(binding: Binding, token: Tensor | None, params: Params, is_differentiable: bool) -> None:

@@ -18,6 +18,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import _StopRecomputationError
 
@@ -131,6 +132,16 @@ def module_over(parameters: Any, buffers: Any) -> nn.Module:
     return module
 
 
+reparametrized = _reparametrize_module  # The inside of `functional_call`, as a context manager.
+CALL_SLOT = "_compiled_call_impl"  # If set on a module, it runs in place of the hooks and `forward`. Copies drop it.
+
+
+def module_call(module: nn.Module) -> Callable[..., Any]:
+    """What calling the module runs now."""
+    call: Callable[..., Any] = vars(module).get(CALL_SLOT) or module._call_impl
+    return call
+
+
 def forget_flat_weights(rnn: nn.RNNBase) -> None:
     """An RNN keeps a list of the weights it last saw. This points the list at the slots again."""
     rnn._update_flat_weights()  # type: ignore[no-untyped-call]
@@ -160,6 +171,11 @@ def run_first(node: Any) -> None:
 
 
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+
+
+def running_node_number() -> int:
+    node = _C._current_autograd_node()
+    return -1 if node is None else node_number(node)
 
 
 def function_of(node: Any) -> type:

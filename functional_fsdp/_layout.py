@@ -108,6 +108,8 @@ def byte_range(tensor: Tensor) -> tuple[int, int]:
 
 def _refuse_unsupported(weights: dict[str, nn.Parameter]) -> None:
     for name, weight in weights.items():
+        if hasattr(weight, "_adopter"):
+            raise ValueError(f"{name} is adopted already. Release its model first.")
         if nn.parameter.is_lazy(weight):
             raise ValueError(f"{name} has no shape yet. Run the model once to fill its lazy modules, then shard it.")
         if weight.layout != torch.strided or weight.is_quantized or weight.is_nested:

@@ -72,9 +72,9 @@ class Outputs:
         """A bit for each floating output that requires a gradient on this rank."""
         return sum(tensor.requires_grad << place for place, tensor in enumerate(self.floats))
 
-    def tie(self, binding: Binding, token: Tensor | None, anywhere: int, first_node: int) -> Any:
+    def tie(self, binding: Binding, token: Tensor | None, anywhere: int) -> Any:
         """Makes sure that a backward pass from an output finds the call, on every rank if on any."""
-        supply = binding.supply
+        supply, first_node = binding.supply, binding.nodes.start
         mine = [tensor for tensor in self.floats if tensor.requires_grad]
         nodes = _nodes_of(mine, first_node)
         uses_weights = token is None or not supply.fetches.keys().isdisjoint(supply.blueprint.live_units)

@@ -74,6 +74,8 @@ def _is_from_an_earlier_call(handle: Handle) -> bool:
     """A model that keeps a weight, or a view of one, expects it to follow the Parameter from step to step."""
     source = handle._source
     now = source.supply.owner.bound
+    if now is None and source.supply.owner.adopter and isinstance(handle, WeightHandle):
+        return not source.supply.running and _internals.backward_id() == -1
     if now is None or now.supply is source.supply or source.supply.running or not source.is_weight:
         return False
     handle._is_alias |= now.supply.running and now.task == _internals.backward_id()
@@ -84,7 +86,8 @@ def _brought_up_to_date(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Handle) or not _is_from_an_earlier_call(tensor):
         return tensor
     source, view = tensor._source, tensor._view
-    current: Tensor = source.supply.owner.bound.handles[source.weight.index]
+    owner = source.supply.owner
+    current: Tensor = (owner.bound.handles if owner.bound else owner.weights)[source.weight.index]
     if isinstance(tensor, WeightHandle):
         return _recompute.in_place_of(tensor, lambda: current)
     with _internals.no_overrides():
@@ -106,7 +109,14 @@ def _of_weights(override: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
+def _get_requires_grad(supply: Any, index: int, handle: Handle) -> Any:
+    adopter = supply.owner.adopter
+    return adopter.shards[index].requires_grad if adopter else supply.flags[index]
+
+
 def _set_requires_grad(supply: Any, index: int, handle: Handle, requires_grad: bool = True) -> Handle:
+    if (adopter := supply.owner.adopter) and adopter.set_flag(supply, index, requires_grad):
+        return handle
     supply.flags[index] = requires_grad
     with _internals.no_overrides():
         if handle.grad_fn is None:
@@ -119,11 +129,16 @@ def _set_requires_grad(supply: Any, index: int, handle: Handle, requires_grad: b
 
 
 def _get_grad(supply: Any, index: int, handle: Handle) -> Any:
+    if (adopter := supply.owner.adopter) and index not in supply.kept:
+        return adopter.shards[index].grad
     with _internals.no_overrides():
         return handle.grad if handle.is_leaf else supply.kept.get(index)
 
 
 def _set_grad(supply: Any, index: int, handle: Handle, grad: Tensor | None = None) -> None:
+    if (adopter := supply.owner.adopter) and index not in supply.kept:
+        adopter.shards[index].grad = grad
+        return
     with _internals.no_overrides():
         if handle.is_leaf:
             handle.grad = grad
@@ -160,6 +175,22 @@ def _on_data(method: Callable[..., Any], route: str, needs_detach: bool = False)
     return override
 
 
+def _differentiate(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """`backward(inputs=weights)` fills the `.grad` of leaves only, so for handles it is done by hand."""
+    inputs = among(Tensor, [kwargs.get("inputs")], None)
+    if func is not torch.autograd.backward or not (weights := among(WeightHandle, inputs, None)):
+        return differentiate(func, plain, args, kwargs)
+    if adopter := weights[0]._source.supply.owner.adopter:
+        adopter.pause()
+        return func(*args, **kwargs | {"inputs": list(map(_brought_up_to_date, inputs))})
+    options = {name: kwargs[name] for name in ("retain_graph", "create_graph") if name in kwargs}
+    grads = torch.autograd.grad(args[0], inputs, kwargs.get("grad_tensors"), allow_unused=True, **options)
+    for tensor, grad in zip(inputs, grads, strict=True):
+        if grad is not None:
+            tensor.grad = grad.clone() if tensor.grad is None else tensor.grad + grad
+    return None
+
+
 def _set_data(handle: Tensor, value: Tensor) -> Any:
     return rebind(handle, value) if isinstance(handle, Handle) else NotImplemented
 
@@ -182,7 +213,7 @@ _ROUTES = {
     "expose": ["untyped_storage", "storage"],
 }
 _OVERRIDES: dict[Any, Callable[..., Any]] = {
-    _T.requires_grad.__get__: _of_weights(lambda supply, index, _: supply.flags[index]),
+    _T.requires_grad.__get__: _of_weights(_get_requires_grad),
     _T.requires_grad.__set__: _of_weights(_set_requires_grad),
     _T.requires_grad_: _of_weights(_set_requires_grad),
     _T.detach_: _of_weights(functools.partial(_set_requires_grad, requires_grad=False)),
@@ -204,5 +235,5 @@ _OVERRIDES: dict[Any, Callable[..., Any]] = {
     },
     **{m: _on_data(m, "expose", needs_detach=True) for m in (_T.numpy, _T.__array__, _T.__dlpack__)},
     **{m: _on_data(m, route) for route, names in _ROUTES.items() for name in names if (m := getattr(_T, name, None))},
-    **{func: (lambda *args, func=func, **kwargs: differentiate(func, plain, args, kwargs)) for func in DIFFERENTIATE},
+    **{func: functools.partial(_differentiate, func) for func in DIFFERENTIATE},
 }

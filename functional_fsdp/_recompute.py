@@ -21,7 +21,7 @@ _APPLY = torch.autograd.Function.apply.__code__
 
 def resume(binding: Any, *_: object) -> None:
     """A hook for a node of the call."""
-    if not binding.supply.running and (backward := join_backward(binding.supply)):
+    if (backward := join_backward(binding.supply)) and not binding.supply.running:
         backward.bind(binding)
 
 

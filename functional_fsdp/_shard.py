@@ -18,6 +18,8 @@ from ._blueprint import Blueprint
 from ._call import Method, call
 from ._layout import Leaf, describe, refuse_differences, wrong_shape
 from ._params import Params, check_dtype, require_params
+from ._precision import cast_inputs
+from ._remat import Remat, rematerializing
 from ._slots import Slots
 from ._supply import Supply
 from ._units import find_units
@@ -133,6 +135,9 @@ class ShardFn:
         buffers = {name: params._piece(name).local for name in self._slots.buffers}
         return supply, buffers, hash(tuple(piece.stamp for piece in pieces)) & 0xFFFFFF
 
+    def _cast_inputs(self, args: Any, kwargs: Any) -> Any:
+        return (args, kwargs) if self._activation_dtype is None else cast_inputs((args, kwargs), self._activation_dtype)
+
     def _blueprint(self, stored: tuple[torch.dtype, ...], live: tuple[bool, ...]) -> Blueprint:
         if (blueprint := self._blueprints.get((stored, live))) is None:
             if len(self._blueprints) >= MOST_BLUEPRINTS:
@@ -170,6 +175,7 @@ def shard(
     device: torch.device | str | int | None = None,
     mesh: DeviceMesh | None = None,
     compute_dtype: ComputeDtype = None,
+    remat: Remat = False,
     keep: float = 0,
     timeout: float | datetime.timedelta | None = None,
     check_finite: bool = False,
@@ -182,6 +188,8 @@ def shard(
         device: Defaults to this rank's GPU, else the CPU.
         mesh: A one-dimensional mesh of the ranks to shard over. Defaults to all.
         compute_dtype: The dtype that floating weights have inside a call, or a function of a weight's name.
+        remat: Checkpoints the activations of each block: True recomputes all, and "selective" all but the matrix
+            products. A function `remat(name, module)` chooses among all modules.
         keep: Bytes of whole weights to keep, rather than gather again. `math.inf` keeps all.
         timeout: Seconds to wait for a stalled rank. Defaults to the process group's.
         check_finite: Raise on all ranks if a gradient is not finite, at the cost of a wait for the device.
@@ -204,7 +212,10 @@ def shard(
     world = world_for(device, mesh)
     if seconds is not None:
         world.watch.timeout = seconds
-    return ShardFn(model, world, compute_dtype, keep, check_finite)
+    shard_fn = ShardFn(model, world, compute_dtype, keep, check_finite)
+    if remat is not False:
+        shard_fn._slots.wrapped = rematerializing(model, remat)
+    return shard_fn
 
 
 def with_state(fn: ShardFn | Method) -> Method:

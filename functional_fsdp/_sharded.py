@@ -54,6 +54,10 @@ class Sharded(DTensor):
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.ndim == 0 else format(str(self), spec)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Collective, so that `torch.save` writes whole weights and never one rank's rows."""
+        return self.detach().full_tensor().cpu().clone().__reduce_ex__(protocol)  # type: ignore[attr-defined]
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return memo.setdefault(id(self), self.detach().clone().requires_grad_(self.requires_grad))
 
@@ -73,10 +77,17 @@ class Sharded(DTensor):
             targets = [tensor for tensor in written_by(func, args, kwargs) if isinstance(tensor, DTensor)]
             others = [] if name in _UNMIXED else [tensor for tensor in tensors if not isinstance(tensor, DTensor)]
             is_scaling = any(t.ndim for t in ours) and not any(t.ndim or t.requires_grad for t in others)
+            if targets and name.startswith(("_foreach_", "_fused_")) and _are_aligned(args, ours, others):
+                local_args, local_kwargs = swapped(_local, args, kwargs)
+                func(*local_args, **local_kwargs)
+                _mark(name, args, ours, targets, None)
+                return args[0] if name.startswith("_foreach_") else None
             if name not in _READS and (targets or not others or is_scaling):
                 if others and targets:
                     args, kwargs = swapped(functools.partial(_replicated, targets[0].device_mesh), args, kwargs)
                 result = func(*args, **kwargs)
+                if isinstance(result, DTensor) and not targets and name != "__get__":
+                    result = _summed(result)
                 _mark(name, args, ours, targets, _claim_all(result))
                 return result
         # The other operands are this rank's own, so the result is too.
@@ -129,6 +140,28 @@ def _spec(mesh: DeviceMesh, leaf: Leaf, dtype: torch.dtype) -> Any:
 
 def _whole(tensor: Tensor) -> Tensor:
     return claim(tensor).full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _are_aligned(args: Any, ours: list[DTensor], others: list[Tensor]) -> bool:
+    """Whether an element-wise update of lists can run on the local tensors, as an optimizer's can."""
+    if any(tensor.ndim for tensor in others) or (torch.is_grad_enabled() and any(t.requires_grad for t in ours)):
+        return False
+    lists = [arg for arg in args if type(arg) in (list, tuple) and arg and isinstance(arg[0], DTensor)]
+    layouts = [[(getattr(tensor, "placements", None), tensor.shape) for tensor in tensors] for tensors in lists]
+    if sum(map(len, lists)) != len(ours) or any(layout != layouts[0] for layout in layouts):
+        return False
+    return not any(placement.is_partial() for placements, _ in layouts[0] for placement in placements or ())
+
+
+def _summed(tensor: DTensor) -> DTensor:
+    """Finishes a partial sum while all ranks are here, so that one of them can go on to print it."""
+    if not any(placement.is_partial() for placement in tensor.placements):
+        return tensor
+    return DTensor.redistribute(tensor, placements=[Replicate() if p.is_partial() else p for p in tensor.placements])
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return _internals.local_of(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 def _replicated(mesh: DeviceMesh, tensor: Tensor) -> Tensor:

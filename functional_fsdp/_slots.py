@@ -1,6 +1,8 @@
 """Where the live model keeps each weight and buffer. The tree is read at every call, since it may have changed."""
 
 import dataclasses
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -35,6 +37,10 @@ class Slots:
     def __init__(self, model: nn.Module, layout: Layout, own: dict[str, Tensor], names: list[str]) -> None:
         """`names` are the weights, in the order that gives them their indices."""
         self.model, self.names = model, names
+        self.wrapped: Callable[[], AbstractContextManager[None]] = (
+            nullcontext  # Wraps blocks, for the length of a call.
+        )
+        self.adopter: Any = None
         self.weights = [own[name] for name in names]
         self.classes = [type(weight) for weight in self.weights]
         self.buffers = {name: own[name] for name, leaf in layout.leaves.items() if not leaf.is_weight}
@@ -65,7 +71,8 @@ class Slots:
         if self._cached and self._cached[0] == key:
             return self._cached[1]
         tree = Tree(Root(), [], [], [module for module in modules if isinstance(module, nn.RNNBase)], [])
-        self._emptied = {index for index, weight in enumerate(self.weights) if self.bound is None and weight.is_meta}
+        with _internals.no_overrides():
+            self._emptied = {index for index, weight in enumerate(self.weights) if weight.is_meta}
         prefixes = {}
         for number, module in enumerate(modules):
             if any(tables := _internals.tables(module)):
@@ -106,6 +113,11 @@ class Slots:
         else:
             self._placed[id(table), name] = table[name], _internals.version(table[name]), copy
         return copy
+
+    def disown_buffers(self) -> None:
+        """From now on all buffers are the model's own state, and calls use them in place."""
+        self.buffers, self._buffer_names, self._cached = {}, {}, None
+        self._known = {slot: found for slot, found in self._known.items() if isinstance(found[1], int)}
 
     def free_weights(self) -> None:
         for weight in self.weights:

@@ -21,6 +21,16 @@ def find_units(model: nn.Module) -> list[list[Tensor]]:
     return _merge_crumbs(units)
 
 
+def find_blocks(module: nn.Module, total: int | None = None) -> Iterator[nn.Module]:
+    """The repeated members of the model's lists, such as a transformer's layers."""
+    total = _size(module) if total is None else total
+    for name, child in module.named_children():
+        if name.isdigit() and _size(child) and _is_block(child, total):
+            yield child
+        else:
+            yield from find_blocks(child, total)
+
+
 def _split(module: nn.Module, total: int, in_list: bool, is_root: bool = False) -> Iterator[list[Tensor]]:
     if not is_root and _is_unit(module, total, in_list):
         yield list(module.parameters())
@@ -35,13 +45,17 @@ def _split(module: nn.Module, total: int, in_list: bool, is_root: bool = False) 
 
 
 def _is_unit(module: nn.Module, total: int, in_list: bool) -> bool:
-    size, lists = _size(module), [members for inner in module.modules() if (members := _members(inner))]
-    if size > LARGEST:
+    if (size := _size(module)) > LARGEST:
         return False
-    if not in_list:
-        return size <= total / 8 and all(len(members) < 2 for members in lists)
-    # A member of a list is a block, unless it is a stage or a tower made of blocks.
-    return not any(_is_stack(members) or (len(members) > 3 and size > total / 8) for members in lists)
+    if in_list:
+        return _is_block(module, total)
+    return size <= total / 8 and all(len(_members(inner)) < 2 for inner in module.modules())
+
+
+def _is_block(member: nn.Module, total: int) -> bool:
+    """A member of a list is a block, unless it is a stage or a tower made of blocks."""
+    lists = (_members(inner) for inner in member.modules())
+    return not any(_is_stack(members) or (len(members) > 3 and _size(member) > total / 8) for members in lists)
 
 
 def _members(module: nn.Module) -> list[nn.Module]:

@@ -23,7 +23,11 @@ class Writes:
         """`sources` are those that the handles began with."""
         self._binding, self._params, self._supply = binding, params, binding.supply
         self._names = binding.slots.names
-        self._refuse_new_parameters()
+        if binding.added:
+            raise RuntimeError(
+                f"{binding.slots.names_of(binding.added)} joined the model during the call, so no Params holds it. "
+                "Run the model once before shard(), so that it makes all of its parameters."
+            )
         self._supply.recall()
         if weight := first_flagged(self._supply.scribbled):
             raise RuntimeError(
@@ -41,7 +45,7 @@ class Writes:
 
     def look_at_flags(self, before: list[bool]) -> None:
         """A flag that the call changed and did not change back decides what is trained."""
-        if self._supply.flags == before or not self._supply.inputs:
+        if self._supply.flags == before or not self._supply.inputs or self._binding.slots.adopter:
             return
         for index, (was, now) in enumerate(zip(before, self._supply.flags, strict=True)):
             if was and not now:
@@ -52,10 +56,10 @@ class Writes:
                     "gets no gradient. Use params.unfreeze(...) before the call."
                 )
 
-    def look_at_buffers(self, left: Mapping[str, Tensor | None], stored: Mapping[str, Tensor], exactly: bool) -> None:
+    def look_at_buffers(self, stored: Mapping[str, Tensor], exactly: bool) -> None:
         """Unless `exactly`, a buffer that may have changed counts as changed, which saves a wait for the device."""
         bound = {id(buffer) for buffer in self._binding.buffers.values()}
-        for name, now in left.items():
+        for name, now in self._binding.left.items():
             if now is None:
                 raise RuntimeError(f"the call removed the buffer {name}, which is part of its Params")
             if id(now) in bound and _internals.still_shared(now):
@@ -109,17 +113,6 @@ class Writes:
                 rows = _Overwritten.apply(tracked, rows)  # type: ignore[no-untyped-call]
             pieces[name] = Piece(rows.contiguous(), stamp=old.stamp + 1)
         return self._params._replace(pieces, trainable=self._params._trainable - self.frozen)
-
-    def _refuse_new_parameters(self) -> None:
-        assigned = {id(value) for value in self._binding.assigned.values()}
-        known = {id(weight) for weight in self._binding.slots.weights}
-        strangers = [(table, name) for table, name in self._binding.tree.strangers if id(table[name]) not in known]
-        if added := [(table, name) for table, name in strangers if id(table[name]) not in assigned]:
-            if self._binding.slots.bound is None:
-                raise RuntimeError(
-                    f"{self._binding.slots.names_of(added)} joined the model during the call, so no Params holds it. "
-                    "Run the model once before shard(), so that it makes all of its parameters."
-                )
 
     def _assigned(self, index: int, value: Tensor) -> Tensor:
         meta = self._supply.blueprint.weights[index].meta

@@ -1,0 +1,1 @@
+"""The bridge to frameworks and loops that own the model, its gradients and its optimizer."""

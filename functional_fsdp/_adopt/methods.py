@@ -1,0 +1,85 @@
+"""Routes the methods of an adopted model's modules through the adopter, and takes that away again."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _internals
+
+_OF_EVERY_MODULE = frozenset(dir(nn.Module)) - {"forward"}
+
+
+class Routed:
+    """Stands in a module's `__dict__` for one of its methods. A copy of the module gets the plain method."""
+
+    def __init__(self, route: Callable[..., Any], module: nn.Module, name: str, method: Callable[..., Any]) -> None:
+        self._route, self._module, self._name, self.__wrapped__ = route, module, name, method
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._route(self._module, self._name, self.__wrapped__, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__deepcopy__", "__wrapped__", "__signature__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> Any:
+        return _bound, (type(self._module), self._name, self._module)
+
+
+def route_methods(model: nn.Module, route: Callable[..., Any]) -> Callable[[], None]:
+    """Returns the function that undoes it."""
+    undo: list[tuple[nn.Module, str, Any]] = []
+
+    def put(module: nn.Module, name: str, routed: Routed) -> None:
+        undo.append((module, name, vars(module).get(name)))
+        vars(module)[name] = routed
+
+    for module in model.modules():
+        if next(module.parameters(), None) is None:
+            continue
+        put(module, _internals.CALL_SLOT, Routed(route, module, "forward", _internals.module_call(module)))
+        put(module, "_apply", Routed(_convert_buffers, module, "_apply", module._apply))
+        for name in _method_names(type(module)):  # type: ignore[arg-type]
+            put(module, name, Routed(route, module, name, getattr(module, name)))
+
+    def remove() -> None:
+        for module, name, before in undo:
+            if isinstance(vars(module).get(name), Routed):
+                del vars(module)[name]
+                vars(module).update({} if before is None else {name: before})
+
+    return remove
+
+
+@functools.cache
+def _method_names(cls: type) -> list[str]:
+    names = (name for name in dir(cls) if name not in _OF_EVERY_MODULE and not name.startswith("_"))
+    return [name for name in names if isinstance(inspect.getattr_static(cls, name), types.FunctionType)]
+
+
+def _bound(cls: type, name: str, module: nn.Module) -> Any:
+    return types.MethodType(getattr(cls, name), module)
+
+
+def _convert_buffers(module: nn.Module, _: str, convert: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """`model.to(...)` is welcome where it leaves the weights as they are."""
+    table, change = _internals.tables(module)[0], args[0] if args else kwargs["fn"]
+    for dtype, device in {(weight.dtype, weight.device) for weight in module.parameters()}:
+        probe = change(torch.empty(0, dtype=dtype, device=device))
+        if (probe.dtype, probe.device) != (dtype, device):
+            raise RuntimeError(
+                f"an adopted model's weights stay {dtype} on {device}, and cannot become {probe.dtype} on "
+                f"{probe.device}. Convert the model before adopt(), or pass adopt a device or a compute_dtype."
+            )
+    weights = dict(table)
+    table.clear()
+    try:
+        return convert(*args, **kwargs)
+    finally:
+        table.update(weights)

@@ -1,0 +1,100 @@
+"""An adopted model's Parameter: the same object as before, which now stands for its shard, or inside a call for the whole."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from .. import _aliases, _internals, _recompute
+from .._arguments import DIFFERENTIATE, among, name_of, swapped, written_by
+
+# What asks about a weight, and computes nothing from its values that a loss could use.
+_BOOKKEEPING = frozenset(
+    "__get__ __set__ __delete__ __len__ __repr__ __format__ size dim numel nelement stride element_size type detach "
+    "data_ptr requires_grad_ register_hook register_post_accumulate_grad_hook untyped_storage storage_offset "
+    "get_device ndimension".split()
+)
+
+
+class Adoptee:
+    """A mixin. The object's own data is one NaN, so anything that gets past the redirection shows."""
+
+    __slots__ = ()
+    _redirects = True
+    _shard: DTensor
+    _adopter: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("full_tensor", "to_local", "redistribute", "placements", "device_mesh"):
+            return getattr(self._shard, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __repr__(self) -> str:
+        return f"Parameter, sharded: {self._shard!r}"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A copy of the model, such as a weight average, is sharded too."""
+        self._adopter.pause()
+        return memo.setdefault(id(self), nn.Parameter(self._shard.detach().clone(), self._shard.requires_grad))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return nn.Parameter(self._shard.detach().full_tensor().cpu(), self._shard.requires_grad).__reduce_ex__(protocol)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, name_of(func)
+        if name not in _BOOKKEEPING and torch.is_grad_enabled() and _computes(func, name, args, kwargs):
+            for weight in among(Adoptee, args, kwargs):
+                weight._adopter.notice_use()
+        if name == "requires_grad_" or func == Tensor.requires_grad.__set__:  # type: ignore[attr-defined]
+            with _internals.no_overrides():  # A custom autograd function reads the flag of the object that it gets.
+                func(*args, **kwargs)
+        new_args, new_kwargs = swapped(_stand_in, args, kwargs)
+        result = func(*new_args, **new_kwargs)
+        return args[0] if args and result is new_args[0] else result
+
+
+def hollow_out(weight: nn.Parameter, shard: DTensor, adopter: Any) -> None:
+    nothing = float("nan") if weight.is_floating_point() or weight.is_complex() else 0
+    data = torch.full((), nothing, dtype=shard.dtype, device=shard.device).expand(shard.shape)
+    refill(weight, data, weight.requires_grad)
+    vars(weight).update(_shard=shard, _adopter=adopter)
+    weight.__class__ = _adopted_class(type(weight))
+
+
+def restore(weight: Any, cls: type) -> None:
+    weight.__class__ = cls
+    del weight._shard, weight._adopter
+
+
+def refill(weight: Tensor, data: Tensor, requires_grad: bool) -> None:
+    weight.grad = None
+    if weight.is_meta:
+        _internals.become(weight, nn.Parameter(data, requires_grad))
+    else:
+        weight.data = data
+        weight.requires_grad_(requires_grad)
+
+
+@functools.cache
+def _adopted_class(cls: type) -> type:
+    members = {name: member for name, member in vars(Adoptee).items() if name not in ("__module__", "__doc__")}
+    adopted = type(cls.__name__, (cls, Adoptee), members)  # A class can be swapped only for one with its first base.
+    _internals.allow_foreach(adopted)
+    return adopted
+
+
+def _computes(func: Any, name: str, args: Any, kwargs: Any) -> bool:
+    if func in DIFFERENTIATE or name.startswith(("is_", "new_")) or name.endswith("_like"):
+        return False
+    return not among(DTensor, args, kwargs) and not written_by(func, args, kwargs)
+
+
+def _stand_in(tensor: Any) -> Tensor:
+    if not isinstance(tensor, Adoptee) or _aliases.is_redirected(tensor):  # type: ignore[arg-type]
+        return _aliases.stand_in(tensor)
+    if _internals.maybe_in_custom_forward():
+        return _recompute.in_place_of(tensor, tensor._shard.full_tensor)  # type: ignore[arg-type]
+    return tensor._shard
