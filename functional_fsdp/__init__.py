@@ -4,27 +4,59 @@ from ._adopt.adopted import adopt
 from ._clip import clip_by_global_norm
 from ._collectives import all_mean, all_sum
 from ._errors import RankError, RankLost
-from ._optim.optimizer import optimizer
+from ._optim import OptState, loss_scale, optimizer
 from ._params import Params
 from ._shard import ShardFn, shard, with_state
 from ._state_dict import full_state_dict
+from ._storage import PerRank, export, from_torch_state, load, save, to_torch_state
 from ._world import fence
-from .transforms import grad, value_and_grad
+from .transforms import (
+    accumulate,
+    global_norm,
+    grad,
+    jvp,
+    moving_average,
+    remat,
+    tree_cast,
+    tree_dot,
+    tree_map,
+    value_and_grad,
+    vjp,
+    vmap,
+)
 
 __all__ = [
+    "OptState",
     "Params",
+    "PerRank",
     "RankError",
     "RankLost",
     "ShardFn",
+    "accumulate",
     "adopt",
     "all_mean",
     "all_sum",
     "clip_by_global_norm",
+    "export",
     "fence",
+    "from_torch_state",
     "full_state_dict",
+    "global_norm",
     "grad",
+    "jvp",
+    "load",
+    "loss_scale",
+    "moving_average",
     "optimizer",
+    "remat",
+    "save",
     "shard",
+    "to_torch_state",
+    "tree_cast",
+    "tree_dot",
+    "tree_map",
     "value_and_grad",
+    "vjp",
+    "vmap",
     "with_state",
 ]

@@ -32,6 +32,7 @@ T = TypeVar("T", bound=Tensor)
 no_overrides = _C.DisableTorchFunctionSubclass  # Calls the original from inside `__torch_function__`.
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 foreach_copy = torch._foreach_copy_  # One kernel for a list. PyTorch's optimizers are built on these.
+foreach_lerp = torch._foreach_lerp
 foreach_mul = torch._foreach_mul
 foreach_norm = torch._foreach_norm
 
@@ -104,13 +105,14 @@ def plain_mode() -> Iterator[None]:
 
 def outside_transforms() -> contextlib.AbstractContextManager[Any]:
     """Under `torch.func.vmap` and its family, a call's own nodes are constants from outside the transform."""
-    if not _C._are_functorch_transforms_active():
+    if not under_transforms():
         return contextlib.nullcontext()
     stack: contextlib.AbstractContextManager[Any] = temporarily_clear_interpreter_stack()
     return stack
 
 
 is_transformed: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+under_transforms: Callable[[], bool] = _C._are_functorch_transforms_active
 FLATTEN_RNN_WEIGHTS = torch._cudnn_rnn_flatten_weight
 
 

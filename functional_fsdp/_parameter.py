@@ -24,7 +24,7 @@ class Inert(Handle):
 def intercept(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     if len(types) > 1 and _precision.Loose in types:
         return NotImplemented  # It settles its own dtype first, and calls again.
-    kwargs, is_mixed, has_frozen = kwargs or {}, False, False
+    kwargs, is_mixed, is_altered = kwargs or {}, False, False
     for handle in among(Handle, args, kwargs):
         supply = handle._source.supply
         if supply.running:
@@ -33,11 +33,11 @@ def intercept(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = No
         elif _is_from_an_earlier_call(handle):
             args, kwargs = swapped(_brought_up_to_date, args, kwargs)
             return func(*args, **kwargs)
-        is_mixed, has_frozen = is_mixed or supply.is_mixed, has_frozen or bool(supply.frozen)
+        is_mixed, is_altered = is_mixed or supply.is_mixed, is_altered or bool(supply.frozen or supply.widened)
     if (override := _OVERRIDES.get(func)) and (result := override(*args, **kwargs)) is not NotImplemented:
         return result
-    if has_frozen:
-        args, kwargs = swapped(_detached_if_frozen, args, kwargs)
+    if is_altered:
+        args, kwargs = swapped(_as_altered, args, kwargs)
     if len(types) > 1 and any(other is not Tensor and not issubclass(other, Handle) for other in types):
         if is_mixed and (aligned := _precision.aligned(func, args, kwargs)):
             args, kwargs = aligned
@@ -61,13 +61,16 @@ def _inert(tensor: Tensor) -> Tensor:
     return alias
 
 
-def _detached_if_frozen(tensor: Tensor) -> Tensor:
+def _as_altered(tensor: Tensor) -> Tensor:
+    """A handle's flag and dtype are fixed, so a weight that the model froze or widened is swapped at each use."""
     if type(tensor) is Tensor or not isinstance(tensor, WeightHandle):
         return tensor
-    if tensor._source.weight.index not in tensor._source.supply.frozen:
-        return tensor
+    supply, index = tensor._source.supply, tensor._source.weight.index
     with _internals.no_overrides():
-        return _recompute.in_place_of(tensor, tensor.detach)
+        seen = _recompute.in_place_of(tensor, tensor.detach) if index in supply.frozen else tensor
+        if index in supply.widened and isinstance(seen := seen.to(supply.widened[index]), Handle):
+            seen._source.is_read_only = True
+    return seen
 
 
 def _is_from_an_earlier_call(handle: Handle) -> bool:
@@ -192,6 +195,12 @@ def _differentiate(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _set_data(handle: Tensor, value: Tensor) -> Any:
+    if isinstance(handle, WeightHandle) and isinstance(value, Handle) and value._view.is_whole:
+        source, dtype = handle._source, value._view.meta.dtype
+        if value._source.is_lossless_cast_of(source, handle._view):
+            source.supply.widened.pop(source.weight.index, None)
+            source.supply.widened |= {} if dtype == source.weight.meta.dtype else {source.weight.index: dtype}
+            return None
     return rebind(handle, value) if isinstance(handle, Handle) else NotImplemented
 
 
@@ -217,6 +226,8 @@ _OVERRIDES: dict[Any, Callable[..., Any]] = {
     _T.requires_grad.__set__: _of_weights(_set_requires_grad),
     _T.requires_grad_: _of_weights(_set_requires_grad),
     _T.detach_: _of_weights(functools.partial(_set_requires_grad, requires_grad=False)),
+    _T.grad_dtype.__get__: lambda handle: handle.dtype,
+    _T.__format__: lambda handle, spec: format(handle.item() if handle.ndim == 0 else repr(handle), spec),
     _T.is_leaf.__get__: _of_weights(lambda *_: True),
     _T.grad_fn.__get__: _of_weights(lambda *_: None),
     _T.retain_grad: _of_weights(lambda *_: None),

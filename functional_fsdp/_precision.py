@@ -97,6 +97,8 @@ def _common_dtype(
         return None, False
     if targets:
         return targets[0].dtype, isinstance(targets[0], Loose)
+    if name not in PRODUCTS and all(isinstance(tensor, Handle) for tensor in firm):
+        return None, True  # A weight is no activation.
     size = max(tensor.numel() for tensor in loose)
     is_update = name not in PRODUCTS and all(t.numel() <= size and not t.requires_grad for t in firm)
     if is_update or (name not in PRODUCTS and all(tensor.ndim == 0 for tensor in firm)):

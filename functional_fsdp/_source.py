@@ -13,10 +13,11 @@ from ._wire import Weight
 class Source:
     """The gathered weight, until the call writes to it. From then on it is a copy that belongs to this rank."""
 
-    __slots__ = ("cast", "copy", "is_weight", "supply", "unless_still", "weight")
+    __slots__ = ("cast", "copy", "is_read_only", "is_weight", "supply", "unless_still", "weight")
 
     def __init__(self, supply: Supply, weight: Weight, is_weight: bool = True) -> None:
         self.supply, self.weight, self.is_weight = supply, weight, is_weight
+        self.is_read_only = False
         self.copy: Tensor | None = None
         self.cast: tuple[Source, View, Tensor] | None = None  # Of what, and to which dtype and strides.
         self.unless_still: int | None = None  # The copy was only exposed, and had this checksum.
@@ -30,6 +31,11 @@ class Source:
         return laid_out(view.of(source.read()), meta)
 
     def write(self) -> Tensor:
+        if self.is_read_only:
+            raise RuntimeError(
+                f"the call changed the dtype of {self.weight.leaf.name}, and then wrote to it. "
+                "Give it that dtype from the start, with a function for shard(..., compute_dtype=...)."
+            )
         if self.is_weight and self.copy is None and not self.supply.running:
             raise RuntimeError(
                 f"{self.weight.leaf.name} was written to after its call ended, in a backward pass or through a handle "
@@ -60,6 +66,16 @@ class Source:
         before, after = Source(self.supply, self.weight), Source(self.supply, self.weight, is_weight=False)
         before.cast, after.cast = self.cast, (before, view, meta)
         return after
+
+    def is_lossless_cast_of(self, weight: "Source", view: View) -> bool:
+        if self.cast is None or self.copy is not None or weight.copy is not None:
+            return False
+        before, seen, meta = self.cast
+        if torch.promote_types(view.meta.dtype, meta.dtype) != meta.dtype or not seen.is_whole:
+            return False
+        if before.cast is not None:
+            return before.is_lossless_cast_of(weight, view)
+        return before.weight is weight.weight and before.supply is weight.supply
 
     def _own_copy(self) -> Tensor:
         if self.copy is None:

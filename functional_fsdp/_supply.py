@@ -49,7 +49,9 @@ class Supply:
         self.fetches: collections.Counter[int] = collections.Counter()
         self.flags: list[bool] = []  # Each weight's `requires_grad`, as the model sees it.
         self.frozen: set[int] = set()  # Live weights whose flag the model turned off.
+        self.widened: dict[int, torch.dtype] = {}  # Weights that the model cast, as by `module.float()`.
         self.hooked: set[int] = set()  # Weights with a hook that runs once `.grad` is there.
+        self.held: dict[int, Callable[[Tensor], None]] = {}  # Takers of whole gradients that are reduced later.
         self.lent: collections.deque[tuple[Tensor, Weight | None]] = collections.deque()
         self.scribbled: list[tuple[Weight, Tensor]] = []  # With a flag, still on the device.
         self.passes = 0
@@ -112,11 +114,14 @@ class Supply:
     def receive(self, unit: int, grads: Mapping[int, Tensor], is_complete: bool) -> None:
         self.engine.current.touched[self.number] = self
         for index, grad in grads.items():
+            if self.checks_finite:
+                self.suspects.append((self.blueprint.weights[index], ~grad.detach().to_dense().isfinite().all()))
+            if index in self.held:
+                self.held[index](grad)
+                continue
             pending = self.pending.setdefault(unit, {})
             pending[index] = pending[index] + grad if index in pending else grad
             self.got |= 1 << index
-            if self.checks_finite:
-                self.suspects.append((self.blueprint.weights[index], ~grad.detach().to_dense().isfinite().all()))
         if is_complete and unit in self.pending:
             self._reduce(unit)
         elif len(self.pending) > PENDING_UNITS:
@@ -183,7 +188,7 @@ class Supply:
         return key, _plans.mirrored(self.gathered[0], set(self.blueprint.live_units) if reduces else set())
 
     def _kind_of_pass(self) -> dict[str, int]:
-        if _internals.backward_id() == -1:
+        if _internals.backward_id() == -1 or len(self.held) == len(self.inputs) > 0:
             return {}
         enter = self.enter()
         return {"reduces": int(_internals.fills_every_leaf() or (enter is not None and _internals.will_run(enter)))}

@@ -116,10 +116,15 @@ class Writes:
 
     def _assigned(self, index: int, value: Tensor) -> Tensor:
         meta = self._supply.blueprint.weights[index].meta
-        if value.shape != meta.shape or (value.requires_grad and self._supply.inputs):
+        replaced = f"the call replaced the Parameter {self._names[index]} with a new one"
+        if value.shape != meta.shape:
             raise RuntimeError(
-                f"the call replaced the Parameter {self._names[index]} with a new one, of another shape or with a "
-                "gradient of its own. To change its values, assign to its .data, under with_state."
+                f"{replaced} of shape {tuple(value.shape)}, and Params cannot change shape. "
+                "Run the model once on its largest input before shard()."
+            )
+        if value.requires_grad and self._supply.inputs:
+            raise RuntimeError(
+                f"{replaced}, whose gradient would reach no shard. Assign to its .data instead, under with_state."
             )
         return value.detach().to(self._supply.device, meta.dtype).clone()
 
