@@ -1,105 +1,214 @@
-"""The first Params, from rank 0's model or state dict."""
+"""The first Params: from rank 0's model or state dict, from files that every rank reads, or from a seed."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from . import _internals
 from ._engine import checksum
 from ._errors import listed
-from ._layout import Layout, Leaf, refuse_differences, wrong_shape
+from ._layout import Layout, Leaf
 from ._params import Params
 from ._piece import Piece, converted
 from ._slots import Slots
+from ._storage import adapters, huggingface, naming, sources
+from ._storage._internals import ignored_on_load
+from ._storage.save import finish_pending
+from ._storage.seeded import Rules
+from ._storage.stored import InMemory, Stored
 from ._supply import differs
+from ._units import find_units
 from ._world import World
 
-Source = Mapping[str, Any] | None
+Source = Mapping[str, Any] | str | os.PathLike[str] | None
 
 
-def init(world: World, layout: Layout, slots: Slots, source: Source) -> Params:
-    engine = world.engine
+def init(
+    world: World,
+    layout: Layout,
+    slots: Slots,
+    source: Source,
+    *,
+    seed: int | None = None,
+    rename: naming.Rename = None,
+    missing: naming.Patterns = (),
+    unexpected: naming.Patterns = (),
+) -> Params:
+    engine, is_files = world.engine, isinstance(source, str | os.PathLike)
+    if is_files:
+        finish_pending(world)
     with engine.together():
+        if seed is not None and type(seed) is not int:
+            raise TypeError(f"seed must be an integer, not {type(seed).__name__}")
         tree = slots.read()
         own = dict(zip(slots.names, slots.weights, strict=True))
         own |= slots.buffers | {leaf: table[name] for _, table, name, leaf in tree.buffers if leaf is not None}
-        if source is not None and not isinstance(source, Mapping):
-            raise TypeError(f"init takes a state dict, not {type(source).__name__}")
-        values = own if source is None else _by_first_name(layout, source, is_complete=world.rank == 0)
         unsaved = [(table, name) for _, table, name, leaf in tree.buffers if leaf is None]
-        if world.rank == 0:
-            _refuse_empty(values)
-            for table, name in unsaved:
-                slots.placed(table, name, world.device)
+        found: dict[str, dict[str, Stored]] = {}
+        if source is not None:
+            found = _find(
+                layout, slots.model, source, rename, missing if is_files or not world.rank else "*", unexpected
+            )
+        elif world.rank == 0:
+            _check_without_source(own, seed, has_options=bool(rename or missing or unexpected))
+        given = {name: _tensor_in(name, tied) for name, tied in found.items() if not is_files}
+        values = {name: own[name] for name in layout.leaves if name not in found} | given
+        # Only rank 0's tensors count, so the others may build on `meta` what it builds for real.
+        wanted = [values.get(name) for name in layout.leaves] + [table[name] for table, name in unsaved]
+        empty = sum(1 << at for at, it in enumerate(wanted) if world.rank == 0 and it is not None and it.is_meta)
     shapes = [(leaf, own[leaf.name].dtype, tuple(own[leaf.name].shape)) for leaf in layout.leaves.values()]
     shapes_unsaved = [(name, table[name].dtype, table[name].shape) for table, name in unsaved]
     trainable = [name for name in slots.names if own[name].requires_grad]
     model = f"{type(slots.model).__name__} #{checksum((shapes, shapes_unsaved, trainable)):08x}"
+    files = f" from files (keys #{checksum([list(tied) for tied in found.values()]):08x})" * is_files
     sharded = sum(isinstance(values.get(name), DTensor) << place for place, name in enumerate(layout.leaves))
-    sharded = engine.meet(f"init of {model} (names, shapes, dtypes and flags)", {"sharded": sharded})["sharded"]
+    bits = {"sharded": sharded, "empty": empty, "seed": (seed or 0) % 2**64 if world.rank == 0 else 0}
+    bits = engine.meet(f"init of {model} (names, shapes, dtypes and flags){files}", bits)
     world.inits += 1
+    tensors = [own[name] for name in layout.leaves] + [table[name] for table, name in unsaved]
+    leaves = {id(own[name]): leaf for name, leaf in layout.leaves.items()}
+    empties = [tensor for at, tensor in enumerate(tensors) if bits["empty"] >> at & 1]
+    made = {}
+    for tensor, whole in _from_rules(slots.model, empties, bits["seed"], world):
+        made[id(tensor)] = _rows(whole, leaves[id(tensor)], world) if id(tensor) in leaves else whole
+    if is_files:
+        with engine.together(), _internals.plain_mode():
+            for name, tied in found.items():
+                made[id(own[name])] = _read(tied, layout.leaves[name], own[name].dtype, world)
+        engine.meet("the end of init")
     pieces = {}
     with _internals.plain_mode():
         for place, (name, leaf) in enumerate(layout.leaves.items()):
-            if sharded >> place & 1:
+            if id(own[name]) in made:
+                local = made[id(own[name])]
+            elif bits["sharded"] >> place & 1:
                 local = converted(values[name].detach(), leaf, world).local.to(own[name].dtype, copy=True)
             else:
-                local = _rows_from_rank_0(values.get(name), own[name], leaf, world)
+                local = _rows(_broadcast(values.get(name), own[name], world), leaf, world)
             pieces[name] = Piece(local, stamp=world.inits << 32)
         views = {id(view) for view, _, _ in slots.views}
         for table, name in unsaved:
-            if id(mine := table[name]) not in views and mine.layout == torch.strided:
-                shared = _from_rank_0(slots.placed(table, name, world.device) if world.rank == 0 else None, mine, world)
+            if id(mine := table[name]) in made:
+                slots.place(table, name, made[id(mine)])
+            elif id(mine) not in views and mine.layout == torch.strided:
+                shared = _broadcast(slots.placed(table, name, world.device) if world.rank == 0 else None, mine, world)
                 if world.rank and (mine.is_meta or differs(shared, mine.to(world.device)).any()):
                     slots.place(table, name, shared)
     return Params(world, layout, pieces, trainable)
 
 
-def _by_first_name(layout: Layout, source: Mapping[str, Any], is_complete: bool) -> dict[str, Tensor]:
-    """A tied weight may be stored under any of its names, or under all."""
-    values: dict[str, Tensor] = {}
-    wrong = []
-    for name, leaf in layout.leaves.items():
-        given = {alias: source[alias] for alias in leaf.names if alias in source}
-        for alias, value in given.items():
-            if not isinstance(value, Tensor):
-                raise TypeError(f"{alias} must be a tensor, not {type(value).__name__}")
-            if value.shape != leaf.shape:
-                wrong.append(wrong_shape(alias, value.shape, leaf.shape))
-            elif not _alike(values.setdefault(name, value), value):
-                raise ValueError(f"{name} and {alias} are tied in the model, but differ in the state dict")
-    missing = [name for name, leaf in layout.leaves.items() if is_complete and source.keys().isdisjoint(leaf.names)]
-    unexpected = [name for name in source if name not in layout.first_names and name not in layout.keys]
-    refuse_differences("the state dict does not fit the model", missing, unexpected, wrong)
-    return values
-
-
-def _alike(first: Tensor, second: Tensor) -> bool:
-    if first is second or isinstance(first, DTensor) or first.is_meta or first.is_set_to(second):
-        return True
-    return not differs(first, second.to(first)).any()
-
-
-def _refuse_empty(values: Mapping[str, Tensor]) -> None:
-    if empty := [name for name, value in values.items() if value.is_meta]:
+def _check_without_source(own: Mapping[str, Tensor], seed: int | None, has_options: bool) -> None:
+    """A seed is never implied: a donated model is on `meta` too, and must not silently start again from noise."""
+    empty = [name for name, value in own.items() if value.is_meta]
+    if has_options:
+        raise ValueError("rename, missing and unexpected apply to a source, and init has none")
+    if empty and seed is None:
         raise ValueError(
             f"{listed(empty, 3)} have no values: the model is on the meta device, or was donated. "
-            "Pass init a state dict."
+            "Pass init a folder, a hub name or a state dict, or seed=0 to start from random weights."
         )
+    if seed is not None and not empty:
+        raise ValueError("seed initialises what is on the meta device, and this model already has all of its values")
 
 
-def _rows_from_rank_0(value: Tensor | None, like: Tensor, leaf: Leaf, world: World) -> Tensor:
-    whole = _from_rank_0(value, like, world)
-    return leaf.part(whole, world.rank, world.ranks).clone(memory_format=torch.contiguous_format)
+def _find(
+    layout: Layout,
+    model: nn.Module,
+    source: object,
+    rename: naming.Rename,
+    missing: naming.Patterns,
+    unexpected: naming.Patterns,
+) -> dict[str, dict[str, Stored]]:
+    """What the source has for each leaf."""
+    new_name = naming.renamer(rename)
+    if isinstance(source, str | os.PathLike):
+        opened, what = sources.open_source(source), os.fspath(source)
+    elif isinstance(source, Mapping):
+        if odd := [key for key, value in source.items() if key in layout.first_names and not isinstance(value, Tensor)]:
+            raise TypeError(f"{odd[0]} must be a tensor, not {type(source[odd[0]]).__name__}")
+        opened = sources.Found({key: InMemory(value) for key, value in source.items() if isinstance(value, Tensor)})
+        what = "the state dict"
+    else:
+        raise TypeError(f"init takes a path, a hub name or a state dict, not {type(source).__name__}")
+    tensors = naming.renamed(naming.renamed(opened.tensors, new_name), naming.unwrapped)
+    # Old checkpoints hold buffers that today's models compute, so those are known names too.
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    plain = {name: naming.unwrapped(name) for name in (*layout.first_names, *layout.keys, *buffers)}
+    inner: Any = getattr(model, "_orig_mod", model)
+    if adapters.is_peft(inner) and not any("base_model." in key for key in tensors):
+        in_base = adapters.names_in_base(inner, plain.values())
+        plain, inner = {name: in_base[short] for name, short in plain.items()}, inner.get_base_model()
+    names, absent, spare = dict.fromkeys(plain.values(), True), [], []  # type: ignore[var-annotated]
+    if huggingface.is_transformers(inner):
+        absent, spare = ignored_on_load(inner)
+        spare += [r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$"]
+        tensors = huggingface.as_loaded(inner, tensors, names) if opened.is_published else tensors
+    tensors = naming.with_fitting_prefix(tensors, names, drop_rest=opened.is_training_state)
+    ours = {name: tensors[short] for name, short in plain.items() if short in tensors and name in layout.first_names}
+    ours |= {key: stored for key, stored in tensors.items() if key not in names}
+    may_lack, may_have = naming.matcher("missing", missing, absent), naming.matcher("unexpected", unexpected, spare)
+    return naming.match(layout, ours, lambda name: may_lack(name) or may_lack(plain[name]), may_have, what)
 
 
-def _from_rank_0(value: Tensor | None, like: Tensor, world: World) -> Tensor:
-    if world.rank == 0 and value is not None:
+def _tensor_in(name: str, tied: Mapping[str, Any]) -> Tensor:
+    """A tied weight may be stored under any of its names, or under all."""
+    (_, first), *others = ((alias, stored.tensor) for alias, stored in tied.items())
+    if first.is_meta:
+        raise ValueError(f"{name} in the state dict has no values: it is on the meta device")
+    for alias, other in others:
+        is_same = first is other or isinstance(first, DTensor) or first.is_set_to(other)
+        if not is_same and differs(first, other.to(first)).any():
+            raise ValueError(f"{name} and {alias} are tied in the model, but differ in the state dict")
+    return first  # type: ignore[no-any-return]
+
+
+def _read(tied: Mapping[str, Stored], leaf: Leaf, dtype: torch.dtype, world: World) -> Tensor:
+    (name, first), *others = tied.items()
+    if dtype.is_floating_point and not first.dtype.is_floating_point and leaf.is_weight:
+        raise ValueError(
+            f"{name} is stored as {first.dtype}, so it is probably quantized. Load the unquantized weights."
+        )
+    local = first.shard(leaf, world, dtype)
+    for alias, other in others:
+        if other is not first and differs(local, other.shard(leaf, world, dtype)).any():
+            raise ValueError(f"{name} and {alias} are tied in the model, but differ in the source")
+    return local
+
+
+def _from_rules(model: nn.Module, empty: list[Tensor], seed: int, world: World) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each tensor and its whole value. In each round every rank initialises one unit, and sends it to the others."""
+    if not empty:
+        return
+    left = {id(tensor): tensor for tensor in empty}
+    groups = [*find_units(model), *(list(module.buffers(recurse=False)) for module in model.modules())]
+    units = [unit for group in groups if (unit := [left.pop(id(tensor)) for tensor in group if id(tensor) in left])]
+    with world.engine.together():
+        rules = Rules(model, seed)
+    for start in range(0, len(units), world.ranks):
+        batch = units[start : start + world.ranks]
+        with world.engine.together(), torch.inference_mode(False):
+            mine = rules.values(batch[world.rank]) if world.rank < len(batch) else []
+        world.engine.meet("a round of initialisation")
+        for owner, unit in enumerate(batch):
+            for tensor in unit:
+                with _internals.plain_mode():
+                    whole = _broadcast(mine.pop(0) if owner == world.rank else None, tensor, world, owner)
+                yield tensor, whole
+
+
+def _rows(whole: Tensor, leaf: Leaf, world: World) -> Tensor:
+    with _internals.plain_mode():
+        return leaf.part(whole, world.rank, world.ranks).clone(memory_format=torch.contiguous_format)
+
+
+def _broadcast(value: Tensor | None, like: Tensor, world: World, source: int = 0) -> Tensor:
+    if world.rank == source and value is not None:
         whole = value.detach().to(world.device, like.dtype).resolve_conj().contiguous()
     else:
         whole = torch.empty(like.shape, dtype=like.dtype, device=world.device)
-    world.transport.broadcast(whole)
+    world.transport.broadcast(whole, source)
     return whole

@@ -1,0 +1,253 @@
+"""Streams one safetensors file, with optional checksums.
+
+The safetensors library writes only tensors that are all in memory at once, and reads through a memory map, where
+a range cannot be verified before it is used. So the bytes are moved here, and the tests open them with the library.
+"""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import json
+import math
+import os
+import struct
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .stored import Stored
+
+BLOCK = 2**20  # Bytes under one checksum. It is part of format 1.
+LARGEST_HEADER = 10**8  # As in the safetensors library.
+READERS = 4
+STAGING_BYTES = 2**23  # For a tensor that is cast or moved on its way.
+LENGTH = struct.Struct("<Q")
+DTYPES = {
+    "BOOL": torch.bool,
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "C64": torch.complex64,
+}
+CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+def damaged(path: Path, why: str) -> ValueError:
+    return ValueError(f"{path} is damaged: {why}")
+
+
+@contextlib.contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """Whatever goes wrong while a file's description is taken apart is the file's fault, and must name it."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+        if " is damaged: " in str(error):
+            raise
+        raise damaged(path, str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}") from None
+
+
+def size_of(path: Path) -> int:
+    if not path.is_file():
+        raise damaged(path, "it is missing")
+    return path.stat().st_size
+
+
+def checked_shape(shape: Any) -> tuple[int, ...]:
+    is_sane = len(shape) <= 64 and all(type(size) is int and size >= 0 for size in shape)
+    if not is_sane or math.prod(max(size, 1) for size in shape) >= 2**56:
+        raise ValueError(f"it claims the shape {str(shape)[:80]}")
+    return tuple(shape)
+
+
+def inside(folder: Path, name: str) -> Path:
+    """A file that an index names. It may be a link, as in the hub's cache."""
+    if not name or os.path.isabs(name) or ".." in Path(name).parts:
+        raise ValueError(f"it points outside its folder, to {name!r}")
+    return folder / name
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """One tensor's bytes in a file."""
+
+    path: Path
+    name: str
+    offset: int
+    size: int
+    checksums: str | None  # Eight hexadecimal digits for each block.
+
+    def read(self, out: memoryview, start: int) -> None:
+        stop = start + len(out)
+        blocks = range(start // BLOCK, -(-stop // BLOCK))
+
+        def read_blocks(blocks: range) -> None:
+            with self.path.open("rb", buffering=0) as file:
+                for block in blocks:
+                    first, last = block * BLOCK, min((block + 1) * BLOCK, self.size)
+                    low, high = max(first, start), min(last, stop)
+                    part = out[low - start : high - start]
+                    if self.checksums is None:
+                        self._fill(file, part, low)
+                        continue
+                    whole = part if (low, high) == (first, last) else memoryview(bytearray(last - first))
+                    self._fill(file, whole, first)
+                    if f"{zlib.crc32(whole):08x}" != self.checksums[8 * block : 8 * block + 8]:
+                        raise damaged(self.path, f"{self.name} does not match its checksum")
+                    if whole is not part:
+                        part[:] = whole[low - first : high - first]
+
+        if len(blocks) < 2 * READERS:
+            return read_blocks(blocks)
+        step = -(-len(blocks) // READERS)
+        with concurrent.futures.ThreadPoolExecutor(READERS) as pool:
+            list(pool.map(read_blocks, (blocks[at : at + step] for at in range(0, len(blocks), step))))
+
+    def verify(self) -> None:
+        scratch = memoryview(bytearray(min(self.size, 16 * BLOCK)))
+        for start in range(0, self.size, 16 * BLOCK):
+            self.read(scratch[: self.size - start], start)
+
+    def _fill(self, file: Any, out: memoryview, start: int) -> None:
+        file.seek(self.offset + start)
+        while out:
+            if not (count := file.readinto(out)):
+                raise damaged(self.path, "it became shorter while it was being read")
+            out = out[count:]
+
+
+class OnDisk(Stored):
+    """Its bytes are in consecutive spans, all of size `stride` but the last. `span(n)` finds one."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, span: Callable[[int], Span], stride: int) -> None:
+        super().__init__(shape, dtype)
+        self._span, self._stride = span, stride
+
+    def read(self, rows: slice | None = None) -> Tensor:
+        shape = self.shape if rows is None else (rows.stop - rows.start, *self.shape[1:])
+        return self.read_into(torch.empty(shape, dtype=self.dtype, device="cpu"), rows)
+
+    def read_into(self, out: Tensor, rows: slice | None = None) -> Tensor:
+        start = rows.start * math.prod(self.shape[1:]) * self.dtype.itemsize if rows else 0
+        if out.is_cpu and out.dtype == self.dtype:
+            self._read(memory_of(out), start)
+            return out
+        step = STAGING_BYTES // self.dtype.itemsize
+        staging = torch.empty(min(step, out.numel()), dtype=self.dtype, device="cpu")
+        for number, part in enumerate(out.view(-1).split(step)):
+            self._read(memory_of(staging[: len(part)]), start + number * STAGING_BYTES)
+            part.copy_(staging[: len(part)])
+        return out
+
+    def _read(self, out: memoryview, start: int) -> None:
+        while out:
+            number, offset = divmod(start, self._stride)
+            count = min(len(out), self._stride - offset)
+            self._span(number).read(out[:count], offset)
+            out, start = out[count:], start + count
+
+
+class TensorFile:
+    """A validated header. With `checksum`, the header must have that one, and holds those of the tensors."""
+
+    def __init__(self, path: Path, checksum: str | None = None) -> None:
+        size = size_of(path)
+        self.path = path
+        self.spans: dict[str, Span] = {}
+        self.tensors: dict[str, Stored] = {}
+        with path.open("rb") as file, parsing(path):
+            prefix = file.read(LENGTH.size).ljust(LENGTH.size, b"\xff")
+            (length,) = LENGTH.unpack(prefix)
+            if length > min(size - LENGTH.size, LARGEST_HEADER):
+                raise ValueError(f"it is cut short or is not safetensors, as its {size} bytes cannot hold its header")
+            text = file.read(length)
+            if checksum is not None and f"{zlib.crc32(prefix + text):08x}" != checksum:
+                raise ValueError("its header does not match its checksum")
+            header = json.loads(text)
+            self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
+            checksums = json.loads(self.metadata["crc32"]) if checksum else {}
+            start = end = LENGTH.size + length
+            for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+                if entry["dtype"] not in DTYPES:
+                    raise ValueError(f"{name} has the unknown dtype {entry['dtype']}")
+                shape, dtype = checked_shape(entry["shape"]), DTYPES[entry["dtype"]]
+                count = math.prod(shape) * dtype.itemsize
+                if entry["data_offsets"] != [end - start, end - start + count]:
+                    raise ValueError(f"{name} claims the shape {shape} and the bytes {entry['data_offsets']}")
+                span = self.spans[name] = Span(path, name, end, count, str(checksums[name]) if checksum else None)
+                self.tensors[name] = OnDisk(shape, dtype, [span].__getitem__, count)
+                end += count
+            if end != size:
+                raise ValueError(f"it has {size:,} bytes, and its header claims {end:,}")
+
+
+def write(
+    path: Path,
+    likes: Mapping[str, Tensor],
+    values: Callable[[str], Tensor],
+    metadata: Mapping[str, str],
+    checksummed: bool = False,
+) -> str:
+    """Asks for each value in turn and writes it, in the dtype of its like. Returns the header's checksum."""
+    entries, end = {}, 0
+    for name in sorted(likes, key=lambda name: -likes[name].element_size()):  # Keeps every tensor aligned.
+        like = likes[name]
+        code, shape = (CODES[like.dtype], list(like.shape)) if like.dtype in CODES else ("U8", [like.nbytes])
+        entries[name] = {"dtype": code, "shape": shape, "data_offsets": [end, end := end + like.nbytes]}
+    offsets = {name: entry["data_offsets"][0] for name, entry in entries.items()}
+    checksums = {name: "0" * 8 * -(-like.nbytes // BLOCK) for name, like in likes.items()}
+
+    def header() -> bytes:
+        notes = {**metadata, "crc32": json.dumps(checksums)} if checksummed else dict(metadata)
+        text = json.dumps({"__metadata__": notes, **entries}, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        return LENGTH.pack(len(text)) + text
+
+    if (start := len(header())) > LARGEST_HEADER:
+        raise ValueError(f"the Python values for {path} take {start:,} bytes. Put large ones in tensors.")
+    try:
+        with path.open("wb") as file:
+            for name, like in likes.items():
+                file.seek(start + offsets[name])  # type: ignore[operator]
+                checksums[name] = _write_tensor(file, values(name), like.dtype, checksummed)
+            file.seek(0)
+            file.write(text := header())
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        error.filename = error.filename or str(path)  # A full disk's error names no file.
+        raise
+    return f"{zlib.crc32(text):08x}"
+
+
+def _write_tensor(file: Any, tensor: Tensor, dtype: torch.dtype, checksummed: bool) -> str:
+    checksums = []
+    for block in host_blocks(tensor, dtype):
+        if checksummed:
+            checksums.append(f"{zlib.crc32(block):08x}")
+        file.write(block)
+    return "".join(checksums)
+
+
+def host_blocks(tensor: Tensor, dtype: torch.dtype) -> Iterator[memoryview]:
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    for part in flat.split(STAGING_BYTES // dtype.itemsize):
+        memory = memory_of(part.to("cpu", dtype))
+        yield from (memory[at : at + BLOCK] for at in range(0, len(memory), BLOCK))
+
+
+def memory_of(tensor: Tensor) -> memoryview:
+    """Of a contiguous tensor on the CPU."""
+    if not tensor.numel():
+        return memoryview(bytearray())
+    # Unlike `numpy()`, this leaves the storage resizable.
+    flat = torch.from_dlpack(tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8))  # type: ignore[attr-defined]
+    return flat.numpy().data
