@@ -1,17 +1,18 @@
 """The autograd nodes that carry gradients from handles to shards."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from . import _internals
-from ._backward import join_backward
+from . import _internals, _tape
+from ._backward import Backward, join_backward
 from ._handle import Handle, make_weight_handle, plain
 from ._supply import Supply
+from ._wire import Weight
 
 
 class Enter(Function):
@@ -33,7 +34,7 @@ class Enter(Function):
         grads = supply.take_gradients()
         if torch.is_grad_enabled():
             link = backward.links.pop(supply.number, None) or Link()
-            tokens, link.tokens = link.tokens, []
+            tokens, link.tokens = [*link.tokens, *(tape.anchor for tape in _tape.recording())], []
             grads = Averaged.apply(supply, link, grads, *tokens, *supply.inputs)  # type: ignore[no-untyped-call]
         return None, *supply.for_inputs(grads)
 
@@ -68,11 +69,18 @@ class Use(Function):
             binding.run_accumulation_hooks(index)
             if index in supply.kept:
                 grads[index] = supply.kept.pop(index)
-        if torch.is_grad_enabled() and any(grad.requires_grad for grad in grads.values()):
-            link = backward.links.setdefault(supply.number, Link())
-            link.tokens.append(Sent.apply(link, list(grads), *grads.values()))  # type: ignore[no-untyped-call]
-        supply.receive(ctx.unit, grads, is_complete=True)
+        send(backward, supply, ctx.unit, grads, is_complete=True)
         return None, None, None
+
+
+def send(backward: Backward, supply: Supply, unit: int, grads: dict[int, Tensor], is_complete: bool) -> None:
+    """Hands whole gradients to the schedule. A pass that makes a graph marks where they left."""
+    if torch.is_grad_enabled() and any(grad.requires_grad for grad in grads.values()):
+        supply.held = {}  # A gradient with a graph must come back through `Enter`.
+        link = backward.links.setdefault(supply.number, Link())
+        link.tokens.append(Sent.apply(link, unit, list(grads), *grads.values()))  # type: ignore[no-untyped-call]
+        grads = {index: grad.detach() for index, grad in grads.items()}
+    supply.receive(unit, grads, is_complete)
 
 
 class Exit(Function):
@@ -88,34 +96,65 @@ class Exit(Function):
         return None, grads[0]
 
 
-# ---- Second derivatives. Averaging is linear, and its transpose is a gather.
+# ---- Higher derivatives. Averaging is linear, and its transpose is a gather.
 
 
 class Link:
     """Joins the `Sent` nodes of one call and pass to their `Averaged`."""
 
+    cotangents: "Cotangents"
+
     def __init__(self) -> None:
         self.tokens: list[Tensor] = []
-        self.cotangents: Supply | None = None
+
+
+class Cotangents:
+    """The cotangents of a call's averaged gradients, served as a call serves its weights."""
+
+    def __init__(self, primal: Supply, given: Sequence[Tensor | None]) -> None:
+        engine, live = primal.engine, primal.blueprint.live
+        has_graph = torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in given)
+        has_graph = bool(engine.meet("a derivative of a derivative", {"graph": int(has_graph)})["graph"])
+        shards = [shard.new_zeros(()).expand_as(shard) for shard in primal.shards]
+        for weight, cotangent in zip(live, given, strict=True):
+            if cotangent is not None:
+                shards[weight.index] = plain(cotangent)
+        self.supply = supply = Supply(primal.blueprint, shards, f"cotangents of {primal.key}")
+        supply.owner = primal.owner
+        engine.register(supply)
+        engine.current.pinned[supply.number] = supply
+        self._token: Tensor | None = None
+        if has_graph:
+            supply.inputs = [shards[weight.index] for weight in live]
+            self._token = _enter(supply, *supply.inputs)
+        for tape in _tape.recording() if torch.is_grad_enabled() else ():
+            tape.calls.append((self, self._token))
+
+    def wholes(self, unit: int, indices: list[int]) -> list[Tensor]:
+        """A pass that makes a graph saves them, so it gets handles."""
+        supply, weights = self.supply, self.supply.blueprint.weights
+        if not torch.is_grad_enabled():
+            return [supply.fetch(weights[index]) for index in indices]
+        handles = {} if self._token is None else _use(self._token, supply, unit)
+        return [handles[weights[at]] if handles else make_weight_handle(supply, weights[at]) for at in indices]
 
 
 class Sent(Function):
     """Stands where a unit's whole gradients left this rank."""
 
     @staticmethod
-    def forward(ctx: Any, link: Link, indices: list[int], *grads: Tensor) -> Tensor:
-        ctx.link, ctx.indices = link, indices
+    def forward(ctx: Any, link: Link, unit: int, indices: list[int], *grads: Tensor) -> Tensor:
+        ctx.link, ctx.place = link, (unit, indices)
         ctx.set_materialize_grads(False)
         return torch.empty((), dtype=torch.float32, device=grads[0].device)
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-        supply: Supply = ctx.link.cotangents
-        return None, None, *(supply.fetch(supply.blueprint.weights[index]) for index in ctx.indices)
+        return None, None, None, *ctx.link.cotangents.wholes(*ctx.place)
 
 
 class Averaged(Function):
-    """Stands where the averaged gradients arrived. Its backward offers their cotangents as a call's shards."""
+    """Stands where the averaged gradients arrived. Its backward offers their cotangents to all ranks."""
 
     @staticmethod
     def forward(
@@ -127,18 +166,8 @@ class Averaged(Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[None, ...]:
-        if torch.is_grad_enabled() and any(given is not None and given.requires_grad for given in cotangents):
-            raise NotImplementedError("derivatives of sharded weights go up to the second order, not the third")
-        primal: Supply = ctx.supply
-        join_backward(primal)
-        primal.engine.meet("a second derivative")
-        shards = [shard.new_zeros(()).expand_as(shard) for shard in primal.shards]
-        for weight, cotangent in zip(primal.blueprint.live, cotangents, strict=True):
-            if cotangent is not None:
-                shards[weight.index] = cotangent.detach()
-        supply = ctx.link.cotangents = Supply(primal.blueprint, shards, f"cotangents of {primal.key}")
-        primal.engine.register(supply)
-        primal.engine.current.pinned[supply.number] = supply
+        join_backward(ctx.supply)
+        ctx.link.cotangents = Cotangents(ctx.supply, cotangents)
         return (None,) * (3 + ctx.inputs)
 
 
@@ -146,9 +175,20 @@ def make_handles(supply: Supply) -> tuple[Tensor | None, list[Handle]]:
     """The call's token, if a weight is being differentiated, and a handle for each weight."""
     blueprint, handles, token = supply.blueprint, {}, None
     if supply.inputs:
-        token = Enter.apply(supply, *supply.inputs)  # type: ignore[no-untyped-call]
-        for unit, weights in blueprint.live_units.items():
-            made = Use.apply(token, supply, unit)  # type: ignore[no-untyped-call]
-            _internals.run_first(made[0].grad_fn)
-            handles.update(zip(weights, made, strict=True))
+        for takers in (tape.takers for tape in _tape.running if tape.takers):
+            pairs = zip(blueprint.live, map(id, supply.inputs), strict=True)
+            supply.held = {weight.index: takers[leaf] for weight, leaf in pairs if leaf in takers}
+        token = _enter(supply, *supply.inputs)
+        for unit in blueprint.live_units:
+            handles |= _use(token, supply, unit)
     return token, [handles[w] if w in handles else make_weight_handle(supply, w) for w in blueprint.weights]
+
+
+_enter: Callable[..., Tensor] = Enter.apply
+
+
+def _use(token: Tensor, supply: Supply, unit: int) -> dict[Weight, Handle]:
+    with _internals.no_overrides():
+        made = Use.apply(token, supply, unit)  # type: ignore[no-untyped-call]
+        _internals.run_first(made[0].grad_fn)
+    return dict(zip(supply.blueprint.live_units[unit], made, strict=True))

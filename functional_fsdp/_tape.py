@@ -1,9 +1,10 @@
 """What a running `grad` learns of the calls that are made under it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ._engine import Activity, Engine
@@ -13,6 +14,10 @@ class Tape:
     def __init__(self, scopes: contextlib.ExitStack) -> None:
         self.engines: list[Engine] = []
         self.calls: list[tuple[Any, Tensor | None]] = []  # Each call's binding and token.
+        self.takers: dict[int, Callable[[Tensor], None]] = {}  # By a leaf's id: who holds its gradient, unreduced.
+        # Autograd skips a node that leads to no input. One that all ranks must run is linked to this one.
+        self.anchor = torch.empty((), device="cpu", requires_grad=True)
+        self.meets_other_graphs = False  # Its graph runs into that of a `vjp`, which its pass must leave alone.
         self.is_recording = True
         self._scopes = scopes
 
@@ -37,6 +42,10 @@ def record() -> Iterator[Tape]:
             yield running[-1]
         finally:
             running.pop().calls.clear()
+
+
+def recording() -> list[Tape]:
+    return [tape for tape in running if tape.is_recording]
 
 
 def join(engine: Engine) -> None:

@@ -1,19 +1,19 @@
 """`grad` and `value_and_grad`."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _tape
-from functional_fsdp._internals import pytree
-from functional_fsdp._params import Params, is_params
 from functional_fsdp._sharded import claim
-from functional_fsdp._world import is_inside_a_call
+from functional_fsdp.transforms._hoard import Hoard
 from functional_fsdp.transforms._pull import pull
+from functional_fsdp.transforms._scope import derivative, is_under_a_derivative, require_function
 from functional_fsdp.transforms._variables import Variables
 
 Argnums = int | Sequence[int]
@@ -31,80 +31,94 @@ def value_and_grad(fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool =
     >>> grads["weight"].full_tensor()
     tensor([[1., 1.]])
     """
-    if not callable(fn):
-        raise TypeError(f"grad takes a function, not {type(fn).__name__}")
-    numbers = (argnums,) if isinstance(argnums, int) else tuple(argnums)
-
-    @functools.wraps(fn, updated=())
-    def differentiated(*args: Any, **kwargs: Any) -> Any:
-        is_nested = is_under_a_derivative()
-        with _tape.record() as tape, torch.inference_mode(False):
-            join_ranks_of((args, kwargs))
-            places = places_of(numbers, len(args))
-            with torch.enable_grad():
-                variables = Variables([args[place] for place in places], stay_attached=is_nested)
-                fresh = dict(zip(places, variables.tree, strict=True))
-                result = fn(*(fresh.get(place, arg) for place, arg in enumerate(args)), **kwargs)
-                loss, aux = _split(result, has_aux)
-                loss = _scalar(loss, has_aux)
-                tape.is_recording = False
-                grads = pull([loss], [torch.ones_like(loss)], variables.leaves, tape.engines, tape.calls, is_nested)
-        gradients = variables.gradients(grads)
-        value = (loss, aux) if has_aux else loss
-        has_graph = is_nested or any(grad is not None and grad.requires_grad for grad in grads)
-        return value if has_graph else variables.detach(value), gradients[0] if isinstance(argnums, int) else tuple(
-            gradients
-        )
-
-    return differentiated
+    return Gradient(fn, argnums, has_aux, has_value=True).as_function()
 
 
 def grad(fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]:
-    """`value_and_grad` without the value: returns a function that gives `grads`, or `(grads, aux)` with `has_aux`."""
-    both = value_and_grad(fn, argnums, has_aux)
+    """`value_and_grad` without the value: returns a function that gives `grads`, or `(grads, aux)` with `has_aux`.
 
-    @functools.wraps(fn, updated=())
-    def differentiated(*args: Any, **kwargs: Any) -> Any:
-        value, grads = both(*args, **kwargs)
-        return (grads, value[1]) if has_aux else grads
-
-    return differentiated
+    >>> import torch, functional_fsdp as ff
+    >>> ff.grad(ff.grad(lambda x: x**3))(torch.tensor(2.0))
+    tensor(12.)
+    """
+    return Gradient(fn, argnums, has_aux, has_value=False).as_function()
 
 
-def is_under_a_derivative() -> bool:
-    """Whether a transform's result must itself be differentiable."""
-    return torch.is_grad_enabled() and (bool(_tape.running) or is_inside_a_call())
+@dataclasses.dataclass
+class Gradient:
+    """What a function made by `grad` or `value_and_grad` computes."""
+
+    fn: Callable[..., Any]
+    argnums: Argnums
+    has_aux: bool
+    has_value: bool
+
+    def __post_init__(self) -> None:
+        require_function(self.fn, "grad")
+        self._numbers = tuple(self.argnums) if isinstance(self.argnums, Sequence) else (self.argnums,)
+        if not all(type(number) is int for number in self._numbers):
+            raise TypeError(f"argnums is an integer or a tuple of integers, not {self.argnums!r}")
+
+    def as_function(self) -> Callable[..., Any]:
+        @functools.wraps(self.fn, updated=())
+        def differentiated(*args: Any, **kwargs: Any) -> Any:
+            return self.result(*self.evaluate(args, kwargs))
+
+        DEFINITIONS[differentiated] = self
+        return differentiated
+
+    def evaluate(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], seed: Tensor | None = None, hoard: Hoard | None = None
+    ) -> tuple[Tensor, Any, Variables, list[Tensor | None]]:
+        """The loss, the aux, the variables, and the gradient of `seed * loss` for each of their leaves."""
+        is_nested = is_under_a_derivative()
+        with derivative("grad", (args, kwargs)) as tape:
+            places = self.places(len(args))
+            with torch.enable_grad():
+                variables = Variables([args[place] for place in places], stay_attached=is_nested)
+                if hoard is not None:
+                    tape.takers = hoard.takers(variables)
+                fresh = dict(zip(places, variables.tree, strict=True))
+                loss, aux = self._split(self.fn(*(fresh.get(place, arg) for place, arg in enumerate(args)), **kwargs))
+            tape.is_recording = False
+            seed = torch.ones_like(loss) if seed is None else seed.to(loss).reshape(loss.shape)
+            grads = pull([(loss, seed)], variables.leaves, tape, is_nested)
+        if not (is_nested or any(grad is not None and grad.requires_grad for grad in grads)):
+            loss, aux = variables.detach((loss, aux))
+        return loss, aux, variables, grads
+
+    def result(self, loss: Tensor, aux: Any, variables: Variables, grads: Sequence[Tensor | None]) -> Any:
+        trees = variables.gradients(grads)
+        gradients = trees[0] if isinstance(self.argnums, int) else tuple(trees)
+        if self.has_value:
+            return (loss, aux) if self.has_aux else loss, gradients
+        return (gradients, aux) if self.has_aux else gradients
+
+    def places(self, count: int) -> list[int]:
+        if not all(-count <= number < count for number in self._numbers):
+            raise TypeError(f"argnums is {self.argnums}, but the function got {count} positional arguments")
+        places = [number % count for number in self._numbers]
+        if len(set(places)) < len(places):
+            raise ValueError(f"argnums names an argument twice: {self.argnums}")
+        return places
+
+    def _split(self, result: Any) -> tuple[Tensor, Any]:
+        loss, aux = split_aux(result) if self.has_aux else (result, None)
+        if not isinstance(loss, Tensor):
+            hint = " To return more than the loss, pass has_aux=True." * (isinstance(loss, tuple) and not self.has_aux)
+            raise TypeError(f"the loss must be a scalar tensor, not {type(loss).__name__}.{hint}")
+        if loss.numel() != 1:
+            raise ValueError(f"the loss must be a scalar, but has shape {tuple(loss.shape)}. Take its mean or its sum.")
+        if not loss.is_floating_point():
+            raise TypeError(f"the loss must be a real floating scalar, not {loss.dtype}")
+        return claim(loss).full_tensor() if isinstance(loss, DTensor) else loss, aux
 
 
-def join_ranks_of(tree: Any) -> None:
-    for node in pytree.tree_leaves(tree, is_leaf=is_params):
-        if isinstance(node, Params):
-            _tape.join(node._world.engine)
+# Not an attribute of the function, which `functools.wraps` would copy to a wrapper that computes something else.
+DEFINITIONS: weakref.WeakKeyDictionary[Callable[..., Any], Gradient] = weakref.WeakKeyDictionary()
 
 
-def places_of(numbers: tuple[int, ...], count: int) -> list[int]:
-    if not all(isinstance(number, int) and -count <= number < count for number in numbers):
-        raise TypeError(f"argnums is {numbers}, but the function got {count} positional arguments")
-    places = [number % count for number in numbers]
-    if len(set(places)) < len(places):
-        raise ValueError(f"argnums names an argument twice: {numbers}")
-    return places
-
-
-def _split(result: Any, has_aux: bool) -> tuple[Any, Any]:
-    if not has_aux:
-        return result, None
+def split_aux(result: Any) -> tuple[Any, Any]:
     if not isinstance(result, tuple | list) or len(result) != 2:
-        raise TypeError(f"with has_aux=True the function must return (loss, aux), not {type(result).__name__}")
+        raise TypeError(f"with has_aux=True the function must return a pair (value, aux), not {type(result).__name__}")
     return result[0], result[1]
-
-
-def _scalar(loss: Any, has_aux: bool) -> Tensor:
-    if not isinstance(loss, Tensor):
-        hint = " To return more than the loss, pass has_aux=True." if isinstance(loss, tuple) and not has_aux else ""
-        raise TypeError(f"the loss must be a scalar tensor, not {type(loss).__name__}.{hint}")
-    if loss.numel() != 1:
-        raise ValueError(f"the loss must be a scalar, but has shape {tuple(loss.shape)}. Take its mean or its sum.")
-    if not loss.is_floating_point():
-        raise TypeError(f"the loss must be a real floating scalar, not {loss.dtype}")
-    return claim(loss).full_tensor() if isinstance(loss, DTensor) else loss

@@ -5,119 +5,86 @@ a graph with a custom function in it, which may be such a checkpoint, gets a ful
 """
 
 import contextlib
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from functional_fsdp import _graph, _internals
-from functional_fsdp._arguments import among
 from functional_fsdp._backward import managed_backward
-from functional_fsdp._engine import Engine
+from functional_fsdp._handle import plain
 from functional_fsdp._sharded import Sharded
+from functional_fsdp._tape import Tape
+from functional_fsdp.transforms._early import sending_early
+from functional_fsdp.transforms._keep_grads import KeepGrads
+from functional_fsdp.transforms._twice import watch_for_lost_graphs
 
 
 def pull(
-    outputs: Sequence[Tensor],
-    cotangents: Sequence[Tensor],
+    pairs: Sequence[tuple[Tensor, Tensor]],
     leaves: Sequence[Tensor],
-    engines: Sequence[Engine],
-    calls: Sequence[tuple[Any, Tensor | None]],
+    tape: Tape,
     create_graph: bool,
     retain_graph: bool = False,
 ) -> list[Tensor | None]:
+    """The gradient of each leaf, from outputs paired with their cotangents. `tape` saw the outputs being made."""
     with torch.enable_grad():
-        pairs = [(out.view_as(out), given) for out, given in zip(outputs, cotangents, strict=True) if out.requires_grad]
+        pairs = [(out.view_as(out), given) for out, given in pairs if out.requires_grad]
     # Through its token, each call gets its gradients on this rank too, even if this rank's loss ignores it.
-    pairs += [(token, token) for _, token in calls if token is not None]
-    roots, seeds = [root for root, _ in pairs], [seed if create_graph else seed.detach() for _, seed in pairs]
+    tokens = [token for _, token in tape.calls if token is not None]
+    roots = [root for root, _ in pairs] + tokens
+    seeds = [seed if create_graph else seed.detach() for _, seed in pairs] + [token.detach() for token in tokens]
+    inputs = [*leaves, tape.anchor]
     nodes = _graph.nodes_under(root.grad_fn for root in roots)
-    ours = set(map(id, leaves))
+    ours = set(map(id, inputs))
     others = [node.variable for node in nodes if hasattr(node, "variable") and id(node.variable) not in ours]
     # Weights that the function closes over, and that require gradients, are a derivative further out.
     create_graph |= torch.is_grad_enabled() and any(isinstance(other, Sharded) for other in others)
-    for binding, _ in calls:
-        if binding.supply.passes:  # The graph holds an earlier derivative, which used the weights too.
-            _graph.send_early(nodes, binding.supply)
+    is_attached = create_graph or not all(leaf.is_leaf for leaf in leaves)
+    custom = [node for node in nodes if _is_custom(node)]
+    is_full = not (is_attached or tape.meets_other_graphs) and any(not _is_dtensors(node) for node in custom)
+    is_higher = any(call is not None and call.supply.passes for call, _ in tape.calls)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # Calls unwind strictly newest first.
-        is_full = not create_graph and any(map(_is_foreign, nodes))
-        guard = stack.enter_context(_KeepGrads(ours, others))
-        passes = [stack.enter_context(managed_backward(engine)) for engine in engines]
+        guard = stack.enter_context(KeepGrads(ours, others))
+        stack.enter_context(watch_for_lost_graphs(custom if create_graph else []))
+        stack.enter_context(sending_early(nodes if is_higher else ()))
+        stack.callback(_clear, [] if is_attached else leaves)
+        found: Sequence[Tensor | None] = [None] * len(inputs)
+        del nodes, others, custom
+        with contextlib.ExitStack() as scopes:
+            passes = [scopes.enter_context(managed_backward(engine)) for engine in tape.engines]
 
-        def started(_: object) -> None:
-            for backward in passes:
-                backward.task = _internals.backward_id()
+            def started(_: object) -> None:
+                for backward in passes:
+                    backward.task = _internals.backward_id()
 
-        for root in roots[: len(roots) - sum(token is not None for _, token in calls)]:
-            root.grad_fn.register_prehook(started)  # type: ignore[union-attr]
-        del nodes, others
-        if not roots or not leaves:
-            pass
-        elif create_graph:
-            for backward in passes:
-                backward.can_deliver = False
-            return list(torch.autograd.grad(roots, leaves, seeds, create_graph=True, allow_unused=True))
-        elif is_full:
-            edges = list(map(torch.autograd.graph.get_gradient_edge, roots))  # Tensors would end the mode.
-            with guard.watching():
-                torch.autograd.backward(edges, seeds, retain_graph=retain_graph)
-        else:
-            torch.autograd.backward(roots, seeds, retain_graph=retain_graph, inputs=leaves)
-    grads = [leaf.grad for leaf in leaves]
+            for root, _ in pairs:
+                root.grad_fn.register_prehook(started)  # type: ignore[union-attr]
+            if roots and is_attached:
+                for backward in passes:
+                    backward.can_deliver = False
+                found = torch.autograd.grad(roots, inputs, seeds, True, create_graph, allow_unused=True)
+            elif roots and is_full:
+                edges = list(map(torch.autograd.graph.get_gradient_edge, roots))  # Tensors would end the mode.
+                with guard.watching():
+                    torch.autograd.backward(edges, seeds, retain_graph=retain_graph)
+            elif roots:
+                torch.autograd.backward(roots, seeds, retain_graph=retain_graph, inputs=inputs)
+        found = found[:-1] if is_attached else [leaf.grad for leaf in leaves]
+        return [grad if grad is None else plain(grad) for grad in found]
+
+
+def _clear(leaves: Sequence[Tensor]) -> None:
     for leaf in leaves:
         leaf.grad = None
-    return grads
 
 
-def _is_foreign(node: Any) -> bool:
-    if not isinstance(node, _internals.FunctionNode):
-        return False
-    return not _internals.function_of(node).__module__.startswith(("functional_fsdp.", "torch.distributed.tensor."))
+def _is_custom(node: Any) -> bool:
+    is_function = isinstance(node, _internals.FunctionNode)
+    return is_function and not _internals.function_of(node).__module__.startswith("functional_fsdp.")
 
 
-class _KeepGrads:
-    """Sets aside the `.grad` of every other leaf, and puts it back afterwards."""
-
-    def __init__(self, ours: set[int], others: Iterable[Tensor]) -> None:
-        self._ours = ours
-        self._saved: dict[int, tuple[weakref.ref[Tensor], Tensor | None]] = {}
-        for tensor in others:
-            self.note(tensor)
-
-    def note(self, tensor: Tensor) -> None:
-        with _internals.no_overrides():
-            is_known = id(tensor) in self._ours or (
-                id(tensor) in self._saved and self._saved[id(tensor)][0]() is tensor
-            )
-            if not is_known and tensor.requires_grad and tensor.is_leaf:
-                self._saved[id(tensor)] = weakref.ref(tensor), tensor.grad
-                tensor.grad = None
-
-    def watching(self) -> TorchFunctionMode:
-        """A leaf that is used only inside a reentrant checkpoint is not in the graph until it is recomputed."""
-        return _Watching(self)
-
-    def __enter__(self) -> "_KeepGrads":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        with _internals.no_overrides():
-            for reference, grad in self._saved.values():
-                if (tensor := reference()) is not None:
-                    tensor.grad = grad
-
-
-class _Watching(TorchFunctionMode):
-    def __init__(self, guard: _KeepGrads) -> None:
-        super().__init__()
-        self._guard = guard
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.is_grad_enabled():
-            for tensor in among(Tensor, args, kwargs):
-                self._guard.note(tensor)
-        return func(*args, **(kwargs or {}))
+def _is_dtensors(node: Any) -> bool:
+    return _internals.function_of(node).__module__.startswith("torch.distributed.tensor.")

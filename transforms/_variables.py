@@ -8,9 +8,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from functional_fsdp._internals import pytree
+from functional_fsdp._layout import Leaf
 from functional_fsdp._outputs import map_tensors
 from functional_fsdp._params import Params, is_inexact, is_params
 from functional_fsdp._piece import Piece
+from functional_fsdp._world import World
 
 
 class Variables:
@@ -18,6 +20,7 @@ class Variables:
         """With `stay_attached`, an outer derivative can pass through the variables to the arguments."""
         self._stay_attached = stay_attached
         self.leaves: list[Tensor] = []
+        self.weights: dict[int, tuple[World, Leaf]] = {}  # By place, for the leaves that are shards.
         self._originals: dict[int, tuple[Piece, Piece]] = {}
         self._given, self._structure = pytree.tree_flatten(tree, is_leaf=is_params)
         self.tree = pytree.tree_unflatten(list(map(self._fresh, self._given)), self._structure)
@@ -37,6 +40,7 @@ class Variables:
             pieces = {}
             for name in node.trainable():
                 old = node._piece(name)
+                self.weights[len(self.leaves)] = node._world, node._layout.leaves[name]
                 new = pieces[name] = Piece(self._leaf(old.tracked() if self._stay_attached else old.local), old.stamp)
                 self._originals[id(new)] = new, old
             return node._replace(pieces)
@@ -46,7 +50,7 @@ class Variables:
             node = torch.tensor(node)
         if not isinstance(node, Tensor) or not is_inexact(node):
             kind = f"a tensor of {node.dtype}" if isinstance(node, Tensor) else type(node).__name__
-            raise TypeError(f"only Params and floating tensors can be differentiated, not {kind}. Check argnums.")
+            raise TypeError(f"only Params and floating tensors can be differentiated, not {kind}.")
         return self._leaf(node)
 
     def _leaf(self, tensor: Tensor) -> Tensor:

@@ -36,8 +36,7 @@ class Update:
     def __call__(self) -> None:
         optimizer, first = self._optimizer, self._jobs[0]
         if self._skip is not None:
-            # A fused kernel reads the flag on the device. SGD's leaves a new momentum buffer unset if it skips.
-            if self._is_fused and (first.state or not isinstance(optimizer, torch.optim.SGD)):
+            if self._is_fused and self._can_skip_on_device():
                 optimizer.grad_scale, optimizer.found_inf = None, self._skip.to(first.value.device, torch.float32)
             elif self._skip.item():
                 return
@@ -57,6 +56,15 @@ class Update:
         carried = {CARRIED + key: value for key, value in group.items() if value is not fresh.get(key, fresh)}
         for weight, job in zip(self._weights, self._jobs, strict=True):
             job.value, job.state = weight.detach(), optimizer.state.get(weight, {}) | carried
+
+    def _can_skip_on_device(self) -> bool:
+        """If SGD's kernel skips its first step, it leaves the momentum unset. Without dampening, zeros will do."""
+        group = self._optimizer.param_groups[0]
+        if not isinstance(self._optimizer, torch.optim.SGD) or self._jobs[0].state or not group["momentum"]:
+            return True
+        for job in self._jobs if not group["dampening"] else ():
+            job.state = {"momentum_buffer": torch.zeros_like(job.value)}
+        return not group["dampening"]
 
 
 def updates_for(cls: Any, jobs: Sequence[Job], skip: Tensor | None = None) -> list[Update]:

@@ -5,7 +5,7 @@ Their state stays split by rows between steps, so checkpoints and memory are as 
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,12 +14,17 @@ from .._layout import Leaf
 from .._world import World
 from .update import Job, Update
 
-Task = tuple[Leaf, Any, Job, set[str]]  # With the optimizer's class, and the keys of the state that is split.
+
+class Task(NamedTuple):
+    leaf: Leaf
+    cls: type
+    job: Job
+    split: set[str]  # The keys of the state that is split by rows.
 
 
 def step_whole(world: World, tasks: Sequence[Task]) -> None:
     """In each round, every rank owns one tensor of about the same size. Rewrites each job, and its set of keys."""
-    by_size = sorted(tasks, key=lambda task: -task[0].numel)
+    by_size = sorted(tasks, key=lambda task: -task.leaf.numel)
     loads = [0] * world.ranks
     for start in range(0, len(by_size), world.ranks):
         owners = sorted(range(world.ranks), key=loads.__getitem__)
@@ -30,11 +35,11 @@ def step_whole(world: World, tasks: Sequence[Task]) -> None:
 
 
 def _round(world: World, owned: dict[int, Task]) -> None:
-    world.engine.meet(f"an optimizer step on the whole of {', '.join(task[0].name for task in owned.values())}")
+    world.engine.meet(f"an optimizer step on the whole of {', '.join(task.leaf.name for task in owned.values())}")
     ranks, mine = range(world.ranks), owned.get(world.rank)
     sent = [_split_tensors(owned[rank]) if rank in owned else [] for rank in ranks]
     expected = [
-        [(mine[0].local_shape(r, world.ranks), t.dtype) for t in sent[world.rank]] if mine else [] for r in ranks
+        [(mine.leaf.local_shape(r, world.ranks), t.dtype) for t in sent[world.rank]] if mine else [] for r in ranks
     ]
     received = _exchange(world, sent, expected)
     replies: list[list[Tensor]] = [[] for _ in ranks]

@@ -1,0 +1,132 @@
+"""The trainable leaves of the tree that is being optimized, their gradients, and the tree with new values."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from .. import _tape
+from .._internals import pytree
+from .._layout import Leaf, refuse_differences, wrong_shape
+from .._params import Other, Params, is_inexact, is_params
+from .._piece import Piece, converted
+from .._world import World
+
+
+@dataclasses.dataclass
+class Target:
+    """A plain tensor has no world."""
+
+    node: int
+    name: str
+    leaf: Leaf
+    piece: Piece
+    world: World | None
+
+    def shown(self) -> Tensor:
+        return self.piece.shown(self.leaf, self.world) if self.world else self.piece.local
+
+
+def targets_of(tree: Any) -> list[Target]:
+    targets = []
+    for at, (prefix, node) in enumerate(_nodes(tree)):
+        if isinstance(node, Params):
+            leaves = node._layout.leaves
+            targets += [Target(at, prefix + n, leaves[n], node._piece(n), node._world) for n in node.trainable()]
+        elif type(node) in (Tensor, torch.nn.Parameter) and is_inexact(node):
+            name = prefix.removesuffix("/")
+            targets.append(Target(at, name, Leaf((name,), tuple(node.shape), is_weight=False), Piece(node), None))
+        elif node is not None:
+            kind = f"a tensor of {node.dtype}" if type(node) is Tensor else type(node).__name__
+            raise TypeError(f"an optimizer takes Params, or a pytree of Params and plain floating tensors, not {kind}")
+    return targets
+
+
+def gradients_of(params: Any, grads: Any, targets: list[Target]) -> dict[str, Tensor]:
+    """This rank's part of each gradient that is not to be skipped, by the target's name."""
+    given = _left_by_backward(targets) if grads is None else dict(_entries(grads))
+    known = {name for name, _ in _entries(params)}
+    shapes = {name: _shape(grad) for name, grad in given.items()}
+    odd = (target for target in targets if shapes.get(target.name) not in (None, target.leaf.shape))
+    refuse_differences(
+        "the gradients do not fit the Params",
+        (target.name for target in targets if target.name not in given),
+        (name for name, grad in given.items() if name not in known and grad is not None),
+        (wrong_shape(target.name, shapes[target.name] or (), target.leaf.shape) for target in odd),
+    )
+    found = {}
+    for target in (target for target in targets if given[target.name] is not None):
+        piece = _piece_of(given[target.name], target)
+        if _tape.running and torch.is_grad_enabled() and any(p.source().requires_grad for p in (piece, target.piece)):
+            raise RuntimeError(
+                "an optimizer step cannot be differentiated. Under grad, write the update with tree_map, or take the "
+                "step under torch.no_grad() to treat its result as a constant."
+            )
+        if not piece.is_unused:
+            found[target.name] = piece.local.detach()
+    return found
+
+
+def rebuilt(params: Any, targets: list[Target], values: list[Tensor]) -> Any:
+    """Leaves that required gradients still do, so that a loop with `.backward()` goes on."""
+    nodes, structure = pytree.tree_flatten(params, is_leaf=is_params)
+    pieces: dict[int, dict[str, Piece]] = {}
+    for target, value in zip(targets, values, strict=True):
+        source = target.piece.source()
+        if target.world is None:
+            nodes[target.node] = value.requires_grad_(source.requires_grad)
+            continue
+        piece = pieces.setdefault(target.node, {})[target.leaf.name] = Piece(value, target.piece.stamp + 1)
+        if isinstance(source, DTensor):
+            piece.shown(target.leaf, target.world).requires_grad_()
+    for at, replaced in pieces.items():
+        nodes[at] = nodes[at]._replace(replaced)
+    return pytree.tree_unflatten(nodes, structure)
+
+
+@dataclasses.dataclass
+class _Within:
+    """A leaf of Params, which is not made into a `DTensor` since that is slow."""
+
+    params: Params
+    name: str
+
+
+def _nodes(tree: Any) -> Iterator[tuple[str, Any]]:
+    for path, node in pytree.tree_flatten_with_path(tree, is_leaf=is_params)[0]:
+        yield "".join(f"{dataclasses.astuple(key)[0]}/" for key in path), node
+
+
+def _entries(tree: Any) -> Iterator[tuple[str, Any]]:
+    for prefix, node in _nodes(tree):
+        if isinstance(node, Params):
+            for name, piece in node._pieces.items():
+                yield prefix + name, piece.value if isinstance(piece, Other) else _Within(node, name)
+        else:
+            yield prefix.removesuffix("/"), node
+
+
+def _left_by_backward(targets: list[Target]) -> dict[str, Any]:
+    given = {target.name: target.piece.source().grad for target in targets}
+    if targets and all(grad is None for grad in given.values()):
+        raise ValueError("grads is None, and no leaf has a .grad. Call requires_grad_() on the leaves first.")
+    return given
+
+
+def _shape(grad: Any) -> tuple[int, ...] | None:
+    return grad.params._layout.leaves[grad.name].shape if isinstance(grad, _Within) else getattr(grad, "shape", None)
+
+
+def _piece_of(grad: Any, target: Target) -> Piece:
+    if isinstance(grad, _Within):
+        if grad.params._world is target.world:
+            return grad.params._piece(grad.name)
+        grad = grad.params[grad.name]
+    if target.world:
+        return converted(grad, target.leaf, target.world)
+    if not isinstance(grad, Tensor) or isinstance(grad, DTensor):
+        raise TypeError(f"the gradient of {target.name} must be a plain tensor, not {type(grad).__name__}")
+    return Piece(grad.to_dense())

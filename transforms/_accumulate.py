@@ -1,0 +1,134 @@
+"""`accumulate`: the gradient of a weighted mean over all ranks' micro-batches."""
+
+import io
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functional_fsdp._clip import sum_over
+from functional_fsdp._world import World, latest_world
+from functional_fsdp.transforms._grad import DEFINITIONS
+from functional_fsdp.transforms._hoard import Hoard, wide
+from functional_fsdp.transforms._scope import is_under_a_derivative, params_in, refuse_vmap
+
+Weigh = Callable[[Any], float | Tensor]
+
+
+def accumulate(fn: Callable[..., Any], weight: Weigh | None = None, *, reduce_once: bool = False) -> Callable[..., Any]:
+    """Turns `value_and_grad(loss)`, or `grad(loss)`, into a function of `(params, microbatches, ...)`. Collective.
+
+    The result is the value and the gradient of the mean of `loss(params, batch, ...)` over all ranks' micro-batches,
+    weighted by `weight(batch)`. Ranks may have different numbers of them, or none. A micro-batch of weight zero is
+    not run. With `has_aux`, the aux is a list with an entry for each of this rank's micro-batches.
+
+    With `reduce_once`, each rank sums whole gradients and sends them at the end: less traffic, for the memory of
+    the unsharded gradient.
+
+    >>> import torch, functional_fsdp as ff
+    >>> shard_fn = ff.shard(torch.nn.Linear(1, 1), device="cpu")
+    >>> step = ff.accumulate(ff.value_and_grad(lambda params, x: shard_fn(params, x).mean()), weight=len)
+    >>> value, grads = step(shard_fn.init(), [torch.zeros(3, 1), torch.ones(1, 1)])
+    >>> grads["weight"].full_tensor()
+    tensor([[0.2500]])
+    """
+    if fn not in DEFINITIONS:
+        raise TypeError(
+            "accumulate takes what value_and_grad or grad returned, unwrapped, since it must weigh each rank's loss "
+            f"before the ranks average. It got {fn!r}"
+        )
+    if weight is not None and not callable(weight):
+        raise TypeError(f"weight is a function of a micro-batch, not {type(weight).__name__}")
+    gradient = DEFINITIONS[fn]
+
+    def accumulated(params: Any, microbatches: Iterable[Any], /, *args: Any, **kwargs: Any) -> Any:
+        world = next((found._world for found in params_in((params, args, kwargs))), None) or latest_world()
+        with world.engine.together():
+            refuse_vmap("accumulate")
+            if 1 in gradient.places(2 + len(args)):
+                raise ValueError("accumulate cannot differentiate its second argument, the micro-batches")
+            batches, weights = _weighed(microbatches, weight)
+        work = [(place, batches[place], amount) for place, amount in enumerate(weights) if amount]
+        rounds, filler = _agree(world, [batch for _, batch, _ in work], batches)
+        total = sum_over(world, torch.full((), math.fsum(weights), dtype=torch.float64, device=world.device))
+        hoard = Hoard() if reduce_once and not is_under_a_derivative() else None
+        value, auxes, sums = torch.zeros_like(total), [None] * len(batches), _Sums()
+        # Calls are collective, so a rank that has run out repeats a batch, with weight zero.
+        for place, batch, amount in work + [(-1, filler, 0.0)] * (max(rounds, 1) - len(work)):
+            share = amount / total if amount else torch.zeros_like(total)
+            loss, aux, variables, grads = gradient.evaluate((params, batch, *args), kwargs, share * world.ranks, hoard)
+            value = value + share * loss.to(total).reshape(())
+            if rounds:
+                sums.add(grads)
+            if amount:
+                auxes[place] = aux
+            del grads
+        if hoard is not None and rounds:
+            sums.add(hoard.reduce(variables))
+        value = sum_over(world, value) if rounds else torch.full_like(value, math.nan)
+        return gradient.result(value.to(loss.device, wide(loss.dtype)), auxes, variables, sums.like(variables.leaves))
+
+    return accumulated
+
+
+class _Sums:
+    """A running sum for each leaf, in float32 at least."""
+
+    def __init__(self) -> None:
+        self._sums: dict[int, Tensor] = {}
+
+    def add(self, grads: list[Tensor | None]) -> None:
+        for place, grad in enumerate(grads):
+            if grad is not None:
+                old, grads[place] = self._sums.get(place), None
+                self._sums[place] = grad.to(wide(grad.dtype)) if old is None else old + grad
+
+    def like(self, leaves: list[Tensor]) -> list[Tensor | None]:
+        return [self._sums.pop(at).to(leaf.dtype) if at in self._sums else None for at, leaf in enumerate(leaves)]
+
+
+def _weighed(microbatches: Iterable[Any], weight: Weigh | None) -> tuple[list[Any], list[float]]:
+    if isinstance(microbatches, Mapping) or not isinstance(microbatches, Iterable):
+        raise TypeError(f"microbatches must be a list or an iterator of batches, not {type(microbatches).__name__}")
+    batches = list(microbatches)
+    found = [1.0 if weight is None else weight(batch) for batch in batches]
+    try:
+        weights = [float(one.detach() if isinstance(one, Tensor) else one) for one in found]
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"weight must return one number for a micro-batch: {error}") from None
+    if wrong := [one for one in weights if not 0 <= one < math.inf]:
+        raise ValueError(f"a micro-batch's weight must be finite and not negative, and is {wrong[0]}")
+    return batches, weights
+
+
+def _agree(world: World, useful: list[Any], batches: list[Any]) -> tuple[int, Any]:
+    """The most useful batches that a rank has, and a batch that this rank can repeat, its own or another rank's."""
+    mine = 1 << world.rank
+    bits = {"counts": 1 << len(useful), "useful": mine * bool(useful), "any": mine * bool(batches)}
+    bits = world.engine.meet("the start of accumulate", bits)
+    rounds = bits["counts"].bit_length() - 1
+    lenders, own = (bits["useful"], useful) if rounds else (bits["any"], batches)
+    if not lenders:
+        raise ValueError("accumulate got no micro-batch on any rank")
+    if lenders.bit_count() < world.ranks:
+        borrowed = _broadcast(world, own[-1:], lenders.bit_length() - 1)
+        own = own or borrowed
+    return rounds, own[-1]
+
+
+def _broadcast(world: World, value: list[Any], source: int) -> list[Any]:
+    file = io.BytesIO()
+    with world.engine.together():
+        if world.rank == source:
+            torch.save(value, file)
+    size = world.engine.meet("lending a micro-batch", {"size": file.tell()})["size"]
+    data = torch.frombuffer(bytearray(file.getvalue().ljust(size)), dtype=torch.uint8).to(world.device)
+    world.transport.broadcast(data, source)
+
+    def placed(storage: Any, location: str) -> Any:
+        return storage if location == "cpu" else storage.to(device=world.device)
+
+    loaded: list[Any] = torch.load(io.BytesIO(data.cpu().numpy().tobytes()), placed, weights_only=False)
+    return loaded

@@ -1,0 +1,49 @@
+"""What every derivative does around the user's function."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from functional_fsdp import _internals, _tape
+from functional_fsdp._internals import pytree
+from functional_fsdp._params import Params, is_params
+from functional_fsdp._world import is_inside_a_call
+
+
+@contextlib.contextmanager
+def derivative(name: str, arguments: Any) -> Iterator[_tape.Tape]:
+    """Records the calls in the block, and raises its exceptions on all ranks of the Params among `arguments`."""
+    is_enabled = torch.is_grad_enabled()  # Leaving inference mode would turn it on.
+    with torch.inference_mode(False), torch.set_grad_enabled(is_enabled), _tape.record() as tape:
+        join_ranks_of(arguments)
+        refuse_vmap(name)
+        yield tape
+
+
+def refuse_vmap(name: str) -> None:
+    if _internals.under_transforms():
+        raise NotImplementedError(
+            f"{name} cannot run under vmap or a torch.func transform. Put vmap inside it. (A gradient of Params is a "
+            "mean over ranks, so per-example gradients would mix different ranks' examples.)"
+        )
+
+
+def is_under_a_derivative() -> bool:
+    """Whether a transform's result must itself be differentiable."""
+    return torch.is_grad_enabled() and (bool(_tape.running) or is_inside_a_call())
+
+
+def join_ranks_of(tree: Any) -> None:
+    for params in params_in(tree):
+        _tape.join(params._world.engine)
+
+
+def params_in(tree: Any) -> list[Params]:
+    return [node for node in pytree.tree_leaves(tree, is_leaf=is_params) if isinstance(node, Params)]
+
+
+def require_function(fn: object, name: str) -> None:
+    if not callable(fn):
+        raise TypeError(f"{name} takes a function, not {type(fn).__name__}")

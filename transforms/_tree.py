@@ -1,0 +1,161 @@
+"""Arithmetic on Params, and on pytrees of Params and tensors."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functional_fsdp._clip import inner_product
+from functional_fsdp._internals import pytree
+from functional_fsdp._layout import refuse_differences
+from functional_fsdp._params import Other, Params, check_dtype, is_inexact, is_params, stored_as
+from functional_fsdp._piece import Piece, adopted, fits
+from functional_fsdp._sharded import retire
+from functional_fsdp.transforms._scope import require_function
+
+UNFIT = "the trees do not fit one another"
+
+
+def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
+    """As in JAX, `fn` of each leaf and its counterparts in `rest`. It is differentiable if `fn` is.
+
+    Gradients have only the trainable keys, so a frozen weight or a buffer that one of `rest` lacks stays as it is.
+
+    >>> import torch, functional_fsdp as ff
+    >>> params = ff.shard(torch.nn.LayerNorm(2), device="cpu").init().freeze("bias")
+    >>> ff.tree_map(lambda w, g: w - 0.25 * g, params, params.trainable())["weight"].full_tensor()
+    tensor([0.7500, 0.7500])
+    """
+    require_function(fn, "tree_map")
+
+    def of_node(node: Any, *others: Any) -> Any:
+        if not isinstance(node, Params):
+            return None if node is None else fn(node, *others)
+        pieces: dict[str, Piece | Other] = {}
+        for name in _common_names(node, others):
+            old, leaf = node[name], node._layout.leaves[name]
+            new = fn(old, *(other[name] for other in others))
+            if new is not old:
+                pieces[name] = adopted(new, leaf) if fits(new, leaf, node._world) else Other(new)
+        return node._replace(pieces)
+
+    return _map_nodes(of_node, tree, *rest)
+
+
+def tree_cast(tree: Any, dtype: torch.dtype) -> Any:
+    """The floating leaves in another dtype. Unlike `params.copy(dtype)`, it is differentiable, and may share memory.
+
+    >>> import torch, functional_fsdp as ff
+    >>> ff.tree_cast([torch.ones(1), torch.tensor(7)], torch.bfloat16)
+    [tensor([1.], dtype=torch.bfloat16), tensor(7)]
+    """
+    check_dtype("dtype", dtype)
+
+    def of_node(node: Any) -> Any:
+        if not isinstance(node, Params):
+            return node.to(stored_as(node, dtype)) if isinstance(node, Tensor) else node
+        pieces = {name: node._piece(name) for name in node}
+        changed = {name: p for name, p in pieces.items() if stored_as(p.local, dtype) != p.local.dtype}
+        return node._replace({name: Piece(p.tracked().to(dtype), p.stamp, p.is_unused) for name, p in changed.items()})
+
+    return _map_nodes(of_node, tree)
+
+
+def tree_dot(first: Any, second: Any) -> Tensor:
+    """The sum of the products of all leaves, as a plain tensor that is the same on all ranks. Collective.
+
+    It is differentiable, and counts leaves as `global_norm` does.
+
+    >>> import torch, functional_fsdp as ff
+    >>> params = ff.shard(torch.nn.LayerNorm(3), device="cpu").init()
+    >>> ff.tree_dot(params, params)
+    tensor(3.)
+    """
+    ours, theirs = [], []
+    for node, other in _zipped(first, second):
+        if isinstance(node, Params):
+            other = with_values_of(node, other)
+            node = with_values_of(other, node)
+        if node is not None and other is not None:
+            ours.append(node)
+            theirs.append(other)
+    return inner_product(ours, theirs)
+
+
+def moving_average(average: Any, params: Any, decay: float, *, donate: bool = False) -> Any:
+    """`decay * average + (1 - decay) * params`, in the dtypes of `average`. It communicates nothing.
+
+    Leaves that are not floating, such as counters, are copied from `params`. With `donate`, it reuses the memory of
+    the Params in `average`, and a later use of those raises. Start such an average from `params.copy()`.
+
+    >>> import torch, functional_fsdp as ff
+    >>> ff.moving_average({"w": torch.zeros(1)}, {"w": torch.ones(1)}, 0.75)
+    {'w': tensor([0.2500])}
+    """
+    if not 0 <= decay <= 1:
+        raise ValueError(f"decay must be between 0 and 1, and is {decay}")
+
+    def blended(old: Tensor, new: Tensor, in_place: bool = False) -> Tensor:
+        if old.shape != new.shape:
+            raise ValueError(f"the average has a leaf of shape {tuple(old.shape)} for one of {tuple(new.shape)}")
+        old, new = old.detach(), new.detach().to(old.dtype)
+        if not is_inexact(old):
+            return new.clone()
+        return old.lerp_(new, 1 - decay) if in_place else old.lerp(new, 1 - decay)
+
+    def of_node(old: Any, new: Any) -> Any:
+        if not isinstance(old, Params):
+            return None if old is None else blended(old, new)
+        new, pieces = with_values_of(old, new), {}
+        for name in new:
+            piece, local = old._piece(name), new._piece(name).local
+            if piece.local is not local:
+                if reuses := donate and is_inexact(local) and _is_alone(piece.local, local):
+                    retire(piece.local)
+                pieces[name] = Piece(blended(piece.local, local, reuses), piece.stamp + 1)
+        return old._replace(pieces)
+
+    return _map_nodes(of_node, average, params)
+
+
+def _is_alone(tensor: Tensor, other: Tensor) -> bool:
+    """Donating memory retires all that share it."""
+    storage = tensor.untyped_storage()
+    return storage.nbytes() == tensor.nbytes and storage is not other.untyped_storage()
+
+
+def _map_nodes(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
+    structure = pytree.tree_structure(tree, is_leaf=is_params)
+    return pytree.tree_unflatten([fn(*nodes) for nodes in _zipped(tree, *rest)], structure)
+
+
+def _zipped(tree: Any, *rest: Any) -> Iterator[tuple[Any, ...]]:
+    nodes, structure = pytree.tree_flatten(tree, is_leaf=is_params)
+    try:
+        others = [structure.flatten_up_to(other) for other in rest]
+    except ValueError as error:
+        raise ValueError(f"the trees must have one structure. {error}") from None
+    return zip(nodes, *others, strict=True)
+
+
+def _common_names(params: Params, others: Iterable[Any], problem: str = UNFIT) -> list[str]:
+    """The keys that all have. Only what is not trainable may be missing from any."""
+    names = list(params)
+    for other in others:
+        if not isinstance(other, Mapping):
+            raise TypeError(f"{problem}: the counterpart of Params is Params or a dict, not {type(other).__name__}")
+        missing = (name for name in params.trainable() if name not in other)
+        refuse_differences(problem, missing, (name for name in other if name not in params._layout.first_names), ())
+        names = [name for name in names if name in other]
+    return names
+
+
+def with_values_of(params: Params, other: Any, problem: str = UNFIT) -> Params:
+    """The keys that both have, sharded as in `params`, with the values of `other`."""
+    names = _common_names(params, [other], problem)
+
+    def only(whole: Params) -> Params:
+        return Params(whole._world, whole._layout, {name: whole._pieces[name] for name in names}, whole._trainable)
+
+    return only(params) | (only(other) if isinstance(other, Params) else {name: other[name] for name in names})

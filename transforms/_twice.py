@@ -1,0 +1,59 @@
+"""Makes a second derivative raise where a custom function's `backward` left the graph.
+
+Autograd would take such a gradient for a constant, and return a wrong number.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functional_fsdp import _internals, _tape
+
+Grads = tuple[Tensor | None, ...]
+
+
+@contextlib.contextmanager
+def watch_for_lost_graphs(nodes: Sequence[Any]) -> Iterator[None]:
+    """For a pass that makes a graph, through these nodes of custom functions."""
+    with contextlib.ExitStack() as hooks:
+        for node in nodes:
+            hooks.enter_context(node.register_hook(functools.partial(_mark, _internals.function_of(node))))
+        yield
+
+
+def _mark(function: Any, results: Grads, given: Grads) -> Grads:
+    code = getattr(function.backward, "__code__", None)
+    is_declared = code is not None and code.co_qualname.startswith("once_differentiable.")
+    links = [grad for grad in given if grad is not None and grad.requires_grad]
+    if not (links or is_declared):
+        return results
+
+    def marked(grad: Tensor | None) -> Tensor | None:
+        if grad is None or (not is_declared and (grad.grad_fn or any(grad is one for one in given))):
+            return grad
+        anchors = [tape.anchor for tape in _tape.recording()]
+        lost: Tensor = _Lost.apply(function.__name__, grad.detach(), *links, *anchors)  # type: ignore[no-untyped-call]
+        return lost
+
+    return tuple(map(marked, results))
+
+
+class _Lost(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, grad: Tensor, *links: Tensor) -> Tensor:
+        ctx.function, ctx.inputs = name, 2 + len(links)
+        ctx.set_materialize_grads(False)
+        return grad.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
+        if grads[0] is not None:
+            raise RuntimeError(
+                f"the backward of the custom function {ctx.function} is not itself differentiable, which jvp and a "
+                "derivative of a derivative need"
+            )
+        return (None,) * ctx.inputs

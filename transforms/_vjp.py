@@ -1,0 +1,145 @@
+"""`vjp`, and `jvp`, which is the `vjp` of a `vjp`."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from functional_fsdp import _tape
+from functional_fsdp._internals import pytree
+from functional_fsdp._layout import wrong_shape
+from functional_fsdp._params import Params, is_inexact, is_params
+from functional_fsdp._piece import Piece
+from functional_fsdp._sharded import claim
+from functional_fsdp.transforms._grad import split_aux
+from functional_fsdp.transforms._pull import pull
+from functional_fsdp.transforms._scope import derivative, is_under_a_derivative, require_function
+from functional_fsdp.transforms._tree import with_values_of
+from functional_fsdp.transforms._variables import Variables
+
+
+def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """As in JAX: returns `(out, pullback)`, or `(out, pullback, aux)` with `has_aux`.
+
+    `pullback(cotangent)` is a backward pass, and gives a tuple with a gradient for each primal, as `grad` would. It
+    is collective, and may run later, more than once, and between other calls. It keeps the activations alive.
+
+    >>> import torch, functional_fsdp as ff
+    >>> shard_fn = ff.shard(torch.nn.Linear(1, 2), device="cpu")
+    >>> out, pullback = ff.vjp(shard_fn, shard_fn.init(), torch.ones(1))
+    >>> grads, grad_of_input = pullback(torch.tensor([3.0, 4.0]))
+    >>> grads["bias"].full_tensor()
+    tensor([3., 4.])
+    """
+    require_function(fn, "vjp")
+    linear = Linearized("vjp", fn, primals, has_aux)
+
+    def pullback(cotangent: Any) -> tuple[Any, ...]:
+        return linear.pull(cotangent, "cotangent", "output")
+
+    return (linear.out, pullback, linear.aux) if has_aux else (linear.out, pullback)
+
+
+def jvp(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False) -> Any:
+    """As in JAX: returns `(out, tangent_out)`, or `(out, tangent_out, aux)` with `has_aux`. Experimental.
+
+    The tangent of Params has their trainable keys. It costs a forward pass and two backward passes, and each
+    operation's backward must itself be differentiable.
+
+    >>> import torch, functional_fsdp as ff
+    >>> shard_fn = ff.shard(torch.nn.Linear(2, 1), device="cpu")
+    >>> params = shard_fn.init()
+    >>> ones = ff.tree_map(torch.ones_like, params)
+    >>> ff.jvp(lambda params: shard_fn(params, torch.ones(2)), (params,), (ones,))[1]
+    tensor([3.])
+    """
+    require_function(fn, "jvp")
+    if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
+        raise TypeError("jvp takes a tuple of primals and a tuple of tangents, such as jvp(fn, (params,), (tangent,))")
+    with sdpa_kernel(SDPBackend.MATH):  # The fused kernels have no second derivative.
+        first = Linearized("jvp", fn, primals, has_aux)
+
+        def transposed(*cotangents: Any) -> tuple[Any, ...]:
+            for tape in _tape.recording()[-1:]:
+                tape.meets_other_graphs = True
+            return first.pull(Flat(cotangents), "cotangent", "output")
+
+        second = Linearized("jvp", transposed, list(map(_zeros_like, first.nodes)), has_aux=False)
+        pushed = second.pull(tuple(tangents), "tangent", "primal")
+    tangent = pytree.tree_unflatten(pushed, first.structure)
+    return (first.out, tangent, first.aux) if has_aux else (first.out, tangent)
+
+
+class Flat(tuple[Any, ...]):
+    """A cotangent that is already taken apart."""
+
+
+class Linearized:
+    """A function that has run, and the graph that it left."""
+
+    def __init__(self, name: str, fn: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> None:
+        self._name, self._is_nested = name, is_under_a_derivative()
+        with derivative(name, primals) as tape, torch.enable_grad():
+            self._variables = variables = Variables(list(primals), stay_attached=self._is_nested)
+            result = fn(*variables.tree)
+            out, aux = split_aux(result) if has_aux else (result, None)
+            self.nodes, self.structure = pytree.tree_flatten(out, is_leaf=is_params)
+            self._tape = copy.copy(tape)
+            self._tape.calls = list(tape.calls)
+        self.out, self.aux = (out, aux) if self._is_nested else variables.detach((out, aux))
+
+    def pull(self, cotangent: Any, what: str, of: str) -> tuple[Any, ...]:
+        create_graph = is_under_a_derivative()
+        for tape in _tape.recording():
+            tape.meets_other_graphs |= create_graph and not self._is_nested
+        with derivative(self._name, ()) as scope:
+            for engine in self._tape.engines:
+                _tape.join(engine)
+            scope.is_recording = False
+            try:
+                given = cotangent if isinstance(cotangent, Flat) else self.structure.flatten_up_to(cotangent)
+            except ValueError as error:
+                raise ValueError(f"the {what} must have the structure of the {of}. {error}") from None
+            with torch.enable_grad():
+                pairs = [pair for both in zip(self.nodes, given, strict=True) for pair in _pairs(*both, what, of)]
+            grads = pull(pairs, self._variables.leaves, self._tape, create_graph, retain_graph=True)
+        return tuple(self._variables.gradients(grads))
+
+
+def _pairs(node: Any, given: Any, what: str, of: str) -> Iterator[tuple[Tensor, Tensor]]:
+    """Plain tensors, each with its cotangent. None stands for zero."""
+    if given is None or not _is_differentiable(node):
+        return
+    if isinstance(node, Params):
+        fitted = with_values_of(node.trainable(), given, f"the {what} does not fit the {of}")
+        for name in fitted:
+            if not (piece := fitted._piece(name)).is_unused:
+                out = node._piece(name).tracked()
+                yield out, piece.tracked().to(out.dtype)
+        return
+    if isinstance(given, int | float | complex):
+        given = torch.tensor(given, dtype=node.dtype, device=node.device)
+    if not isinstance(given, Tensor):
+        raise TypeError(f"the {what} of a tensor must be a tensor, not {type(given).__name__}")
+    if given.shape != node.shape:
+        raise ValueError(f"the {what} must have the shape of the {of}: {wrong_shape('it', given.shape, node.shape)}")
+    yield _whole(node), _whole(given).to(node.device, node.dtype)
+
+
+def _is_differentiable(node: Any) -> bool:
+    return isinstance(node, Params) or (isinstance(node, Tensor) and is_inexact(node))
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return claim(tensor).full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _zeros_like(node: Any) -> Any:
+    if not isinstance(node, Params):
+        return torch.zeros_like(node) if _is_differentiable(node) else None
+    trainable = node.trainable()
+    return trainable._replace({name: Piece(torch.zeros_like(node._piece(name).local)) for name in trainable})

@@ -1,0 +1,55 @@
+"""`vmap` over a function's inputs, with its Params shared by all examples."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from functional_fsdp._internals import pytree
+from functional_fsdp._params import is_params
+from functional_fsdp.transforms._scope import params_in, require_function
+
+
+def vmap(fn: Callable[..., Any], in_dims: Any = 0, out_dims: Any = 0, randomness: str = "error") -> Callable[..., Any]:
+    """`torch.func.vmap`, for a function that takes Params. Experimental.
+
+    Params are never mapped: all examples share them, and each weight is gathered once for all.
+
+    >>> import torch, functional_fsdp as ff
+    >>> shard_fn = ff.shard(torch.nn.Linear(4, 3), device="cpu")
+    >>> ff.vmap(shard_fn)(shard_fn.init(), torch.ones(5, 4)).shape
+    torch.Size([5, 3])
+    """
+    require_function(fn, "vmap")
+
+    @functools.wraps(fn, updated=())
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        dims = in_dims if isinstance(in_dims, tuple | list) else [in_dims] * len(args)
+        if len(dims) != len(args):
+            raise ValueError(f"in_dims has {len(dims)} entries, but the function got {len(args)} positional arguments")
+        leaves, structure = pytree.tree_flatten(args, is_leaf=is_params)
+        leaf_dims = [dim for arg, given in zip(args, dims, strict=True) for dim in _dims_of(arg, given)]
+        if dims is in_dims and any(is_params(arg) and dim is not None for arg, dim in zip(args, dims, strict=True)):
+            raise ValueError("vmap cannot map over Params. Give them None in in_dims.")
+        places = [at for at, dim in enumerate(leaf_dims) if dim is not None and not is_params(leaves[at])]
+
+        def of_example(*example: Any) -> Any:
+            found = dict(zip(places, example, strict=True))
+            given = pytree.tree_unflatten([found.get(at, leaf) for at, leaf in enumerate(leaves)], structure)
+            result = fn(*given, **kwargs)
+            if params_in(result):
+                raise ValueError("a function under vmap cannot return Params, since all examples share them")
+            return result
+
+        batched = torch.func.vmap(of_example, tuple(leaf_dims[at] for at in places), out_dims, randomness)
+        return batched(*(leaves[at] for at in places))
+
+    return mapped
+
+
+def _dims_of(arg: Any, dims: Any) -> list[int | None]:
+    """A dimension for each leaf of an argument, from a tree of dimensions that may stop short of its leaves."""
+    flat, structure = pytree.tree_flatten(dims)
+    parts = zip(flat, structure.flatten_up_to(arg), strict=True)
+    return [dim for dim, part in parts for _ in pytree.tree_leaves(part, is_leaf=is_params)]
