@@ -25,7 +25,7 @@ from torch.distributed.tensor import Shard
 
 import functional_fsdp as ff
 from functional_fsdp.__main__ import main
-from functional_fsdp._storage import PerRank, from_torch_state, load, save, tensor_file, to_torch_state
+from functional_fsdp._storage import tensor_file
 
 FORMAT_1 = Path(__file__).parent / "data" / "format-1"
 Pair = collections.namedtuple("Pair", "left right")
@@ -58,7 +58,11 @@ def start(kind="AdamW", seed=0):
     optimizer = ff.optimizer(getattr(torch.optim, kind), lr=lambda step: 0.05 / (1 + step))
     params = shard_fn.init()
     torch.manual_seed(100 * seed + rank())
-    return shard_fn, optimizer, {"params": params, "opt": optimizer.init(params), "rng": PerRank(torch.get_rng_state())}
+    return (
+        shard_fn,
+        optimizer,
+        {"params": params, "opt": optimizer.init(params), "rng": ff.PerRank(torch.get_rng_state())},
+    )
 
 
 def train(shard_fn, optimizer, state, steps):
@@ -67,7 +71,7 @@ def train(shard_fn, optimizer, state, steps):
     for _ in range(steps):
         (_, params), grads = ff.value_and_grad(ff.with_state(shard_fn), has_aux=True)(params, torch.randint(7, (5,)))
         params, opt = optimizer.step(params, grads, opt, donate=True)
-    return {"params": params, "opt": opt, "rng": PerRank(torch.get_rng_state())}
+    return {"params": params, "opt": opt, "rng": ff.PerRank(torch.get_rng_state())}
 
 
 def moments(opt):
@@ -86,10 +90,10 @@ def test_a_resumed_run_is_bit_identical(tmp_path, kind, background):
     path = tmp_path / "dépôt à moi" / "step 2"
     shard_fn, optimizer, state = start(kind)
     state = train(shard_fn, optimizer, state, 2)
-    save(path, state, background=background)
+    ff.save(path, state, background=background)
     want = train(shard_fn, optimizer, state, 2)
     shard_fn, optimizer, fresh = start(kind, seed=1)
-    got = train(shard_fn, optimizer, load(path, fresh, donate=background), 2)
+    got = train(shard_fn, optimizer, ff.load(path, fresh, donate=background), 2)
     assert_same(shards(got["params"]), shards(want["params"]), tolerance=0)
     assert_same(everything(got), everything(want), tolerance=0)
     assert got["opt"].leaves["idle.weight"] == {}
@@ -97,14 +101,14 @@ def test_a_resumed_run_is_bit_identical(tmp_path, kind, background):
 
 def write_trained(path):
     state = train(*start(), 2)
-    save(path, state)
+    ff.save(path, state)
     return {name: value.numpy() for name, value in everything(state).items()}
 
 
 def read_trained(path, want):
     shard_fn, optimizer, fresh = start(seed=1)
     with mock.patch("warnings.warn") as warn:
-        state = load(path, fresh)
+        state = ff.load(path, fresh)
     assert rank() or "so rng stays" in warn.call_args.args[0]
     assert state["rng"] is fresh["rng"]
     assert_same(everything(state), {name: torch.from_numpy(value) for name, value in want.items()}, tolerance=0)
@@ -125,12 +129,12 @@ def large(seed):
 def write_large(path):
     torch.manual_seed(5)
     same = torch.randn(2**19)
-    save(path, [large(0)[1], same, same + rank()])
-    assert torch.equal(load(path, [large(1)[1], None, None])[2], same + rank())
+    ff.save(path, [large(0)[1], same, same + rank()])
+    assert torch.equal(ff.load(path, [large(1)[1], None, None])[2], same + rank())
 
 
 def read_large(path):
-    params, same, first = load(path, [large(1)[1], None, None])
+    params, same, first = ff.load(path, [large(1)[1], None, None])
     assert_same(ff.full_state_dict(params), large(0)[0].state_dict(), tolerance=0)
     assert torch.equal(same, first)
 
@@ -153,17 +157,18 @@ def test_python_values_and_odd_tensors_come_back_as_they_were(tmp_path):
         "numpy": np.float32(1.5),
         "recent": collections.deque([1, 2], 5),
         "pair": Pair(1, [2]),
-        "own": PerRank({"python": random.getstate(), "seen": list(range(rank()))}),
+        "milestones": collections.Counter([3, 3, 5]),
+        "own": ff.PerRank({"python": random.getstate(), "seen": list(range(rank()))}),
     }
-    like = dict.fromkeys(values) | {"recent": collections.deque(maxlen=5), "pair": Pair(0, []), "own": PerRank({})}
-    save(tmp_path, values)
-    assert repr(load(tmp_path, like)) == repr(values)
+    like = dict.fromkeys(values) | {"recent": collections.deque(maxlen=5), "pair": Pair(0, []), "own": ff.PerRank({})}
+    ff.save(tmp_path, values)
+    assert repr(ff.load(tmp_path, like)) == repr(values)
     base = torch.arange(6.0).view(2, 3)
     kinds = torch.bool, torch.uint16, torch.bfloat16, torch.float8_e4m3fn, torch.complex128, torch.float8_e5m2fnuz
     tensors = [base.T, base[:, 1], base[0, 0].expand(1), base[:0], (base * 1j).conj(), *map(base.to, kinds)]
     generator = torch.Generator().manual_seed(rank())
-    save(tmp_path, {"a/b": tensors, "a": {"b": [np.eye(2)]}, "generator": generator, "nan": math.nan})
-    got = load(tmp_path, None)
+    ff.save(tmp_path, {"a/b": tensors, "a": {"b": [np.eye(2)]}, "generator": generator, "nan": math.nan})
+    got = ff.load(tmp_path, None)
     assert [(t.dtype, t.shape, t.tolist()) for t in got["a/b"]] == [(t.dtype, t.shape, t.tolist()) for t in tensors]
     assert (got["a"]["b"][0] == np.eye(2)).all() and math.isnan(got["nan"])
     assert torch.rand(1, generator=got["generator"]) == torch.rand(1, generator=generator)
@@ -175,9 +180,9 @@ def test_sharded_leaves_keep_their_marks(tmp_path):
     params = state["params"]
     grads, _ = ff.grad(ff.with_state(shard_fn), has_aux=True)(params, torch.arange(5))
     weight = params["embed.weight"]
-    save(tmp_path, (params, grads, weight.redistribute(placements=[Shard(1)])))
+    ff.save(tmp_path, (params, grads, weight.redistribute(placements=[Shard(1)])))
     params["scale"].requires_grad_()
-    got, got_grads, got_weight = load(tmp_path, (params.freeze("norm"), grads, weight))
+    got, got_grads, got_weight = ff.load(tmp_path, (params.freeze("norm"), grads, weight))
     assert got["scale"].requires_grad and "norm.bias" not in got.trainable()
     assert got_grads["idle.bias"]._unused and not got_grads["scale"]._unused
     assert torch.equal(got_weight.to_local(), weight.to_local())
@@ -186,15 +191,15 @@ def test_sharded_leaves_keep_their_marks(tmp_path):
 @on_ranks(1, 2)
 def test_what_does_not_fit_is_listed_and_nothing_is_donated(tmp_path):
     _, _, state = start()
-    save(tmp_path, state | {"old": 1, "table": torch.ones(2)})
+    ff.save(tmp_path, state | {"old": 1, "table": torch.ones(2)})
     with pytest.raises(ValueError, match=r"(?s)missing: new.*unexpected: old.*table is \(2,\), not \(3,\)"):
-        load(tmp_path, state | {"new": 2, "table": torch.ones(3)}, donate=True)
+        ff.load(tmp_path, state | {"new": 2, "table": torch.ones(3)}, donate=True)
     with pytest.raises(ValueError, match="params/scale is float32, not bfloat16"):
-        load(tmp_path, {"params": state["params"].copy(torch.bfloat16)}, strict=False)
+        ff.load(tmp_path, {"params": state["params"].copy(torch.bfloat16)}, strict=False)
     with pytest.raises(ValueError, match="params is Params only in the checkpoint"):
-        load(tmp_path, None)
+        ff.load(tmp_path, None)
     want = shards(state["params"])
-    got = load(tmp_path, {"params": state["params"], "new": 2}, strict=False, donate=True)
+    got = ff.load(tmp_path, {"params": state["params"], "new": 2}, strict=False, donate=True)
     assert got["new"] == 2
     assert_same(shards(got["params"]), want, tolerance=0)
     with pytest.raises(RuntimeError, match="donated"):
@@ -204,18 +209,23 @@ def test_what_does_not_fit_is_listed_and_nothing_is_donated(tmp_path):
 @on_ranks(3)
 def test_a_bad_tree_on_one_rank_is_raised_on_all_and_the_checkpoint_stays(tmp_path):
     params = start()[2]["params"]
-    save(tmp_path, {"step": 1})
+    ff.save(tmp_path, {"step": 1})
     with pytest.raises(TypeError, match="loader/0 is a object"):
-        save(tmp_path, {"loader": [object() if rank() == 2 else 0]})
+        ff.save(tmp_path, {"loader": [object() if rank() == 2 else 0]})
+    shard_fn, optimizer, old = start()
+    train(shard_fn, optimizer, old, 1)
+    for part in ("params", "opt"):
+        with pytest.raises(RuntimeError, match="was donated"):
+            ff.save(tmp_path, old[part])
     with pytest.raises(TypeError, match="cannot be inside PerRank"):
-        save(tmp_path, PerRank(params))
+        ff.save(tmp_path, ff.PerRank(params))
     with pytest.raises(ff.RankError, match="different things"):
-        save(tmp_path, params if rank() else params.freeze("gate").trainable())
+        ff.save(tmp_path, params if rank() else params.freeze("gate").trainable())
     with pytest.raises(ValueError, match="mounted file system"):
-        save("s3://bucket/run", params)
+        ff.save("s3://bucket/run", params)
     with pytest.raises(FileNotFoundError, match="no checkpoint at"):
-        load(tmp_path / "absent", None)
-    assert load(tmp_path, None) == {"step": 1}
+        ff.load(tmp_path / "absent", None)
+    assert ff.load(tmp_path, None) == {"step": 1}
 
 
 @on_ranks(1, 3)
@@ -224,13 +234,13 @@ def test_training_goes_on_while_a_background_save_is_stuck_on_the_disk(tmp_path)
     state = train(shard_fn, optimizer, state, 1)
     want, disk, write = everything(state), threading.Event(), tensor_file.write
     with mock.patch.object(tensor_file, "write", lambda *arguments: disk.wait() and write(*arguments)):
-        pending = save(tmp_path / "run", state, background=True)
+        pending = ff.save(tmp_path / "run", state, background=True)
         state = train(shard_fn, optimizer, state, 2)
         assert not pending.done() and not (tmp_path / "run").exists()
         ff.all_sum(0)
         disk.set()
         pending.wait()
-    assert_same(everything(load(tmp_path / "run", state)), want, tolerance=0)
+    assert_same(everything(ff.load(tmp_path / "run", state)), want, tolerance=0)
 
 
 @on_ranks(1, 3)
@@ -241,10 +251,10 @@ def test_state_goes_to_a_plain_optimizer_and_back(kind):
     model.load_state_dict(ff.full_state_dict(state["params"]))
     groups = [[(n, w) for n, w in model.named_parameters() if (w.ndim == 2) == matrix] for matrix in (True, False)]
     plain = getattr(torch.optim, kind)([{"params": [w for _, w in group]} for group in groups], lr=0.05 / 3)
-    plain.load_state_dict(to_torch_state(state["opt"], model, plain))
+    plain.load_state_dict(ff.to_torch_state(state["opt"], model, plain))
     with pytest.raises(ValueError, match="several groups and no names"):
-        from_torch_state(plain.state_dict(), state["params"])
-    state["opt"] = from_torch_state(plain.state_dict(), state["params"], names=[n for g in groups for n, _ in g])
+        ff.from_torch_state(plain.state_dict(), state["params"])
+    state["opt"] = ff.from_torch_state(plain.state_dict(), state["params"], names=[n for g in groups for n, _ in g])
     torch.set_rng_state(state["rng"].value)
     model(torch.randint(7, (5,))).backward()
     average_gradients(model)
@@ -275,8 +285,8 @@ def continue_from_fsdp2(path, want):
     params = shard_fn.init()
     like = {"model": params, "optim": optimizer.init(params), "epoch": 0, "history": []}
     with pytest.raises(ValueError, match=r"odd cannot be read.*never runs code"):
-        load(path, like | {"odd": None})
-    state = load(path, like, strict=False)
+        ff.load(path, like | {"odd": None})
+    state = ff.load(path, like, strict=False)
     assert (state["epoch"], state["history"], int(state["optim"].step)) == (4, [1.5], 2)
     assert_same(shards(shard_fn.init(path)), shards(state["model"]), tolerance=0)
     grads = ff.grad(lambda params: shard_fn(params, torch.ones(4)).sum())(state["model"])
@@ -294,28 +304,28 @@ def test_a_run_of_fsdp2_goes_on_here(tmp_path):
 def test_params_can_be_saved_with_torch_distributed_checkpoint(tmp_path):
     params, other = start()[2]["params"], start(seed=1)[2]["params"]
     dcp.save({"model": params}, checkpoint_id=tmp_path)
-    assert_same(shards(load(tmp_path, {"model": other})["model"]), shards(params), tolerance=0)
+    assert_same(shards(ff.load(tmp_path, {"model": other})["model"]), shards(params), tolerance=0)
     leaves = dict(other)
     dcp.load({"model": leaves}, checkpoint_id=tmp_path)
     assert_same(shards(other | leaves), shards(params), tolerance=0)
 
 
 def known_state():
-    """What tests/data/format-1 holds. Two ranks wrote it with `save(FORMAT_1, known_state())`. Never write it again."""
+    """What tests/data/format-1 holds. Two ranks wrote it with `ff.save(FORMAT_1, known_state())`. Never write it again."""
     model = Net()
     for number, tensor in enumerate(model.state_dict().values()):
         tensor.copy_(torch.arange(tensor.numel()).view(tensor.shape) + number)
     params, optimizer = ff.shard(model).init(), ff.optimizer(torch.optim.SGD, lr=0.5, momentum=0.5)
     params, opt = optimizer.step(params, params.trainable().copy(), optimizer.init(params))
     values = [None, 1.5, math.inf, 1j, b"\xff", "é", (1, {2}), torch.int8, np.int16(3), collections.OrderedDict(a=1)]
-    return {"params": params, "opt": opt, "values": values, "own": PerRank(torch.tensor([rank()]))}
+    return {"params": params, "opt": opt, "values": values, "own": ff.PerRank(torch.tensor([rank()]))}
 
 
 @on_ranks(1, 2, 3)
 def test_format_1_still_opens():
     want, (_, _, fresh) = known_state(), start()
     with mock.patch("warnings.warn"):
-        got = load(FORMAT_1, {"params": fresh["params"], "opt": fresh["opt"], "values": [], "own": PerRank(None)})
+        got = ff.load(FORMAT_1, {"params": fresh["params"], "opt": fresh["opt"], "values": [], "own": ff.PerRank(None)})
     assert_same(everything(got), everything(want), tolerance=0)
     assert repr(got["values"]) == repr(want["values"])
     assert got["own"].value == (rank() if world_size() == 2 else None)

@@ -27,7 +27,7 @@ from torch import nn
 
 import functional_fsdp as ff
 from functional_fsdp.__main__ import main
-from functional_fsdp._storage import PerRank, export, folder, load, save
+from functional_fsdp._storage import folder
 
 MANIFEST = "functional_fsdp.json"
 
@@ -41,7 +41,7 @@ def numbered(number, width=256):
 
 
 def number_in(path, width=256):
-    state = load(path, numbered(-1, width))
+    state = ff.load(path, numbered(-1, width))
     assert all((leaf.to_local() == state["number"]).all() for leaf in state["params"].values())
     assert state["own"] == state["number"]
     return state["number"]
@@ -57,7 +57,7 @@ def recover(path):
     """Returns the number that was found, and whether the dead save had left anything."""
     number = number_in(path) if path.exists() else None
     was_dirty = len(list(path.glob("shards-*"))) > 1
-    save(path, numbered(0))
+    ff.save(path, numbered(0))
     assert_clean(path)
     return number, was_dirty
 
@@ -65,7 +65,7 @@ def recover(path):
 def save_for_ever(path, log, background):
     states = [numbered(number) for number in range(3)]
     for count in itertools.count(1):
-        if pending := save(path, states[count % 3], background=background):
+        if pending := ff.save(path, states[count % 3], background=background):
             pending.wait()
         if rank() == 0:
             with log.open("ab") as file:
@@ -98,7 +98,7 @@ def die_at(step, path):
     for name in ("mkdir", "rename", "replace", "fsync", "unlink", "rmdir"):
         real = getattr(os, name)
         setattr(os, name, lambda *args, real=real, **kw: os._exit(9) if next(calls) == step else real(*args, **kw))
-    save(path, state)
+    ff.save(path, state)
 
 
 def exit_code(body, *arguments):
@@ -138,10 +138,12 @@ def small_files(on_rank):
 @pytest.mark.parametrize("raised_by", ["save", "wait", "the next save", "load"])
 def test_a_write_that_fails_on_one_rank_is_raised_on_all(tmp_path, raised_by):
     path, state = tmp_path / "last", numbered(2)
-    save(path, numbered(1))
+    ff.save(path, numbered(1))
     with small_files(world_size() - 1), pytest.raises(OSError, match=r"File too large.*last"):
-        pending = save(path, state, background=raised_by != "save")
-        {"wait": pending.wait, "the next save": lambda: save(path, 3), "load": lambda: load(path, state)}[raised_by]()
+        pending = ff.save(path, state, background=raised_by != "save")
+        {"wait": pending.wait, "the next save": lambda: ff.save(path, 3), "load": lambda: ff.load(path, state)}[
+            raised_by
+        ]()
     assert number_in(path) == 1
     assert_clean(path)
     assert recover(path)[0] == 1
@@ -151,10 +153,10 @@ def test_a_write_that_fails_on_one_rank_is_raised_on_all(tmp_path, raised_by):
 @on_ranks(1, 3)
 def test_a_disk_that_is_really_full():
     path = Path(os.environ["SMALL_DISK"]) / str(world_size()) / "last"
-    save(path, numbered(1))
+    ff.save(path, numbered(1))
     for background in (False, True):
         with pytest.raises(OSError, match="No space left"):
-            save(path, numbered(2, width=2048), background=background).wait()
+            ff.save(path, numbered(2, width=2048), background=background).wait()
     assert recover(path)[0] == 1
 
 
@@ -162,14 +164,14 @@ def test_a_disk_that_is_really_full():
 def test_an_unwritable_folder():
     with tempfile.TemporaryDirectory() as parent:
         path, state, user = Path(parent) / "last", numbered(2), os.geteuid()
-        save(path, numbered(1))
+        ff.save(path, numbered(1))
         for entry in (path.parent, path):
             entry.chmod(0o555)
         os.seteuid(user or 65534)  # The superuser can write anywhere.
         try:
             for target in (path, path.with_name("other")):
                 with pytest.raises(PermissionError, match=parent):
-                    save(target, state)
+                    ff.save(target, state)
         finally:
             os.seteuid(user)
         for entry in (path.parent, path):
@@ -179,7 +181,7 @@ def test_an_unwritable_folder():
 
 def forget_a_failing_save(path):
     with small_files(0):
-        save(path, numbered(2), background=True)
+        ff.save(path, numbered(2), background=True)
         for thread in set(threading.enumerate()) - {threading.current_thread()}:
             thread.join()
     atexit._run_exitfuncs()  # A forked process skips them.
@@ -191,7 +193,7 @@ def test_a_failure_that_nothing_waits_for_fails_the_process(tmp_path):
 
 def try_to_save(path):
     with pytest.raises(OSError, match="another process is writing"):
-        save(path, 2)
+        ff.save(path, 2)
 
 
 def test_two_jobs_cannot_write_one_folder_and_other_files_are_left_alone(tmp_path):
@@ -199,45 +201,45 @@ def test_two_jobs_cannot_write_one_folder_and_other_files_are_left_alone(tmp_pat
     held = folder.lock(tmp_path)
     run_on(3, try_to_save, path=tmp_path)
     os.close(held)
-    save(tmp_path, 1)
+    ff.save(tmp_path, 1)
     with pytest.raises(NotADirectoryError, match=r"notes\.txt is a file"):
-        save(tmp_path / "notes.txt", 1)
+        ff.save(tmp_path / "notes.txt", 1)
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
 def write_small(path):
-    save(path, numbered(1, width=2) | {"rng": PerRank(torch.tensor([rank()]))})
+    ff.save(path, numbered(1, width=2) | {"rng": ff.PerRank(torch.tensor([rank()]))})
 
 
 def test_every_flipped_byte_and_every_cut_or_missing_file_is_refused_by_name(tmp_path, capsys):
     run_on(2, write_small, path=tmp_path)
-    like = numbered(0, width=2) | {"rng": PerRank(None)}
+    like = numbered(0, width=2) | {"rng": ff.PerRank(None)}
     for file in [tmp_path / MANIFEST, *tmp_path.glob("*/*.safetensors")]:
         good = file.read_bytes()
         flips = [good[:at] + bytes([good[at] ^ 1 << at % 8]) + good[at + 1 :] for at in range(len(good))]
         for number, bad in enumerate([*flips, *(good[:at] for at in range(0, len(good), 7)), good[:-1], good + b" "]):
             file.write_bytes(bad)
             with pytest.raises(ValueError, match=file.name):
-                load(tmp_path, like)
+                ff.load(tmp_path, like)
             if number % 16 == 0:
                 assert main(["verify", str(tmp_path)]) == 1 and file.name in capsys.readouterr().err
         file.unlink()
         with pytest.raises(FileNotFoundError if file.name == MANIFEST else ValueError, match=file.name):
-            load(tmp_path, like)
+            ff.load(tmp_path, like)
         file.write_bytes(good)
     assert main(["verify", str(tmp_path)]) == 0
 
 
 @on_ranks(3)
 def test_damage_that_one_rank_meets_is_raised_on_all(tmp_path):
-    save(tmp_path, state := numbered(1, width=2600))
+    ff.save(tmp_path, state := numbered(1, width=2600))
     (file,) = tmp_path.glob("*/00002-*")
     if rank() == 2:
         with file.open("r+b") as opened:
             opened.seek(-(2**21), os.SEEK_END)
             opened.write(b"\x01")
     with pytest.raises(ValueError, match=f"{file.name} is damaged: params/weight does not match"):
-        load(tmp_path, state)
+        ff.load(tmp_path, state)
 
 
 @pytest.mark.parametrize(
@@ -250,13 +252,13 @@ def test_damage_that_one_rank_meets_is_raised_on_all(tmp_path):
     ],
 )
 def test_a_manifest_with_a_good_checksum_and_bad_contents(tmp_path, change, message):
-    save(tmp_path, 1)
+    ff.save(tmp_path, 1)
     manifest = json.loads((tmp_path / MANIFEST).read_text()) | change
     del manifest["crc32"]
     rest = json.dumps(manifest)[1:].encode()
     (tmp_path / MANIFEST).write_bytes(b'{"crc32": "%08x",\n' % zlib.crc32(rest) + rest)
     with pytest.raises(ValueError, match=f"{MANIFEST}.*{message}"):
-        load(tmp_path, None)
+        ff.load(tmp_path, None)
 
 
 def test_a_tree_that_claims_an_absurd_tensor(tmp_path):
@@ -264,9 +266,9 @@ def test_a_tree_that_claims_an_absurd_tensor(tmp_path):
     with mock.patch(
         "json.dumps", lambda *args, **kw: dumps(*args, **kw).replace('"shape": [3]', f'"shape": [{2**45}]')
     ):
-        save(tmp_path, torch.ones(3))
+        ff.save(tmp_path, torch.ones(3))
     with pytest.raises(ValueError, match=r"safetensors is damaged.*claims the shape"):
-        load(tmp_path, None)
+        ff.load(tmp_path, None)
 
 
 def framed(shape, offsets):
@@ -319,8 +321,8 @@ def test_loading_never_runs_code(tmp_path):
 
 @on_ranks(1, 3)
 def test_a_failed_export_is_raised_on_all_and_leaves_the_earlier_one(tmp_path):
-    export(numbered(1)["params"], tmp_path, progress=False)
+    ff.export(numbered(1)["params"], tmp_path, progress=False)
     before = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
     with small_files(0), pytest.raises(OSError, match=os.strerror(errno.EFBIG)):
-        export(numbered(2)["params"], tmp_path, progress=False)
+        ff.export(numbered(2)["params"], tmp_path, progress=False)
     assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before

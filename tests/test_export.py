@@ -13,7 +13,6 @@ from test_checkpoint import Net
 from test_load import TOKENS, assert_same_logits, on_meta, tiny
 
 import functional_fsdp as ff
-from functional_fsdp._storage import export
 
 
 def trained(model):
@@ -33,15 +32,15 @@ def index_of(folder):
 def test_a_plain_model_in_several_files_then_in_one(tmp_path):
     shard_fn, params = trained(Net())
     folder, want = tmp_path / "modèle final", ff.full_state_dict(params)
-    export(params, folder, max_file_bytes=64, dtype=torch.bfloat16, rename={"^gate": "door"})
+    ff.export(params, folder, max_file_bytes=64, dtype=torch.bfloat16, rename={"^gate": "door"})
     assert len(set(index_of(folder).values())) > 2
     got = {name: safetensors.torch.load_file(folder / file)[name] for name, file in index_of(folder).items()}
     cast = {k.replace("gate", "door"): v.bfloat16() if k in params.trainable() else v for k, v in want.items()}
     assert_same(got, {name: value for name, value in cast.items() if name != "head.weight"}, tolerance=0)
-    export(params, folder)
+    ff.export(params, folder)
     assert sorted(file.name for file in folder.iterdir()) == ["model.safetensors", "model.safetensors.index.json"]
     assert_same(shards(shard_fn.init(folder)), shards(params), tolerance=0)
-    export(params, folder / "one.safetensors")
+    ff.export(params, folder / "one.safetensors")
     safetensors.torch.load_model(model := Net(), folder / "one.safetensors")
     assert_same(model.state_dict(), want, tolerance=0)
 
@@ -49,7 +48,7 @@ def test_a_plain_model_in_several_files_then_in_one(tmp_path):
 def test_the_progress_bar_and_bad_arguments(tmp_path, capsys):
     model = Net()
     params = ff.shard(model, device="cpu").init()
-    export(params, tmp_path)
+    ff.export(params, tmp_path)
     assert "Exporting: 100%" in capsys.readouterr().err
     for options, error, message in [
         ({"dtype": "bf16"}, TypeError, "floating torch.dtype"),
@@ -58,16 +57,16 @@ def test_the_progress_bar_and_bad_arguments(tmp_path, capsys):
         ({"rename": {"gate": "idle"}}, ValueError, "would both be named"),
     ]:
         with pytest.raises(error, match=message):
-            export(params, tmp_path, **options)
+            ff.export(params, tmp_path, **options)
     with pytest.raises(FileExistsError, match="is a file"):
-        export(params, tmp_path / "model.safetensors.index.json")
+        ff.export(params, tmp_path / "model.safetensors.index.json")
 
 
 @on_ranks(3)
 @pytest.mark.parametrize("kind", ["llama", "mixtral", "gpt2", "bert"])
 def test_transformers_opens_it(tmp_path, kind):
     shard_fn, params = trained(model := tiny(kind))
-    export(params, tmp_path / "ours", max_file_bytes=30_000, progress=False)
+    ff.export(params, tmp_path / "ours", max_file_bytes=30_000, progress=False)
     opened, report = type(model).from_pretrained(tmp_path / "ours", output_loading_info=True)
     assert not any(report.values())
     assert_same(opened.state_dict(), ff.full_state_dict(params), tolerance=0)
@@ -75,7 +74,7 @@ def test_transformers_opens_it(tmp_path, kind):
     model.save_pretrained(tmp_path / "theirs", max_shard_size="30kB")
     assert rank() or index_of(tmp_path / "ours").keys() == index_of(tmp_path / "theirs").keys()
     assert_same_logits(shard_fn, params, opened)
-    export(params, tmp_path / "half", dtype=torch.bfloat16, progress=False)
+    ff.export(params, tmp_path / "half", dtype=torch.bfloat16, progress=False)
     assert type(model).from_pretrained(tmp_path / "half").dtype == torch.bfloat16
 
 
@@ -89,13 +88,13 @@ def test_diffusers_opens_it(tmp_path):
 
     _shard_fn, params = trained(make())
     for size in (10**4, 10**9):
-        export(params, tmp_path, max_file_bytes=size, progress=False)
+        ff.export(params, tmp_path, max_file_bytes=size, progress=False)
         assert_same(UNet2DModel.from_pretrained(tmp_path).state_dict(), ff.full_state_dict(params), tolerance=0)
     assert_same(shards(ff.shard(on_meta(make)).init(tmp_path)), shards(params), tolerance=0)
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("method", ["lora", "dora", "ia3", "tied embedding"])
+@pytest.mark.parametrize("method", ["lora", "dora", "ia3", "tied embedding", "tokens"])
 def test_peft_opens_the_adapter_and_transformers_the_merged_model(tmp_path, method):
     import peft
 
@@ -104,13 +103,14 @@ def test_peft_opens_the_adapter_and_transformers_the_merged_model(tmp_path, meth
         "dora": lambda: peft.LoraConfig(target_modules=["v_proj"], use_dora=True, use_rslora=True),
         "ia3": lambda: peft.IA3Config(target_modules=["v_proj", "down_proj"], feedforward_modules=["down_proj"]),
         "tied embedding": lambda: peft.LoraConfig(target_modules=["embed_tokens"]),
+        "tokens": lambda: peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[3, 4]),
     }[method]()
     base = tiny("llama")
     shard_fn, params = trained(peft.get_peft_model(copy.deepcopy(base), config).eval())
     before = shards(params)
-    export(params, tmp_path / "merged", merge=True, progress=False)
+    ff.export(params, tmp_path / "merged", merge=True, progress=False)
     assert_same_logits(shard_fn, params, type(base).from_pretrained(tmp_path / "merged"))
-    export(params, tmp_path / "adapter", progress=False)
+    ff.export(params, tmp_path / "adapter", progress=False)
     assert_same_logits(shard_fn, params, peft.PeftModel.from_pretrained(base, tmp_path / "adapter"))
     assert_same(shards(params), before, tolerance=0)
     assert shard_fn(params, TOKENS).logits.isfinite().all()
@@ -122,9 +122,9 @@ def test_what_an_adapter_would_lose_is_not_lost_silently(tmp_path):
 
     _shard_fn, params = trained(peft.get_peft_model(tiny("llama"), peft.LoraConfig(target_modules=["q_proj"])))
     with mock.patch("warnings.warn") as warn:
-        export(params.unfreeze("*.model.norm"), tmp_path, progress=False)
+        ff.export(params.unfreeze("*.model.norm"), tmp_path, progress=False)
     assert rank() or "norm.weight can be trained and is not in the adapter" in warn.call_args.args[0]
     prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     _shard_fn, params = trained(peft.get_peft_model(tiny("llama"), prompt))
     with pytest.raises(ValueError, match="PROMPT_TUNING adapter"):
-        export(params, tmp_path)
+        ff.export(params, tmp_path)

@@ -12,7 +12,7 @@ from test_checkpoint import Net, run_on
 from torch import nn
 
 import functional_fsdp as ff
-from functional_fsdp._storage import save, tensor_file
+from functional_fsdp._storage import tensor_file
 
 
 def on_meta(make):
@@ -80,9 +80,9 @@ def test_a_rank_reads_only_its_rows_and_a_missing_prefix_is_added(tmp_path):
 @on_ranks(2)
 def test_a_checkpoint_is_a_source(tmp_path):
     params, shard_fn = ff.shard(Net()).init(), ff.shard(on_meta(Net))
-    save(tmp_path, {"params": params, "step": 1})
+    ff.save(tmp_path, {"params": params, "step": 1})
     assert_same(shards(shard_fn.init(tmp_path)), shards(params), tolerance=0)
-    save(tmp_path, {"params": ff.shard(Net()).init(), "ema": params})
+    ff.save(tmp_path, {"params": ff.shard(Net()).init(), "ema": params})
     with pytest.raises(ValueError, match=r"under each of 'params\.', 'ema\.'"):
         shard_fn.init(tmp_path)
     got = shard_fn.init(tmp_path, rename={"^ema.": ""}, unexpected="params")

@@ -76,7 +76,9 @@ def merged(model: Any, tensors: Mapping[str, Stored]) -> tuple[nn.Module, dict[s
         if is_adapted(module):  # The outermost comes first.
             layers.setdefault(id(module.get_base_layer()), module)  # type: ignore[operator]
     kept = {key: (_internals.stand_in(layer), _origins_of(layer, origins)) for key, layer in layers.items()}
-    base = twin.unload()  # type: ignore[operator]
+    for module in filter(is_adapted, twin.modules()):  # Only the structure is wanted now. `_merge` makes the values.
+        vars(module)["merge"] = lambda *arguments, **options: None
+    base = twin.merge_and_unload()  # type: ignore[operator]
     result = {name: origins[id(meta)] for name, meta in base.state_dict(keep_vars=True).items() if id(meta) in origins}
     for path, module in reversed(list(base.named_modules())):
         for name, meta in module.state_dict().items() if id(module) in kept else ():

@@ -84,6 +84,7 @@ class Plan:
         self.wrong: list[str] = []
         self.unlike: list[str] = []
         self.kept: list[str] = []
+        self._states: list[str] = []  # The paths of optimizers' states.
 
     def refuse_differences(self, what: str) -> None:
         try:
@@ -111,6 +112,7 @@ class Plan:
         if isinstance(saved, SavedParams) or isinstance(like, Params):
             return self._unlike(path, f"is Params only in {'`like`' if isinstance(like, Params) else 'the checkpoint'}")
         if isinstance(like, OptState):
+            self._states.append(joined(path, "leaves/"))
             saved = dcp.as_opt_state(saved, like) if isinstance(saved, dict) and "state" in saved else saved
             like = dataclasses.replace(like, leaves={name: {} for name in like.leaves})  # Each is made lazily.
         if isinstance(saved, SavedNode | dict | list | tuple) and not isinstance(saved, torch.Size):
@@ -183,7 +185,7 @@ class Plan:
 
             return sharded
         # As `torch.optim` does, a CPU run's optimizer state moves to the weights' device, except for its step.
-        follows = "leaves/" in path and not path.endswith("/step")
+        follows = path.startswith(tuple(self._states)) and not path.endswith("/step")
         device = self._device(saved.device or (self.world.device.type if follows else "cpu"))
         read = functools.partial(_whole, saved, like.device if is_tensor and not like.is_meta else device)
         if isinstance(like, torch.nn.Parameter):
@@ -218,7 +220,7 @@ def _rebuilt(saved: Any, like: Any, children: dict[Any, Any]) -> Any:
         return OptState(**children)
     if isinstance(like, collections.defaultdict):
         return collections.defaultdict(like.default_factory, children)
-    return collections.OrderedDict(children) if name == "OrderedDict" else children
+    return getattr(collections, name)(children) if name in ("OrderedDict", "Counter") else children
 
 
 def _has_sharded(like: Any) -> bool:

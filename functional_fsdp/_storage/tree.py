@@ -1,6 +1,7 @@
 """A pytree as JSON and tensors, and back. What is not a JSON scalar is an object with a "kind"."""
 
 import base64
+import collections
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from .. import _internals
 from .._internals import pytree
 from .._layout import Leaf
+from .._optim.optimizer import OptState
 from .._params import Params, is_params
 from .._sharded import DONATED, check_alive, generation_of, placement_of
 from .._world import World, latest_world, world_for
@@ -91,9 +93,9 @@ class Encoder:
                 value = value.redistribute(placements=placement_of(leaf))
             return self._tensor(_internals.local_of(value), path, leaf)
         if isinstance(value, Tensor):
-            if generation_of(value) and path.endswith("step"):
-                raise RuntimeError(f"{path} {DONATED}")
             return self._tensor(value, path)
+        if isinstance(value, OptState) and generation_of(value.step):
+            raise RuntimeError(f"the optimizer state {path} {DONATED}")
         if isinstance(value, PerRank):
             return {"kind": "per_rank", "value": self.encode(value.value, path, is_own=True)}
         if isinstance(value, torch.Generator):
@@ -180,6 +182,8 @@ def decode(node: Any, find: Callable[[dict[str, Any]], Stored]) -> Any:
 def children_of(value: Any) -> tuple[dict[Any, Any], Callable[[list[Any]], Any]] | None:
     """One level of a registered container, and the way to put it together again."""
     pairs, structure = pytree.tree_flatten_with_path(value, is_leaf=lambda child: child is not value)
+    if isinstance(value, collections.Counter):  # A scheduler's state dict may have one.
+        return dict(value), lambda counts: collections.Counter(dict(zip(value, counts, strict=True)))
     if structure.is_leaf():
         return None
     return {_plain_key(path[0]): child for path, child in pairs}, structure.unflatten

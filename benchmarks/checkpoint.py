@@ -1,0 +1,127 @@
+"""Peak memory of loading and exporting, and the speed of checkpoints against `torch.distributed.checkpoint`.
+
+    torchrun --standalone --nproc-per-node 4 benchmarks/checkpoint.py [memory | speed] [--folder DIR]
+
+Memory is the growth of a process's resident set, which needs Linux. On a GPU, device memory is added to it.
+"""
+
+import argparse
+import shutil
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from jobs import llama
+
+import functional_fsdp as ff
+
+META, MB = torch.device("meta"), 10**6
+
+
+def report(*words):
+    if dist.get_rank() == 0:
+        print(*words, flush=True)
+
+
+def worst(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return max(values)
+
+
+def noise(model):
+    """A state dict that costs neither time nor memory: each weight repeats one random row."""
+    return {name: torch.randn(weight.shape[-1]).expand(weight.shape) for name, weight in model.state_dict().items()}
+
+
+def resident(field):
+    (line,) = (line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+    on_device = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
+    return int(line.split()[1]) * 1024 + on_device
+
+
+def forget_peak():
+    Path("/proc/self/clear_refs").write_text("5")
+    if torch.cuda.is_available():
+        torch.cuda.reset_peak_memory_stats()
+
+
+def memory(folder, size):
+    for model in (llama("tiny", META), llama(size, META)):  # The first only imports what is needed.
+        shard_fn = ff.shard(model)
+        ff.export(shard_fn.init(noise(model)), folder / "in", dtype=torch.bfloat16, max_file_bytes=1e9, progress=False)
+        forget_peak()
+        before, start = resident("VmRSS"), time.perf_counter()
+        params = shard_fn.init(folder / "in")
+        loading, loaded = resident("VmHWM") - before, time.perf_counter()
+        forget_peak()
+        ff.export(params, folder / "out", dtype=torch.bfloat16, progress=False)
+        exporting, exported = resident("VmHWM") - before, time.perf_counter()
+    held, largest = (
+        worst(sum(leaf.to_local().nbytes for leaf in params.values())),
+        max(w.nbytes for w in params.values()),
+    )
+    report(f"{model.num_parameters():,} weights, float32 in memory and bfloat16 on disk, {dist.get_world_size()} ranks")
+    report(f"  a rank's shards {held / MB:.0f} MB; with two of the largest weight {(held + 2 * largest) / MB:.0f} MB")
+    report(f"  init    peak {worst(loading) / MB:5.0f} MB  {loaded - start:5.1f} s")
+    report(f"  export  peak {worst(exporting) / MB:5.0f} MB  {exported - loaded:5.1f} s")
+
+
+def speed(folder, size, repeats):
+    shard_fn, optimizer = ff.shard(llama(size, META)), ff.optimizer(torch.optim.AdamW)
+    params = shard_fn.init(noise(shard_fn.model))
+    params, opt = optimizer.step(params, params, optimizer.init(params))
+    ours, spare = {"params": params, "opt": opt}, {"params": params.copy(), "opt": optimizer.init(params)}
+    theirs = {"params": dict(params), "opt": opt.leaves}
+    seconds = {}
+
+    def timed(name, work, *arguments, **options):
+        dist.barrier()
+        start = time.perf_counter()
+        result = work(*arguments, **options)
+        seconds.setdefault(name, []).append(worst(time.perf_counter() - start))
+        return result
+
+    for _ in range(repeats):  # Both sync their files to the disk, and both read them back from the page cache.
+        timed("save, ours", ff.save, folder / "ours", ours)
+        timed("save, DCP", dcp.save, theirs, checkpoint_id=folder / "theirs")
+        spare = timed("load, ours", ff.load, folder / "ours", spare, donate=True)
+        timed("load, DCP", dcp.load, theirs, checkpoint_id=folder / "theirs")
+        if dist.get_rank() == 0:
+            shutil.rmtree(folder / "ours")
+            shutil.rmtree(folder / "theirs")
+    timed("pause of a background save", ff.save, folder / "ours", ours, background=True).wait()
+    total = sum(file.stat().st_size for file in folder.glob("ours/*/*"))
+    report(f"weights and AdamW state, {total / MB:.0f} MB, {dist.get_world_size()} ranks: median (range) of {repeats}")
+    for name, times in seconds.items():
+        report(f"  {name:27}{statistics.median(times):6.2f} s  ({min(times):.2f} to {max(times):.2f})")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", nargs="?", choices=["memory", "speed"])
+    parser.add_argument("--folder", help="where to write; defaults to the temporary folder")
+    parser.add_argument("--memory-size", default="1b")
+    parser.add_argument("--speed-size", default="135m")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    ff.all_sum(0)  # Starts the process group.
+    chosen = [tempfile.mkdtemp(dir=options.folder) if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(chosen)
+    try:
+        if options.part != "speed":
+            memory(Path(chosen[0]), options.memory_size)
+        if options.part != "memory":
+            speed(Path(chosen[0]), options.speed_size, options.repeats)
+        dist.barrier()
+    finally:
+        if dist.get_rank() == 0:
+            shutil.rmtree(chosen[0])
+
+
+if __name__ == "__main__":
+    main()
