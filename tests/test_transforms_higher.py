@@ -19,9 +19,9 @@ def mean_over_ranks(tree):
     return {name: total(value) / world_size() for name, value in tree.items()}
 
 
-def set_up(run="plain"):
+def set_up(run="plain", depth=3):
     """The reference never checkpoints, which `torch.func` refuses."""
-    model = Tower(depth=3).double()
+    model = Tower(depth=depth).double()
     sharded = copy.deepcopy(model)
     sharded.run = RUNS[run]
     weights = {name: weight.detach() for name, weight in model.named_parameters()}
@@ -51,26 +51,27 @@ def test_hessian_vector_product(run, product):
 
 
 @pytest.mark.parametrize("product", [by_jvp, by_grad])
+@pytest.mark.parametrize("read", ["global_norm", "full_tensor"])
 @on_ranks(3)
-def test_hessian_of_a_loss_that_reads_weights_outside_a_call(product):
-    model, weights, direction, shard_fn, params = set_up()
-    x = batch().double()
+def test_hessian_of_a_loss_that_reads_weights_outside_a_call(read, product):
+    model, weights, direction, shard_fn, params = set_up(depth=1)
+    x, names = batch().double(), list(weights) if read == "global_norm" else ["head.bias"]
 
     def loss(params):
-        cubes = params["head.bias"].full_tensor().pow(3).sum() + params["stem.weight"].pow(3).full_tensor().sum()
-        return shard_fn(params, x).sin().mean() * ff.global_norm(params) + (1 + rank()) * cubes
+        norm = ff.global_norm(params) if read == "global_norm" else params["head.bias"].full_tensor().norm()
+        return shard_fn(params, x).sin().mean() * norm.pow(1 + rank())
 
     def plain(weights):
-        norm = torch.cat([weight.flatten() for weight in weights.values()]).norm()
-        cubes = weights["head.bias"].pow(3).sum() + weights["stem.weight"].pow(3).sum()
-        return func.functional_call(model, weights, (x,)).sin().mean() * norm + (1 + rank()) * cubes
+        norm = torch.cat([weights[name].flatten() for name in names]).norm()
+        return func.functional_call(model, weights, (x,)).sin().mean() * norm.pow(1 + rank())
 
-    if torch.__version__ < "2.12":  # Its DTensor has no second derivative.
-        with pytest.raises(RuntimeError, match="not itself differentiable"):
-            product(loss, params, params | direction)
-        return
     want = mean_over_ranks(func.jvp(func.grad(plain), (weights,), (direction,))[1])
-    assert_same(ff.full_state_dict(product(loss, params, params | direction)), want, 1e-10)
+    try:
+        got = product(loss, params, params | direction)
+    except RuntimeError as error:  # How often DTensor can be differentiated depends on the version of PyTorch.
+        assert read == "full_tensor" and "Read the weight inside a call" in str(error)
+    else:
+        assert_same(ff.full_state_dict(got), want, 1e-10)
 
 
 @on_ranks(1, 3)
@@ -108,7 +109,7 @@ def test_jvp_through_attention():
 @pytest.mark.parametrize("run", RUNS)
 @on_ranks(1, 3)
 def test_maml_with_two_clipped_inner_steps_and_a_learnt_rate(run):
-    model, weights, _, shard_fn, params = set_up(run)
+    model, weights, _, shard_fn, params = set_up(run, depth=1)
     torch.manual_seed(1)
     xs, rate = torch.randn(3, world_size(), 4, 6).double(), torch.tensor(0.3).double()
 

@@ -18,7 +18,7 @@ from functional_fsdp._sharded import Sharded
 from functional_fsdp._tape import Tape
 from functional_fsdp.transforms._early import sending_early
 from functional_fsdp.transforms._keep_grads import KeepGrads
-from functional_fsdp.transforms._twice import watch_for_lost_graphs
+from functional_fsdp.transforms._twice import is_dtensors, watch_for_lost_graphs
 
 
 def pull(
@@ -43,7 +43,8 @@ def pull(
     create_graph |= torch.is_grad_enabled() and any(isinstance(other, Sharded) for other in others)
     is_attached = create_graph or not all(leaf.is_leaf for leaf in leaves)
     custom = [node for node in nodes if _is_custom(node)]
-    is_full = not (is_attached or tape.meets_other_graphs) and any(not _is_dtensors(node) for node in custom)
+    may_checkpoint = not all(is_dtensors(_internals.function_of(node)) for node in custom)
+    is_full = may_checkpoint and not (is_attached or tape.meets_other_graphs)
     is_higher = any(call is not None and call.supply.passes for call, _ in tape.calls)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # Calls unwind strictly newest first.
@@ -84,7 +85,3 @@ def _clear(leaves: Sequence[Tensor]) -> None:
 def _is_custom(node: Any) -> bool:
     is_function = isinstance(node, _internals.FunctionNode)
     return is_function and not _internals.function_of(node).__module__.startswith("functional_fsdp.")
-
-
-def _is_dtensors(node: Any) -> bool:
-    return _internals.function_of(node).__module__.startswith("torch.distributed.tensor.")

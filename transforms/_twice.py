@@ -36,7 +36,7 @@ def _mark(function: Any, results: Grads, given: Grads) -> Grads:
         if grad is None or (not is_declared and (grad.grad_fn or any(grad is one for one in given))):
             return grad
         anchors = [tape.anchor for tape in _tape.recording()]
-        lost: Tensor = _Lost.apply(function.__name__, grad.detach(), *links, *anchors)  # type: ignore[no-untyped-call]
+        lost: Tensor = _Lost.apply(function, grad.detach(), *links, *anchors)  # type: ignore[no-untyped-call]
         return lost
 
     return tuple(map(marked, results))
@@ -44,16 +44,29 @@ def _mark(function: Any, results: Grads, given: Grads) -> Grads:
 
 class _Lost(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, name: str, grad: Tensor, *links: Tensor) -> Tensor:
-        ctx.function, ctx.inputs = name, 2 + len(links)
+    def forward(ctx: Any, function: type, grad: Tensor, *links: Tensor) -> Tensor:
+        ctx.function, ctx.inputs = function, 2 + len(links)
         ctx.set_materialize_grads(False)
         return grad.clone()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
         if grads[0] is not None:
-            raise RuntimeError(
-                f"the backward of the custom function {ctx.function} is not itself differentiable, which jvp and a "
-                "derivative of a derivative need"
-            )
+            raise RuntimeError(_explain(ctx.function))
         return (None,) * ctx.inputs
+
+
+def _explain(function: Any) -> str:
+    if is_dtensors(function):
+        return (
+            "the gradient of an operation on a sharded leaf is not itself differentiable, to this order and in this "
+            "version of PyTorch. Read the weight inside a call, with shard_fn.method, or use tree_dot."
+        )
+    return (
+        f"the backward of the custom function {function.__name__} is not itself differentiable, which jvp and a "
+        "derivative of a derivative need"
+    )
+
+
+def is_dtensors(function: type) -> bool:
+    return function.__module__.startswith("torch.distributed.tensor.")

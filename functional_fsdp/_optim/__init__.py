@@ -1,7 +1,7 @@
 """Any `torch.optim` class as two pure functions, and loss scaling as a value."""
 
-from .scaling import LossScale, loss_scale
 from .optimizer import Optimizer, optimizer
+from .scaling import LossScale, loss_scale
 from .state import OptState
 
 __all__ = ["LossScale", "OptState", "Optimizer", "loss_scale", "optimizer"]
