@@ -28,12 +28,13 @@ def among(cls: type[T], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -
 def swapped(
     swap: Callable[[Any], Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
-    def visit(value: Any) -> Any:
-        if type(value) is list or type(value) is tuple:
-            return type(value)(map(visit, value))
-        return swap(value) if isinstance(value, Tensor) else value
+    return [_swapped(swap, value) for value in args], {name: _swapped(swap, value) for name, value in kwargs.items()}
 
-    return list(map(visit, args)), {name: visit(value) for name, value in kwargs.items()}
+
+def _swapped(swap: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) is list or type(value) is tuple:
+        return type(value)(_swapped(swap, item) for item in value)
+    return swap(value) if isinstance(value, Tensor) else value
 
 
 def name_of(func: Any) -> str:

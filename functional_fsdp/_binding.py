@@ -75,7 +75,7 @@ class Binding:
             if name in table:
                 table[name] = value
         try:
-            with self._redirected():
+            with self._redirected(), self.slots.wrapped():
                 yield
         finally:
             for table, name, value in before:

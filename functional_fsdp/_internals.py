@@ -19,10 +19,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.nn.utils.stateless import _reparametrize_module
-from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import _StopRecomputationError
 
-__all__ = ["pytree"]  # The registry that torch.func reads. It has no public name.
+from . import _pytree as pytree
+
+__all__ = ["pytree"]
 
 _C: Any = torch._C
 T = TypeVar("T", bound=Tensor)

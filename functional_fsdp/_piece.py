@@ -68,7 +68,9 @@ def adopted(value: Any, leaf: Leaf) -> Piece:
     """For a value that `fits`."""
     if not leaf.is_weight:
         return Piece(value)
-    return Piece(_internals.local_of(value), shown=claim(value))
+    local = _internals.local_of(value)
+    # `from_local` keeps a view that says it requires a gradient, but is not in the graph. The DTensor is.
+    return Piece(local.detach() if local.requires_grad else local, shown=claim(value))
 
 
 def converted(value: object, leaf: Leaf, world: "World") -> Piece:

@@ -18,6 +18,7 @@ PRODUCTS = frozenset(
     "lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell".split()
 )
 NORMS = frozenset({"layer_norm", "group_norm", "rms_norm", "instance_norm", "batch_norm"})
+LOOKUPS = frozenset({"__getitem__", "index_select", "embedding", "gather", "narrow"})
 CASTS = frozenset({"float", "double", "half", "bfloat16", "type", "type_as", "to", "as_subclass"})
 Arguments = tuple[list[Any], dict[str, Any]]
 
@@ -58,6 +59,8 @@ class Loose(Tensor):
     frequencies and running averages are never rounded, and a position table does not widen the whole model.
     """
 
+    _is_part = False  # Rows were picked from it or repeated, so it is no running average.
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
@@ -83,7 +86,10 @@ class Loose(Tensor):
         if stays_loose and args and result is bare.get(id(args[0]), bare):
             return args[0]
         if stays_loose and isinstance(result, Tensor | tuple | list):
-            return _internals.pytree.tree_map_only(Tensor, loosened, result)
+            result = _internals.pytree.tree_map_only(Tensor, loosened, result)
+            with _internals.no_overrides():
+                for new in among(Loose, [result], None):
+                    new._is_part = name in LOOKUPS or any(old._is_part or old.numel() < new.numel() for old in loose)
         return result
 
 
@@ -100,7 +106,8 @@ def _common_dtype(
     if name not in PRODUCTS and all(isinstance(tensor, Handle) for tensor in firm):
         return None, True  # A weight is no activation.
     size = max(tensor.numel() for tensor in loose)
-    is_update = name not in PRODUCTS and all(t.numel() <= size and not t.requires_grad for t in firm)
+    is_update = name not in PRODUCTS and not any(getattr(tensor, "_is_part", False) for tensor in loose)
+    is_update = is_update and all(tensor.numel() <= size and not tensor.requires_grad for tensor in firm)
     if is_update or (name not in PRODUCTS and all(tensor.ndim == 0 for tensor in firm)):
         return None, True
     return max(firm, key=Tensor.numel).dtype, False

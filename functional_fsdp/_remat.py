@@ -32,17 +32,18 @@ def rematerializing(model: nn.Module, remat: Remat) -> Callable[[], contextlib.A
 
 @contextlib.contextmanager
 def _wrapped(chosen: dict[nn.Module, Any]) -> Iterator[None]:
-    before = {module: vars(module).get(_internals.CALL_SLOT) for module in chosen}
-    for module, choice in chosen.items():
-        call = functools.partial(_checkpointed, module, _internals.module_call(module), choice)
-        vars(module)[_internals.CALL_SLOT] = call
-    try:
+    """Also runs in backward, since a checkpoint further out must recompute through the same wrappers."""
+    with contextlib.ExitStack() as undo:
+        for module, choice in chosen.items():
+            attributes, call = vars(module), _internals.module_call(module)
+            if getattr(call, "func", None) is _checkpointed:
+                continue
+            if _internals.CALL_SLOT in attributes:
+                undo.callback(attributes.__setitem__, _internals.CALL_SLOT, attributes[_internals.CALL_SLOT])
+            else:
+                undo.callback(attributes.pop, _internals.CALL_SLOT)
+            attributes[_internals.CALL_SLOT] = functools.partial(_checkpointed, module, call, choice)
         yield
-    finally:
-        for module, call in before.items():  # type: ignore[assignment]
-            vars(module)[_internals.CALL_SLOT] = call
-            if call is None:
-                del vars(module)[_internals.CALL_SLOT]
 
 
 def _checkpointed(module: nn.Module, call: Callable[..., Any], choice: Choice, /, *args: Any, **kwargs: Any) -> Any:

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from . import _internals
 from ._arguments import DIFFERENTIATE, among, differentiate, name_of, swapped, written_by
+from ._averaging import averaging
 from ._layout import Leaf
 
 if TYPE_CHECKING:
@@ -28,6 +29,11 @@ _READS = frozenset(
 _UNMIXED = frozenset("to type_as expand_as view_as __set__ is_set_to _has_compatible_shallow_copy_type".split())
 # What maps zeros to zeros, and so keeps a gradient marked as unused.
 _SCALINGS = frozenset("mul div true_divide neg clone detach to float double half bfloat16 contiguous".split())
+# What acts on the very object that it is given, or reads its metadata.
+_UNTRACKED = frozenset(
+    "__set__ __delete__ requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook detach size dim "
+    "numel stride is_floating_point is_complex".split()
+)
 _SUMS = frozenset({"add", "sub"})
 
 
@@ -35,21 +41,25 @@ class Sharded(DTensor):
     __slots__ = ()
     _unused = False
     _generation = 0
+    _is_own = False  # Replicated, with the averaging of its gradient behind it, so each rank may go its own way.
 
     def to_local(self, *, grad_placements: Any = None) -> Tensor:
         check_alive(self)
         local = DTensor.to_local(self, grad_placements=grad_placements)
-        if grad_placements is None and local.requires_grad and all(p.is_replicate() for p in self.placements):
-            return _averaging(local, self.device_mesh)
-        return local
+        is_shared = grad_placements is None and _is_replicated(self) and not self._is_own
+        return averaging(local, self.device_mesh) if is_shared else local  # type: ignore[no-any-return]
 
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         check_alive(self)
         whole = DTensor.full_tensor(self, grad_placements=grad_placements)
-        return _averaging(whole, self.device_mesh) if grad_placements is None and whole.requires_grad else whole
+        is_shared = grad_placements is None and not self._is_own
+        return averaging(whole, self.device_mesh) if is_shared else whole  # type: ignore[no-any-return]
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
-        return claim(DTensor.redistribute(self, *args, **kwargs))
+        moved = claim(DTensor.redistribute(self, *args, **kwargs))
+        if self._is_own and _is_replicated(moved):
+            moved._is_own = True  # type: ignore[attr-defined]
+        return moved
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.ndim == 0 else format(str(self), spec)
@@ -85,9 +95,7 @@ class Sharded(DTensor):
             if name not in _READS and (targets or not others or is_scaling):
                 if others and targets:
                     args, kwargs = swapped(functools.partial(_replicated, targets[0].device_mesh), args, kwargs)
-                result = func(*args, **kwargs)
-                if isinstance(result, DTensor) and not targets and name != "__get__":
-                    result = _summed(result)
+                result = func(*args, **kwargs) if targets or name == "__get__" else _computed(func, args, kwargs, ours)
                 _mark(name, args, ours, targets, _claim_all(result))
                 return result
         # The other operands are this rank's own, so the result is too.
@@ -153,6 +161,34 @@ def _are_aligned(args: Any, ours: list[DTensor], others: list[Tensor]) -> bool:
     return not any(placement.is_partial() for placements, _ in layouts[0] for placement in placements or ())
 
 
+def _computed(func: Any, args: Any, kwargs: Any, ours: list[DTensor]) -> Any:
+    """A replicated result may be multiplied by a number that differs by rank, so its averaging goes before that."""
+    is_tracked = torch.is_grad_enabled() and name_of(func) not in _UNTRACKED and any(t.requires_grad for t in ours)
+    is_replicated = is_tracked and all(map(_is_replicated, ours))
+    if is_replicated:
+        args, kwargs = swapped(_as_own, args, kwargs)
+    result = func(*args, **kwargs)
+    if isinstance(result, DTensor):
+        result = _summed(result)
+        if is_tracked and not is_replicated and _is_replicated(result):
+            return _as_own(result)
+    for tensor in among(DTensor, [result], None) if is_replicated else ():
+        claim(tensor)._is_own = True  # type: ignore[attr-defined]
+    return result
+
+
+def _as_own(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, DTensor) or getattr(tensor, "_is_own", False) or not tensor.requires_grad:
+        return tensor
+    own = claim(averaging(tensor, tensor.device_mesh))
+    own._is_own = True  # type: ignore[attr-defined]
+    return own
+
+
+def _is_replicated(tensor: DTensor) -> bool:
+    return all(placement.is_replicate() for placement in tensor.placements)
+
+
 def _summed(tensor: DTensor) -> DTensor:
     """Finishes a partial sum while all ranks are here, so that one of them can go on to print it."""
     if not any(placement.is_partial() for placement in tensor.placements):
@@ -190,31 +226,3 @@ def _mark(name: str, args: Any, ours: list[DTensor], targets: list[DTensor], res
             target._unused = keeps and getattr(target, "_unused", False)  # type: ignore[attr-defined]
         if keeps and isinstance(result, Sharded):
             result._unused = True
-
-
-def _averaging(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
-    return tensor if mesh.size() == 1 else _AverageGradient.apply(tensor, mesh)  # type: ignore[no-untyped-call]
-
-
-class _AverageGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, mesh: DeviceMesh) -> Tensor:
-        ctx.mesh = mesh
-        return tensor.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return _Mean.apply(grads[0], ctx.mesh), None  # type: ignore[no-untyped-call]
-
-
-class _Mean(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, mesh: DeviceMesh) -> Tensor:
-        ctx.mesh = mesh
-        total = tensor.to_dense().to(torch.promote_types(tensor.dtype, torch.float32), copy=True).contiguous()
-        torch.distributed.all_reduce(total, group=mesh.get_group())
-        return total.div_(mesh.size()).to(tensor.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return _Mean.apply(grads[0], ctx.mesh), None  # type: ignore[no-untyped-call]

@@ -47,9 +47,7 @@ def _split(module: nn.Module, total: int, in_list: bool, is_root: bool = False) 
 def _is_unit(module: nn.Module, total: int, in_list: bool) -> bool:
     if (size := _size(module)) > LARGEST:
         return False
-    if in_list:
-        return _is_block(module, total)
-    return size <= total / 8 and all(len(_members(inner)) < 2 for inner in module.modules())
+    return (in_list or size <= total / 8) and _is_block(module, total)
 
 
 def _is_block(member: nn.Module, total: int) -> bool:

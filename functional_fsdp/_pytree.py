@@ -1,0 +1,47 @@
+"""PyTorch's pytrees, which have no public name, with a `tree_flatten` of our own.
+
+PyTorch's leaves a reference cycle behind at each call, which adds up in a loop that turns the garbage collector off.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils import _pytree
+
+IsLeaf = Callable[[Any], bool] | None
+_LEAF = _pytree.tree_structure(0)
+
+
+def tree_flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], _pytree.TreeSpec]:
+    leaves: list[Any] = []
+    return leaves, _flatten(tree, is_leaf, leaves)
+
+
+def tree_structure(tree: Any, is_leaf: IsLeaf = None) -> _pytree.TreeSpec:
+    return _flatten(tree, is_leaf, [])
+
+
+def tree_flatten_with_path(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[tuple[Any, Any]], _pytree.TreeSpec]:
+    return _pytree.tree_leaves_with_path(tree, is_leaf), tree_structure(tree, is_leaf)
+
+
+def tree_map(func: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
+    leaves, structure = tree_flatten(tree, is_leaf)
+    return structure.unflatten(map(func, leaves, *map(structure.flatten_up_to, rest)))
+
+
+def tree_map_only(cls: type, func: Callable[[Any], Any], tree: Any, is_leaf: IsLeaf = None) -> Any:
+    return tree_map(lambda leaf: func(leaf) if isinstance(leaf, cls) else leaf, tree, is_leaf=is_leaf)
+
+
+def _flatten(node: Any, is_leaf: IsLeaf, leaves: list[Any]) -> _pytree.TreeSpec:
+    if _pytree.tree_is_leaf(node, is_leaf):
+        leaves.append(node)
+        return _LEAF
+    kind = _pytree._get_node_type(node)
+    children, context = _pytree.SUPPORTED_NODES[kind].flatten_fn(node)
+    return _pytree.TreeSpec(kind, context, [_flatten(child, is_leaf, leaves) for child in children])
+
+
+def __getattr__(name: str) -> Any:
+    return getattr(_pytree, name)

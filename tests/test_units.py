@@ -1,0 +1,38 @@
+import pytest
+from programs import Net, llama
+from reference import mlp
+from torch import nn
+
+from functional_fsdp._layout import Leaf
+from functional_fsdp._units import find_units
+
+
+def stack(count, make=mlp):
+    return nn.Sequential(*(make() for _ in range(count)))
+
+
+@pytest.mark.parametrize(
+    ("make", "sizes"),
+    [
+        (lambda: stack(32), [4] * 32),
+        (lambda: stack(8, lambda: stack(4)), [4] * 32),
+        (lambda: stack(2, lambda: stack(16, lambda: nn.Linear(2, 2))), [2] * 32),
+        (lambda: Net(None, **{f"block{at}": mlp() for at in range(32)}), [4] * 32),
+        (lambda: nn.ParameterList(mlp().parameters()), [1] * 4),
+        (llama, [1, 9, 9, 10]),
+        (nn.Tanh, []),
+    ],
+)
+def test_a_unit_is_a_block_however_the_blocks_are_held(make, sizes):
+    model = make()
+    units = find_units(model)
+    assert list(map(len, units)) == sizes
+    assert [id(weight) for unit in units for weight in unit] == list(map(id, model.parameters()))
+
+
+@pytest.mark.parametrize("rows", range(12))
+def test_rows_are_split_as_dtensor_splits_them(rows):
+    for ranks in range(1, 7):
+        chunks = [len(chunk) for chunk in nn.Parameter().new_empty(rows).chunk(ranks)]
+        sizes = [Leaf(("w",), (rows,), is_weight=True).local_shape(rank, ranks)[0] for rank in range(ranks)]
+        assert sizes == (chunks + [0] * ranks)[:ranks]
