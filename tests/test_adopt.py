@@ -1,7 +1,9 @@
 """An ordinary loop with one added line ends where the unsharded loop does."""
 
 import copy
+import inspect
 import io
+import operator
 import types
 
 import pytest
@@ -25,6 +27,7 @@ from reference import (
 from torch import nn
 
 import functional_fsdp as ff
+from benchmarks.meters import peak_bytes
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -255,6 +258,160 @@ def test_an_exception_reaches_every_rank_and_the_next_step_works():
         torch.optim.SGD(model.parameters(), 0.1).step()
 
     run_both(loop)
+
+
+class Sampler(Tower):
+    @torch.no_grad()
+    def start(self, rows):
+        return self.stem.bias.expand(rows, -1) * rows
+
+    def scaled(self, factor):
+        return self.stem.weight * factor
+
+
+@on_ranks(3)
+def test_a_method_without_gradients_computes_with_whole_weights():
+    model = build(Sampler)
+    plain = copy.deepcopy(model)
+    ff.adopt(model)
+    assert_same({"": model.start(1 + rank())}, {"": plain.start(1 + rank())}, 0)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert_same({"": model.scaled(rank())}, {"": plain.scaled(rank())}, 0)
+            assert_same({"": model(x := batch())}, {"": plain(x)})
+
+
+@on_ranks(2)
+def test_a_moving_average_in_a_training_method_keeps_the_stored_precision():
+    class Pair(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.student, self.teacher = mlp(), mlp().requires_grad_(False)
+
+        def follow(self):
+            with torch.no_grad():
+                for theirs, ours in zip(self.teacher.parameters(), self.student.parameters(), strict=True):
+                    theirs.copy_(0.999 * theirs + 0.001 * ours)
+
+    def loop(model, tools):
+        tools.adopt(model)
+        model.follow()
+
+    run_both(loop, Pair, compute_dtype=torch.bfloat16)
+
+
+@on_ranks(2)
+def test_a_closure_may_use_the_model_after_its_backward_pass():
+    class Stepping(Tower):
+        def step(self, optimizer, average):
+            def closure():
+                self.zero_grad()
+                squared(self).backward()
+                average(self)
+                return squared(self).item()
+
+            return optimizer.step(closure)
+
+    def loop(model, tools):
+        tools.adopt(model)
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+        return [model.step(optimizer, tools.average) for _ in range(2)]
+
+    run_both(loop, Stepping)
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+@on_ranks(3)
+def test_an_optimizer_resumes_from_a_file(kind):
+    def loop(model, tools):
+        tools.adopt(model)
+        saved = None
+        for _ in range(3):
+            optimizer, file = OPTIMIZERS[kind](model.parameters()), io.BytesIO()
+            if saved:
+                optimizer.load_state_dict(saved)
+            optimizer.zero_grad()
+            squared(model).backward()
+            tools.average(model)
+            optimizer.step()
+            torch.save(optimizer.state_dict(), file)
+            saved = torch.load(io.BytesIO(file.getvalue()))
+
+    run_both(loop)
+
+
+EDITS = {
+    "flat gradients": lambda layer: [torch.cat([w.grad.view(-1) for w in layer.parameters()]).norm().item()],
+    "a vector of weights": lambda layer: [nn.utils.parameters_to_vector(layer.parameters()).sum().item()],
+    "weights from a vector": lambda layer: nn.utils.vector_to_parameters(torch.arange(35.0), layer.parameters()),
+    "a row": lambda layer: layer.weight.data[3].zero_(),
+    "a view of a view": lambda layer: layer.weight.data.view(-1)[2:29].view(3, 9)[1].mul_(2),
+    "assignment by mask": lambda layer: operator.setitem(layer.weight.data, layer.weight.data > 0, 0),
+    "a gradient's row": lambda layer: operator.setitem(layer.weight.grad, 4, 0),
+    "a whole gradient": lambda layer: setattr(layer.weight, "grad", torch.arange(30.0).view(5, 6)),
+    "initialization": lambda layer: (torch.manual_seed(1), layer.reset_parameters()),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+@on_ranks(3)
+def test_hand_written_code_sees_whole_weights(name):
+    def loop(model, tools):
+        tools.adopt(model)
+        squared(model).backward()
+        tools.average(model)
+        seen = EDITS[name](model.head)
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        return seen if isinstance(seen, list) else None
+
+    run_both(loop)
+
+
+@on_ranks(3)
+def test_loads_a_weight_with_fewer_rows_than_ranks():
+    model, other = nn.Linear(6, 1), nn.Linear(6, 1)
+    ff.adopt(model)
+    model.load_state_dict(other.state_dict())
+    assert_same(model.state_dict(), other.state_dict(), 0)
+
+
+@on_ranks(2)
+def test_methods_look_and_copy_as_before():
+    model = mlp()
+    model[0].forward = types.MethodType(lambda layer, x: 2 * nn.Linear.forward(layer, x), model[0])
+    x = torch.ones(6)
+    want, signature = model(x), inspect.signature(model.forward)
+    adopted = ff.adopt(model)
+    kept = model.forward
+    assert inspect.ismethod(kept) and inspect.signature(kept) == signature
+    assert_same({"": copy.deepcopy(model)(x)}, {"": want})
+    adopted.release()
+    assert_same({"": kept(x)}, {"": want})
+
+
+@on_ranks(3)
+def test_peak_memory_is_the_functional_calls():
+    def make():
+        return nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(24)))
+
+    x, block = torch.randn(2, 256), 4 * 256 * 257
+    shard_fn, model = ff.shard(make()), make()
+    params = shard_fn.init()
+    ff.adopt(model)
+
+    def adopted_step():
+        model(x).sum().backward()
+        model.zero_grad()
+
+    def peak(step):
+        step()  # The plans are learnt.
+        return peak_bytes(step, shard_fn.device)
+
+    functional = peak(lambda: ff.grad(lambda params: shard_fn(params, x).sum())(params))
+    adopted = peak(adopted_step)
+    print(f"peaks, in blocks: functional {functional / block:.2f}, adopted {adopted / block:.2f}")
+    assert 7 * block < adopted <= functional + block / 2 < 18 * block  # A rank's gradients are 8 blocks.
+    assert sum(weight.to_local().nbytes for weight in model.parameters()) < 8.1 * block
 
 
 @on_ranks(2)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import types
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from .. import _internals
+from .adopter import pause_all
 
 _OF_EVERY_MODULE = frozenset(dir(nn.Module)) - {"forward"}
 
@@ -19,6 +21,12 @@ class Routed:
 
     def __init__(self, route: Callable[..., Any], module: nn.Module, name: str, method: Callable[..., Any]) -> None:
         self._route, self._module, self._name, self.__wrapped__ = route, module, name, method
+        self._is_patch = name in vars(module)  # The module had a method of its own, in place of its class's.
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Frameworks ask `inspect.ismethod`."""
+        return type(self.__wrapped__) if isinstance(self.__wrapped__, types.MethodType) else Routed
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._route(self._module, self._name, self.__wrapped__, args, kwargs)
@@ -29,6 +37,8 @@ class Routed:
         return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> Any:
+        if self._is_patch:
+            return operator.getitem, ([self.__wrapped__], 0)
         return _bound, (type(self._module), self._name, self._module)
 
 
@@ -45,6 +55,9 @@ def route_methods(model: nn.Module, route: Callable[..., Any]) -> Callable[[], N
             continue
         put(module, _internals.CALL_SLOT, Routed(route, module, "forward", _internals.module_call(module)))
         put(module, "_apply", Routed(_convert_buffers, module, "_apply", module._apply))
+        put(module, "__getstate__", Routed(_plain_state, module, "__getstate__", module.__getstate__))
+        for name in ("state_dict", "_load_from_state_dict"):
+            put(module, name, Routed(_on_shards, module, name, getattr(module, name)))
         for name in _method_names(type(module)):  # type: ignore[arg-type]
             put(module, name, Routed(route, module, name, getattr(module, name)))
 
@@ -65,6 +78,25 @@ def _method_names(cls: type) -> list[str]:
 
 def _bound(cls: type, name: str, module: nn.Module) -> Any:
     return types.MethodType(getattr(cls, name), module)
+
+
+def _on_shards(module: nn.Module, _: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    pause_all()
+    return method(*args, **kwargs)
+
+
+def _plain_state(module: nn.Module, _: str, get_state: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+    """A pickled or copied module holds nothing of this package's."""
+    pause_all()
+    if not isinstance(state := get_state(), dict):
+        return state
+    plain = {}
+    for name, value in state.items():
+        while isinstance(value, Routed) and value._is_patch:
+            value = value.__wrapped__
+        if not isinstance(value, Routed):
+            plain[name] = value
+    return plain
 
 
 def _convert_buffers(module: nn.Module, _: str, convert: Callable[..., Any], args: Any, kwargs: Any) -> Any:

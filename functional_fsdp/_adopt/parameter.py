@@ -1,4 +1,4 @@
-"""An adopted model's Parameter: the same object as before, which now stands for its shard, or inside a call for the whole."""
+"""An adopted model's Parameter: the same object as before, which stands for its shard, or in a call for the whole."""
 
 import functools
 from typing import Any
@@ -9,12 +9,18 @@ from torch.distributed.tensor import DTensor
 
 from .. import _aliases, _internals, _recompute
 from .._arguments import DIFFERENTIATE, among, name_of, swapped, written_by
+from .._piece import converted
 
 # What asks about a weight, and computes nothing from its values that a loss could use.
 _BOOKKEEPING = frozenset(
     "__get__ __set__ __delete__ __len__ __repr__ __format__ size dim numel nelement stride element_size type detach "
     "data_ptr requires_grad_ register_hook register_post_accumulate_grad_hook untyped_storage storage_offset "
     "get_device ndimension".split()
+)
+# What a hand-written update, a moving average or a snapshot is made of.
+_ARITHMETIC = frozenset(
+    "add sub mul div neg pow abs sign sqrt square lerp clamp clip addcmul addcdiv true_divide truediv radd rsub rmul "
+    "clone to cpu float double half bfloat16 norm vector_norm linalg_vector_norm".split()
 )
 
 
@@ -45,28 +51,38 @@ class Adoptee:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
-        if name not in _BOOKKEEPING and torch.is_grad_enabled() and _computes(func, name, args, kwargs):
+        if name not in _BOOKKEEPING and _computes(func, name, args, kwargs):
+            may_be_update = not torch.is_grad_enabled() and _is_arithmetic(name, args, kwargs)
             for weight in among(Adoptee, args, kwargs):
-                weight._adopter.notice_use()
+                weight._adopter.notice_use(may_be_update)
         if name == "requires_grad_" or func == Tensor.requires_grad.__set__:  # type: ignore[attr-defined]
             with _internals.no_overrides():  # A custom autograd function reads the flag of the object that it gets.
                 func(*args, **kwargs)
+        if name == "__set__" and func == Tensor.grad.__set__ and type(args[1]) is Tensor:  # type: ignore[attr-defined]
+            args = args[0], split_like(args[0], args[1].detach())
         new_args, new_kwargs = swapped(_stand_in, args, kwargs)
         result = func(*new_args, **new_kwargs)
         return args[0] if args and result is new_args[0] else result
 
 
-def hollow_out(weight: nn.Parameter, shard: DTensor, adopter: Any) -> None:
+def hollow_out(weight: Tensor, name: str, shard: DTensor, adopter: Any) -> None:
     nothing = float("nan") if weight.is_floating_point() or weight.is_complex() else 0
     data = torch.full((), nothing, dtype=shard.dtype, device=shard.device).expand(shard.shape)
     refill(weight, data, weight.requires_grad)
-    vars(weight).update(_shard=shard, _adopter=adopter)
+    vars(weight).update(_leaf_name=name, _shard=shard, _adopter=adopter)
     weight.__class__ = _adopted_class(type(weight))
+
+
+def split_like(weight: Any, whole: Tensor) -> Tensor:
+    """This rank's rows of a tensor that has the weight's shape, as a sharded tensor."""
+    params = weight._adopter.params
+    leaf, world = params._layout.leaves[weight._leaf_name], params._world
+    return converted(whole, leaf, world).shown(leaf, world)
 
 
 def restore(weight: Any, cls: type) -> None:
     weight.__class__ = cls
-    del weight._shard, weight._adopter
+    del weight._leaf_name, weight._shard, weight._adopter
 
 
 def refill(weight: Tensor, data: Tensor, requires_grad: bool) -> None:
@@ -90,6 +106,11 @@ def _computes(func: Any, name: str, args: Any, kwargs: Any) -> bool:
     if func in DIFFERENTIATE or name.startswith(("is_", "new_")) or name.endswith("_like"):
         return False
     return not among(DTensor, args, kwargs) and not written_by(func, args, kwargs)
+
+
+def _is_arithmetic(name: str, args: Any, kwargs: Any) -> bool:
+    is_of_weights = all(isinstance(tensor, Adoptee) or not tensor.ndim for tensor in among(Tensor, args, kwargs))
+    return is_of_weights and name.removeprefix("_foreach_").strip("_") in _ARITHMETIC
 
 
 def _stand_in(tensor: Any) -> Tensor:

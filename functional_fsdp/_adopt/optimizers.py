@@ -1,0 +1,115 @@
+"""Lets any `torch.optim` optimizer step an adopted model: no call is open during a step, and the state is sharded."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from .adopter import Adopter, pause_all
+from .parameter import split_like
+
+COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})  # State of torch.optim's that is a scalar for any weight.
+
+_adopters: weakref.WeakSet[Adopter] = weakref.WeakSet()
+_optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()  # An ordered set.
+_hooks = contextlib.ExitStack()
+
+
+def watch_steps(adopter: Adopter) -> Callable[[], None]:
+    """Returns the function that undoes it."""
+    _hooks.close()
+    _hooks.enter_context(register_optimizer_step_pre_hook(_before_step))
+    _hooks.enter_context(register_optimizer_step_post_hook(_after_step))
+    _adopters.add(adopter)
+
+    def stop() -> None:
+        _adopters.discard(adopter)
+        if not _adopters:
+            _hooks.close()
+
+    return stop
+
+
+def keep_sharded(optimizer: Optimizer) -> None:
+    """Splits the state that is whole, and from now on splits a state dict before it reaches the device."""
+    if optimizer not in _optimizers:
+        _optimizers[optimizer] = None
+        optimizer.register_load_state_dict_pre_hook(_before_load)
+    for weight, state in optimizer.state.items():
+        if _adopter(weight):
+            state.update(_split(weight, state))
+
+
+def make_whole(weights: list[Any], device: torch.device | str) -> None:
+    """The state of these weights, in the optimizers that are known. Collective."""
+    ours = set(map(id, weights))
+    for optimizer in list(_optimizers):
+        for state in (state for weight, state in optimizer.state.items() if id(weight) in ours):
+            for key, value in state.items():
+                if isinstance(value, DTensor):
+                    state[key] = value.full_tensor().to(device, copy=True)
+
+
+def _adopter(weight: object) -> Adopter | None:
+    return getattr(weight, "_adopter", None)
+
+
+def _adopters_of(optimizer: Optimizer) -> set[Adopter]:
+    return {it for group in optimizer.param_groups for weight in group["params"] if (it := _adopter(weight))}
+
+
+def _split(weight: Any, state: dict[str, Any]) -> dict[str, Tensor]:
+    return {
+        key: split_like(weight, value)
+        for key, value in state.items()
+        if type(value) is Tensor and value.shape == weight.shape and (value.ndim or key not in COUNTERS)
+    }
+
+
+def _before_load(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    numbers = (number for group in saved["param_groups"] for number in group["params"])
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    states = dict(saved["state"])
+    for number, weight in zip(numbers, weights, strict=False):  # PyTorch goes on to report groups that do not fit.
+        if number in states and _adopter(weight):
+            states[number] = states[number] | _split(weight, states[number])
+    return saved | {"state": states}
+
+
+def _before_step(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not (adopters := _adopters_of(optimizer)):
+        return None
+    _count_step(adopters, 1)
+    keep_sharded(optimizer)
+    if callable(kwargs.get("closure")):
+        return args, kwargs | {"closure": functools.partial(_run_closure, adopters, kwargs["closure"])}
+    if len(args) > 1 and callable(args[1]):  # The first is the optimizer.
+        return (args[0], functools.partial(_run_closure, adopters, args[1]), *args[2:]), kwargs
+    return None
+
+
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    _count_step(_adopters_of(optimizer), -1)
+
+
+def _run_closure(adopters: set[Adopter], closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The closure is the model's code again, and must not leave a call open for the update that follows it."""
+    _count_step(adopters, -1)
+    result = closure(*args, **kwargs)
+    _count_step(adopters, 1)
+    return result
+
+
+def _count_step(adopters: set[Adopter], change: int) -> None:
+    if adopters:
+        pause_all()
+    for adopter in adopters:
+        if adopter.scope:
+            adopter.scope.steps += change
