@@ -1,0 +1,1 @@
+"""Sharded training in frameworks that own the loop. Each module needs its framework, and imports it."""

@@ -1,0 +1,31 @@
+"""DDP's rule for buffers, which the frameworks' users rely on without knowing it."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .._precision import tightened
+
+
+class BufferSync:
+    """Gives all ranks rank 0's buffers before the first forward pass, and after each one that led to an update."""
+
+    def __init__(self, is_enabled: bool) -> None:
+        self._is_enabled = is_enabled
+        self._is_due = True
+
+    def before_forward(self, model: nn.Module, leads_to_update: bool) -> None:
+        is_due, self._is_due = self._is_due, leads_to_update and torch.is_grad_enabled()
+        if not (is_due and self._is_enabled and dist.is_initialized() and dist.get_world_size() > 1):
+            return
+        kinds: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
+        for buffer in model.buffers():
+            if buffer.layout == torch.strided and buffer.numel():
+                # `.data` spares the version counter: an earlier pass may have saved the buffer for its backward.
+                kinds.setdefault((buffer.dtype, buffer.device), []).append(tightened(buffer).data)
+        with torch.inference_mode():  # A buffer may have been made under it.
+            for buffers in kinds.values():
+                flat = torch.cat([buffer.reshape(-1) for buffer in buffers])
+                dist.broadcast(flat.view(torch.uint8), 0)
+                for buffer, part in zip(buffers, flat.split_with_sizes([it.numel() for it in buffers]), strict=True):
+                    buffer.copy_(part.view(buffer.shape))

@@ -1,0 +1,161 @@
+"""A strategy for Lightning Fabric. Importing this registers it as `strategy="functional_fsdp"`."""
+
+import contextlib
+import datetime
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from lightning.fabric import plugins
+from lightning.fabric.accelerators import Accelerator
+from lightning.fabric.strategies import STRATEGY_REGISTRY, DDPStrategy
+from lightning.fabric.strategies.strategy import _BackwardSyncControl
+from torch import Tensor, nn
+from torch.distributed.constants import default_pg_timeout
+from torch.optim import Optimizer
+
+from .._adopt.adopted import Adopted
+from .._adopt.adopter import adopter_of
+from .._adopt.optimizers import keep_sharded
+from .._adopt.whole import gathered
+from .._remat import Remat
+from .._shard import ComputeDtype
+from ._buffers import BufferSync
+from ._strategy import DESCRIPTION, NAME, NO_COMPILE, Options, StartMethod, plain, refuse_precision
+
+__all__ = ["FunctionalFSDPStrategy"]
+
+
+class FunctionalFSDPStrategy(DDPStrategy):
+    """Shards each module that `fabric.setup` gets. `fabric.save` writes one file of whole tensors.
+
+    Args:
+        compute_dtype, remat, keep, check_finite: As for `functional_fsdp.shard`.
+        timeout: For the process group, and for waiting on a stalled rank.
+
+    The other arguments are those of `DDPStrategy`.
+    """
+
+    def __init__(
+        self,
+        *,
+        compute_dtype: ComputeDtype = None,
+        remat: Remat = False,
+        keep: float = 0,
+        check_finite: bool = False,
+        broadcast_buffers: bool = True,
+        timeout: datetime.timedelta | None = None,
+        process_group_backend: str | None = None,
+        start_method: StartMethod = "popen",
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: plugins.ClusterEnvironment | None = None,
+        checkpoint_io: plugins.CheckpointIO | None = None,
+        precision: plugins.Precision | None = None,
+    ) -> None:
+        self._options = Options(compute_dtype, remat, keep, check_finite, timeout)
+        super().__init__(
+            accelerator=accelerator,
+            parallel_devices=parallel_devices,
+            cluster_environment=cluster_environment,
+            checkpoint_io=checkpoint_io,
+            precision=precision,
+            process_group_backend=process_group_backend,
+            timeout=timeout or default_pg_timeout,
+            start_method=start_method,
+        )
+        self._broadcast_buffers = broadcast_buffers
+        self._backward_sync_control = _Accumulation()  # type: ignore[assignment]
+
+    def adopted(self, module: nn.Module) -> Adopted:
+        """A module that was set up, as `functional_fsdp.adopt` returns it."""
+        if (adopter := next(filter(None, map(adopter_of, module.modules())), None)) is None:
+            raise ValueError(f"this {type(module).__name__} is not sharded. Pass it to fabric.setup first.")
+        adopted: Adopted = adopter.adopted
+        return adopted
+
+    @contextlib.contextmanager
+    def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """Layers are made on the CPU, since the whole model need not fit on the device."""
+        with super().module_init_context(empty_init), torch.device("cpu"):
+            yield
+
+    def setup_module(self, module: nn.Module) -> nn.Module:  # type: ignore[override]
+        refuse_precision(self.precision)
+        self._options.adopt(module, self.root_device)
+        return _Forward(module, BufferSync(self._broadcast_buffers))
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        keep_sharded(optimizer)
+        return optimizer
+
+    def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        return super().get_module_state_dict(_unwrapped(module))
+
+    def load_module_state_dict(self, module: nn.Module, state_dict: dict[str, Any], strict: bool = True) -> None:
+        super().load_module_state_dict(_unwrapped(module), state_dict, strict)
+
+    def save_checkpoint(
+        self,
+        path: Any,
+        state: dict[str, Any],
+        storage_options: Any = None,
+        filter: dict[str, Callable[[str, Any], bool]] | None = None,
+    ) -> None:
+        state = self._convert_stateful_objects_in_state(state, filter or {})
+        if (whole := gathered(state, keep=self.is_global_zero)) is not None:
+            self.checkpoint_io.save_checkpoint(whole, path, storage_options)
+
+    def clip_gradients_norm(self, *args: Any, **kwargs: Any) -> Tensor:
+        norm: Tensor = plain(super().clip_gradients_norm(*args, **kwargs))
+        return norm
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return super().broadcast(plain(obj), src)
+
+    def all_reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        return super().all_reduce(plain(tensor), group, reduce_op)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        return super().all_gather(plain(tensor), group, sync_grads)
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        strategy_registry.register(NAME, cls, description=DESCRIPTION, override=True)
+
+
+class _Forward(nn.Module):
+    """Stands where DDP would. Fabric applies its precision to a module's other methods only if there is a wrapper."""
+
+    def __init__(self, module: nn.Module, buffer_sync: BufferSync) -> None:
+        super().__init__()
+        self.module, self.buffer_sync, self.is_accumulating = module, buffer_sync, False
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # Fabric takes the compilation off before set-up, and puts it back after.
+            _refuse_compilation()
+        self.buffer_sync.before_forward(self.module, leads_to_update=not self.is_accumulating)
+        return self.module(*args, **kwargs)
+
+
+class _Accumulation(_BackwardSyncControl):
+    @contextlib.contextmanager
+    def no_backward_sync(self, module: Any, enabled: bool) -> Iterator[None]:
+        """Gradients are averaged in every backward pass, since no rank has room for whole ones."""
+        before, module.is_accumulating = module.is_accumulating, enabled or module.is_accumulating
+        try:
+            yield
+        finally:
+            module.is_accumulating = before
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _refuse_compilation() -> None:
+    raise ValueError(NO_COMPILE)
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    return module.module if isinstance(module, _Forward) else module
+
+
+FunctionalFSDPStrategy.register_strategies(STRATEGY_REGISTRY)

@@ -1,0 +1,214 @@
+"""A strategy for Lightning's Trainer. Importing this registers it as `strategy="functional_fsdp"`."""
+
+import contextlib
+import datetime
+from collections.abc import Callable, Generator
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch import plugins
+from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor
+from torch.distributed.constants import default_pg_timeout
+from torch.optim import Optimizer
+from torch.optim.swa_utils import AveragedModel
+
+from .._adopt.adopted import Adopted, adopt
+from .._adopt.adopter import Adopter, adopter_of
+from .._adopt.optimizers import keep_sharded
+from .._adopt.whole import gathered
+from .._remat import Remat
+from .._shard import ComputeDtype
+from ._buffers import BufferSync
+from ._hooks import attend_hooks
+from ._strategy import DESCRIPTION, NAME, NO_COMPILE, Options, StartMethod, plain, refuse_precision
+
+__all__ = ["FunctionalFSDPStrategy"]
+
+
+class FunctionalFSDPStrategy(DDPStrategy):
+    """Shards an unchanged LightningModule for the length of `fit`, `validate`, `test` or `predict`.
+
+    Afterwards the module is whole and on the CPU, as under DDP. Checkpoints are Lightning's usual single files.
+
+    Args:
+        compute_dtype, remat, keep, check_finite: As for `functional_fsdp.shard`.
+        timeout: For the process group, and for waiting on a stalled rank.
+
+    The other arguments are those of `DDPStrategy`.
+    """
+
+    strategy_name = NAME
+
+    def __init__(
+        self,
+        *,
+        compute_dtype: ComputeDtype = None,
+        remat: Remat = False,
+        keep: float = 0,
+        check_finite: bool = False,
+        broadcast_buffers: bool = True,
+        timeout: datetime.timedelta | None = None,
+        process_group_backend: str | None = None,
+        start_method: StartMethod = "popen",
+        accelerator: pl.accelerators.Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: plugins.ClusterEnvironment | None = None,
+        checkpoint_io: plugins.CheckpointIO | None = None,
+        precision_plugin: plugins.Precision | None = None,
+    ) -> None:
+        self._options = Options(compute_dtype, remat, keep, check_finite, timeout)
+        super().__init__(
+            accelerator=accelerator,
+            parallel_devices=parallel_devices,
+            cluster_environment=cluster_environment,
+            checkpoint_io=checkpoint_io,
+            precision_plugin=precision_plugin,
+            process_group_backend=process_group_backend,
+            timeout=timeout or default_pg_timeout,
+            start_method=start_method,
+        )
+        self._broadcast_buffers, self._buffer_sync = broadcast_buffers, BufferSync(False)
+        self._adopters: list[Adopter] = []  # The module's, and then those of its weight averages.
+        self._hooks = contextlib.ExitStack()
+        self._is_accumulating = self._has_failed = False
+
+    @property
+    def adopted(self) -> Adopted:
+        """The module as `functional_fsdp.adopt` returns it, for use in a hook."""
+        if not self._adopters:
+            raise RuntimeError("the module is sharded only while the Trainer runs, from on_fit_start to on_train_end")
+        adopted: Adopted = self._adopters[0].adopted
+        return adopted
+
+    # ---- Set-up and teardown
+
+    @contextlib.contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Generator[None, None, None]:
+        """Layers are made on the CPU, since the whole model need not fit on the device."""
+        with super().tensor_init_context(empty_init), torch.device("cpu"):
+            yield
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        model, is_fitting = trainer.lightning_module, trainer.state.fn == TrainerFn.FITTING
+        refuse_precision(self.precision_plugin, plugins.DeepSpeedPrecision, plugins.FSDPPrecision, plugins.XLAPrecision)
+        if getattr(model, "_compiler_ctx", None) is not None:
+            raise ValueError(NO_COMPILE)
+        if left := adopter_of(model):  # By a run that failed.
+            left.adopted.release("cpu")
+        trainer.accelerator.setup(trainer)
+        if is_fitting and self._layer_sync:
+            self._layer_sync.apply(model)
+        self.precision_plugin.convert_module(model)
+        self._has_failed, self._buffer_sync = False, BufferSync(self._broadcast_buffers and is_fitting)
+        self._adopters = [self._options.adopt(model, self.root_device)._adopter]
+        callbacks: list[pl.Callback] = trainer.callbacks  # type: ignore[attr-defined]
+        if is_fitting:
+            self._adopt_averages(callbacks)
+            self.setup_optimizers(trainer)
+            for optimizer in self.optimizers:
+                keep_sharded(optimizer)
+        self.setup_precision_plugin()
+        attend_hooks(self._adopters[0], [model, *callbacks], self._hooks)
+
+    def _adopt_averages(self, callbacks: list[pl.Callback]) -> None:
+        """A weight average is copied from the module before that is sharded. One kept on another device stays whole."""
+        for average in (value for callback in callbacks for value in vars(callback).values()):
+            if isinstance(average, AveragedModel) and all(w.device == self.root_device for w in average.parameters()):
+                adopter = adopter_of(average.module) or adopt(average.module, device=self.root_device)._adopter
+                self._adopters.append(adopter)
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._has_failed = True
+
+    def teardown(self) -> None:
+        self._hooks.close()
+        adopters, self._adopters = self._adopters, []
+        if self._has_failed and self.world_size > 1 and self.model is not None and adopter_of(self.model):
+            # The other ranks may be anywhere, so nothing can be gathered, and the module stays sharded.
+            for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
+                if part is not None:
+                    part.teardown()
+            return
+        for adopter in adopters:
+            adopter.adopted.release("cpu")
+        super().teardown()
+
+    # ---- Steps
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Generator[None, None, None]:
+        """Gradients are averaged in every backward pass, since no rank has room for whole ones."""
+        self._is_accumulating = True
+        try:
+            yield
+        finally:
+            self._is_accumulating = False
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        adopter = self._adopters[0]
+        model: Any = adopter.shard_fn.model
+        with adopter.unscoped():  # Lightning calls this from within the module's `optimizer_step`.
+            self._buffer_sync.before_forward(model, model.automatic_optimization and not self._is_accumulating)
+            return super().training_step(*args, **kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate(super().validation_step, args, kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate(super().test_step, args, kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate(super().predict_step, args, kwargs)
+
+    def _evaluate(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """The call opens at once, so that a rank may skip its batch."""
+        adopter = self._adopters[0]
+        model = adopter.shard_fn.model
+        self._buffer_sync.before_forward(model, leads_to_update=False)
+        with adopter.scoped(f"{type(model).__name__}.{step.__name__}") as result:
+            adopter.begin()
+            result.append(step(*args, **kwargs))
+        return result[0]
+
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        """In `manual_backward`, the loss is the output of the call so far."""
+        result = [closure_loss]
+        self._adopters[0].pause(result)
+        return super().backward(result[0], optimizer, *args, **kwargs)
+
+    # ---- Collectives. In a hook, a rank first serves any other that is still using the model.
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self._serve()
+        super().barrier(*args, **kwargs)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        self._serve()
+        return super().broadcast(plain(obj), src)
+
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        self._serve()
+        return super().reduce(plain(tensor), group, reduce_op)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        self._serve()
+        return super().all_gather(plain(tensor), group, sync_grads)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        self._serve()
+        if (whole := gathered(checkpoint, keep=self.is_global_zero)) is not None:
+            super().save_checkpoint(whole, filepath, storage_options)
+
+    def _serve(self) -> None:
+        if self._adopters:
+            self._adopters[0].serve()
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        strategy_registry.register(NAME, cls, description=DESCRIPTION, override=True)
+
+
+FunctionalFSDPStrategy.register_strategies(StrategyRegistry)

@@ -1,0 +1,393 @@
+"""An unchanged LightningModule, under the real Trainer, ends where it does under DDP."""
+
+import functools
+import operator
+import pickle
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.plugins import FSDPPrecision, MixedPrecision
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import grad_norm
+from ranks import on_ranks, rank, world_size
+from reference import WIDTH, Tower, assert_same, mlp
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+from torchmetrics import MeanMetric
+
+import functional_fsdp as ff
+from functional_fsdp.integrations.lightning import FunctionalFSDPStrategy
+
+
+class RunningRanks(LightningEnvironment):
+    """The test's workers, which have their process group already."""
+
+    creates_processes_externally = True
+    main_port = 0
+
+    def local_rank(self):
+        return rank()
+
+
+def data(rows=24):
+    return DataLoader(torch.randn(rows, WIDTH, generator=torch.Generator().manual_seed(rows)), batch_size=4)
+
+
+def trainer_for(strategy, plugins=(), **options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False, "max_epochs": 2}
+    plugins = [RunningRanks(), *plugins]
+    return pl.Trainer(accelerator="cpu", devices=world_size(), strategy=strategy, plugins=plugins, **quiet | options)
+
+
+def fit(make, strategy, options=dict, ckpt_path=None):
+    torch.manual_seed(rank())  # Rank 0's weights must win.
+    model, trainer = make(), trainer_for(strategy, **options())
+    trainer.fit(model, data(), data(16), ckpt_path=ckpt_path)
+    return model, trainer
+
+
+def fit_both(make, options=dict, tolerance=1e-5, ckpt_path=None, **ours):
+    """`options()` are the Trainer's. Compares the weights, the buffers, the metrics and what the module saw."""
+    want, ddp = fit(make, DDPStrategy(find_unused_parameters=True), options, ckpt_path)
+    got, trainer = fit(make, FunctionalFSDPStrategy(**ours), options, ckpt_path)
+    assert got.was_sharded and all(type(weight) is nn.Parameter for weight in got.parameters())
+    assert_same(got.state_dict(), want.state_dict(), tolerance)
+    assert_same(trainer.callback_metrics, ddp.callback_metrics, tolerance)
+    assert_same(dict(enumerate(got.seen)), dict(enumerate(want.seen)), tolerance)
+    return got, trainer
+
+
+class Automatic(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.seen, self.was_sharded = self.build(), [], False
+
+    def build(self):
+        return Tower()
+
+    def forward(self, x, path=None):
+        return self.net(x, path)
+
+    def training_step(self, batch, index):
+        loss = self(batch, [0, 1 + (self.global_rank + index) % 2]).square().mean()  # No rank uses the last block.
+        self.log("loss", loss, sync_dist=True, on_step=True, on_epoch=True)
+        return loss
+
+    def validation_step(self, batch, index):
+        self.log("error", self(batch).abs().mean(), sync_dist=True)
+
+    test_step = validation_step
+
+    def on_train_end(self):
+        self.was_sharded = isinstance(next(self.parameters()).data, DTensor)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), 0.01, eps=1e-4)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+
+class Watchful(Automatic):
+    """Reads its weights and gradients in the middle of the optimizer's step."""
+
+    def on_before_optimizer_step(self, optimizer):
+        self.log_dict(grad_norm(self.net.head, 2), sync_dist=True)
+        self.log("slope", self.net.stem.weight.grad.norm())
+        self.log("size", self.net.stem.weight.norm())
+
+
+@pytest.mark.parametrize("algorithm", ["norm", "value"])
+@on_ranks(2)
+def test_automatic_optimization_with_accumulation_and_clipping(algorithm):
+    options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.05, "gradient_clip_algorithm": algorithm}
+    fit_both(Watchful, lambda: options)
+
+
+class Manual(Automatic):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        optimizer = self.optimizers()
+        for scale in (1, 2):
+            optimizer.zero_grad()
+            self.manual_backward(super().training_step(batch * scale, index))
+            self.clip_gradients(optimizer, 0.1, "norm")
+            optimizer.step()
+        self.lr_schedulers().step()
+        self.seen.append(self(batch).detach())
+
+
+class ManualCheckpointed(Manual):
+    def build(self):
+        return Tower(run=functools.partial(checkpoint, use_reentrant=False))
+
+
+class Quasi(Automatic):
+    def training_step(self, batch, index):
+        return self.trainer.strategy.all_gather(self(batch), sync_grads=True).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.LBFGS(self.parameters(), 0.1, max_iter=2)
+
+
+class Gan(Manual):
+    def build(self):
+        return nn.ModuleDict({"generator": nn.Sequential(mlp(), mlp()), "critic": Tower()})
+
+    def forward(self, x):
+        return self.net.generator(x)
+
+    def training_step(self, real, index):
+        for_generator, for_critic = self.optimizers()
+        self.toggle_optimizer(for_critic)
+        fake = self(torch.randn_like(real)).detach()
+        between = (real + fake).div(2).requires_grad_()
+        (slope,) = torch.autograd.grad(self.net.critic(between).sum(), between, create_graph=True)
+        loss = self.net.critic(fake).mean() - self.net.critic(real).mean() + (slope.norm(dim=1) - 1).square().mean()
+        for_critic.zero_grad()
+        self.manual_backward(loss)
+        for_critic.step()
+        for weight in self.net.critic.parameters():
+            weight.data.clamp_(-0.3, 0.3)
+        self.untoggle_optimizer(for_critic)
+
+        self.toggle_optimizer(for_generator)
+        for_generator.zero_grad()
+        self.manual_backward(-self.net.critic(self(torch.randn_like(real))).mean())
+        for_generator.step()
+        self.untoggle_optimizer(for_generator)
+        self.log("critic", loss, sync_dist=True)
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam(part.parameters(), 0.01, eps=1e-4) for part in self.net.values()]
+
+
+class Stateful(Automatic):
+    """Its training depends on a buffer, which DDP overwrites with rank 0's. It also has a metric."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.metric = nn.BatchNorm1d(WIDTH), MeanMetric()
+        self.register_buffer("centre", torch.zeros(WIDTH))
+
+    def forward(self, x, path=None):
+        if self.training:
+            self.centre.lerp_(x.mean(0), 0.5)
+        self.metric.update(x.mean())
+        return self.net(self.norm(x) - self.centre, path)
+
+    def on_validation_epoch_end(self):
+        self.log("mean", self.metric)
+
+
+class Sampling(Automatic):
+    @torch.no_grad()
+    def sample(self, length):
+        x = self.net.stem.bias.expand(length, -1) * length
+        for _ in range(length):
+            x = self.net.features(x).tanh()
+        return x
+
+    def on_validation_epoch_end(self):
+        self.seen.append(self.sample(2 + self.global_rank))
+
+    def on_train_epoch_end(self):
+        if self.trainer.is_global_zero:
+            self.seen += [self.sample(2), self(torch.ones(WIDTH)).detach()]
+        self.log("epoch", float(self.current_epoch + self.global_rank), sync_dist=True)
+        self.trainer.strategy.barrier()
+
+    def validation_step(self, batch, index):
+        if index != self.global_rank:
+            self.seen.append(self(batch))
+
+    def configure_callbacks(self):
+        return [Sampler(), Local()] if self.global_rank == 0 else [Sampler()]
+
+
+class Sampler(pl.Callback):
+    @pl.utilities.rank_zero_only
+    def on_train_batch_end(self, trainer, model, *_):
+        model.seen += [model.sample(1), model.sample(3)]
+
+
+class Local(pl.Callback):
+    def on_train_epoch_start(self, trainer, model):
+        model.seen.append(torch.tensor(trainer.current_epoch))
+
+
+MODULES = {module.__name__: module for module in (Manual, ManualCheckpointed, Quasi, Gan, Stateful, Sampling)}
+
+
+@pytest.mark.parametrize("name", MODULES)
+@on_ranks(2)
+def test_module_ends_at_ddps_weights(name):
+    fit_both(MODULES[name], lambda: {"accumulate_grad_batches": 2} if name == "Stateful" else {})
+
+
+@on_ranks(2)
+def test_options_of_shard():
+    fit_both(Manual, remat=True, keep=float("inf"), check_finite=True)
+
+    class Narrow(Automatic):
+        def forward(self, x, path=None):
+            out = self.net(x, path)
+            assert (out.dtype == torch.bfloat16) == isinstance(self.trainer.strategy, FunctionalFSDPStrategy)
+            return out.float()
+
+    fit_both(Narrow, tolerance=2e-2, compute_dtype=torch.bfloat16)
+
+
+class Late(Automatic):
+    def build(self):
+        return None
+
+    def configure_model(self):
+        if self.net is None:
+            self.net = Tower()
+            self.net.blocks[1][0].weight = self.net.blocks[0][0].weight
+
+
+PRECISIONS = {"32-true": 1e-5, "16-mixed": 1e-5, "bf16-mixed": 1e-5, "bf16-true": 1e-2}
+
+
+@on_ranks(2)
+def fit_and_save(precision, folder):
+    def options():
+        saving = {"callbacks": [ModelCheckpoint(folder, "end", enable_version_counter=False)]}
+        saving |= {"enable_checkpointing": True, "gradient_clip_val": 0.1}
+        if precision == "16-mixed":  # On the CPU, Lightning takes the name for bf16. This scale overflows at first.
+            return saving | {"plugins": [MixedPrecision(precision, "cpu", torch.amp.GradScaler("cpu", 2.0**20))]}
+        return saving | {"precision": precision}
+
+    model, trainer = fit_both(Late, options, PRECISIONS[precision])
+    if precision == "16-mixed":
+        assert 2.0**14 < trainer.precision_plugin.scaler.get_scale() < 2.0**20
+    if rank() == 0:
+        torch.save(model.state_dict(), folder / "want.pt")
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_configure_model_and_a_checkpoint_for_one_plain_process(precision, tmp_path):
+    fit_and_save(2, precision=precision, folder=tmp_path)
+    want, saved = torch.load(tmp_path / "want.pt"), torch.load(tmp_path / "end.ckpt", weights_only=True)
+    assert_same(saved["state_dict"], want, 0)
+    assert saved["state_dict"]["net.blocks.1.0.weight"].is_set_to(saved["state_dict"]["net.blocks.0.0.weight"])
+    assert saved["optimizer_states"][0]["state"][0]["exp_avg"].shape == (WIDTH, WIDTH)
+    model = Late.load_from_checkpoint(tmp_path / "end.ckpt")
+    assert_same(model.state_dict(), {name: value.float() for name, value in want.items()}, 0)
+
+
+def averaging():
+    return {"callbacks": [WeightAveraging(multi_avg_fn=get_ema_multi_avg_fn(0.7))]}
+
+
+@on_ranks(2)
+def begin_both(folder):
+    class Save(pl.Callback):
+        def on_train_epoch_end(self, trainer, model):
+            trainer.save_checkpoint(folder / f"{type(trainer.strategy).__name__}.ckpt")
+
+    fit_both(Automatic, lambda: {"callbacks": [*averaging()["callbacks"], Save()], "max_epochs": 1})
+
+
+@on_ranks(3)
+def resume_both(folder):
+    options = lambda: averaging() | {"max_epochs": 3}  # noqa: E731
+    want, _ = fit(Automatic, DDPStrategy(find_unused_parameters=True), options, folder / "DDPStrategy.ckpt")
+    got, _ = fit_both(Automatic, options, ckpt_path=folder / "FunctionalFSDPStrategy.ckpt")
+    assert_same(got.state_dict(), want.state_dict())
+
+
+def test_resuming_on_another_number_of_ranks(tmp_path):
+    begin_both(2, folder=tmp_path)
+    resume_both(3, folder=tmp_path)
+
+
+@on_ranks(2)
+def test_weight_averaging():
+    class Checked(WeightAveraging):
+        def on_train_start(self, trainer, model):
+            is_sharded = isinstance(next(self._average_model.parameters()).data, DTensor)
+            assert is_sharded == isinstance(trainer.strategy, FunctionalFSDPStrategy)
+
+    fit_both(Stateful, lambda: {"callbacks": [Checked()]})
+    fit_both(Automatic, lambda: {"callbacks": [StochasticWeightAveraging(0.01, 1, 1, device=None)], "max_epochs": 3})
+
+
+@on_ranks(2)
+def test_validate_test_and_predict_by_name(tmp_path):
+    results = []
+    for strategy in ("ddp_find_unused_parameters_true", "functional_fsdp"):
+        callbacks = [ModelCheckpoint(tmp_path / strategy, monitor="error"), EarlyStopping("error")]
+        model, trainer = fit(
+            Automatic, strategy, functools.partial(dict, callbacks=callbacks, enable_checkpointing=True)
+        )
+        (validated,) = trainer.validate(model, data(8), verbose=False)
+        (tested,) = trainer.test(model, data(12), ckpt_path="best", verbose=False)
+        errors = torch.tensor([validated["error"], tested["error"]])
+        results.append({"errors": errors, "predicted": torch.cat(trainer.predict(model, data(10)))})
+    assert isinstance(trainer.strategy, FunctionalFSDPStrategy)
+    assert_same(*results)
+
+
+@on_ranks(2)
+def test_a_module_among_the_hyperparameters_is_saved_whole(tmp_path):
+    class Given(Automatic):
+        def build(self):
+            return Tower(run=operator.call)
+
+        def on_train_start(self):
+            self.hparams["net"] = self.net
+            self.trainer.save_checkpoint(tmp_path / "start.ckpt")
+            self.seen = ff.full_state_dict(self.trainer.strategy.adopted.params)
+
+    model, _ = fit(Given, "functional_fsdp", lambda: {"max_steps": 1})
+    net = torch.load(tmp_path / "start.ckpt", weights_only=False)["hyper_parameters"]["net"]
+    assert_same(net.state_dict(prefix="net."), model.seen, 0)
+    assert net(torch.ones(WIDTH)).shape == (5,)
+    assert b"functional_fsdp" not in pickle.dumps(net)
+
+
+@on_ranks(2)
+def test_an_exception_reaches_every_rank_and_the_next_fit_works():
+    class Failing(Automatic):
+        fails = True
+
+        def training_step(self, batch, index):
+            loss = super().training_step(batch, index) if not self.fails else self(batch).sum()
+            if self.fails and self.global_rank == 1:
+                raise KeyError("no such column")
+            return loss
+
+    torch.manual_seed(rank())
+    model = Failing()
+    with pytest.raises(Exception, match="no such column"):
+        trainer_for("functional_fsdp").fit(model, data())
+    model.fails = False
+    trainer_for("functional_fsdp").fit(model, data(), data(16))
+    want, _ = fit(Automatic, DDPStrategy(find_unused_parameters=True))
+    assert_same(model.state_dict(), want.state_dict())
+
+
+@on_ranks(2)
+def test_what_cannot_be_honoured_raises_at_set_up():
+    with pytest.raises(TypeError, match="cpu_offload"):
+        FunctionalFSDPStrategy(cpu_offload=True)
+    with pytest.raises(TypeError, match="timedelta"):
+        FunctionalFSDPStrategy(timeout=60)
+    with pytest.raises(RuntimeError, match="only while the Trainer runs"):
+        _ = FunctionalFSDPStrategy().adopted
+    with pytest.raises(ValueError, match="FSDPPrecision"):
+        trainer_for("functional_fsdp", [FSDPPrecision("32-true")]).fit(Automatic(), data())
+    with pytest.raises(ValueError, match=r"torch\.compile"):
+        trainer_for("functional_fsdp").fit(torch.compile(Automatic(), backend="eager"), data())
+    with pytest.raises(ValueError, match="keep"):
+        trainer_for(FunctionalFSDPStrategy(keep=-1)).fit(Automatic(), data())
