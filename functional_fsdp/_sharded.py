@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from . import _internals
+from . import _edits, _internals
 from ._arguments import DIFFERENTIATE, among, differentiate, name_of, swapped, written_by
 from ._averaging import averaging
 from ._layout import Leaf
@@ -93,9 +93,13 @@ class Sharded(DTensor):
                 _mark(name, args, ours, targets, None)
                 return args[0] if name.startswith("_foreach_") else None
             if name not in _READS and (targets or not others or is_scaling):
-                if others and targets:
-                    args, kwargs = swapped(functools.partial(_replicated, targets[0].device_mesh), args, kwargs)
-                result = func(*args, **kwargs) if targets or name == "__get__" else _computed(func, args, kwargs, ours)
+                if targets:
+                    result = _edits.edit(func, name, args, kwargs, targets)
+                elif name == "__get__":
+                    is_view = func in (Tensor.data.__get__, Tensor.T.__get__)  # type: ignore[attr-defined]
+                    result = _edits.view(func, args, kwargs) if is_view else func(*args, **kwargs)
+                else:
+                    result = _computed(func, args, kwargs, ours)
                 _mark(name, args, ours, targets, _claim_all(result))
                 return result
         # The other operands are this rank's own, so the result is too.
@@ -167,7 +171,7 @@ def _computed(func: Any, args: Any, kwargs: Any, ours: list[DTensor]) -> Any:
     is_replicated = is_tracked and all(map(_is_replicated, ours))
     if is_replicated:
         args, kwargs = swapped(_as_own, args, kwargs)
-    result = func(*args, **kwargs)
+    result = _edits.view(func, args, kwargs) if name_of(func) in _edits.VIEWS else func(*args, **kwargs)
     if isinstance(result, DTensor):
         result = _summed(result)
         if is_tracked and not is_replicated and _is_replicated(result):
@@ -198,13 +202,6 @@ def _summed(tensor: DTensor) -> DTensor:
 
 def _local(tensor: Tensor) -> Tensor:
     return _internals.local_of(tensor) if isinstance(tensor, DTensor) else tensor
-
-
-def _replicated(mesh: DeviceMesh, tensor: Tensor) -> Tensor:
-    if isinstance(tensor, DTensor) or tensor.ndim == 0:
-        return tensor
-    values = tensor if type(tensor) is Tensor else tensor.clone()
-    return DTensor.from_local(values.to(mesh.device_type), mesh, [Replicate()] * mesh.ndim)
 
 
 def _claim_all(result: Any) -> Any:

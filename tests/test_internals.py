@@ -1,0 +1,154 @@
+"""What the package assumes of PyTorch's private calls, without the rest of the package in the way."""
+
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import PATIENCE_S, on_ranks, rank
+from torch import nn
+from torch.distributed.tensor import Shard
+from torch.utils import _pytree as theirs
+
+from functional_fsdp import _internals as it
+from functional_fsdp import _pytree as ours
+
+
+class Empty(torch.Tensor):
+    __torch_function__ = it.NO_TORCH_FUNCTION
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        raise NotImplementedError(func)
+
+
+def test_a_hollow_tensor_has_a_geometry_and_no_pointer():
+    tensor = it.hollow(Empty, torch.empty(4, 3, dtype=torch.complex64, device="meta").t()[1:], torch.device("cpu"))
+    assert (tensor.shape, tensor.stride(), tensor.storage_offset()) == ((2, 4), (1, 3), 1)
+    it.reshape_hollow(tensor, torch.empty(8, 1, device="meta"))
+    it.copy_lazy_bits(tensor, torch.ones(1, dtype=torch.complex64).conj())
+    assert tensor.shape == (8, 1) and tensor.is_conj()
+    with pytest.raises(RuntimeError, match="data pointer"):
+        tensor.data_ptr()
+
+
+def test_writes_can_be_seen():
+    assert it.written_arguments(torch.ops.aten.add.out) == [(3, "out")]
+    original = torch.zeros(2)
+    copy = it.copy_on_write(original)
+    assert copy.sum() == 0 and it.still_shared(copy)
+    copy.data.add_(1)
+    assert not it.still_shared(copy) and original.sum() == 0
+    assert (it.version(copy), it.version(copy.add_(1))) == (0, 1)
+
+
+def test_an_object_can_become_a_meta_tensor():
+    rnn = nn.GRU(2, 2)
+    it.become(rnn.bias_hh_l0, nn.Parameter(torch.empty(6, device="meta")))
+    assert rnn.bias_hh_l0.is_meta
+    rnn._parameters["bias_hh_l0"] = new = nn.Parameter(torch.ones(6))
+    it.forget_flat_weights(rnn)
+    assert rnn._flat_weights[3] is new
+
+
+def test_modules():
+    layer = nn.Linear(1, 1)
+    call = it.module_call(layer)
+    vars(layer)[it.CALL_SLOT] = lambda x: call(x) + 1
+    with it.reparametrized(it.module_over(*it.tables(layer)), {"weight": torch.ones(1, 1), "bias": torch.ones(1)}):
+        assert layer(torch.ones(1)) == 3
+    layer.bias.register_hook(abs)
+    layer.bias.register_post_accumulate_grad_hook(print)
+    assert (it.gradient_hooks(layer.bias), it.accumulation_hooks(layer.bias)) == ([abs], [print])
+    assert list(it.children(nn.Sequential(layer)).values()) == [layer]
+
+
+def test_modes():
+    with torch.inference_mode(), it.plain_mode():
+        assert not torch.ones(1).is_inference() and not torch.is_grad_enabled()
+
+    def inside(x):
+        with it.outside_transforms():
+            assert not it.under_transforms()
+        assert it.under_transforms() and it.is_transformed(x)
+        return x
+
+    torch.func.vmap(inside)(torch.ones(2))
+    with torch.autograd.graph.saved_tensors_hooks(abs, abs):
+        it.replace_saved_tensor_hooks(min, max)
+        assert it.saved_tensor_hooks() == (min, max)
+    assert it.saved_tensor_hooks() is None
+
+
+def test_autograd():
+    seen = []
+
+    class Noted(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, name):
+            ctx.name = name
+            assert it.maybe_in_custom_forward() and isinstance(ctx, it.FunctionNode) and it.function_of(ctx) is Noted
+            assert ctx.next_functions[0][0].variable is x
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            assert it.backward_id() >= 0 and it.will_run(ctx) and it.running_node_number() == it.node_number(ctx)
+            seen.append((ctx.name, it.fills_every_leaf()))
+            it.after_backward(lambda: seen.append("end"))
+            return grad, None
+
+    x, start = torch.ones((), requires_grad=True), it.next_node_number()
+    early, late = Noted.apply(x, "early"), Noted.apply(x, "late")
+    assert it.node_number(early.grad_fn) == start and not it.maybe_in_custom_forward()
+    it.run_first(early.grad_fn)
+    (early + late).backward(retain_graph=True)
+    torch.autograd.grad(late * 2, x)
+    assert seen == [("early", True), ("late", True), "end", "end", ("late", False), "end"] and it.backward_id() == -1
+
+
+def test_a_dropped_callback_learns_the_exception_before_the_user_does():
+    seen, tracer = [], sys.gettrace()
+
+    class Callback:
+        def __call__(self):
+            seen.append("called")
+
+        def __del__(self):
+            it.when_backward_raises(seen.append)
+
+    def hook(grad):
+        it.after_backward(Callback())
+        raise KeyError("in backward")
+
+    x = torch.ones((), requires_grad=True)
+    x.register_hook(hook)
+    try:
+        x.backward()
+    except KeyError as error:
+        assert seen == [error]
+    assert len(seen) == 1 and sys.gettrace() is tracer
+
+
+def test_a_dtensor_without_a_process_group():
+    local = torch.ones(3, 2)
+    tensor = it.make_dtensor(local, it.tensor_spec(it.mesh_of_one("cpu"), (Shard(0),), local))
+    assert it.local_of(tensor) is local and tensor.sum().full_tensor() == 6 and not dist.is_initialized()
+
+
+def test_our_flatten_is_pytorchs():
+    tree = {"a": [1, (2, None)], "b": {"c": 3}}
+    assert ours.tree_flatten(tree) == theirs.tree_flatten(tree)
+    assert ours.tree_flatten_with_path(tree) == theirs.tree_flatten_with_path(tree)
+    assert ours.tree_map_only(int, str, tree) == theirs.tree_map_only(int, str, tree)
+
+
+@on_ranks(2)
+def test_backends():
+    backend, whole, part = it.backend_of(dist.group.WORLD, torch.device("cpu")), torch.zeros(2), torch.zeros(1)
+    launches = [lambda: it.all_gather_into(backend, whole, torch.ones(1) + rank())]
+    launches.append(lambda: it.reduce_scatter_into(backend, part, torch.tensor([1.0, 2.0])))
+    for work in it.launch_together(backend, launches):
+        work.wait()
+    assert (whole.tolist(), part.item()) == ([1, 2], 2 + 2 * rank())
+    assert it.is_registered(dist.group.WORLD) and it.default_timeout().total_seconds() == PATIENCE_S - 20
