@@ -83,8 +83,9 @@ def _write_back(part: DTensor) -> None:
         _keep_rows(part := args[0], given[0])
 
 
-def _whole(tensor: Tensor) -> Tensor:
-    return DTensor.full_tensor(tensor.detach()).clone() if isinstance(tensor, DTensor) else tensor
+def _whole(tensor: Any) -> Tensor:
+    whole: Tensor = DTensor.full_tensor(tensor).detach().clone() if isinstance(tensor, DTensor) else tensor
+    return whole
 
 
 def _keep_rows(target: DTensor, whole: Tensor) -> None:

@@ -248,7 +248,7 @@ class Engine:
 
     def _fail(self, error: BaseException) -> None:
         kind, message = _errors.kind_of(error), f"{type(error).__name__}: {error}"[:LONGEST_MESSAGE]
-        failure = [len(self.stack) - 1, isinstance(error, RankError), self.rank, kind, message]
+        failure: list[Any] = [len(self.stack) - 1, isinstance(error, RankError), self.rank, kind, message]
         self.window.clear()
         with _internals.plain_mode():
             try:

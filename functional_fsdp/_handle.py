@@ -37,7 +37,7 @@ class Handle(Tensor):
                 return result
         return op(*map(_read, args), **{name: _read(value) for name, value in kwargs.items()})
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         """Printing must not start a collective, since often one rank prints."""
         return f"Handle({self._source.weight.leaf.name}, {tuple(self._view.meta.shape)}, {self._view.meta.dtype})"
 

@@ -75,6 +75,9 @@ def become(tensor: Tensor, other: Tensor) -> None:
     _C._swap_tensor_impl(tensor, other)
 
 
+GET_VIEW_BASE = _C.TensorBase._base.__get__
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 

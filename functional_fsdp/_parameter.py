@@ -76,13 +76,13 @@ def _as_altered(tensor: Tensor) -> Tensor:
 def _is_from_an_earlier_call(handle: Handle) -> bool:
     """A model that keeps a weight, or a view of one, expects it to follow the Parameter from step to step."""
     source = handle._source
-    now = source.supply.owner.bound
+    now: Any = source.supply.owner.bound
     if now is None and source.supply.owner.adopter and isinstance(handle, WeightHandle):
         return not source.supply.running and _internals.backward_id() == -1
     if now is None or now.supply is source.supply or source.supply.running or not source.is_weight:
         return False
     handle._is_alias |= now.supply.running and now.task == _internals.backward_id()
-    return handle._is_alias
+    return bool(handle._is_alias)
 
 
 def _brought_up_to_date(tensor: Tensor) -> Tensor:
@@ -181,7 +181,7 @@ def _on_data(method: Callable[..., Any], route: str, needs_detach: bool = False)
 def _differentiate(func: Any, *args: Any, **kwargs: Any) -> Any:
     """`backward(inputs=weights)` fills the `.grad` of leaves only, so for handles it is done by hand."""
     inputs = among(Tensor, [kwargs.get("inputs")], None)
-    if func is not torch.autograd.backward or not (weights := among(WeightHandle, inputs, None)):
+    if func != torch.autograd.backward or not (weights := among(WeightHandle, inputs, None)):
         return differentiate(func, plain, args, kwargs)
     if adopter := weights[0]._source.supply.owner.adopter:
         adopter.pause()

@@ -67,7 +67,7 @@ class Loose(Tensor):
         with _internals.no_overrides():
             if name in ("__get__", "__set__", "__delete__", "requires_grad_"):
                 result = func(*args, **kwargs)
-                return loosened(result) if type(result) is Tensor and func != Tensor._base.__get__ else result  # type: ignore[attr-defined]
+                return loosened(result) if type(result) is Tensor and func != _internals.GET_VIEW_BASE else result
             floats, targets = _floats(args, kwargs), written_by(func, args, kwargs)
             loose = [tensor for tensor in floats if isinstance(tensor, Loose)]
             firm = [tensor for tensor in floats if not isinstance(tensor, Loose)]
@@ -94,7 +94,7 @@ class Loose(Tensor):
 
 
 def _common_dtype(
-    name: str, loose: list[Tensor], firm: list[Tensor], targets: list[Tensor]
+    name: str, loose: Sequence[Tensor], firm: list[Tensor], targets: list[Tensor]
 ) -> tuple[torch.dtype | None, bool]:
     """The dtype that the operands meet in, if any must change, and whether the result is still a buffer's."""
     if not firm:

@@ -73,7 +73,7 @@ class Slots:
         tree = Tree(Root(), [], [], [module for module in modules if isinstance(module, nn.RNNBase)], [])
         with _internals.no_overrides():
             self._emptied = {index for index, weight in enumerate(self.weights) if weight.is_meta}
-        prefixes = {}
+        prefixes: dict[int, str] = {}
         for number, module in enumerate(modules):
             if any(tables := _internals.tables(module)):
                 tree.root.add_module(str(number), _internals.module_over(*tables))

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from . import _internals, _plans
 from ._backward import join_backward
 from ._blueprint import Blueprint
-from ._engine import Activity, checksum
+from ._engine import Activity, Engine, checksum
 from ._plans import GATHER, REDUCE, Event, Plan
 from ._sharded import wrap
 from ._wire import Weight
@@ -32,7 +32,8 @@ def nobody() -> None:
 class Supply:
     def __init__(self, blueprint: Blueprint, shards: list[Tensor], key: str, keep: float = 0) -> None:
         self.blueprint, self.shards, self.key = blueprint, shards, key
-        self.engine, self.device = blueprint.world.engine, blueprint.world.device
+        self.engine: Engine = blueprint.world.engine
+        self.device = blueprint.world.device
         self.budget = max(2 * blueprint.block_bytes, keep)
         self.stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
         self.versions = [_internals.version(shard) for shard in shards]
@@ -55,7 +56,11 @@ class Supply:
         self.lent: collections.deque[tuple[Tensor, Weight | None]] = collections.deque()
         self.scribbled: list[tuple[Weight, Tensor]] = []  # With a flag, still on the device.
         self.passes = 0
-        self.discard()
+        self.kept: dict[int, Tensor] = {}  # Whole gradients from a backward pass inside the call.
+        self.pending: dict[int, dict[int, Tensor]] = {}  # Whole gradients that are not sent yet, by unit.
+        self.means: dict[int, Tensor] = {}
+        self.got = self.settled = 0  # A bit for each weight with a gradient: on this rank, and on any.
+        self.suspects: list[tuple[Weight, Tensor]] = []
 
     # ---- Weights
 
@@ -155,11 +160,8 @@ class Supply:
             torch.autograd.backward([edge for edge, _ in found], [grad for _, grad in found], retain_graph=True)
 
     def discard(self) -> None:
-        self.kept: dict[int, Tensor] = {}  # Whole gradients from a backward pass inside the call.
-        self.pending: dict[int, dict[int, Tensor]] = {}
-        self.means: dict[int, Tensor] = {}
+        self.kept, self.pending, self.means, self.suspects = {}, {}, {}, []
         self.got = self.settled = 0
-        self.suspects: list[tuple[Weight, Tensor]] = []
         self.lent.clear()
 
     def _reduce(self, unit: int) -> None:

@@ -17,7 +17,7 @@ class Window:
         self._units.move_to_end(key)
         return entry[0]
 
-    def make_room(self, nbytes: int, budget: int) -> None:
+    def make_room(self, nbytes: int, budget: float) -> None:
         """Whatever the budget, the last unit stays beside the new one: an operation may need both."""
         sizes = [(key, size) for key, (_, size) in list(self._units.items())]
         total = nbytes + sum(size for _, size in sizes)

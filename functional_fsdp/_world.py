@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 from torch.distributed.device_mesh import DeviceMesh
 
 from . import _internals
@@ -76,7 +77,7 @@ class World:
             self.transport.disconnect()
 
         # A restarted job may get the same store, and must not read the last run's verdict.
-        store = dist.PrefixStore(f"functional_fsdp/{agreed.bits['run']:x}", host_group.get_group_store().clone())
+        store = PrefixStore(f"functional_fsdp/{agreed.bits['run']:x}", host_group.get_group_store().clone())
         self.watch.timeout = _internals.default_timeout().total_seconds()
         self.watch.start(store, lambda: _internals.is_registered(host_group), disconnect)
         _intercept_collectives()
