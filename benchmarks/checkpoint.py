@@ -6,6 +6,9 @@ Memory is the growth of a process's resident set, which needs Linux. On a GPU, d
 """
 
 import argparse
+import ctypes
+import gc
+import json
 import shutil
 import statistics
 import tempfile
@@ -16,6 +19,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from jobs import llama
+from safetensors.torch import save_file
 
 import functional_fsdp as ff
 
@@ -38,6 +42,18 @@ def noise(model):
     return {name: torch.randn(weight.shape[-1]).expand(weight.shape) for name, weight in model.state_dict().items()}
 
 
+def publish(model, folder):
+    """A file for each block, as the safetensors library writes them."""
+    state, rank, ranks = noise(model), dist.get_rank(), dist.get_world_size()
+    files = {name: f"{at // 9}.safetensors" for at, name in enumerate(state)}
+    folder.mkdir(exist_ok=True)
+    for file in sorted(set(files.values()))[rank::ranks]:
+        save_file({name: state[name].bfloat16().contiguous() for name in state if files[name] == file}, folder / file)
+    if rank == 0:
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    dist.barrier()
+
+
 def resident(field):
     (line,) = (line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
     on_device = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
@@ -53,7 +69,9 @@ def forget_peak():
 def memory(folder, size):
     for model in (llama("tiny", META), llama(size, META)):  # The first only imports what is needed.
         shard_fn = ff.shard(model)
-        ff.export(shard_fn.init(noise(model)), folder / "in", dtype=torch.bfloat16, max_file_bytes=1e9, progress=False)
+        publish(model, folder / "in")
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # Freed memory that is still resident would hide a part of the peak.
         forget_peak()
         before, start = resident("VmRSS"), time.perf_counter()
         params = shard_fn.init(folder / "in")
@@ -71,12 +89,15 @@ def memory(folder, size):
     report(f"  export  peak {worst(exporting) / MB:5.0f} MB  {exported - loaded:5.1f} s")
 
 
+def as_dicts(state):
+    return {"params": dict(state["params"]), "opt": state["opt"].leaves}
+
+
 def speed(folder, size, repeats):
     shard_fn, optimizer = ff.shard(llama(size, META)), ff.optimizer(torch.optim.AdamW)
     params = shard_fn.init(noise(shard_fn.model))
     params, opt = optimizer.step(params, params, optimizer.init(params))
-    ours, spare = {"params": params, "opt": opt}, {"params": params.copy(), "opt": optimizer.init(params)}
-    theirs = {"params": dict(params), "opt": opt.leaves}
+    ours = {"params": params, "opt": opt}
     seconds = {}
 
     def timed(name, work, *arguments, **options):
@@ -86,11 +107,11 @@ def speed(folder, size, repeats):
         seconds.setdefault(name, []).append(worst(time.perf_counter() - start))
         return result
 
-    for _ in range(repeats):  # Both sync their files to the disk, and both read them back from the page cache.
+    for _ in range(repeats):  # Both sync their files to the disk, and read them from the page cache, in place.
         timed("save, ours", ff.save, folder / "ours", ours)
-        timed("save, DCP", dcp.save, theirs, checkpoint_id=folder / "theirs")
-        spare = timed("load, ours", ff.load, folder / "ours", spare, donate=True)
-        timed("load, DCP", dcp.load, theirs, checkpoint_id=folder / "theirs")
+        timed("save, DCP", dcp.save, as_dicts(ours), checkpoint_id=folder / "theirs")
+        ours = timed("load, ours", ff.load, folder / "ours", ours, donate=True)
+        timed("load, DCP", dcp.load, as_dicts(ours), checkpoint_id=folder / "theirs")
         if dist.get_rank() == 0:
             shutil.rmtree(folder / "ours")
             shutil.rmtree(folder / "theirs")

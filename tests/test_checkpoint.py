@@ -93,6 +93,7 @@ def test_a_resumed_run_is_bit_identical(tmp_path, kind, background):
     ff.save(path, state, background=background)
     want = train(shard_fn, optimizer, state, 2)
     shard_fn, optimizer, fresh = start(kind, seed=1)
+    fresh = train(shard_fn, optimizer, fresh, int(background))  # A run that rolls back has state to donate.
     got = train(shard_fn, optimizer, ff.load(path, fresh, donate=background), 2)
     assert_same(shards(got["params"]), shards(want["params"]), tolerance=0)
     assert_same(everything(got), everything(want), tolerance=0)
@@ -311,7 +312,7 @@ def test_params_can_be_saved_with_torch_distributed_checkpoint(tmp_path):
 
 
 def known_state():
-    """What tests/data/format-1 holds. Two ranks wrote it with `ff.save(FORMAT_1, known_state())`. Never write it again."""
+    """What tests/data/format-1 holds. Two ranks saved it. Never write it again."""
     model = Net()
     for number, tensor in enumerate(model.state_dict().values()):
         tensor.copy_(torch.arange(tensor.numel()).view(tensor.shape) + number)

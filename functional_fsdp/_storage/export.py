@@ -1,8 +1,9 @@
-"""`export`. All ranks gather each weight in turn, and rank 0 writes it."""
+"""`export`. Rank 0 gathers each weight in turn, and writes it."""
 
 import collections
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -11,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _internals
 from .._engine import checksum
 from .._errors import listed
 from .._params import Params, check_dtype, require_params, stored_as
-from .._state_dict import whole_leaves
 from . import adapters, huggingface, naming, weights_folder
 from .save import Location, located
 from .stored import Computed, InMemory, Stored
@@ -60,57 +61,94 @@ def export(
     <All keys matched successfully>
     """
     world = require_params(params, "export's first argument")._world
-    with world.engine.together():
+    engine, leaves = world.engine, params._layout.leaves
+    with engine.together():
         check_dtype("dtype", dtype)
         if not isinstance(max_file_bytes, int | float) or not max_file_bytes > 0:
             raise ValueError(f"max_file_bytes must be a positive number, not {max_file_bytes!r}")
         target, new_name = located(path), naming.renamer(rename)
-        leaves = params._layout.leaves
-        buffers = {name: list(params._piece(name).local.shape) for name in params if not leaves[name].is_weight}
-    world.engine.meet(f"export to {target.name}")
-    buffers = world.control.collect(buffers if world.rank == 0 else None).get(0, buffers)  # A buffer may have grown.
-    with world.engine.together(), torch.no_grad():
-        gathered = _gathered(params, buffers)
-        exact = {id(stored) for name, stored in gathered.items() if params._layout.first_names.get(name) in buffers}
-        contents = _contents(params, gathered, dtype, merge, new_name)
-        world.engine.meet(f"export of the keys #{checksum(list(contents.tensors)):08x}")
-        if world.rank:
-            for stored in contents.tensors.values():
-                stored.read()
-        else:
-            weights_folder.write(
-                target,
-                contents.tensors,
-                lambda _, stored: stored.dtype if id(stored) in exact else stored_as(stored.meta, dtype),
-                ties=contents.ties,
-                stem=contents.stem,
-                file_bytes=max_file_bytes if contents.has_index else None,
-                add_files=contents.add_files,
-                progress=progress,
+        gatherer = Gatherer(params, None if merge else dtype)  # A small update would be lost in a rounded weight.
+    engine.meet(f"export to {target.name} of Params #{gatherer.checksum:08x}")
+    if world.rank:
+        return gatherer.serve()
+    with engine.together(), torch.no_grad():
+        tensors = _state_dict(params, gatherer)
+        buffers = {id(tensors[name]) for name in params if not leaves[name].is_weight}
+        contents = _contents(params, tensors, dtype, merge, new_name)
+        weights_folder.write(
+            target,
+            contents.tensors,
+            lambda _, stored: stored.dtype if id(stored) in buffers else stored_as(stored.meta, dtype),
+            ties=contents.ties,
+            stem=contents.stem,
+            file_bytes=max_file_bytes if contents.has_index else None,
+            add_files=contents.add_files,
+            progress=progress,
+        )
+    gatherer.ask(None)
+
+
+class Gatherer:
+    """Rank 0 asks for one weight at a time, in any order, and the others send their rows.
+
+    Each request is a meeting, which is also where they hear that rank 0 has failed.
+    """
+
+    def __init__(self, params: Params, dtype: torch.dtype | None) -> None:
+        self._world, self._dtype = params._world, dtype
+        leaves = (params._layout.leaves[name] for name in params)
+        self._weights = [(leaf, params._piece(leaf.name)) for leaf in leaves if leaf.is_split]
+        self.checksum = checksum([(leaf, stored_as(p.local, dtype), p.stamp) for leaf, p in self._weights])
+
+    def tensors(self) -> dict[str, Stored]:
+        return {
+            leaf.name: Computed(
+                torch.empty(leaf.shape, dtype=stored_as(piece.local, self._dtype), device="meta"),
+                functools.partial(self._gather, index),
             )
-    world.engine.meet("the end of an export")
+            for index, (leaf, piece) in enumerate(self._weights)
+        }
+
+    def ask(self, index: int | None) -> int | None:
+        """Returns what rank 0 asked for, which at the end is None."""
+        bits = self._world.engine.meet("an export", {} if index is None else {"weight": index})
+        return bits.get("weight")
+
+    def serve(self) -> None:
+        while (index := self.ask(None)) is not None:
+            self._send(index)
+
+    def _gather(self, index: int) -> Tensor:
+        self.ask(index)
+        return self._send(index)
+
+    def _send(self, index: int) -> Tensor:
+        (leaf, piece), world = self._weights[index], self._world
+        with _internals.plain_mode():
+            # Always a copy, since a merge writes to what it gets.
+            rows = piece.local.to(stored_as(piece.local, self._dtype), copy=True, memory_format=torch.contiguous_format)
+            if world.ranks == 1 or not leaf.numel:
+                return rows if world.ranks == 1 else rows.new_empty(leaf.shape)
+            sizes = [
+                math.prod(leaf.local_shape(rank, world.ranks)) * rows.element_size() for rank in range(world.ranks)
+            ]
+            nothing, flat = [0] * world.ranks, rows.as_strided((rows.numel(),), (1,)).view(torch.uint8)
+            whole = world.transport.exchange(flat, [rows.nbytes, *nothing[1:]], nothing if world.rank else sizes)
+            return whole if world.rank else whole.view(rows.dtype).view(leaf.shape)
 
 
-def _gathered(params: Params, buffers: dict[str, list[int]]) -> dict[str, Stored]:
-    """By every name of the state dict. Reading one is collective, and starts with a meeting that hears of failures."""
-    layout, tensors = params._layout, dict[str, Stored]()
+def _state_dict(params: Params, gatherer: Gatherer) -> dict[str, Stored]:
+    layout, split, tensors = params._layout, gatherer.tensors(), dict[str, Stored]()
     for name in params:
-        leaf = layout.leaves[name]
-        like = torch.empty(buffers.get(name, leaf.shape), dtype=params._piece(name).local.dtype, device="meta")
-        tensors |= dict.fromkeys(leaf.names, Computed(like, functools.partial(_gather, params, name)))
+        local = params._piece(name).local
+        tensors |= dict.fromkeys(layout.leaves[name].names, split.get(name) or Computed(local, local.clone))
     if len(params) < len(layout.leaves):
         return tensors
     extras = layout.extras()
     if odd := [name for name, value in extras.items() if not isinstance(value, Tensor)]:
-        _warn(params, f"the export leaves out {listed(odd)}, since safetensors holds only tensors")
+        warnings.warn(f"the export leaves out {listed(odd)}, since safetensors holds only tensors", stacklevel=3)
     tensors |= {name: InMemory(value) for name, value in extras.items() if name not in odd}
     return {name: tensors[name] for name in layout.keys if name in tensors}
-
-
-def _gather(params: Params, name: str) -> Tensor:
-    one = Params(params._world, params._layout, {name: params._piece(name)}, ())
-    ((_, whole),) = whole_leaves(one, None, "export")
-    return whole
 
 
 def _contents(
@@ -118,7 +156,7 @@ def _contents(
 ) -> Contents:
     model: Any = params._layout.model()
     if model is None:
-        _warn(params, "the model of these Params no longer exists, so the export has its weights and no config")
+        warnings.warn("the model of these Params no longer exists, so the export has no config", stacklevel=3)
     model, is_whole = getattr(model, "_orig_mod", model), len(params) == len(params._layout.leaves)
     tensors = naming.renamed(tensors, naming.unwrapped)
     if merge and not (adapters.is_peft(model) and is_whole):
@@ -129,7 +167,9 @@ def _contents(
         adapter = adapters.adapter_of(model, tensors)
         saved = set(map(id, adapter.values()))
         if lost := [name for name in params.trainable() if id(tensors.get(naming.unwrapped(name))) not in saved]:
-            _warn(params, f"{listed(lost, 3)} can be trained and is not in the adapter. merge=True exports it.")
+            warnings.warn(
+                f"{listed(lost, 3)} can be trained and is not in the adapter. merge=True exports it.", stacklevel=3
+            )
         add_files = functools.partial(adapters.write_config, model)
         return Contents(naming.renamed(adapter, rename), "adapter_model", has_index=False, add_files=add_files)
     if is_whole and huggingface.is_transformers(model):
@@ -144,8 +184,3 @@ def _contents(
         return Contents(naming.renamed(tensors, rename), "diffusion_pytorch_model", add_files=model.save_config)
     tensors, ties = weights_folder.once_each(naming.renamed(tensors, rename))
     return Contents(tensors, ties=ties)
-
-
-def _warn(params: Params, message: str) -> None:
-    if params._world.rank == 0:
-        warnings.warn(message, stacklevel=4)

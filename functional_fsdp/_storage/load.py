@@ -17,7 +17,7 @@ from .._internals import pytree
 from .._layout import Leaf, refuse_differences, wrong_shape
 from .._optim.optimizer import OptState
 from .._params import Params, is_params
-from .._piece import Piece
+from .._piece import Piece, adopted
 from .._sharded import retire, wrap
 from .._world import World
 from . import dcp
@@ -37,7 +37,7 @@ def load(path: Location, like: Any, *, strict: bool = True, donate: bool = False
 
     Args:
         strict: If false, what `like` lacks is not read, and what the checkpoint lacks stays as it is in `like`.
-        donate: Read into the memory of the Params in `like`. A later use of them raises, even if the load fails.
+        donate: Reuse the memory of the Params and optimizer state in `like`, even if a file then proves damaged.
 
     >>> import tempfile, torch, functional_fsdp as ff
     >>> params = ff.shard(torch.nn.Linear(4, 3), device="cpu").init()
@@ -85,6 +85,8 @@ class Plan:
         self.unlike: list[str] = []
         self.kept: list[str] = []
         self._states: list[str] = []  # The paths of optimizers' states.
+        self._steps: list[Tensor] = []  # Of those that are donated.
+        self._spare: dict[str, Any] = {}
 
     def refuse_differences(self, what: str) -> None:
         try:
@@ -112,7 +114,10 @@ class Plan:
         if isinstance(saved, SavedParams) or isinstance(like, Params):
             return self._unlike(path, f"is Params only in {'`like`' if isinstance(like, Params) else 'the checkpoint'}")
         if isinstance(like, OptState):
-            self._states.append(joined(path, "leaves/"))
+            self._states.append(prefix := joined(path, "leaves/"))
+            if self.donate:
+                self._steps.append(like.step)
+                self._spare |= {f"{prefix}{n}/{key}": old for n, own in like.leaves.items() for key, old in own.items()}
             saved = dcp.as_opt_state(saved, like) if isinstance(saved, dict) and "state" in saved else saved
             like = dataclasses.replace(like, leaves={name: {} for name in like.leaves})  # Each is made lazily.
         if isinstance(saved, SavedNode | dict | list | tuple) and not isinstance(saved, torch.Size):
@@ -180,7 +185,12 @@ class Plan:
             leaf = Leaf((path,), stored.shape, is_weight=True)
 
             def sharded() -> Tensor:
-                tensor = wrap(stored.shard(leaf, self.world, stored.dtype), leaf, self.world)
+                old, out = self._spare.get(path), None
+                if isinstance(old, DTensor) and (old.shape, old.dtype) == (stored.shape, stored.dtype):
+                    while self._steps:
+                        retire(self._steps.pop())
+                    out = self._donated(adopted(old, leaf))
+                tensor = wrap(stored.shard(leaf, self.world, stored.dtype, out), leaf, self.world)
                 return tensor.requires_grad_() if needs_grad else tensor
 
             return sharded
