@@ -1,10 +1,16 @@
 """An ordinary loop with one added line ends where the unsharded loop does."""
 
+import contextlib
 import copy
 import inspect
 import io
 import operator
+import os
+import pathlib
+import re
+import runpy
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -104,18 +110,21 @@ def test_ordinary_loop(kind, optimizer_first):
     run_both(loop)
 
 
+@pytest.mark.parametrize("fused", [False, True])
 @on_ranks(2)
-def test_grad_scaler_skips_the_step_on_every_rank():
+def test_grad_scaler_skips_the_step_on_every_rank(fused):
     def loop(model, tools):
         tools.adopt(model)
-        optimizer, scaler, scales = torch.optim.AdamW(model.parameters(), 0.01), torch.amp.GradScaler("cpu", 256), []
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=fused)
+        scaler, scales = torch.amp.GradScaler("cpu", 256), []
         for step in range(4):
             optimizer.zero_grad()
             # The last row belongs to the last rank, so only that rank's shard overflows.
             spike = model.bias()[-1] * (float("inf") if step == 1 and rank() == 0 else 0)
             scaler.scale(squared(model) + spike).backward()
             tools.average(model)
-            scaler.unscale_(optimizer)
+            if not fused:  # A fused step unscales by itself.
+                scaler.unscale_(optimizer)
             scaler.step(optimizer)
             scaler.update()
             scales.append(scaler.get_scale())
@@ -409,9 +418,34 @@ def test_peak_memory_is_the_functional_calls():
 
     functional = peak(lambda: ff.grad(lambda params: shard_fn(params, x).sum())(params))
     adopted = peak(adopted_step)
-    print(f"peaks, in blocks: functional {functional / block:.2f}, adopted {adopted / block:.2f}")
     assert 7 * block < adopted <= functional + block / 2 < 18 * block  # A rank's gradients are 8 blocks.
     assert sum(weight.to_local().nbytes for weight in model.parameters()) < 8.1 * block
+
+
+@on_ranks(3)
+def test_fills_a_meta_model_from_a_seed_and_checkpoints_as_params(tmp_path):
+    with torch.device("meta"):
+        first, second = Tower(normed), Tower(normed)
+    source, target = ff.adopt(first, seed=1), ff.adopt(second, seed=2)
+    squared(first).backward()
+    torch.optim.SGD(first.parameters(), 0.1).step()
+    ff.save(tmp_path / "checkpoint", source.params)
+    target.load(ff.load(tmp_path / "checkpoint", target.params))
+    assert_same(dict(second.named_parameters()), {name: whole(w) for name, w in first.named_parameters()}, 0)
+
+
+def run_example(name):
+    """Returns what it printed."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        runpy.run_path(str(pathlib.Path(__file__).parents[1] / "examples" / f"{name}.py"), run_name="__main__")
+    return printed.getvalue()
+
+
+@on_ranks(1, 2)
+def test_the_example_learns():
+    with mock.patch.dict(os.environ, RANK=str(rank())):
+        losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", run_example("existing_loop"))]
+    assert rank() or losses[-1] < losses[0] / 10
 
 
 @on_ranks(2)

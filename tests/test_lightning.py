@@ -2,18 +2,28 @@
 
 import functools
 import operator
+import os
 import pickle
+import re
+from unittest import mock
 
 import lightning.pytorch as pl
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    LearningRateFinder,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from lightning.pytorch.plugins import FSDPPrecision, MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import grad_norm
 from ranks import on_ranks, rank, world_size
 from reference import WIDTH, Tower, assert_same, mlp
+from test_adopt import run_example
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
@@ -323,6 +333,55 @@ def test_weight_averaging():
 
 
 @on_ranks(2)
+def test_evaluation_under_inference_mode():
+    class Inferring(Sampling):
+        def on_validation_start(self):
+            assert torch.is_inference_mode_enabled()
+            for weight in self.parameters():
+                weight.data.copy_(weight.data.clone() * 0.5)
+
+    results = []
+    # Outside `fit`, Lightning uses that mode on every backend but gloo.
+    with mock.patch("lightning.pytorch.loops.utilities.dist", get_backend=lambda: "nccl"):
+        for strategy in ("ddp", "functional_fsdp"):
+            torch.manual_seed(0)
+            model = Inferring()
+            trainer_for(strategy).validate(model, data(), verbose=False)
+            results.append(dict(enumerate([*model.seen, *model.parameters()])))
+    assert not any(weight.is_inference() for weight in model.parameters())
+    assert_same({at: value.detach() for at, value in results[1].items()}, results[0])
+
+
+@on_ranks(2)
+def test_finding_a_learning_rate(tmp_path):
+    class Tuned(Automatic):
+        lr = 0.01
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), self.lr, eps=1e-4)
+
+    def options():
+        finder = LearningRateFinder(1e-3, 1e-1, 4, update_attr=False)
+        return {"callbacks": [finder], "default_root_dir": tmp_path, "max_epochs": 1}
+
+    fit_both(Tuned, options)
+
+
+@on_ranks(2)
+def test_an_explicit_call_in_a_hook_may_hold_any_collective():
+    class Bypassing(Sampling):
+        def on_train_start(self):
+            with self.trainer.strategy.adopted.call():
+                if self.global_rank == 0:
+                    self.seen.append(self.sample(2))
+                torch.distributed.barrier()
+
+    model, _ = fit(Bypassing, "functional_fsdp", lambda: {"max_steps": 1, "num_sanity_val_steps": 0})
+    torch.manual_seed(0)
+    assert rank() or torch.allclose(model.seen[0], Sampling().sample(2))
+
+
+@on_ranks(2)
 def test_validate_test_and_predict_by_name(tmp_path):
     results = []
     for strategy in ("ddp_find_unused_parameters_true", "functional_fsdp"):
@@ -354,6 +413,36 @@ def test_a_module_among_the_hyperparameters_is_saved_whole(tmp_path):
     assert_same(net.state_dict(prefix="net."), model.seen, 0)
     assert net(torch.ones(WIDTH)).shape == (5,)
     assert b"functional_fsdp" not in pickle.dumps(net)
+
+
+@on_ranks(2)
+def test_a_module_that_adopts_itself_from_meta_resumes_and_stays_sharded(tmp_path):
+    torch.manual_seed(0)
+    source = Automatic().state_dict()
+
+    class Large(Late):
+        def configure_model(self):
+            with torch.device("meta"):
+                self.net = Tower()
+            self.adopted = ff.adopt(self, source=source)
+
+    want, _ = fit(Automatic, DDPStrategy(find_unused_parameters=True))
+    _, trainer = fit(Large, "functional_fsdp", lambda: {"max_epochs": 1})
+    trainer.save_checkpoint(tmp_path / "half.ckpt")
+    got, _ = fit(Large, "functional_fsdp", ckpt_path=tmp_path / "half.ckpt")
+    assert_same(ff.full_state_dict(got.adopted.params), want.state_dict())
+    with pytest.raises(ValueError, match="give remat to adopt"):
+        fit(Large, FunctionalFSDPStrategy(remat=True))
+
+
+@on_ranks(2)
+def test_the_example_learns():
+    variables = {"LOCAL_WORLD_SIZE": "2", "WORLD_SIZE": "2", "RANK": str(rank()), "GROUP_RANK": "0"}
+    with mock.patch.dict(os.environ, variables | {"TORCHELASTIC_RUN_ID": "example"}):
+        printed = run_example("lightning_module")
+    if rank() == 0:
+        losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
+        assert losses[-1] < losses[0] / 10 and "Regression(" in printed
 
 
 @on_ranks(2)

@@ -27,7 +27,8 @@ class Adopted:
         for _, table, name, leaf in buffers:
             table[name] = slots.placed(table, name, shard_fn.device) if leaf is None else params[leaf]
         slots.disown_buffers()
-        adopter = self._adopter = slots.adopter = Adopter(shard_fn, params)
+        self._adopter: Adopter = Adopter(shard_fn, params)
+        adopter = slots.adopter = self._adopter
         adopter.adopted = self
         for name, weight, piece in zip(slots.names, slots.weights, adopter.shards, strict=True):
             hollow_out(weight, name, piece, adopter)
@@ -101,8 +102,8 @@ class Adopted:
 def adopt(model: nn.Module, *, source: Any = None, **options: Any) -> Adopted:
     """Shards a model in place, for a loop that owns it. Collective.
 
-    `model(x)` and its other methods, `.backward()`, `torch.optim` and state dicts then work as they are. `source`
-    is as for `ShardFn.init`, and the options are those of `shard`.
+    `model(x)` and its other methods, `.backward()`, `torch.optim` and state dicts then work as they are. The
+    options are those of `shard`, and `source`, `seed`, `rename`, `missing` and `unexpected` of `ShardFn.init`.
 
     >>> import torch, functional_fsdp as ff
     >>> model = torch.nn.Linear(4, 3)
@@ -112,5 +113,6 @@ def adopt(model: nn.Module, *, source: Any = None, **options: Any) -> Adopted:
     >>> adopted.release().bias.grad
     tensor([1., 1., 1.])
     """
+    for_init = {name: options.pop(name) for name in ("seed", "rename", "missing", "unexpected") if name in options}
     shard_fn = shard(model, **options)
-    return Adopted(shard_fn, shard_fn.init(source))
+    return Adopted(shard_fn, shard_fn.init(source, **for_init))

@@ -46,7 +46,9 @@ class Adoptee:
         return memo.setdefault(id(self), nn.Parameter(self._shard.detach().clone(), self._shard.requires_grad))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return nn.Parameter(self._shard.detach().full_tensor().cpu(), self._shard.requires_grad).__reduce_ex__(protocol)
+        with torch.no_grad():
+            whole = self._shard.full_tensor().detach().to("cpu", copy=True)
+        return nn.Parameter(whole, self._shard.requires_grad).__reduce_ex__(protocol)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -58,7 +60,7 @@ class Adoptee:
         if name == "requires_grad_" or func == Tensor.requires_grad.__set__:  # type: ignore[attr-defined]
             with _internals.no_overrides():  # A custom autograd function reads the flag of the object that it gets.
                 func(*args, **kwargs)
-        if name == "__set__" and func == Tensor.grad.__set__ and type(args[1]) is Tensor:  # type: ignore[attr-defined]
+        if name == "__set__" and func == Tensor.grad.__set__ and type(args[1]) is Tensor:  # type: ignore[union-attr]
             args = args[0], split_like(args[0], args[1].detach())
         new_args, new_kwargs = swapped(_stand_in, args, kwargs)
         result = func(*new_args, **new_kwargs)

@@ -5,6 +5,7 @@ import io
 import pickle
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -34,8 +35,8 @@ def gathered(value: T, keep: bool) -> T | None:
         # An address would not do: all empty shards share one, and the ranks would gather different things.
         place = id(local.untyped_storage()), local.storage_offset(), shard.shape, shard.stride(), shard.dtype
         if place not in wholes:
-            whole = shard.detach().full_tensor()
-            wholes[place] = whole.to("cpu" if keep else "meta", copy=True)
+            with torch.no_grad():
+                wholes[place] = shard.full_tensor().detach().to("cpu" if keep else "meta", copy=True)
         is_weight = isinstance(tensor, nn.Parameter)
         copies[id(tensor)] = nn.Parameter(wholes[place], shard.requires_grad) if is_weight else wholes[place]
     return copy.deepcopy(value, copies) if keep else None

@@ -1,17 +1,9 @@
 """What the strategies for Lightning's Trainer and for Fabric have in common."""
 
-import dataclasses
-import datetime
 from typing import Any, Literal
 
-import torch
 from lightning.fabric import plugins
-from torch import nn
 from torch.distributed.tensor import DTensor
-
-from .._adopt.adopted import Adopted, adopt
-from .._remat import Remat
-from .._shard import ComputeDtype
 
 NAME = "functional_fsdp"
 DESCRIPTION = "Fully sharded training with functional_fsdp"
@@ -25,25 +17,6 @@ _FOREIGN = (
     plugins.FSDPPrecision,
     plugins.XLAPrecision,
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    compute_dtype: ComputeDtype
-    remat: Remat
-    keep: float
-    check_finite: bool
-    timeout: datetime.timedelta | None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.timeout, datetime.timedelta | None):
-            raise TypeError(f"timeout is a datetime.timedelta, as for Lightning's own strategies, not {self.timeout!r}")
-
-    def adopt(self, model: nn.Module, device: torch.device) -> Adopted:
-        """The whole model never reaches the device."""
-        adopted = adopt(model, device=device, **vars(self))
-        model.to(device)  # For state that is neither a weight nor a buffer, such as a metric's.
-        return adopted
 
 
 def refuse_precision(plugin: object, *also: type) -> None:

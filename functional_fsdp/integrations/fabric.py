@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from lightning.fabric import plugins
-from lightning.fabric.accelerators import Accelerator
-from lightning.fabric.strategies import STRATEGY_REGISTRY, DDPStrategy
+from lightning.fabric.accelerators.accelerator import Accelerator
+from lightning.fabric.strategies import STRATEGY_REGISTRY
+from lightning.fabric.strategies.ddp import DDPStrategy
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
 from torch import Tensor, nn
 from torch.distributed.constants import default_pg_timeout
@@ -21,7 +22,8 @@ from .._adopt.whole import gathered
 from .._remat import Remat
 from .._shard import ComputeDtype
 from ._buffers import BufferSync
-from ._strategy import DESCRIPTION, NAME, NO_COMPILE, Options, StartMethod, plain, refuse_precision
+from ._options import Options
+from ._strategy import DESCRIPTION, NAME, NO_COMPILE, StartMethod, plain, refuse_precision
 
 __all__ = ["FunctionalFSDPStrategy"]
 
@@ -65,7 +67,7 @@ class FunctionalFSDPStrategy(DDPStrategy):
             start_method=start_method,
         )
         self._broadcast_buffers = broadcast_buffers
-        self._backward_sync_control = _Accumulation()  # type: ignore[assignment]
+        self._backward_sync_control = _Accumulation()
 
     def adopted(self, module: nn.Module) -> Adopted:
         """A module that was set up, as `functional_fsdp.adopt` returns it."""

@@ -2,11 +2,13 @@
 
 import contextlib
 import datetime
+import weakref
 from collections.abc import Callable, Generator
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
+from lightning.fabric.plugins import ClusterEnvironment
 from lightning.pytorch import plugins
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
@@ -23,15 +25,19 @@ from .._remat import Remat
 from .._shard import ComputeDtype
 from ._buffers import BufferSync
 from ._hooks import attend_hooks
-from ._strategy import DESCRIPTION, NAME, NO_COMPILE, Options, StartMethod, plain, refuse_precision
+from ._options import Options
+from ._strategy import DESCRIPTION, NAME, NO_COMPILE, StartMethod, plain, refuse_precision
 
 __all__ = ["FunctionalFSDPStrategy"]
+
+_ours: weakref.WeakSet[Adopter] = weakref.WeakSet()  # Those that a strategy made, and so must release.
 
 
 class FunctionalFSDPStrategy(DDPStrategy):
     """Shards an unchanged LightningModule for the length of `fit`, `validate`, `test` or `predict`.
 
-    Afterwards the module is whole and on the CPU, as under DDP. Checkpoints are Lightning's usual single files.
+    Afterwards the module is whole and on the CPU, as under DDP, unless it adopted itself in `configure_model`.
+    Checkpoints are Lightning's usual single files.
 
     Args:
         compute_dtype, remat, keep, check_finite: As for `functional_fsdp.shard`.
@@ -55,7 +61,7 @@ class FunctionalFSDPStrategy(DDPStrategy):
         start_method: StartMethod = "popen",
         accelerator: pl.accelerators.Accelerator | None = None,
         parallel_devices: list[torch.device] | None = None,
-        cluster_environment: plugins.ClusterEnvironment | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
         checkpoint_io: plugins.CheckpointIO | None = None,
         precision_plugin: plugins.Precision | None = None,
     ) -> None:
@@ -96,22 +102,29 @@ class FunctionalFSDPStrategy(DDPStrategy):
         refuse_precision(self.precision_plugin, plugins.DeepSpeedPrecision, plugins.FSDPPrecision, plugins.XLAPrecision)
         if getattr(model, "_compiler_ctx", None) is not None:
             raise ValueError(NO_COMPILE)
-        if left := adopter_of(model):  # By a run that failed.
-            left.adopted.release("cpu")
+        if (found := adopter_of(model)) and found in _ours:  # Left by a run that failed.
+            found.adopted.release("cpu")
+            found = None
+        if found and self._layer_sync:
+            raise ValueError("sync_batchnorm cannot replace an adopted model's layers. Convert them before adopt().")
         trainer.accelerator.setup(trainer)
         if is_fitting and self._layer_sync:
             self._layer_sync.apply(model)
         self.precision_plugin.convert_module(model)
         self._has_failed, self._buffer_sync = False, BufferSync(self._broadcast_buffers and is_fitting)
-        self._adopters = [self._options.adopt(model, self.root_device)._adopter]
+        self._adopters = [self._options.adopt(model, self.root_device)]
+        _ours.update(() if found else self._adopters)
         callbacks: list[pl.Callback] = trainer.callbacks  # type: ignore[attr-defined]
         if is_fitting:
             self._adopt_averages(callbacks)
             self.setup_optimizers(trainer)
-            for optimizer in self.optimizers:
-                keep_sharded(optimizer)
         self.setup_precision_plugin()
         attend_hooks(self._adopters[0], [model, *callbacks], self._hooks)
+
+    def setup_optimizers(self, trainer: pl.Trainer) -> None:
+        super().setup_optimizers(trainer)
+        for optimizer in self.optimizers:
+            keep_sharded(optimizer)
 
     def _adopt_averages(self, callbacks: list[pl.Callback]) -> None:
         """A weight average is copied from the module before that is sharded. One kept on another device stays whole."""
@@ -119,6 +132,7 @@ class FunctionalFSDPStrategy(DDPStrategy):
             if isinstance(average, AveragedModel) and all(w.device == self.root_device for w in average.parameters()):
                 adopter = adopter_of(average.module) or adopt(average.module, device=self.root_device)._adopter
                 self._adopters.append(adopter)
+                _ours.add(adopter)
 
     def on_exception(self, exception: BaseException) -> None:
         self._has_failed = True
@@ -126,15 +140,16 @@ class FunctionalFSDPStrategy(DDPStrategy):
     def teardown(self) -> None:
         self._hooks.close()
         adopters, self._adopters = self._adopters, []
-        if self._has_failed and self.world_size > 1 and self.model is not None and adopter_of(self.model):
-            # The other ranks may be anywhere, so nothing can be gathered, and the module stays sharded.
-            for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
-                if part is not None:
-                    part.teardown()
+        if not self._has_failed or self.world_size == 1:  # Else the other ranks may be anywhere, and cannot gather.
+            for adopter in adopters:
+                if adopter in _ours and adopter_of(adopter.shard_fn.model) is adopter:
+                    adopter.adopted.release("cpu")
+        if self.model is None or adopter_of(self.model) is None:
+            super().teardown()
             return
-        for adopter in adopters:
-            adopter.adopted.release("cpu")
-        super().teardown()
+        for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
+            if part is not None:  # All of the usual teardown but the move to the CPU.
+                part.teardown()
 
     # ---- Steps
 
