@@ -82,6 +82,12 @@ class FSDP2Prefetch(FSDP2):
     prefetch = True
 
 
+class Adopt(FSDP2):
+    def prepare(self, model, device, dtype):
+        ff.adopt(model, device=device, compute_dtype=None if dtype == torch.float32 else dtype)
+        return model
+
+
 class Functional:
     def __init__(self, model, device, dtype):
         shard_fn = ff.shard(model, device=device, compute_dtype=None if dtype == torch.float32 else dtype)
@@ -103,4 +109,10 @@ class Functional:
         return self.grads[name].full_tensor()
 
 
-ENGINES = {"unsharded": Unsharded, "fsdp2": FSDP2, "fsdp2-prefetch": FSDP2Prefetch, "functional": Functional}
+ENGINES = {
+    "unsharded": Unsharded,
+    "fsdp2": FSDP2,
+    "fsdp2-prefetch": FSDP2Prefetch,
+    "functional": Functional,
+    "adopt": Adopt,
+}

@@ -69,7 +69,7 @@ def main() -> None:
     lines = [
         f"{options.size}, {options.tokens} tokens, {dist.get_world_size()} real {dist.get_backend()} ranks, {dtype}, "
         f"torch {torch.__version__}, median of {options.repeats}. Speed is relative to the best FSDP2.",
-        f"{'':15}{'fwd+bwd ms':>11}{'speed':>7}{'step ms':>10}{'speed':>7}{'peak MiB':>10}{'sent MiB':>10}{'grad error':>12}",
+        f"{'':15} fwd+bwd ms  speed   step ms  speed  peak MiB  sent MiB  grad error",
     ]
     for name, engine in engines.items():
 

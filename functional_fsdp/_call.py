@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -114,6 +115,11 @@ def call(method: Method, params: Params, args: Any, kwargs: Any) -> Any:
         if method.ranks is None or shard_fn._world.rank in method.ranks:
             given, named = shard_fn._cast_inputs(args, kwargs)
             this.outputs = Outputs(method.fn(shard_fn.model, *given, **named))
+            if inspect.isgenerator(this.outputs.value):
+                raise TypeError(
+                    f"{method.name} returned a generator, which would run after the call, on the model's own weights. "
+                    "Consume it inside the call: shard_fn.method(lambda model: list(...))."
+                )
 
     is_cut_short = False
     with this.running() as binding:

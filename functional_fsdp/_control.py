@@ -55,10 +55,9 @@ def partners(rank: int, ranks: int) -> list[tuple[int, int]]:
 class Control:
     def __init__(self, link: PointToPoint) -> None:
         self._link, self._partners = link, partners(link.rank, link.ranks)
-        self.handshakes = 0
 
     def vote(self, mine: Vote) -> Vote:
-        self.handshakes += 1
+        self._link.watch.handshakes += 1
         return self._reduce(mine, lambda vote, heard: vote.merge(Vote.decode(heard)), Vote.encode)
 
     def collect(self, mine: Any) -> dict[int, Any]:

@@ -21,6 +21,7 @@ from ._params import Params, check_dtype, require_params
 from ._precision import cast_inputs
 from ._remat import Remat, rematerializing
 from ._slots import Slots
+from ._storage.naming import Patterns, Rename
 from ._supply import Supply
 from ._units import find_units
 from ._world import World, world_for
@@ -65,11 +66,27 @@ class ShardFn:
         """Where this rank's shards are, and where its inputs belong."""
         return self._world.device
 
-    def init(self, source: _init.Source = None, *, donate: bool = False, **options: Any) -> Params:
-        """This rank's shards of rank 0's model, or of rank 0's `source`. Collective.
+    def init(
+        self,
+        source: _init.Source = None,
+        *,
+        donate: bool = False,
+        seed: int | None = None,
+        rename: Rename = None,
+        missing: Patterns = (),
+        unexpected: Patterns = (),
+    ) -> Params:
+        """This rank's shards of rank 0's model, or of a source. Collective.
 
-        `donate=True` frees the model's own weights, which move to the `meta` device.
+        Args:
+            source: Rank 0's state dict, or a file, a folder or a hub name, of which each rank reads its own rows.
+            donate: Free the model's own weights, which move to the `meta` device.
+            seed: For what is on `meta` and not in the source, which the model's own rules then initialise.
+            rename: Regular expressions and their replacements, or a function, for the source's keys.
+            missing: Patterns of keys that the source may lack. They come from the model.
+            unexpected: Patterns of the source's keys to ignore.
         """
+        options: dict[str, Any] = {"seed": seed, "rename": rename, "missing": missing, "unexpected": unexpected}
         params = _init.init(self._world, self._layout, self._slots, source, **options)
         if donate:
             self._slots.free_weights()

@@ -31,7 +31,8 @@ class Watch:
         self.rank, self.ranks, self.timeout = rank, ranks, timeout
         self.verdict: str | None = None
         self.collectives, self.last_collective = 0, ""  # The program's own, on all of these ranks.
-        self.waited_s = 0.0
+        self.handshakes = 0  # That this rank has begun.
+        self.thread = threading.get_ident()  # The one that makes the calls.
         self._since: float | None = None
         self._asked_after = 0.0
         self._broken: str | None = None
@@ -42,7 +43,6 @@ class Watch:
 
     def start(self, store: Any, is_open: Callable[[], bool], disconnect: Callable[[], None]) -> None:
         self._store, self._is_open, self._disconnect = store, is_open, disconnect
-        self._watched = threading.get_ident()
         self._thread = threading.Thread(target=self._run, name="functional_fsdp watch", daemon=True)
         self._thread.start()
         atexit.register(self._finish)  # A thread that is inside C++ when Python exits aborts the process.
@@ -60,7 +60,6 @@ class Watch:
                 self.verdict = self.verdict or f"communication failed on rank {self.rank}: {error}"
                 raise RankLost(self.verdict) from error
         finally:
-            self.waited_s += time.monotonic() - (self._since or time.monotonic())
             self._since = None
 
     def give_up(self, reason: str) -> None:
@@ -118,8 +117,9 @@ class Watch:
             self._asked_after = self._waited()
             answer = {
                 "waiting": self._since is not None,
-                "line": user_line(_internals.frame_of(self._watched)),
+                "line": user_line(_internals.frame_of(self.thread)),
                 "collectives": self.collectives,
+                "handshakes": self.handshakes,
                 "last": self.last_collective,
             }
             self._store.set(f"answer/{self._read}/{self.rank}", json.dumps(answer))
@@ -143,7 +143,9 @@ class Watch:
             return f"communication failed on rank {self.rank}: {self._broken}"
         if self._waited() < min(FIRST_ROLL_S, self.timeout):  # The wait ended during the roll call.
             return None
-        if ahead := {rank: answer for rank, answer in away.items() if answer["collectives"] > self.collectives}:
+        # Such a rank waits for a collective that this one comes to only after a handshake, which that rank is not at.
+        behind = {rank: answer for rank, answer in away.items() if answer["handshakes"] < self.handshakes}
+        if ahead := {rank: answer for rank, answer in behind.items() if answer["collectives"] > self.collectives}:
             blocked = listed(f"rank {rank} is in {it['last']} at {it['line']}" for rank, it in ahead.items())
             return f"the ranks are deadlocked: {blocked}, while {here}. All ranks must make the same calls."
         if self._waited() > self.timeout:

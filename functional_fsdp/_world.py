@@ -6,6 +6,7 @@ import functools
 import os
 import secrets
 import socket
+import threading
 import zlib
 from typing import Any
 
@@ -145,7 +146,7 @@ def _before_collective(name: str, group: dist.ProcessGroup) -> None:
         is_everyone = group.size() == dist.get_world_size()
         if group is world.group or world.engine.is_inside(or_under_grad=is_everyone):
             world.engine.meet(f"the collective {name}")
-        elif is_everyone:
+        elif is_everyone and threading.get_ident() == world.watch.thread:
             world.watch.collectives += 1
             world.watch.last_collective = f"torch.distributed's {name}"
 

@@ -310,6 +310,53 @@ def test_an_absent_rank_is_named(how, where, words):
     assert all(words in messages[survivor] for survivor in (0, 1, 3)), messages
 
 
+def slow_but_present():
+    """Rank 1 is slow in a call. Then rank 0 is left waiting for data while rank 1 is already at a barrier."""
+    shard_fn = ff.shard(Tower())
+    params = shard_fn.init()
+    shard_fn.method(lambda model: time.sleep(4 * rank()))(params)
+    if rank() == 0:
+        with params._world.watch:
+            time.sleep(4)
+    dist.barrier()
+    return ff.all_sum(1).item()
+
+
+def test_a_slow_rank_is_not_taken_for_a_lost_one():
+    with Pool(2) as pool:
+        assert pool.run(slow_but_present) == {0: 2, 1: 2}
+
+
+def in_a_second_group(folder):
+    old = ff.shard(Tower()).init()
+    place = {"rank": rank(), "world_size": world_size()}
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", f"file://{folder}/store", **place)
+    assert_trains_alike(lambda: Program(Tower()), by_grad=(True,))
+    with pytest.raises(ValueError, match="started again"):
+        ff.shard(Tower())(old, batch())
+    return ff.all_sum(1).item()
+
+
+def test_the_process_group_can_be_started_again(tmp_path):
+    with Pool(2) as pool:
+        assert pool.run(in_a_second_group, folder=tmp_path) == {0: 2, 1: 2}
+
+
+def as_rank_0_of_8():
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
+    shard_fn = ff.shard(nn.Sequential(*(nn.Linear(16, 16) for _ in range(4))))
+    grads = ff.grad(lambda params: shard_fn(params, torch.ones(16)).sum())(shard_fn.init())
+    return tuple(grads["0.weight"].to_local().shape)
+
+
+def test_one_process_can_play_a_rank_of_many():
+    with Pool(1) as pool:
+        assert pool.run(as_rank_0_of_8) == {0: (2, 16)}
+
+
 def test_the_rank_that_holds_the_store_is_named():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -246,6 +246,7 @@ def test_bad_input_names_its_cause():
         ),
         (lambda: shard_fn.method("generate"), AttributeError, "generate"),
         (lambda: shard_fn.method("features", ranks=[7]), ValueError, "ranks must name"),
+        (lambda: shard_fn.method(lambda m: (m(x) for x in [batch()]))(params), TypeError, "returned a generator"),
         (lambda: ff.with_state(squared), TypeError, "takes a shard_fn"),
         (lambda: ff.shard(state), TypeError, "takes an nn.Module"),
         (lambda: ff.shard(model, compute_dtype="bf16"), TypeError, "torch.bfloat16"),
