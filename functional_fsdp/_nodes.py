@@ -160,7 +160,7 @@ class Averaged(Function):
     def forward(
         ctx: Any, supply: Supply, link: Link, grads: Sequence[Tensor | None], *inputs: Tensor
     ) -> tuple[Tensor | None, ...]:
-        ctx.supply, ctx.link, ctx.inputs = supply, link, len(inputs)
+        ctx.supply, ctx.link = supply, link
         ctx.set_materialize_grads(False)
         return tuple(None if grad is None else grad.detach() for grad in grads)
 
@@ -168,12 +168,13 @@ class Averaged(Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[None, ...]:
         join_backward(ctx.supply)
         ctx.link.cotangents = Cotangents(ctx.supply, cotangents)
-        return (None,) * (3 + ctx.inputs)
+        return (None,) * len(ctx.needs_input_grad)
 
 
 def make_handles(supply: Supply) -> tuple[Tensor | None, list[Handle]]:
     """The call's token, if a weight is being differentiated, and a handle for each weight."""
-    blueprint, handles, token = supply.blueprint, {}, None
+    blueprint, token = supply.blueprint, None
+    handles: dict[Weight, Handle] = {}
     if supply.inputs:
         for takers in (tape.takers for tape in _tape.running if tape.takers):
             pairs = zip(blueprint.live, map(id, supply.inputs), strict=True)

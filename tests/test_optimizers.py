@@ -31,19 +31,20 @@ def whole_gradients(model, step):
     return {name: torch.randn_like(weight) for name, weight in model.named_parameters()}
 
 
-def assert_steps_alike(optimizer, make_plain, steps=4, tolerance=1e-5):
+def assert_steps_alike(optimizer, make_plain, steps=4, size=1):
     """Steps with and without donation, in turn. One weight has no gradient on one step."""
     model = assortment()
     params = ff.shard(model).init()
     state, plain = optimizer.init(params), make_plain(model)
     for step in range(steps):
-        grads = whole_gradients(model, step) | ({"w0": None} if step == 1 else {})
+        grads = {name: size * grad for name, grad in whole_gradients(model, step).items()}
+        grads |= {"w0": None} if step == 1 else {}
         params, state = optimizer.step(params, grads, state, donate=bool(step % 2))
         for name, weight in model.named_parameters():
             weight.grad = grads[name]
         for one in plain:
             one.step()
-    assert_same(ff.full_state_dict(params), model.state_dict(), tolerance)
+    assert_same(ff.full_state_dict(params), model.state_dict())
     return state
 
 
@@ -70,16 +71,33 @@ class Normalized(Lion):
         return blend / blend.norm()
 
 
-class BoostsSmallTensors(Lion):
-    """Its look at the whole tensor changes nothing on large gradients."""
+class ClipsAboveAThreshold(Lion):
+    """Its look at the whole tensor changes nothing until a gradient is huge."""
 
     def direction(self, blend):
-        return blend / blend.norm().clamp(max=1.0)
+        return blend / (blend.norm() / 1e6).clamp(min=1.0)
+
+
+class TrustRatio(Lion):
+    def step(self, closure=None):
+        for weight in self.param_groups[0]["params"]:
+            if weight.grad is not None:
+                weight.data -= weight.grad * weight.data.norm() / weight.grad.norm() / 100
 
 
 class NormalizesVectors(Lion):
     def direction(self, blend):
         return blend / blend.norm() if blend.ndim == 1 else blend
+
+
+class CountsInItsGroup(Lion):
+    """The count goes on while a weight has no gradient."""
+
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["step"] = group.get("step", 0) + 1
+            group["lr"] = 0.1 / group["step"]
+        super().step()
 
 
 class Noisy(Lion):
@@ -131,8 +149,9 @@ OPTIONS = {
     "centered": (torch.optim.RMSprop, {"centered": True, "momentum": 0.5}),
     "adagrad": (torch.optim.Adagrad, {"lr_decay": 0.1, "initial_accumulator_value": 0.5}),
     "lion": (Lion, {}),
+    "a count in the group": (CountsInItsGroup, {}),
     "normalized": (Normalized, {}),
-    "under a threshold": (BoostsSmallTensors, {}),
+    "trust ratio": (TrustRatio, {}),
     "vectors only": (NormalizesVectors, {}),
 }
 
@@ -142,6 +161,22 @@ OPTIONS = {
 def test_options_and_other_peoples_optimizers(name):
     cls, options = OPTIONS[name]
     assert_steps_alike(ff.optimizer(cls, **options), lambda model: [cls(model.parameters(), **options)])
+
+
+@on_ranks(3)
+def test_a_norm_is_noticed_before_it_matters():
+    cls = ClipsAboveAThreshold
+    assert_steps_alike(ff.optimizer(cls), lambda model: [cls(model.parameters())], size=1e8)
+
+
+@on_ranks(3)
+def test_a_group_counts_a_step_in_which_none_of_its_weights_had_a_gradient():
+    def plain(model):
+        rest = [weight for name, weight in model.items() if name != "w0"]
+        return [CountsInItsGroup([{"params": [model["w0"]], "betas": (0.5, 0.5)}, {"params": rest}])]
+
+    groups = {"w0": {"betas": (0.5, 0.5)}}
+    assert_steps_alike(ff.optimizer(CountsInItsGroup, groups=lambda name, leaf: groups.get(name)), plain)
 
 
 @on_ranks(2)
@@ -157,7 +192,7 @@ def test_an_optimizer_that_shards_would_change_is_refused(cls):
         ff.optimizer(cls).init(ff.shard(assortment(), device="cpu").init())
 
 
-@pytest.mark.parametrize("name", ["AdamW", "SGD", "RAdam", "lion"])
+@pytest.mark.parametrize("name", [*sorted(set(CLASSES) - {*REFUSED, "Muon", "Adafactor"}), "lion"])
 @on_ranks(2)
 def test_a_step_by_elements_sends_nothing_and_shards_its_state(name):
     model = assortment()

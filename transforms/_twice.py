@@ -45,7 +45,7 @@ def _mark(function: Any, results: Grads, given: Grads) -> Grads:
 class _Lost(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, function: type, grad: Tensor, *links: Tensor) -> Tensor:
-        ctx.function, ctx.inputs = function, 2 + len(links)
+        ctx.function = function
         ctx.set_materialize_grads(False)
         return grad.clone()
 
@@ -53,7 +53,7 @@ class _Lost(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
         if grads[0] is not None:
             raise RuntimeError(_explain(ctx.function))
-        return (None,) * ctx.inputs
+        return (None,) * len(ctx.needs_input_grad)
 
 
 def _explain(function: Any) -> str:

@@ -86,11 +86,11 @@ class Linearized:
         with derivative(name, primals) as tape, torch.enable_grad():
             self._variables = variables = Variables(list(primals), stay_attached=self._is_nested)
             result = fn(*variables.tree)
-            out, aux = split_aux(result) if has_aux else (result, None)
-            self.nodes, self.structure = pytree.tree_flatten(out, is_leaf=is_params)
+            pair: tuple[Any, Any] = split_aux(result) if has_aux else (result, None)
+            self.nodes, self.structure = pytree.tree_flatten(pair[0], is_leaf=is_params)
             self._tape = copy.copy(tape)
             self._tape.calls = list(tape.calls)
-        self.out, self.aux = (out, aux) if self._is_nested else variables.detach((out, aux))
+        self.out, self.aux = pair if self._is_nested else variables.detach(pair)
 
     def pull(self, cotangent: Any, what: str, of: str) -> tuple[Any, ...]:
         create_graph = is_under_a_derivative()

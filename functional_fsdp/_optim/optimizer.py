@@ -14,7 +14,7 @@ from .probe import Needs
 from .recipes import Groups, Recipe, Recipes, require_class
 from .state import OptState, copied, local_state, shown_state
 from .targets import Target, gradients_of, rebuilt, targets_of
-from .update import Job, updates_for
+from .update import Job, carried_in, carried_past, updates_for
 from .whole import Task, step_whole
 
 __all__ = ["OptState", "Optimizer", "optimizer"]
@@ -51,8 +51,10 @@ class Optimizer:
             raise ValueError(f"the optimizer state is for other Params: it has {listed(state.leaves, 3)}")
         found = gradients_of(params, grads, targets)
         flag = None if skip is None else _on_any_rank(skip, targets)
+        idle = [target for target in targets if target.name not in found]
         targets = [target for target in targets if target.name in found]
-        recipes = self._recipes.at(int(state.step), targets)
+        number = int(state.step)
+        recipes = self._recipes.at(number, targets)
         olds = [state.leaves.get(target.name, {}) for target in targets]
         with _internals.plain_mode():
             tasks = []
@@ -69,6 +71,11 @@ class Optimizer:
             }
         if not donate:  # A later step may donate this state, and must not reach into the old one.
             leaves |= {name: copied(old) for name, old in state.leaves.items() if name not in leaves}
+        if idle and any(carried_in(task.job.state) for task in tasks):
+            for target, (cls, options, _) in zip(idle, self._recipes.at(number, idle), strict=True):
+                old = leaves.get(target.name, state.leaves.get(target.name, {}))
+                job = Job(target.piece.local.detach(), None, copied(carried_in(old)), options)
+                leaves[target.name] = old | carried_past(cls, job, [t.job for t in tasks if t.cls is cls], flag)
         new_params = rebuilt(params, targets, [task.job.value for task in tasks])
         return new_params, OptState(state.step + 1, state.leaves | leaves)
 

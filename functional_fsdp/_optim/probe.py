@@ -12,11 +12,9 @@ from torch.overrides import TorchFunctionMode
 from .._arguments import among, name_of
 from .update import Job, updates_for
 
-ROWS, CUT = (72, 64), 7  # Of two weights, and of the first piece of each.
-ELEMENTS = 4608  # At least, where it can, so that optimizers which spare small tensors do not spare these.
-STEPS = 6
-# What turns a tensor into Python values without reading its elements.
-METADATA = frozenset("__get__ __set__ __len__ __hash__ size dim numel nelement stride element_size type".split())
+# Small first, since a preconditioner can take minutes on more. Then large, since some optimizers spare small tensors.
+SIDES = 10, 128
+CUT, STEPS = 3, 6
 
 
 class Needs(enum.Enum):
@@ -32,19 +30,28 @@ def probe(cls: Any, options: dict[str, Any], ndim: int, device: torch.device) ->
         options = options | {"lr": max(float(rate), 0.05)}
     with warnings.catch_warnings(), torch.random.fork_rng([device] if device.type == "cuda" else []):
         warnings.simplefilter("ignore")
-        generator = torch.Generator().manual_seed(0)
-        history = [[_uneven(rows, ndim, generator).to(device) for rows in ROWS] for _ in range(1 + STEPS)]
-        starts, *grads = history
-        with _Reductions() as reductions:
-            want = _ordinary(cls, options, starts, grads)
-        if not _agree(_in_pieces(cls, options, starts, grads, cut=False), want, starts):
-            raise ValueError(
-                f"{cls.__name__} cannot be sharded: its step for one weight depends on other weights, on chance, or "
-                "on state that it keeps outside `state` and `param_groups`"
-            )
-        if ndim and (reductions.seen or not _agree(_in_pieces(cls, options, starts, grads, cut=True), want, starts)):
-            return Needs.WHOLE
+        for side in SIDES:
+            if _needs_whole(cls, options, ndim, side, device):
+                return Needs.WHOLE
     return Needs.ROWS
+
+
+def _needs_whole(cls: Any, options: dict[str, Any], ndim: int, side: int, device: torch.device) -> bool:
+    generator = torch.Generator().manual_seed(0)
+    starts, *grads = [
+        [_uneven(rows, side, ndim, generator).to(device) for rows in (side + 2, side)] for _ in range(1 + STEPS)
+    ]
+    starts = [start.flip(0) / 10 if ndim else start for start in starts]  # Unlike the gradients, for a trust ratio.
+    with _Reductions(side * side) as reductions:
+        want = _ordinary(cls, options, starts, grads)
+    if not _agree(_in_pieces(cls, options, starts, grads, cut=False), want, starts):
+        raise ValueError(
+            f"{cls.__name__} cannot be sharded: its step for one weight depends on other weights, on chance, or on "
+            "state that it keeps outside `state`"
+        )
+    if ndim == 0 or reductions.seen:
+        return ndim > 0
+    return not _agree(_in_pieces(cls, options, starts, grads, cut=True), want, starts)
 
 
 def _refuse_by_interface(cls: Any) -> None:
@@ -60,24 +67,26 @@ def _refuse_by_interface(cls: Any) -> None:
 class _Reductions(TorchFunctionMode):
     """Sees a norm or a maximum being taken, even where it does not yet change the step, as under a threshold."""
 
-    seen = False
+    def __init__(self, elements: int) -> None:
+        super().__init__()
+        self._elements, self.seen = elements, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), name_of(func)
-        if name not in METADATA and not name.startswith(("is_", "new_", "_fused_")) and not name.endswith("_"):
-            large = [tensor for tensor in among(Tensor, args[:1], None) if tensor.numel() >= ELEMENTS // 2]
-            results = among(Tensor, [result], None)
-            is_smaller = any(t.numel() < min(tensor.numel() for tensor in large) for t in results) if large else False
-            self.seen |= is_smaller or (bool(large) and name in ("equal", "allclose", "tolist"))
+        is_on_weight = any(tensor.numel() >= self._elements for tensor in among(Tensor, args[:1], None))
+        if is_on_weight and not name.startswith(("new_", "__get__")):
+            is_smaller = any(tensor.numel() < self._elements for tensor in among(Tensor, [result], None))
+            self.seen |= is_smaller or name in ("equal", "allclose", "tolist", "numpy")
         return result
 
 
-def _uneven(rows: int, ndim: int, generator: torch.Generator) -> Tensor:
+def _uneven(rows: int, columns: int, ndim: int, generator: torch.Generator) -> Tensor:
     """Rows of different sizes, so that a statistic of some rows is not that of all."""
-    shape = [(), (rows * 72,), (rows, 72)][ndim] if ndim < 3 else (rows, 8, 9, *[1] * (ndim - 3))
-    values = torch.randn(rows, 72, generator=generator, device="cpu", dtype=torch.float32)
-    values *= torch.linspace(0.05, 3, rows, device="cpu")[:, None]
-    return values.reshape(shape) if ndim else values[-1, -1].clone()
+    values = torch.randn(rows, columns, generator=generator, device="cpu", dtype=torch.float32)
+    values *= torch.linspace(0.05, 10, rows, device="cpu")[:, None]
+    if ndim > 2:
+        return values.view(rows, -1, 2, *[1] * (ndim - 3))
+    return [values[-1, -1].clone(), values.view(-1), values][ndim]
 
 
 def _ordinary(cls: Any, options: dict[str, Any], starts: list[Tensor], grads: list[list[Tensor]]) -> list[Tensor]:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _internals
 from .probe import Needs, probe
 from .targets import Target
 
@@ -44,7 +43,7 @@ class Recipes:
         require_class(cls)
         options = {name: value for name, value in shared.items() if cls is self._cls or name in UNIVERSAL} | own
         if (key := repr((cls, _switches(options), ndim, device))) not in self._needs:
-            with _internals.plain_mode():
+            with torch.inference_mode(False), torch.no_grad():
                 self._needs[key] = probe(cls, options, ndim, device)
         return Recipe(cls, options, self._needs[key])
 

@@ -15,7 +15,7 @@ class Job:
     """One leaf. The step overwrites `value` and the tensors of `state`."""
 
     value: Tensor
-    grad: Tensor
+    grad: Tensor | None
     state: dict[str, Any]
     options: dict[str, Any]
 
@@ -42,12 +42,11 @@ class Update:
                 return
         group = optimizer.param_groups[0]
         fresh = dict(group)
-        group.update(
-            {key.removeprefix(CARRIED): value for key, value in first.state.items() if key.startswith(CARRIED)}
-        )
+        group.update({key.removeprefix(CARRIED): value for key, value in carried_in(first.state).items()})
         spares_grads = self._is_fused or type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
         for weight, job in zip(self._weights, self._jobs, strict=True):
-            weight.grad = job.grad.to(job.value.dtype, copy=not spares_grads).contiguous()
+            if job.grad is not None:
+                weight.grad = job.grad.to(job.value.dtype, copy=not spares_grads).contiguous()
             if state := {key: value for key, value in job.state.items() if not key.startswith(CARRIED)}:
                 if self._on_device and "step" in state:  # It may come from a checkpoint of a run on the CPU.
                     state["step"] = state["step"].to(job.value.device)
@@ -70,12 +69,24 @@ class Update:
 def updates_for(cls: Any, jobs: Sequence[Job], skip: Tensor | None = None) -> list[Update]:
     batches: list[tuple[Any, list[Job]]] = []
     for job in jobs:
-        carried = {key: value for key, value in job.state.items() if key.startswith(CARRIED)}
-        key = _comparable((job.options, carried, bool(job.state), job.value.is_complex()))
+        key = _comparable((job.options, carried_in(job.state), bool(job.state), job.value.is_complex()))
         if (batch := next((batch for known, batch in batches if known == key), None)) is None:
             batches.append((key, batch := []))
         batch.append(job)
     return [Update(cls, batch, skip) for _, batch in batches]
+
+
+def carried_in(state: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if key.startswith(CARRIED)}
+
+
+def carried_past(cls: Any, idle: Job, stepped: Sequence[Job], skip: Tensor | None) -> dict[str, Any]:
+    """The group's state for a leaf without a gradient. A count that the group keeps goes on without that leaf."""
+    options = _comparable(idle.options)
+    if (sibling := next((job for job in stepped if _comparable(job.options) == options), None)) is None:
+        sibling = Job(idle.value, None, carried_in(idle.state), idle.options)
+        Update(cls, [sibling], skip)()
+    return carried_in(sibling.state)
 
 
 def _comparable(value: Any) -> Any:

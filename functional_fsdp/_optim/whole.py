@@ -5,7 +5,7 @@ Their state stays split by rows between steps, so checkpoints and memory are as 
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -83,7 +83,7 @@ def _step(world: World, task: Task, received: list[list[Tensor]], replies: list[
 
 def _split_tensors(task: Task) -> list[Tensor]:
     _, _, job, split = task
-    return [job.value, job.grad, *(job.state[key] for key in sorted(split))]
+    return [job.value, cast(Tensor, job.grad), *(job.state[key] for key in sorted(split))]
 
 
 def _exchange(
