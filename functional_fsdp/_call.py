@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from . import _internals, _parameter, _plans, _tape
+from . import _internals, _parameter, _plans, _tape  # noqa: F401  Importing `_parameter` completes `Handle`.
 from ._binding import Binding
 from ._engine import Activity
 from ._nodes import make_handles
@@ -21,8 +21,6 @@ from ._writes import Writes
 
 if TYPE_CHECKING:
     from ._shard import ShardFn
-
-__all__ = ["_parameter"]  # Importing it completes `Handle`.
 
 
 @dataclasses.dataclass(frozen=True)

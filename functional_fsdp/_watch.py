@@ -87,6 +87,9 @@ class Watch:
             if self._since is None:
                 logging.getLogger("functional_fsdp").error("rank %d: %s", self.rank, self.verdict)
             self._disconnect()
+        elif not self._stop.wait(ANSWER_S):  # The group was destroyed, and a rank that still waits must hear of it.
+            self.verdict = "the process group was destroyed"
+            self._disconnect()
 
     def _poll(self) -> None:
         self._catch_up()

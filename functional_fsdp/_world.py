@@ -75,7 +75,8 @@ class World:
 
         def disconnect() -> None:
             link.disconnect()
-            self.transport.disconnect()
+            if _internals.is_registered(self.group):
+                self.transport.disconnect()
 
         # A restarted job may get the same store, and must not read the last run's verdict.
         store = PrefixStore(f"functional_fsdp/{agreed.bits['run']:x}", host_group.get_group_store().clone())

@@ -322,6 +322,33 @@ def vmap_in_loss():
     return calls(Tower(), lambda model, step: torch.func.vmap(model)(batch()).square().mean())
 
 
+@program
+def compiled_whole():
+    model = Tower()
+    model.compile(backend="aot_eager")
+    return calls(model)
+
+
+@program
+def activations_saved_on_the_cpu():
+    def run(block, x):
+        with torch.autograd.graph.save_on_cpu():
+            return block(x)
+
+    return calls(Tower(run=run))
+
+
+@program
+def checkpoint_around_the_call():
+    def loss(model, step):
+        x = batch().requires_grad_()
+        return (
+            non_reentrant(lambda x: model(x, range(rank(), 4)).tanh(), x).mean() + reentrant(model, x).square().mean()
+        )
+
+    return calls(Tower(), loss)
+
+
 # ---- Unusual leaves
 
 

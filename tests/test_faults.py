@@ -282,6 +282,7 @@ def until_lost(culprit, how, where):
                 "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
                 "stalled": lambda: time.sleep(60),
                 "in a barrier": dist.barrier,
+                "finished": lambda: (dist.destroy_process_group(), time.sleep(60)),
             }[how]()
 
     shard_fn, steps = ff.shard(trapped(spring), timeout=2 if how == "stalled" else 100), []
@@ -300,6 +301,7 @@ def until_lost(culprit, how, where):
     ("how", "where", "words"),
     [
         ("killed", "backward", "rank 2 died or exited"),
+        ("finished", "between", "rank 2 died or exited"),
         ("stalled", "call", "timed out after 2 s: rank 2 is at test_faults.py"),
         ("in a barrier", "between", "rank 2 is in torch.distributed's barrier at test_faults.py"),
     ],
