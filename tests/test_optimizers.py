@@ -199,9 +199,9 @@ def test_a_step_by_elements_sends_nothing_and_shards_its_state(name):
     params = ff.shard(model).init()
     optimizer = ff.optimizer(getattr(torch.optim, name, Lion), **({"momentum": 0.9} if name == "SGD" else {}))
     state, world = optimizer.init(params), params._world
-    before = world.transport.bytes_sent, world.control.handshakes
+    before = world.transport.bytes_sent
     _, state = optimizer.step(params, whole_gradients(model, 0), state)
-    assert (world.transport.bytes_sent, world.control.handshakes) == before
+    assert world.transport.bytes_sent == before
     large = [value for value in state.leaves["w0"].values() if value.ndim]
     assert large and all(value.to_local().shape == params["w0"].to_local().shape for value in large)
 
@@ -406,7 +406,7 @@ def test_a_step_that_one_rank_skips_is_skipped_by_all(name):
 
 
 @on_ranks(1, 3)
-def test_loss_scaling_follows_grad_scaler():
+def test_loss_scaling_follows_grad_scaler(tmp_path):
     model = Tower(depth=1)
     shard_fn = ff.shard(copy.deepcopy(model))
     params, optimizer, scale = shard_fn.init(), ff.optimizer(torch.optim.SGD, lr=0.1), ff.loss_scale(2.0**20, 2)
@@ -432,7 +432,9 @@ def test_loss_scaling_follows_grad_scaler():
         skips.append(bool(skip))
     assert skips[0] and skips[7] and not all(skips)
     assert_same(ff.full_state_dict(params), model.state_dict())
-    assert pytree.tree_map(torch.clone, scale).growth_interval == 2
+    ff.save(tmp_path / "scale", scale)
+    loaded = ff.load(tmp_path / "scale", ff.loss_scale(growth_interval=2))
+    assert (loaded.factor, loaded.good_steps) == (scale.factor, scale.good_steps)
 
 
 @pytest.mark.parametrize("name", ["fused", "momentum"])

@@ -139,6 +139,18 @@ def test_maml_with_two_clipped_inner_steps_and_a_learnt_rate(run):
     torch.testing.assert_close(ff.all_mean(of_rate), want_of_rate)
 
 
+@pytest.mark.parametrize("product", [by_jvp, by_grad])
+@on_ranks(2)
+def test_hessian_vector_product_in_mixed_precision(product):
+    model, x, found = Tower(depth=3), batch(), []
+    for dtype in (torch.bfloat16, None):
+        shard_fn = ff.shard(model, compute_dtype=dtype)
+        params = shard_fn.init()
+        loss = functools.partial(lambda call, params: call(params, x).float().sin().mean(), shard_fn)
+        found.append(ff.full_state_dict(product(loss, params, params)))
+    assert_same(*found, tolerance=0.02)
+
+
 @on_ranks(3)
 def test_a_penalty_on_the_gradient_of_the_input():
     model, _, _, shard_fn, params = set_up("remat")
