@@ -103,7 +103,8 @@ def still_shared(copy: Tensor) -> bool:
 @contextlib.contextmanager
 def plain_mode() -> Iterator[None]:
     """Hides the transforms and modes of the model's code from the library's own tensor work."""
-    with _C._DisableFuncTorch(), _C._InferenceMode(False), _C.DisableTorchFunction(), torch.no_grad():
+    with _C._DisableFuncTorch(), _C._InferenceMode(False), _C.DisableTorchFunction():
+        _C._set_grad_enabled(False)  # Leaving `_InferenceMode` restores it.
         yield
 
 

@@ -44,7 +44,7 @@ def intercept(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = No
         args, kwargs = swapped(_inert, args, kwargs)
         return func(*args, **kwargs)
     with _internals.no_overrides():
-        if name_of(func) in RECURRENT and supply.stream is not None:  # cuDNN reads its weights' storage.
+        if supply.stream is not None and name_of(func) in RECURRENT:  # cuDNN reads its weights' storage.
             args, kwargs = swapped(plain, args, kwargs)
         return _precision.run(func, args, kwargs) if is_mixed else func(*args, **kwargs)
 

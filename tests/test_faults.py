@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as collectives
-from programs import Net, llama, non_reentrant, reentrant
+from programs import Net, llama, llama_lora, non_reentrant, reentrant
 from ranks import Pool, on_ranks, rank, world_size
 from reference import (
     WIDTH,
@@ -183,6 +183,26 @@ def test_a_gradient_that_is_not_finite_names_the_weight_and_the_rank():
     assert all(grad.isfinite().all() for grad in used(ff.grad(shard_fn.method(loss))(params, False)).values())
 
 
+@on_ranks(3)
+def test_a_rank_serves_a_call_whose_output_it_dropped():
+    shard_fn = ff.shard(model := build(Tower))
+    params = shard_fn.init()
+    leaves = [leaf.requires_grad_() for leaf in params.values()]
+
+    def loss(first, second):
+        seed(0)
+        kept = [squared(first), squared(second)]
+        return sum(kept[:1] if rank() == 1 else kept)
+
+    with pytest.raises(ff.RankError, match="which rank 1 freed"):  # It dropped that call's Params too.
+        loss(functools.partial(shard_fn, params), lambda x: shard_fn(params | {}, x)).backward()
+    for leaf in leaves:
+        leaf.grad = None
+    loss(*[functools.partial(shard_fn, params)] * 2).backward()
+    loss(model, model).backward()
+    assert_same({name: leaf.grad for name, leaf in params.items()}, average_gradients(model))
+
+
 # ---- Fences
 
 
@@ -257,6 +277,18 @@ def test_generate_on_one_rank():
     shard_fn = ff.shard(model)
     tokens = shard_fn.method("generate", ranks=[0])(shard_fn.init(), prompt, max_new_tokens=6)
     assert torch.equal(tokens, model.generate(prompt, max_new_tokens=6)) if rank() == 0 else tokens is None
+
+
+@on_ranks(2)
+def test_peft_generates_and_merges():
+    model, prompt = build(llama_lora).model.eval(), torch.tensor([[3, 4, 5]])
+    tokens, logits = model.generate(prompt, max_new_tokens=4), model(prompt).logits
+    shard_fn = ff.shard(model)
+    params = shard_fn.init(donate=True)
+    assert torch.equal(shard_fn.method("generate")(params, prompt, max_new_tokens=4), tokens)
+    _, merged = ff.with_state(shard_fn.method("merge_and_unload"))(params)
+    assert not any("lora" in name for name, _ in model.named_parameters())
+    torch.testing.assert_close(shard_fn(merged, prompt).logits, logits, rtol=1e-4, atol=1e-4)
 
 
 @on_ranks(3)

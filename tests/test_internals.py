@@ -66,6 +66,9 @@ def test_modules():
 def test_modes():
     with torch.inference_mode(), it.plain_mode():
         assert not torch.ones(1).is_inference() and not torch.is_grad_enabled()
+    with it.plain_mode():
+        assert not torch.is_grad_enabled()
+    assert torch.is_grad_enabled()
 
     def inside(x):
         with it.outside_transforms():
