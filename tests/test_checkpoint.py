@@ -180,8 +180,8 @@ def test_sharded_leaves_keep_their_marks(tmp_path):
     shard_fn, _, state = start()
     params = state["params"]
     grads, _ = ff.grad(ff.with_state(shard_fn), has_aux=True)(params, torch.arange(5))
-    weight = params["embed.weight"]
-    ff.save(tmp_path, (params, grads, weight.redistribute(placements=[Shard(1)])))
+    weight = params["embed.weight"].redistribute(placements=[Shard(1)])
+    ff.save(tmp_path, (params, grads, weight))
     params["scale"].requires_grad_()
     got, got_grads, got_weight = ff.load(tmp_path, (params.freeze("norm"), grads, weight))
     assert got["scale"].requires_grad and "norm.bias" not in got.trainable()

@@ -1,6 +1,7 @@
 """An export opens in the library that the model came from."""
 
 import copy
+import importlib.util
 import json
 from unittest import mock
 
@@ -78,6 +79,7 @@ def test_transformers_opens_it(tmp_path, kind):
     assert type(model).from_pretrained(tmp_path / "half").dtype == torch.bfloat16
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("diffusers"), reason="needs diffusers")
 @on_ranks(3)
 def test_diffusers_opens_it(tmp_path):
     from diffusers import UNet2DModel

@@ -243,7 +243,9 @@ def test_a_hub_name_with_a_new_head_and_with_adapters(tmp_path):
         with pytest.raises(ValueError, match=r"missing: score\.weight\n"):
             shard_fn.init("some/llama")
         assert 0.01 < shard_fn.init("some/llama@main", missing="score")["score.weight"].full_tensor().std() < 0.03
-        with pytest.raises(FileNotFoundError, match="no folder 'some/other', and the hub says"):
+        with pytest.raises(
+            FileNotFoundError, match=r"(?si)no folder 'some/other', and the hub says.*offline|outgoing traffic"
+        ):
             shard_fn.init("some/other")
         config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["norm"])
         shard_fn = ff.shard(peft.get_peft_model(on_meta(lambda: tiny("llama")), config))

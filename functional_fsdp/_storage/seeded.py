@@ -85,10 +85,11 @@ class Rules:
                 claimed.update(added, [path])
             elif _takes(reset := _internals.reset_rule(module), 0):
                 yield reset  # type: ignore[misc]
-            if _takes(for_parts := _internals.rule_for_parts(module), 1):
-                yield from (functools.partial(for_parts, self._modules[p]) for p in below if p not in claimed)  # type: ignore[misc]
+            for_parts: Any = _internals.rule_for_parts(module)
+            if _takes(for_parts, 1):
+                yield from (functools.partial(for_parts, self._modules[p]) for p in below if p not in claimed)
             elif _takes(for_parts, 0):
-                yield for_parts  # type: ignore[misc]
+                yield for_parts
             if is_transformers(module):
                 claimed.update(below)
             elif hasattr(type(module), "init_weights") and _takes(module.init_weights, 0):

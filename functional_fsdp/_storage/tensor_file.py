@@ -141,7 +141,8 @@ class OnDisk(Stored):
             self._read(memory_of(out), start)
             return out
         step = STAGING_BYTES // self.dtype.itemsize
-        staging = torch.empty(min(step, out.numel()), dtype=self.dtype, device="cpu")
+        # Not `torch.empty`: malloc cannot reuse the hole of an aligned block, and one per weight adds up.
+        staging = torch.frombuffer(bytearray(min(step, out.numel() + 1) * self.dtype.itemsize), dtype=self.dtype)
         for number, part in enumerate(out.view(-1).split(step)):
             self._read(memory_of(staging[: len(part)]), start + number * STAGING_BYTES)
             part.copy_(staging[: len(part)])

@@ -47,9 +47,9 @@ def to_torch_state(
         if any(id(weight) not in name_of for weight in weights):
             raise ValueError("the optimizer has a tensor that is not one of the model's weights")
         names = [name_of[id(weight)] for weight in weights]
-        if lacking := [name for name, own in state.leaves.items() if own and name not in set(names)]:
+        if lacking := sorted({name for name, own in state.leaves.items() if own} - set(names)):
             raise ValueError(f"the optimizer lacks {listed(lacking)}, whose state would be lost")
-    layout = [(name, sorted(state.leaves.get(name, ()))) for name in names]
+    layout = [(name, list(state.leaves.get(name, ()))) for name in names]
     world.engine.meet(f"to_torch_state (names #{checksum(layout):08x})")
     keeps, result = not rank0_only or world.rank == 0, dict[int, dict[str, Any]]()
     for index, (name, keys) in enumerate(layout):
