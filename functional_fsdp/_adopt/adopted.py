@@ -94,7 +94,7 @@ class Adopted:
         return f"Adopted({self._adopter.shard_fn!r})"
 
     def _live(self) -> Adopter:
-        if self._slots.adopter is not self._adopter:
+        if self._slots.adopter is None:
             raise RuntimeError("the model was released. Adopt it again to shard it.")
         return self._adopter
 
