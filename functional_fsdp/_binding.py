@@ -92,7 +92,7 @@ class Binding:
                 self.supply.hooked.add(index)
             if _internals.gradient_hooks(own) and index not in self._connected and self.handles[index].requires_grad:
                 self._connected.add(index)
-                self.handles[index].register_hook(functools.partial(_run_hooks, own))  # type: ignore[no-untyped-call]
+                self.handles[index].register_hook(functools.partial(_run_hooks, own))
 
     def has_hooks(self, index: int) -> bool:
         return index in self._connected or index in self.supply.hooked

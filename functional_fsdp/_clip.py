@@ -88,7 +88,7 @@ def scaled(tree: Any, factor: Tensor) -> Any:
 def sum_over(world: World, tensor: Tensor) -> Tensor:
     """`all_sum` of one tensor, over these ranks."""
     world.engine.meet("a sum over ranks")
-    total: Tensor = _Sum.apply(world, tensor)[0]  # type: ignore[no-untyped-call]
+    total: Tensor = _Sum.apply(world, tensor)[0]
     return total
 
 
@@ -142,13 +142,13 @@ def _dot(first: list[Tensor], second: list[Tensor], device: torch.device) -> Ten
 
 def _total(world: World, doing: str, split: Tensor, copied: Tensor) -> Tensor:
     world.engine.meet(doing)
-    total: Tensor = _Total.apply(world, split, copied)  # type: ignore[no-untyped-call]
+    total: Tensor = _Total.apply(world, split, copied)
     return total
 
 
 def _spread(world: World, scalar: Tensor) -> tuple[Tensor, Tensor]:
     world.engine.meet("the gradient of a norm or of a product")
-    pair: tuple[Tensor, Tensor] = _Spread.apply(world, scalar)  # type: ignore[no-untyped-call]
+    pair: tuple[Tensor, Tensor] = _Spread.apply(world, scalar)
     return pair
 
 

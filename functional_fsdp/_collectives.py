@@ -52,7 +52,7 @@ def _reduce(tree: Any, name: str) -> Any:
         tensor.to(functools.reduce(torch.promote_types, (dtype for dtype, mask in masks.items() if mask >> place & 1)))
         for place, tensor in enumerate(tensors)
     ]
-    for at, tensor, total in zip(order, agreed, _Sum.apply(world, *agreed) if agreed else (), strict=True):  # type: ignore[no-untyped-call]
+    for at, tensor, total in zip(order, agreed, _Sum.apply(world, *agreed) if agreed else (), strict=True):
         result = total / world.ranks if name == "all_mean" else total
         values[at] = result.to(tensor.dtype) if tensor.is_floating_point() else result
     return pytree.tree_unflatten(values, structure)
@@ -84,7 +84,7 @@ class _Sum(torch.autograd.Function):
                 places = [place for place, tensor in enumerate(tensors) if _wide(tensor.dtype) == dtype]
                 flat = torch.cat([tensors[place].to(world.device, dtype).reshape(-1) for place in places])
                 world.transport.sum(torch.view_as_real(flat) if flat.is_complex() else flat)
-                for place, part in zip(places, flat.split([tensors[place].numel() for place in places]), strict=True):  # type: ignore[no-untyped-call]
+                for place, part in zip(places, flat.split([tensors[place].numel() for place in places]), strict=True):
                     totals[place] = part.view(tensors[place].shape).to(tensors[place].device, copy=True)
         ctx.mark_non_differentiable(*(total for total, t in zip(totals, tensors, strict=True) if not t.requires_grad))
         return tuple(totals)
@@ -93,5 +93,5 @@ class _Sum(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         wanted = [grad for grad, needed in zip(grads, ctx.needs_input_grad[1:], strict=True) if needed]
         ctx.world.engine.meet(f"the gradient of a sum over ranks, with shapes {[tuple(g.shape) for g in wanted]}")
-        totals = iter(_Sum.apply(ctx.world, *wanted))  # type: ignore[no-untyped-call]
+        totals = iter(_Sum.apply(ctx.world, *wanted))
         return tuple(next(totals) if needed else None for needed in ctx.needs_input_grad)

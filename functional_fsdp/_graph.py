@@ -1,22 +1,33 @@
-"""Reads the autograd graph, for the few things that cannot be known while it is being built."""
+"""Reads the autograd graph, to keep the gradients of weights with several uses within the memory window."""
 
 import collections
 import functools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from . import _internals
 from ._backward import join_backward
 from ._handle import plain
+from ._nodes import Use, send
 from ._supply import PENDING_UNITS, Supply
+from ._wire import Weight
 
-Node = Any
+# Nodes of a view or a cast. They save nothing, so each contribution can pass through them on its own.
+VIEWS = frozenset(f"{name}Backward0" for name in "T Transpose Permute View Alias Squeeze Unsqueeze ToCopy".split())
+Grads = tuple[Tensor | None, ...]
 
 
-def nodes_under(roots: Iterable[Node], newer_than: int = -1) -> set[Node]:
+class Contribution(NamedTuple):
+    place: int  # Among the results of the node that makes it.
+    views: list[Any]
+    supply: Supply
+    weight: Weight
+
+
+def nodes_under(roots: Iterable[Any], newer_than: int = -1) -> set[Any]:
     seen = {root for root in roots if root is not None}
     stack = list(seen)
     while stack:
@@ -27,41 +38,43 @@ def nodes_under(roots: Iterable[Node], newer_than: int = -1) -> set[Node]:
     return seen
 
 
-def send_early(nodes: Iterable[Node], supply: Supply) -> None:
+def send_early(nodes: Iterable[Any]) -> list[RemovableHandle]:
     """Takes each contribution to a weight's gradient as it is made, where a weight has several.
 
-    Autograd would hold the whole gradient until the last one. For two passes over a model, that is the whole model.
+    Autograd would hold the first until the last one comes. For two passes over a model, or a derivative of a
+    derivative, that is the whole model's gradient.
     """
-    edges = collections.defaultdict(list)
-    for node in nodes:
-        for place, use, output in _edges_into(node, supply):
-            edges[supply.blueprint.live_units[use.unit][output]].append((node, place))
-    binding = supply.binding()
-    repeated = {w.unit for w, found in edges.items() if len(found) > 1}
-    if len(repeated) <= PENDING_UNITS or binding is None:
-        return
+    made = [(node, one) for node in nodes if node.name() not in VIEWS for one in _contributions(node)]
+    counts = collections.Counter((one.supply, one.weight) for _, one in made)
+    units = {(supply, weight.unit) for (supply, weight), count in counts.items() if count > 1}
     taken = collections.defaultdict(list)
-    for weight, found in edges.items():
-        if weight.unit in repeated and not binding.has_hooks(weight.index):
-            for node, place in found:
-                taken[node].append((place, weight))
-    for node, places in taken.items():
-        node.register_hook(functools.partial(_take, supply, places))
+    for node, one in made if len(units) > PENDING_UNITS else ():
+        binding = one.supply.binding()
+        if (one.supply, one.weight.unit) in units and not (binding and binding.has_hooks(one.weight.index)):
+            taken[node].append(one)
+    return [node.register_hook(functools.partial(_take, contributions)) for node, contributions in taken.items()]
 
 
-def _edges_into(node: Node, supply: Supply) -> Iterator[tuple[int, Node, int]]:
+def _contributions(node: Any) -> Iterator[Contribution]:
     for place, (target, output) in enumerate(node.next_functions):
-        if isinstance(target, _internals.FunctionNode) and hasattr(target, "unit") and target.supply is supply:  # type: ignore[attr-defined]
-            yield place, target, output
+        views = []
+        while target is not None and target.name() in VIEWS:
+            views.append(target)
+            target, output = target.next_functions[0]
+        if isinstance(target, _internals.FunctionNode) and _internals.function_of(target) is Use:
+            use: Any = target
+            yield Contribution(place, views, use.supply, use.supply.blueprint.live_units[use.unit][output])
 
 
-def _take(supply: Supply, places: list[Any], grads: tuple[Tensor | None, ...], _: object) -> Any:
-    enter = supply.enter()
-    if torch.is_grad_enabled() or enter is None or not _internals.will_run(enter) or not join_backward(supply):
-        return None
-    left = list(grads)
-    for place, weight in places:
-        grad, left[place] = left[place], None
-        if grad is not None and weight.index not in supply.frozen:
-            supply.receive(weight.unit, {weight.index: plain(grad)}, is_complete=False)
+def _take(contributions: list[Contribution], results: Grads, _: Grads) -> Grads:
+    left = list(results)
+    for place, views, supply, weight in contributions:
+        enter, grad = supply.enter(), left[place]
+        if grad is None or supply.running or enter is None or not _internals.will_run(enter):
+            continue
+        if weight.index not in supply.frozen and (backward := join_backward(supply)):
+            for view in views:
+                grad = view(grad)
+            left[place] = None
+            send(backward, supply, weight.unit, {weight.index: plain(grad)}, is_complete=False)
     return tuple(left)

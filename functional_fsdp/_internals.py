@@ -33,7 +33,6 @@ T = TypeVar("T", bound=Tensor)
 no_overrides = _C.DisableTorchFunctionSubclass  # Calls the original from inside `__torch_function__`.
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 foreach_copy = torch._foreach_copy_  # One kernel for a list. PyTorch's optimizers are built on these.
-foreach_lerp = torch._foreach_lerp
 foreach_mul = torch._foreach_mul
 foreach_norm = torch._foreach_norm
 
@@ -151,7 +150,7 @@ def module_call(module: nn.Module) -> Callable[..., Any]:
 
 def forget_flat_weights(rnn: nn.RNNBase) -> None:
     """An RNN keeps a list of the weights it last saw. This points the list at the slots again."""
-    rnn._update_flat_weights()  # type: ignore[no-untyped-call]
+    rnn._update_flat_weights()
 
 
 def gradient_hooks(parameter: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
@@ -288,7 +287,7 @@ def before_collectives(notify: Callable[[str, Any], None]) -> torch.library.Libr
     Collectives are dispatcher operators, whoever calls them. A kernel on a key that otherwise falls through sees
     them all, at no cost to any other operator.
     """
-    library = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
+    library = torch.library.Library("c10d", "IMPL")
     below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 
     def intercept(name: str) -> None:
@@ -299,7 +298,7 @@ def before_collectives(notify: Callable[[str, Any], None]) -> torch.library.Libr
             notify(name.strip("_"), dist.ProcessGroup.unbox(args[at]))
             return op.redispatch(keys & below, *args, **kwargs)
 
-        library.impl(name, kernel, "BackendSelect", with_keyset=True)  # type: ignore[no-untyped-call]
+        library.impl(name, kernel, "BackendSelect", with_keyset=True)
 
     for qualified in _C._dispatch_get_all_op_names():
         space, _, name = qualified.partition("::")

@@ -35,7 +35,7 @@ class Enter(Function):
         if torch.is_grad_enabled():
             link = backward.links.pop(supply.number, None) or Link()
             tokens, link.tokens = [*link.tokens, *(tape.anchor for tape in _tape.recording())], []
-            grads = Averaged.apply(supply, link, grads, *tokens, *supply.inputs)  # type: ignore[no-untyped-call]
+            grads = Averaged.apply(supply, link, grads, *tokens, *supply.inputs)
         return None, *supply.for_inputs(grads)
 
 
@@ -78,7 +78,7 @@ def send(backward: Backward, supply: Supply, unit: int, grads: dict[int, Tensor]
     if torch.is_grad_enabled() and any(grad.requires_grad for grad in grads.values()):
         supply.held = {}  # A gradient with a graph must come back through `Enter`.
         link = backward.links.setdefault(supply.number, Link())
-        link.tokens.append(Sent.apply(link, unit, list(grads), *grads.values()))  # type: ignore[no-untyped-call]
+        link.tokens.append(Sent.apply(link, unit, list(grads), *grads.values()))
         grads = {index: grad.detach() for index, grad in grads.items()}
     supply.receive(unit, grads, is_complete)
 
@@ -190,6 +190,6 @@ _enter: Callable[..., Tensor] = Enter.apply
 
 def _use(token: Tensor, supply: Supply, unit: int) -> dict[Weight, Handle]:
     with _internals.no_overrides():
-        made = Use.apply(token, supply, unit)  # type: ignore[no-untyped-call]
+        made = Use.apply(token, supply, unit)
         _internals.run_first(made[0].grad_fn)
     return dict(zip(supply.blueprint.live_units[unit], made, strict=True))

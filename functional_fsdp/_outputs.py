@@ -81,13 +81,13 @@ class Outputs:
         if not nodes or not uses_weights:
             loose = mine or [t for place, t in enumerate(self.floats) if anywhere >> place & 1] or self.floats
             anchor = torch.empty((), requires_grad=True) if token is None else token
-            tied = {id(t): Exit.apply(anchor, t) for t in loose if not _internals.is_transformed(t)}  # type: ignore[no-untyped-call]
+            tied = {id(t): Exit.apply(anchor, t) for t in loose if not _internals.is_transformed(t)}
             self.value = map_tensors(lambda tensor: tied.get(id(tensor), tensor), self.value)
             nodes = _nodes_of(list(tied.values()), first_node)
         for node in nodes:
             node.register_prehook(functools.partial(_recompute.resume, binding))
         if sum(count > 1 for count in supply.fetches.values()) > PENDING_UNITS:
-            _graph.send_early(_graph.nodes_under(nodes, newer_than=first_node), supply)
+            _graph.send_early(_graph.nodes_under(nodes, newer_than=first_node))
         return self.value
 
     def _collect(self, tensor: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ class Params(Mapping[str, Tensor]):
     """
 
     __slots__ = ("__weakref__", "_calls", "_layout", "_pieces", "_trainable", "_world")
-    __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
+    __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __init__(
         self, world: "World", layout: Layout, pieces: Mapping[str, Piece | Other], trainable: Iterable[str]

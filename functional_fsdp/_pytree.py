@@ -9,6 +9,9 @@ from typing import Any
 from torch.utils import _pytree
 
 IsLeaf = Callable[[Any], bool] | None
+GetAttrKey, MappingKey, keystr = _pytree.GetAttrKey, _pytree.MappingKey, _pytree.keystr
+register_pytree_node = _pytree.register_pytree_node
+tree_leaves, tree_unflatten = _pytree.tree_leaves, _pytree.tree_unflatten
 _LEAF = _pytree.tree_structure(0)
 
 
@@ -41,7 +44,3 @@ def _flatten(node: Any, is_leaf: IsLeaf, leaves: list[Any]) -> _pytree.TreeSpec:
     kind = _pytree._get_node_type(node)
     children, context = _pytree.SUPPORTED_NODES[kind].flatten_fn(node)
     return _pytree.TreeSpec(kind, context, [_flatten(child, is_leaf, leaves) for child in children])
-
-
-def __getattr__(name: str) -> Any:
-    return getattr(_pytree, name)

@@ -16,8 +16,6 @@ from . import _internals
 from ._backward import join_backward
 from ._supply import Supply
 
-_APPLY = torch.autograd.Function.apply.__code__
-
 
 def resume(binding: Any, *_: object) -> None:
     """A hook for a node of the call."""
@@ -82,10 +80,12 @@ def _reroute(places: list[int], target: Tensor, grads: tuple[Tensor | None, ...]
 
 
 def _running_functions() -> list[Any]:
-    """The node of each custom function whose `forward` is running, or None where `forward` is not given its node."""
+    """The node of each custom function whose `forward` is running. `[None]` if `forward` is not given its node."""
     nodes = []
     for frame in _internals.callers():
-        if frame.f_back is not None and frame.f_back.f_code is _APPLY:
-            values = (value[0] if type(value) is tuple and value else value for value in frame.f_locals.values())
-            nodes.append(next((value for value in values if isinstance(value, _internals.FunctionNode)), None))
-    return nodes
+        code = frame.f_code
+        if code.co_argcount and (code.co_name == "forward" or code.co_varnames[0] == "ctx"):
+            first = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(first, _internals.FunctionNode) and code.co_name != "backward":
+                nodes.append(first)
+    return nodes or [None]

@@ -47,13 +47,13 @@ class Sharded(DTensor):
         check_alive(self)
         local = DTensor.to_local(self, grad_placements=grad_placements)
         is_shared = grad_placements is None and _is_replicated(self) and not self._is_own
-        return averaging(local, self.device_mesh) if is_shared else local  # type: ignore[no-any-return]
+        return averaging(local, self.device_mesh) if is_shared else local
 
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         check_alive(self)
         whole = DTensor.full_tensor(self, grad_placements=grad_placements)
         is_shared = grad_placements is None and not self._is_own
-        return averaging(whole, self.device_mesh) if is_shared else whole  # type: ignore[no-any-return]
+        return averaging(whole, self.device_mesh) if is_shared else whole
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         moved = claim(DTensor.redistribute(self, *args, **kwargs))

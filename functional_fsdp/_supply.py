@@ -21,7 +21,7 @@ from ._plans import GATHER, REDUCE, Event, Plan
 from ._sharded import wrap
 from ._wire import Weight
 
-PENDING_UNITS = 2  # Units whose partial gradients may wait for more.
+PENDING_UNITS = 2  # Units whose whole gradients autograd may hold while it waits for more, as for a tied embedding.
 LENT_WEIGHTS = 8  # Weights kept alive because a kernel has their pointer.
 
 
@@ -93,6 +93,9 @@ class Supply:
             return unit
         if resident := engine.window.get((self.number, weight.unit)):
             return resident
+        for done in [other for other in self.pending if other != weight.unit]:  # The pass has moved on from those.
+            if done in self.pending:
+                self._reduce(done)
         nbytes = self.blueprint.gathers[weight.unit].nbytes
         engine.window.make_room(nbytes, self.budget)
         unit = engine.need(self, event, self._kind_of_pass)
@@ -129,7 +132,7 @@ class Supply:
             self.got |= 1 << index
         if is_complete and unit in self.pending:
             self._reduce(unit)
-        elif len(self.pending) > PENDING_UNITS:
+        elif len(self.pending) > 1:
             self._reduce(next(iter(self.pending)))
 
     def flush(self) -> None:

@@ -93,7 +93,7 @@ def world_for(device: torch.device | str | int | None, mesh: DeviceMesh | None) 
     device = _pick_device(mesh.device_type if device is None and mesh is not None else device)
     if not dist.is_initialized() and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())  # type: ignore[func-returns-value]
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     members = tuple(range(dist.get_world_size())) if dist.is_initialized() else (0,)
     if mesh is not None:
         members = _members_of(mesh, device)

@@ -110,7 +110,7 @@ class Writes:
                 # Elements that the call left alone keep their stored precision.
                 rows = torch.where(differs(rows, old.local.to(rows.dtype)), rows.to(old.local.dtype), old.local)
             if torch.is_grad_enabled() and (tracked := old.tracked()).requires_grad:
-                rows = _Overwritten.apply(tracked, rows)  # type: ignore[no-untyped-call]
+                rows = _Overwritten.apply(tracked, rows)
             pieces[name] = Piece(rows.contiguous(), stamp=old.stamp + 1)
         return self._params._replace(pieces, trainable=self._params._trainable - self.frozen)
 

@@ -9,6 +9,7 @@ A test's arguments are pickled, so parametrize by names and numbers. `tmp_path` 
 
 import datetime
 import functools
+import gc
 import importlib
 import inspect
 import multiprocessing
@@ -25,7 +26,10 @@ import torch.distributed as dist
 
 PATIENCE_S = 240
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch._dynamo", "functional_fsdp", "pytest"])
+# Imported once, and not by every worker.
+CONTEXT.set_forkserver_preload(
+    ["torch._dynamo", "functional_fsdp", "pytest", "transformers.models.llama.modeling_llama", "peft"]
+)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
@@ -110,6 +114,7 @@ POOLS = {}
 
 def _serve(number, ranks, cuda, init_method, pipe):
     torch.set_num_threads(1)
+    gc.freeze()  # A full collection would otherwise walk, and so copy, all that was imported.
     if hasattr(os, "SCHED_BATCH"):  # On few cores, gloo's thread otherwise preempts ours and spins on its lock.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.environ["LOCAL_RANK"] = str(number)

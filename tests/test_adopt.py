@@ -175,6 +175,20 @@ def test_backward_and_steps_inside_a_method():
     run_both(loop, Gan)
 
 
+@on_ranks(3)
+def test_muon_sees_whole_matrices():
+    def loop(model, tools):
+        tools.adopt(model)
+        optimizer = torch.optim.Muon([weight for weight in model.parameters() if weight.ndim == 2], lr=0.1)
+        model(torch.randn(64, 6)).square().mean().backward()
+        tools.average(model)
+        with pytest.MonkeyPatch.context() as patch:  # Its iteration in bfloat16 would drown a fault in rounding.
+            patch.setattr(torch.Tensor, "bfloat16", lambda tensor: tensor * 1)
+            optimizer.step()
+
+    run_both(loop, lambda: Tower(depth=1))
+
+
 @on_ranks(2)
 def test_several_models_coexist():
     def loop(model, tools):

@@ -16,7 +16,6 @@ from functional_fsdp._backward import managed_backward
 from functional_fsdp._handle import plain
 from functional_fsdp._sharded import Sharded
 from functional_fsdp._tape import Tape
-from functional_fsdp.transforms._early import sending_early
 from functional_fsdp.transforms._keep_grads import KeepGrads
 from functional_fsdp.transforms._twice import is_dtensors, watch_for_lost_graphs
 
@@ -50,7 +49,8 @@ def pull(
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # Calls unwind strictly newest first.
         guard = stack.enter_context(KeepGrads(ours, others))
         stack.enter_context(watch_for_lost_graphs(custom if create_graph else []))
-        stack.enter_context(sending_early(nodes if is_higher else ()))
+        for hook in _graph.send_early(nodes) if is_higher else ():
+            stack.enter_context(hook)
         stack.callback(_clear, [] if is_attached else leaves)
         found: Sequence[Tensor | None] = [None] * len(inputs)
         del nodes, others, custom

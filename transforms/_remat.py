@@ -54,7 +54,7 @@ def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
                 raise RuntimeError("the Params given to remat were changed in place, or donated, before it recomputed")
             found = dict(zip(places, given, strict=False))
             args, kwargs = pytree.tree_unflatten([found.get(at, leaf) for at, leaf in enumerate(others)], structure)
-            return fn(*args, **kwargs), _Recompute.apply(*anchors) if anchors else None  # type: ignore[no-untyped-call]
+            return fn(*args, **kwargs), _Recompute.apply(*anchors) if anchors else None
 
         # `checkpoint` replays the random generators of the devices that its arguments are on.
         tensors += [shard.new_empty(0) for shard in shards[:1]]

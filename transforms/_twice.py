@@ -36,7 +36,7 @@ def _mark(function: Any, results: Grads, given: Grads) -> Grads:
         if grad is None or (not is_declared and (grad.grad_fn or any(grad is one for one in given))):
             return grad
         anchors = [tape.anchor for tape in _tape.recording()]
-        lost: Tensor = _Lost.apply(function, grad.detach(), *links, *anchors)  # type: ignore[no-untyped-call]
+        lost: Tensor = _Lost.apply(function, grad.detach(), *links, *anchors)
         return lost
 
     return tuple(map(marked, results))
