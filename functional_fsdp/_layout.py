@@ -5,12 +5,13 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from . import _internals
 from ._errors import listed
 
 
@@ -55,7 +56,7 @@ class Layout:
 
     leaves: dict[str, Leaf]
     keys: tuple[str, ...]  # Of `state_dict()`, in its order.
-    extras: Callable[[], dict[str, Any]] = dataclasses.field(default=dict, compare=False)  # Such as `_extra_state`.
+    extras: Callable[..., dict[str, Any]] = dataclasses.field(compare=False)  # Such as `_extra_state`.
     model: Callable[[], nn.Module | None] = dataclasses.field(default=lambda: None, compare=False)  # A weak reference.
 
     def __hash__(self) -> int:
@@ -82,11 +83,26 @@ def describe(model: nn.Module) -> tuple[Layout, dict[str, Tensor]]:
     leaves = [Leaf(tuple(tied), tuple(ours[key].shape), key in is_weight) for key, tied in names.items()]
     extra = state.keys() - {name for leaf in leaves for name in leaf.names}
 
-    def extras() -> dict[str, Any]:
-        return {name: value for name, value in model.state_dict().items() if name in extra}
+    tensors = [name for name in state if name in extra and isinstance(state[name], Tensor)]
+    hides_a_weight = any(leaf.name not in state for leaf in leaves)
+    derived = [name for name in tensors if hides_a_weight or state[name].grad_fn is not None]
 
-    layout = Layout({leaf.name: leaf for leaf in leaves}, tuple(state), extras if extra else dict, weakref.ref(model))
+    def extras(wholes: Mapping[str, Tensor] | None = None) -> dict[str, Any]:
+        """What a state dict hook computes from weights must come from the `wholes`, not from the model's own."""
+        if derived and wholes is None:
+            raise ValueError(f"a state dict hook computes {listed(derived)} from whole weights. Use full_state_dict.")
+        modules = model.named_modules() if derived else ()
+        slots = (slot for path, it in modules for slot in it.named_parameters(path, False, remove_duplicate=False))
+        swaps = {path: wholes[names[id(weight)][0]] for path, weight in slots if wholes and id(weight) in names}
+        with _internals.reparametrized(model, swaps):
+            return {name: value for name, value in model.state_dict().items() if name in extra}
+
+    layout = Layout({leaf.name: leaf for leaf in leaves}, tuple(state), extras if extra else _none, weakref.ref(model))
     return layout, {tied[0]: ours[key] for key, tied in names.items()}
+
+
+def _none(wholes: object = None) -> dict[str, Any]:
+    return {}
 
 
 def refuse_differences(what: str, missing: Iterable[str], unexpected: Iterable[str], wrong: Iterable[str]) -> None:

@@ -35,7 +35,7 @@ def full_state_dict(params: Params, *, rank0_only: bool = False, dtype: torch.dt
             state |= dict.fromkeys(layout.leaves[name].names, whole.to("cpu", copy=is_padded))
     if not keeps or len(params) < len(layout.leaves):  # Gradients, say, are only some of a state dict.
         return state
-    state |= layout.extras()
+    state |= layout.extras(state)
     return {name: state[name] for name in layout.keys if name in state}
 
 

@@ -84,24 +84,22 @@ class Supply:
     def _gather(self, weight: Weight) -> dict[int, Tensor]:
         engine, event = self.engine, Event(GATHER, self.number, weight.unit)
         join_backward(self)
-        unit: dict[int, Tensor]
         if not engine.current.label:  # A handle that outlived its call. All ranks must then use it alike.
             engine.meet(f"using {weight.leaf.name} after its call ended")
             with engine.inside(Afterwards("a late use of a weight")):
-                unit = engine.need(self, event)
+                unit: dict[int, Tensor] = engine.need(self, event)
                 engine.meet("the end")
             return unit
         if resident := engine.window.get((self.number, weight.unit)):
             return resident
-        for done in [other for other in self.pending if other != weight.unit]:  # The pass has moved on from those.
-            if done in self.pending:
-                self._reduce(done)
+        while done := self.pending.keys() - {weight.unit}:  # The pass has moved on from those.
+            self._reduce(max(done))
         nbytes = self.blueprint.gathers[weight.unit].nbytes
         engine.window.make_room(nbytes, self.budget)
-        unit = engine.need(self, event, self._kind_of_pass)
-        engine.window.put((self.number, weight.unit), unit, nbytes)
+        gathered: dict[int, Tensor] = engine.need(self, event, self._kind_of_pass)
+        engine.window.put((self.number, weight.unit), gathered, nbytes)
         self.fetches[weight.unit] += 1
-        return unit
+        return gathered
 
     def lend(self, whole: Tensor, weight: Weight | None) -> None:
         """Keeps a tensor alive while a kernel may have its pointer. A write to a gathered `weight` would be lost."""

@@ -63,9 +63,11 @@ def test_peak_is_a_few_blocks_above_the_shards(name, inside):
     loss = shard_fn.method(LOSSES[name]) if inside else lambda p: LOSSES[name](functools.partial(shard_fn, p))
     # Each call reduces into gradient shards of its own, which autograd then adds up.
     gradient_shards = DEPTH / 4 * (1 if inside else 2)
+    # A penalty saves five rows for each block, and those are no weights.
+    activations = 5 * WIDE * 4 * DEPTH / BLOCK if name == "gradient penalty" else 0
     for _ in range(2):  # Without a plan, and with one.
         blocks = peak_bytes(lambda: ff.grad(loss)(params), shard_fn.device) / BLOCK
-        assert DEPTH / 4 <= blocks <= gradient_shards + 8
+        assert DEPTH / 4 <= blocks <= gradient_shards + 8 + activations
 
 
 @on_ranks(2)

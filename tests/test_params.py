@@ -119,6 +119,19 @@ def test_full_state_dict():
 
 
 @on_ranks(3)
+def test_a_state_dict_hook_sees_the_params(tmp_path):
+    def fuse(module, state, prefix, metadata):
+        state["fused"] = torch.cat([state.pop("weight"), state.pop("bias")[:, None]], dim=1)
+
+    model = nn.Linear(2, 4)
+    model.register_state_dict_post_hook(fuse)
+    params = tree_map(torch.ones_like, ff.shard(model).init(donate=True))
+    assert_same(ff.full_state_dict(params), {"fused": torch.ones(4, 3)}, 0)
+    with pytest.raises(ValueError, match="hook computes fused"):
+        ff.export(params, tmp_path / "out")
+
+
+@on_ranks(3)
 def test_a_leaf_used_outside_a_call_gets_the_mean_gradient():
     def loss(call, weight, whole):
         seed(0)
