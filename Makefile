@@ -20,8 +20,8 @@ demo: $(READY)
 	$(TORCHRUN) examples/finetune.py
 
 bench: $(READY)
-	$(TORCHRUN) benchmarks/step.py tiny 16 --repeats 51
-	$(TORCHRUN) benchmarks/step.py 135m 128
+	$(TORCHRUN) benchmarks/step.py tiny 16 --repeats 41
+	$(TORCHRUN) benchmarks/step.py 135m 128 --repeats 5 --engines unsharded fsdp2-prefetch functional adopt
 
 sweep: $(READY)
 	SWEEP=all $(BIN)/pytest -q tests/test_architectures.py

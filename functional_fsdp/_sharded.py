@@ -29,11 +29,12 @@ _READS = frozenset(
 _UNMIXED = frozenset("to type_as expand_as view_as __set__ is_set_to _has_compatible_shallow_copy_type".split())
 # What maps zeros to zeros, and so keeps a gradient marked as unused.
 _SCALINGS = frozenset("mul div true_divide neg clone detach to float double half bfloat16 contiguous".split())
-# What acts on the very object that it is given, or reads its metadata.
+# What acts on the very object that it is given.
 _UNTRACKED = frozenset(
-    "__set__ __delete__ requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook detach size dim "
-    "numel stride is_floating_point is_complex".split()
+    "__set__ __delete__ requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook detach".split()
 )
+_QUERIES = frozenset("__get__ size dim numel stride is_floating_point is_complex".split())
+_VIEW_PROPERTIES = Tensor.data.__get__, Tensor.T.__get__  # type: ignore[attr-defined]
 _SUMS = frozenset({"add", "sub"})
 
 
@@ -77,11 +78,13 @@ class Sharded(DTensor):
         if func in DIFFERENTIATE:
             return _claim_all(differentiate(func, _whole, args, kwargs))
         with _internals.no_overrides():
+            if name in _QUERIES:  # An optimizer makes several for each weight, so they take the short way.
+                result = _edits.view(func, args, kwargs) if func in _VIEW_PROPERTIES else func(*args, **kwargs)
+                return claim(result) if isinstance(result, DTensor) else result
             tensors = among(Tensor, args, kwargs)
             ours = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
-            if name != "__get__":
-                for tensor in ours:
-                    check_alive(tensor)
+            for tensor in ours:
+                check_alive(tensor)
             if func == Tensor.data.__set__:  # type: ignore[attr-defined]
                 func, name, args = Tensor.copy_, "copy_", (claim(args[0].detach()), args[1])
             targets = [tensor for tensor in written_by(func, args, kwargs) if isinstance(tensor, DTensor)]
@@ -95,9 +98,6 @@ class Sharded(DTensor):
             if name not in _READS and (targets or not others or is_scaling):
                 if targets:
                     result = _edits.edit(func, name, args, kwargs, targets)
-                elif name == "__get__":
-                    is_view = func in (Tensor.data.__get__, Tensor.T.__get__)  # type: ignore[attr-defined]
-                    result = _edits.view(func, args, kwargs) if is_view else func(*args, **kwargs)
                 else:
                     result = _computed(func, args, kwargs, ours)
                 _mark(name, args, ours, targets, _claim_all(result))
