@@ -26,5 +26,6 @@ def test_the_reference_has_every_public_name():
 
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text()):
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+        for target in re.findall(r"\]\(([\w./-]+)[#)]", prose):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
