@@ -6,7 +6,7 @@ import datetime
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from . import _init
+from ._blocks import wrapping
 from ._blueprint import Blueprint
 from ._call import Method, call
 from ._layout import Leaf, describe, refuse_differences, wrong_shape
 from ._params import Params, check_dtype, require_params
 from ._precision import cast_inputs
-from ._remat import Remat, rematerializing
+from ._remat import Remat
 from ._slots import Slots
 from ._storage.naming import Patterns, Rename
 from ._supply import Supply
@@ -193,6 +194,7 @@ def shard(
     mesh: DeviceMesh | None = None,
     compute_dtype: ComputeDtype = None,
     remat: Remat = False,
+    compile: bool | Mapping[str, Any] = False,
     keep: float = 0,
     timeout: float | datetime.timedelta | None = None,
     check_finite: bool = False,
@@ -207,6 +209,7 @@ def shard(
         compute_dtype: The dtype that floating weights have inside a call, or a function of a weight's name.
         remat: Checkpoints the activations of each block: True recomputes all, and "selective" all but the matrix
             products. A function `remat(name, module)` chooses among all modules.
+        compile: Compiles each distinct block once. A dict holds options for `torch.compile`.
         keep: Bytes of whole weights to keep, rather than gather again. `math.inf` keeps all.
         timeout: Seconds to wait for a stalled rank. Defaults to the process group's.
         check_finite: Raise on all ranks if a gradient is not finite, at the cost of a wait for the device.
@@ -230,8 +233,7 @@ def shard(
     if seconds is not None:
         world.watch.timeout = seconds
     shard_fn = ShardFn(model, world, compute_dtype, keep, check_finite)
-    if remat is not False:
-        shard_fn._slots.wrapped = rematerializing(model, remat)
+    shard_fn._slots.wrapped = wrapping(model, remat, compile)
     return shard_fn
 
 
