@@ -21,7 +21,7 @@ demo: $(READY)
 
 bench: $(READY)
 	$(TORCHRUN) benchmarks/step.py tiny 16 --repeats 41
-	$(TORCHRUN) benchmarks/step.py 135m 128 --repeats 5 --engines unsharded fsdp2-prefetch functional adopt
+	$(TORCHRUN) benchmarks/step.py 135m 128 --repeats 5 --engines unsharded fsdp2 functional
 
 sweep: $(READY)
 	SWEEP=all $(BIN)/pytest -q tests/test_architectures.py

@@ -1,11 +1,54 @@
-"""Memory and traffic, measured from outside the engines, so that all are measured alike."""
+"""Time, memory and traffic, measured from outside the engines, so that all are measured alike."""
 
+import os
+import socket
+import struct
+import time
 from collections.abc import Callable
 
 import psutil
 import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
+
+# Dense bfloat16 TFLOP/s, from NVIDIA's data sheets. The first name that is part of the device's name counts.
+PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+BYTES_SENT = struct.Struct("200xQ")  # `tcpi_bytes_sent` in Linux's `struct tcp_info`.
+
+
+def milliseconds(stages: list[Callable[[], object]], device: torch.device) -> list[tuple[float, float]]:
+    """For each stage, the time and the host's time from the start of the first to its end. Ranks start together.
+
+    On a GPU the host's time ends when the work is issued, and nothing waits between stages. On a CPU it is the time
+    for which this process's threads ran.
+    """
+    dist.barrier()
+    if device.type == "cpu":
+        marks = []
+        for stage in (lambda: None, *stages):
+            stage()
+            marks.append((1e3 * time.perf_counter(), 1e3 * time.process_time()))
+        return [(wall - marks[0][0], host - marks[0][1]) for wall, host in marks[1:]]
+    events, issued = [torch.cuda.Event(enable_timing=True) for _ in range(len(stages) + 1)], []
+    torch.cuda.synchronize()
+    for stage, event in zip((lambda: None, *stages), events, strict=True):
+        stage()
+        event.record()
+        issued.append(1e3 * time.perf_counter())
+    torch.cuda.synchronize()
+    return [(events[0].elapsed_time(end), host - issued[0]) for end, host in zip(events[1:], issued[1:], strict=True)]
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> tuple[float, str]:
+    """Per second, and where the figure is from."""
+    if device.type == "cuda" and dtype == torch.bfloat16:
+        for name, peak in PEAKS.items():
+            if name in torch.cuda.get_device_name(device):
+                return peak * 1e12, "the data sheet"
+    size = 8192 if device.type == "cuda" else 1024 if dtype == torch.float32 else 256
+    matrix = torch.randn(size, size, dtype=dtype, device=device)
+    best = min(milliseconds([lambda: matrix @ matrix.T], device)[0][0] for _ in range(10))
+    return 2e3 * size**3 / best, "a measured matrix product"
 
 
 def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
@@ -25,15 +68,26 @@ def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
     return peak
 
 
-def loopback_bytes(run: Callable[[], object]) -> float:
-    """Bytes per rank through the loopback interface, headers included. NVLink and shared memory bypass it."""
+def connections() -> dict[int, int]:
+    """This process's TCP connections, as file descriptors, with the bytes that each has sent. It needs Linux."""
+    sent = {}
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.status == psutil.CONN_ESTABLISHED:
+            with socket.socket(fileno=os.dup(connection.fd)) as twin:
+                info = twin.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, BYTES_SENT.size)
+            (sent[connection.fd],) = BYTES_SENT.unpack(info)
+    return sent
 
-    def count() -> int:
-        dist.barrier()
-        sent = sum(nic.bytes_sent for name, nic in psutil.net_io_counters(pernic=True).items() if name.startswith("lo"))
-        dist.barrier()
-        return sent
 
-    before = count()
+def growth(count: Callable[[], int], run: Callable[[], object]) -> int:
+    """How much a count of traffic grows during `run`, with all ranks at rest before and after."""
+
+    def at_rest() -> int:
+        dist.barrier()
+        value = count()
+        dist.barrier()
+        return value
+
+    before = at_rest()
     run()
-    return (count() - before) / dist.get_world_size()
+    return at_rest() - before

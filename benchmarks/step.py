@@ -1,92 +1,151 @@
-"""Times a training step of an unmodified Llama beside FSDP2 and the unsharded model, interleaved in one run.
+"""Times a training step of an unmodified Llama beside FSDP1, FSDP2 and the unsharded model, interleaved in one run.
 
     torchrun --nproc-per-node 2 benchmarks/step.py 135m 128
+    python benchmarks/step.py 8b 8192 --simulate 8 --engines unsharded-compile fsdp2-compile functional-compile
 
-Shards are fp32. Compute is bf16 on GPUs and fp32 on CPUs. Ranks may outnumber GPUs, and then share them over sockets.
+Shards are fp32, and gradients are averaged in fp32. Ranks may outnumber GPUs, and then share them over sockets. The
+exit status is 1 if any gradient differs from the unsharded model's.
 """
 
-import argparse
+import copy
+import functools
+import math
 import os
 import statistics
-import time
 
+import engines
+import jobs
+import meters
+import setting
+import simulated
 import torch
 import torch.distributed as dist
-from jobs import ENGINES, SIZES, llama
-from meters import loopback_bytes, peak_bytes
+from torch.distributed.tensor import DTensor
 
-CHECKED = "model.layers.1.mlp.up_proj.weight"
-WARM_UP = 2
-
-
-def join() -> torch.device:
-    if not (gpus := torch.cuda.device_count()):
-        dist.init_process_group("gloo")
-        return torch.device("cpu")
-    if int(os.environ["LOCAL_WORLD_SIZE"]) > gpus:  # NCCL shares a GPU only between ranks of different hosts.
-        os.environ |= {"NCCL_HOSTID": f"host{os.environ['RANK']}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-    torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus))
-    dist.init_process_group("nccl", device_id=device)
-    return device
+DEFAULT = ["unsharded", "fsdp1", "fsdp2", "fsdp2-prefetch", "functional", "adopt"]
+# In bfloat16, compiled blocks round differently. A missing rank or a wrong scale is an error of 0.3 or more.
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
+WARM_UP = {"cpu": 2, "cuda": 5}  # Steps, in which plans settle, blocks compile and graphs are captured.
+COMPARABLE = {"compile", "graph", "hybrid"}  # A speed is relative to an FSDP2 that has the same of these.
 
 
-def time_once(engine, tokens) -> tuple[float, float]:
-    """Milliseconds for forward and backward, and for the whole step."""
-    marks = []
-    dist.barrier()
-    for stage in (lambda: None, lambda: engine.backward(tokens), engine.update):
-        stage()
-        if tokens.is_cuda:
-            torch.cuda.synchronize()
-        marks.append(1e3 * time.perf_counter())
+def stages(engine, tokens) -> list:
+    if "graph" in engine.options:
+        return [functools.partial(engine.replay, tokens)]
+    return [functools.partial(engine.backward, tokens), engine.update]
+
+
+def time_once(engine, tokens) -> list[tuple[float, float]]:
+    times = meters.milliseconds(stages(engine, tokens), tokens.device)
     engine.clear()
-    return marks[1] - marks[0], marks[2] - marks[0]
+    return times
+
+
+def step_once(engine, tokens) -> None:
+    for stage in stages(engine, tokens):
+        stage()
+
+
+def averaged(grad: torch.Tensor, where: setting.Setting) -> torch.Tensor:
+    """The mean over ranks of a plain gradient. On the simulated wire, what that leaves on rank 0."""
+    if where.is_simulated:
+        return grad.float().unflatten(0, (dist.get_world_size(), -1)).mean(0)
+    return where.mean(grad.to(torch.float32, copy=True))
+
+
+def expected_gradients(model, tokens, where: setting.Setting) -> dict[str, torch.Tensor]:
+    plain = engines.build("unsharded", copy.deepcopy(model), where.device, where.dtype)
+    plain.backward(tokens)
+    return {name: averaged(grad, where).cpu() for name, grad in plain.gradients()}
+
+
+def gradient_error(engine, expected: dict[str, torch.Tensor], where: setting.Setting) -> float:
+    """The largest relative error of any weight's gradient, on any rank."""
+    errors = dict.fromkeys(expected, math.inf)
+    for name, grad in engine.gradients():
+        wanted = expected[name]
+        if isinstance(grad, DTensor):
+            mesh, grad = grad.device_mesh, grad.to_local()
+            rows = 0 if where.is_simulated else -(-len(wanted) // mesh.size(-1))
+            wanted = wanted[rows * mesh.get_coordinate()[-1] :][: rows or None]
+        elif type(engine) is engines.Unsharded:
+            grad = averaged(grad, where)
+        errors[name] = (torch.dist(grad.float(), wanted.to(grad.device)) / expected[name].norm()).item()
+    worst = torch.tensor(list(errors.values()), device=where.device).nan_to_num(math.inf, math.inf).max()
+    if not where.is_simulated:
+        dist.all_reduce(worst, dist.ReduceOp.MAX)
+    return worst.item()
+
+
+def measure(engine, times: list, tokens, expected, where: setting.Setting) -> dict:
+    steps = [stages[-1][0] for stages in times]
+    row = {"step_ms": statistics.median(steps), "samples_ms": steps}
+    if len(steps) > 1:
+        low, _, high = statistics.quantiles(steps, method="inclusive")
+        row["spread"] = (high - low) / row["step_ms"]
+    run = functools.partial(step_once, engine, tokens)
+    if "graph" in engine.options:  # A replay neither allocates nor calls a collective, and has no stages.
+        run()
+    else:
+        row["passes_ms"], row["passes_host_ms"] = map(statistics.median, zip(*(one[0] for one in times), strict=True))
+        row |= where.traffic(lambda: row.update(peak=meters.peak_bytes(run, where.device)))
+    # FSDP1 splits a block's weights end to end, so the simulated wire makes another model of them.
+    if not (where.is_simulated and isinstance(engine, engines.FSDP1)):
+        row["gradient_error"] = gradient_error(engine, expected, where)
+    engine.clear()
+    return row
+
+
+def add_speeds(rows: list[dict]) -> None:
+    words = [set(row["engine"].split("-")) for row in rows]
+    for row, mine in zip(rows, words, strict=True):
+        peers = [
+            peer
+            for peer, theirs in zip(rows, words, strict=True)
+            if "fsdp2" in theirs and "keep" not in theirs and theirs & COMPARABLE == mine & COMPARABLE
+        ]
+        for span in ("passes", "step"):
+            if peers and f"{span}_ms" in row:
+                row[f"{span}_speed"] = min(peer[f"{span}_ms"] for peer in peers) / row[f"{span}_ms"]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("size", choices=SIZES)
-    parser.add_argument("tokens", type=int, help="per rank")
-    parser.add_argument("--repeats", type=int, default=7)
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+    parser = setting.parser(__doc__, repeats=7)
+    parser.add_argument("size", choices=jobs.SIZES)
+    parser.add_argument("tokens", type=setting.positive, help="per rank")
+    parser.add_argument("--engines", nargs="+", type=engines.checked_name, default=DEFAULT, help=engines.NAMES)
+    parser.add_argument("--blocks", type=setting.positive, help="instead of the size's own number")
+    parser.add_argument("--simulate", type=setting.positive, metavar="RANKS", help="play rank 0 of so many")
     options = parser.parse_args()
-    device = join()
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    engines = {name: ENGINES[name](llama(options.size, device), device, dtype) for name in options.engines}
+    where = setting.join(options, options.simulate)
+    model = jobs.llama(options.size, where.device, options.blocks)
+    if where.is_simulated:
+        simulated.tile(model, options.simulate)
     torch.manual_seed(dist.get_rank())
-    tokens = torch.randint(SIZES[options.size]["vocab_size"], (1, options.tokens), device=device)
+    tokens = torch.randint(model.config.vocab_size, (1, options.tokens), device=where.device)
+    flops, blocks = jobs.flops(model, options.tokens), model.config.num_hidden_layers
+    expected = expected_gradients(model, tokens, where)
+    built = {name: engines.build(name, copy.deepcopy(model), where.device, where.dtype) for name in options.engines}
+    del model
 
-    gradients = {}
-    for name, engine in engines.items():
-        engine.backward(tokens)
-        gradients[name] = engine.gradient(CHECKED)
-        engine.clear()
-    rounds = [{name: time_once(it, tokens) for name, it in engines.items()} for _ in range(WARM_UP + options.repeats)]
-    times = {name: [statistics.median(one[name][at] for one in rounds[WARM_UP:]) for at in (0, 1)] for name in engines}
-    peers = [times[name] for name in engines if name.startswith("fsdp2")] or list(times.values())
-    best, reference = [min(column) for column in zip(*peers, strict=True)], next(iter(gradients.values()))
-
-    lines = [
-        f"{options.size}, {options.tokens} tokens, {dist.get_world_size()} real {dist.get_backend()} ranks, {dtype}, "
-        f"torch {torch.__version__}, median of {options.repeats}. Speed is relative to the best FSDP2.",
-        f"{'':15} fwd+bwd ms  speed   step ms  speed  peak MiB  sent MiB  grad error",
-    ]
-    for name, engine in engines.items():
-
-        def once(engine=engine):
-            engine.backward(tokens)
-            engine.clear()
-
-        peak, sent = peak_bytes(once, device) / 2**20, loopback_bytes(once) / 2**20
-        error = (gradients[name] - reference).norm() / reference.norm()
-        (passes, step), (best_passes, best_step) = times[name], best
-        lines.append(
-            f"{name:15}{passes:11.1f}{best_passes / passes:7.2f}{step:10.1f}{best_step / step:7.2f}"
-            f"{peak:10.1f}{sent:10.1f}{error:12.1e}"
-        )
-    if dist.get_rank() == 0:
-        print("\n".join(lines))
-    dist.destroy_process_group()
+    runs = {name: functools.partial(time_once, engine, tokens) for name, engine in built.items()}
+    times = setting.interleave(runs, options.repeats, warm_up=WARM_UP[where.device.type])
+    rows = [{"engine": name} | measure(built[name], times[name], tokens, expected, where) for name in built]
+    del built, runs
+    add_speeds(rows)
+    peak, source = meters.peak_flops(where.device, where.dtype)
+    if where.device.type == "cuda" and source == "the data sheet":
+        peak /= max(1, int(os.environ.get("LOCAL_WORLD_SIZE", "1")) / torch.cuda.device_count())
+    for row in rows:
+        row["flops_share"] = flops / (row["step_ms"] / 1e3) / peak
+    wrong = [row["engine"] for row in rows if row.get("gradient_error", 0) > TOLERANCE[where.dtype]]
+    where.report(
+        f"`{options.size} {options.tokens}`" + (f", {blocks} blocks" if options.blocks else ""),
+        rows,
+        f"Median of {options.repeats}. A rank's peak is {peak / 1e9:,.0f} GFLOP/s, from {source}.",
+        f"the gradients of {', '.join(wrong)} differ from the unsharded model's" if wrong else None,
+        blocks=blocks,
+    )
 
 
 if __name__ == "__main__":

@@ -1,0 +1,58 @@
+"""Results as Markdown."""
+
+import textwrap
+
+
+def figure(value: float) -> str:
+    """About three digits."""
+    return f"{value:,.{0 if abs(value) >= 100 or value == 0 else 1 if abs(value) >= 10 else 2}f}"
+
+
+def in_ms(value: float) -> str:
+    return f"{figure(value)} ms"
+
+
+def in_bytes(value: float) -> str:
+    unit, scale = ("KiB", 2**10) if value < 2**20 else ("MiB", 2**20)
+    return f"{figure(value / scale)} {unit}" if value else "0"
+
+
+# A row's keys, with their headings and formats. Any other key is its own heading, of a time in milliseconds.
+COLUMNS = {
+    "engine": ("Engine", "`{}`".format),
+    "passes_ms": ("Passes", in_ms),
+    "passes_speed": ("Speed", "{:.2f}".format),
+    "passes_host_ms": ("Host", in_ms),
+    "step_ms": ("Step", in_ms),
+    "step_speed": ("Speed", "{:.2f}".format),
+    "spread": ("Spread", "{:.0%}".format),
+    "flops_share": ("FLOPs", "{:.1%}".format),
+    "peak": ("Peak", in_bytes),
+    "sent": ("Sent", in_bytes),
+    "between_hosts": ("Between hosts", in_bytes),
+    "gradient_error": ("Error", lambda error: f"{error:.0e}" if error else "0"),
+    "time_ms": ("Time", in_ms),
+    "slowdown": ("Times unsharded", "{:.2f}".format),
+    "size": ("Size", in_bytes),
+    "ranks": ("Ranks", str),
+    "rounds": ("Rounds", "{:g}".format),
+    "connections": ("Connections", str),
+}
+UNPRINTED = {"samples_ms"}
+
+
+def table(headings: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *rows))
+
+
+def markdown(result: dict) -> str:
+    keys = [key for key in dict.fromkeys(key for row in result["rows"] for key in row) if key not in UNPRINTED]
+    keys.sort(key=lambda key: list(COLUMNS).index(key) if key in COLUMNS else len(COLUMNS))
+    columns = {key: COLUMNS.get(key, (key, in_ms)) for key in keys}
+    cells = [[show(row[key]) if key in row else "" for key, (_, show) in columns.items()] for row in result["rows"]]
+    setting = result["setting"]
+    words = textwrap.fill(f"{setting[0].upper()}{setting[1:]}. {result['note']}", 120, break_on_hyphens=False)
+    failure = f"\n**Failed: {result['failure']}**\n" if result["failure"] else ""
+    return (
+        f"### {result['title']}\n\n{words}\n\n{table([heading for heading, _ in columns.values()], cells)}\n{failure}"
+    )
