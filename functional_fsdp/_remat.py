@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -17,7 +17,10 @@ Remat = Choice | Callable[[str, nn.Module], Choice]
 COSTLY = ("mm", "addmm", "bmm", "convolution", "_scaled_dot_product")
 
 
-def rematerializing(model: nn.Module, remat: Remat) -> Callable[[], contextlib.AbstractContextManager[None]]:
+def choose(model: nn.Module, remat: Remat) -> dict[nn.Module, Choice]:
+    """The modules to checkpoint, and how."""
+    if remat is False:
+        return {}
     if callable(remat):
         choices = {module: remat(name, module) for name, module in model.named_modules()}
     else:
@@ -27,26 +30,15 @@ def rematerializing(model: nn.Module, remat: Remat) -> Callable[[], contextlib.A
             raise ValueError(f'remat must be True, False, "selective" or a function that returns those, not {choice!r}')
     if not (chosen := {module: choice for module, choice in choices.items() if choice}):
         raise ValueError("remat found no block. Choose modules with a function: remat=lambda name, module: ...")
-    return functools.partial(_wrapped, chosen)
+    return chosen
 
 
-@contextlib.contextmanager
-def _wrapped(chosen: dict[nn.Module, Any]) -> Iterator[None]:
-    """Also runs in backward, since a checkpoint further out must recompute through the same wrappers."""
-    with contextlib.ExitStack() as undo:
-        for module, choice in chosen.items():
-            attributes, call = vars(module), _internals.module_call(module)
-            if getattr(call, "func", None) is _checkpointed:
-                continue
-            if _internals.CALL_SLOT in attributes:
-                undo.callback(attributes.__setitem__, _internals.CALL_SLOT, attributes[_internals.CALL_SLOT])
-            else:
-                undo.callback(attributes.pop, _internals.CALL_SLOT)
-            attributes[_internals.CALL_SLOT] = functools.partial(_checkpointed, module, call, choice)
-        yield
+def selective_contexts() -> tuple[Any, Any]:
+    contexts: tuple[Any, Any] = create_selective_checkpoint_contexts(_keep_costly)
+    return contexts
 
 
-def _checkpointed(module: nn.Module, call: Callable[..., Any], choice: Choice, /, *args: Any, **kwargs: Any) -> Any:
+def checkpointed(module: nn.Module, choice: Choice, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return call(*args, **kwargs)
     tables = [_internals.tables(inner)[1] for inner in module.modules()]
@@ -55,7 +47,7 @@ def _checkpointed(module: nn.Module, call: Callable[..., Any], choice: Choice, /
     def contexts() -> tuple[Any, Any]:
         first, again = (contextlib.nullcontext(),) * 2
         if choice == "selective":
-            first, again = create_selective_checkpoint_contexts(_keep_costly)
+            first, again = selective_contexts()
         return first, _Replay(before, again)
 
     return checkpoint(functools.partial(call, **kwargs), *args, use_reentrant=False, context_fn=contexts)

@@ -1,0 +1,1 @@
+"""Compiled blocks. Only `options` may be imported early, since the rest imports the compiler."""

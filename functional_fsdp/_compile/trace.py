@@ -1,0 +1,173 @@
+"""Compiles one variant of a module, unless its trace shows something that only handles get right."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint
+
+from .. import _arguments, _precision
+from .._arguments import name_of, written_by
+from .._remat import Choice, selective_contexts
+from . import dynamo, rules
+from .loan import Loan
+from .options import Options, copied
+
+Variant = Callable[[nn.Module, list[Any], dict[str, Any]], Any]
+MISS = object()
+
+# A plain weight is no leaf, and lasts for one run.
+_OF_LEAVES = frozenset("is_leaf grad grad_fn retain_grad register_hook register_post_accumulate_grad_hook".split())
+_PACKAGE, _TORCH = (os.path.dirname(path) + os.sep for path in (_arguments.__file__, torch.__file__))
+_TRACEABLE = {__file__, *(module.__file__ for module in (rules, dynamo, _arguments, _precision))}
+_CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+
+
+class Refused(Exception):
+    """Nothing has run, so the module can still run eagerly."""
+
+
+def compile_and_run(
+    module: nn.Module,
+    loan: Loan,
+    remat: Choice,
+    is_mixed: bool,
+    name: str,
+    options: Options,
+    keep: Callable[[Variant], None],
+) -> Any:
+    """`keep` gets the variant, which never compiles again: where its guards fail, it returns `MISS`."""
+    try:
+        return _attempt(module, loan, remat, _call, is_mixed, name, options, keep)
+    except Refused:
+        if not is_mixed:
+            raise
+    return _attempt(module, loan, remat, rules.call_mixed, False, name, options, keep)
+
+
+def _attempt(
+    module: nn.Module,
+    loan: Loan,
+    remat: Choice,
+    call: Callable[..., Any],
+    needs_one_dtype: bool,
+    name: str,
+    options: Options,
+    keep: Callable[[Variant], None],
+) -> Any:
+    inspection = Inspection(loan, needs_one_dtype)
+    entry = dynamo.fresh_function(_entry, name)
+    compiled = torch.compile(entry, **copied(options) | {"fullgraph": True})
+    try:
+        with dynamo.configured(inspection.recompute_casts), inspection.active():
+            return compiled(call, remat, module, loan.args, loan.kwargs)
+    except Exception as error:
+        if inspection.reason or dynamo.is_failure_to_trace(error):
+            inspection.has_passed = False
+            raise Refused(inspection.reason or dynamo.summary(error)) from error
+        raise
+    finally:
+        if inspection.has_passed and dynamo.has_compiled(entry):
+            keep(functools.partial(dynamo.without_compiling(entry), call, remat))
+
+
+def _entry(call: Callable[..., Any], remat: Choice, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        return MISS
+    if remat == "selective":
+        result = checkpoint(call, module, args, kwargs, use_reentrant=False, context_fn=selective_contexts)
+    elif remat:
+        result = checkpoint(call, module, args, kwargs, use_reentrant=False)
+    else:
+        result = call(module, args, kwargs)
+    dynamo.while_tracing(_inspect)
+    return result
+
+
+def _call(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return dynamo.call_module(module, args, kwargs)
+
+
+_inspections: list["Inspection"] = []
+
+
+def _inspect(context: Any) -> None:
+    inspection = _inspections[-1]
+    inspection.reason = next(inspection.objections(dynamo.Trace(context, "result")), "")
+    inspection.has_passed = not inspection.reason
+    if inspection.reason:
+        raise Refused(inspection.reason)
+
+
+class Inspection:
+    """Looks at a finished trace, before the backend spends time on it."""
+
+    def __init__(self, loan: Loan, needs_one_dtype: bool) -> None:
+        self._loan, self._needs_one_dtype = loan, needs_one_dtype
+        self.reason, self.has_passed = "", False
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        _inspections.append(self)
+        try:
+            yield
+        finally:
+            _inspections.pop()
+
+    def objections(self, trace: dynamo.Trace) -> Iterator[str]:
+        results = trace.results()
+        for code in trace.code():
+            if code.co_filename.startswith(_PACKAGE):
+                if code.co_filename not in _TRACEABLE:
+                    yield f"it uses a weight that is not in its own slots, or calls this package ({code.co_qualname})"
+            elif not code.co_filename.startswith(_TORCH) and (names := _OF_LEAVES.intersection(code.co_names)):
+                yield f"{code.co_qualname} uses .{min(names)}"
+        for changed in trace.changed_objects():
+            yield f"it changes the Python object {changed}"
+        inputs = trace.inputs()
+        weights = {_storage(fake) for fake, real in inputs if _storage(real) in self._loan.lent}
+        if any(hasattr(real, "_redirects") for _, real in inputs):
+            yield "it uses a weight that is not in one of its own slots"
+        if not weights.isdisjoint(map(_storage, results)):
+            yield "it returns a weight"
+        written, has_checkpoint = set(), False
+        for target, args, kwargs, result in trace.operations():
+            written |= set(map(_storage, _written(target, args, kwargs, result)))
+            has_checkpoint |= "checkpoint" in name_of(target)
+            if "inference_mode" in name_of(target):  # The backends fail on it, and leave that mode on.
+                yield "it enters inference mode"
+            if self._needs_one_dtype and rules.may_apply(target, args, kwargs):
+                yield "its weights meet another dtype"
+        if written & weights:
+            yield "it writes to a weight"
+        if has_checkpoint and written & {_storage(fake) for fake, _ in inputs}:
+            yield "it writes to a buffer or an input, and has a checkpoint"
+
+    def recompute_casts(self, joint: torch.fx.GraphModule, _: Any) -> torch.fx.GraphModule:
+        """A cast of a weight, such as autocast's, would be saved whole. The backward pass makes it again instead."""
+        is_cast = {node: False for node, real in dynamo.joint_inputs(joint) if _storage(real) in self._loan.lent}
+        for node in joint.graph.nodes:
+            is_view = getattr(node.target, "is_view", False)
+            if (is_view or node.target in _CASTS) and node.args[0] in is_cast:
+                is_cast[node] = is_cast[node.args[0]] or not is_view
+                if is_cast[node] and getattr(node.meta.get("val"), "ndim", 0) > 1:
+                    dynamo.set_policy(node, CheckpointPolicy.MUST_RECOMPUTE)
+        return joint
+
+
+def _written(target: Any, args: Any, kwargs: Any, result: Any) -> list[Tensor]:
+    """By the operation's name, by a version that has moved, or by what batch norm does without saying so."""
+    found = written_by(target, args, kwargs)
+    found += [tensor for tensor in _arguments.among(Tensor, [result], None) if dynamo.was_written(tensor)]
+    if name_of(target) in ("batch_norm", "instance_norm", "native_batch_norm"):
+        found += rules.running_statistics(target, args, kwargs)
+    return found
+
+
+def _storage(tensor: Any) -> Any:
+    is_dense = isinstance(tensor, Tensor) and tensor.layout is torch.strided
+    return tensor.untyped_storage() if is_dense else object()
