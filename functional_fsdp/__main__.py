@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ._errors import listed
-from ._params import in_bytes, stored_as
+from ._errors import in_bytes, listed
+from ._params import stored_as
 from ._storage import folder, weights_folder
 from ._storage.checkpoint import Checkpoint
 from ._storage.export import FILE_BYTES

@@ -26,7 +26,7 @@ class Backward(Activity):
         self.links: dict[int, Any] = {}  # For a pass that makes a graph, by call.
         self._unbind = contextlib.ExitStack()
         if engine.current.label:
-            engine.meet("a backward pass through an earlier call")
+            engine.check("a backward pass through an earlier call")
 
     def bind(self, binding: Any) -> None:
         """Puts a call's handles back into the model, where a checkpoint's recomputation will look for them."""
@@ -42,7 +42,7 @@ class Backward(Activity):
         for supply in sorted(self.touched.values(), key=lambda supply: -supply.number):
             if supply.got:
                 self.engine.collect(supply)
-        self.engine.meet("the end of the pass")
+        self.engine.check("the end of the pass")
         return [supply for supply in self.touched.values() if supply.settled]
 
     def end(self, error: BaseException | None) -> None:
@@ -52,7 +52,7 @@ class Backward(Activity):
             calls: dict[int, Any] = self.pinned | self.touched
             self._unbind.close()
             self.engine.leave(self, error)
-            self.engine.window.clear()
+            self.engine.window.tidy()
             for supply in calls.values():
                 if not supply.running and not supply.settled:
                     supply.discard()

@@ -36,7 +36,7 @@ class Binding:
                 self.connect_hooks(weight.index)
 
     def __del__(self) -> None:
-        self.supply.engine.window.drop(self.supply.number)
+        self.supply.release()
 
     def add_buffers(self, stored: dict[str, Tensor], compute_dtype: torch.dtype | None) -> None:
         """The call gets copies of the buffers in Params, so that it cannot change its input."""
@@ -44,7 +44,9 @@ class Binding:
         def as_seen(buffer: Tensor) -> Tensor:
             return buffer if compute_dtype in (None, buffer.dtype) else _precision.loosened(buffer)
 
-        copies = {name: as_seen(_internals.copy_on_write(buffer)) for name, buffer in stored.items()}
+        copies = {
+            name: as_seen(_internals.copy_on_write(buffer.to(self.supply.device))) for name, buffer in stored.items()
+        }
         for name, copy in copies.items():
             self._redirect(self.slots.buffers[name], copy)
         views = {id(view) for view, _, _ in self.slots.views}

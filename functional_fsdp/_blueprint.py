@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ._engine import checksum
+from ._control import checksum
 from ._layout import Leaf
+from ._route import Route, Weight
+from ._units import name_of_unit
 from ._views import View
-from ._wire import Route, Weight
+from ._wire import Wire
 from ._world import World
 
 DtypeOf = Callable[[Leaf, torch.dtype], torch.dtype]
@@ -18,28 +20,33 @@ class Blueprint:
     def __init__(
         self,
         world: World,
+        wire: Wire,
         units: Sequence[Sequence[tuple[Leaf, tuple[int, ...]]]],
         stored: Sequence[torch.dtype],
         live: Sequence[bool],
         dtype_of: DtypeOf,
     ) -> None:
-        """`units` hold each leaf with its strides. `stored` and `live` follow the same order."""
-        self.world, self.is_live = world, live
+        """`units` hold each leaf with its slice's strides. `stored` and `live` follow the same order."""
+        self.world, self.wire, self.is_live = world, wire, live
         self.weights: list[Weight] = []
         self.units: list[list[Weight]] = [[] for _ in units]
         for unit, members in enumerate(units):
-            for leaf, strides in members:
-                index = len(self.weights)
+            for whole, strides in members:
+                index, leaf = len(self.weights), world.place.sliced(whole)
                 meta = torch.empty_strided(leaf.shape, strides, dtype=dtype_of(leaf, stored[index]), device="meta")
                 self.weights.append(Weight(index, unit, leaf, meta, stored[index]))
                 self.units[unit].append(self.weights[-1])
+        self.leaves = [leaf for members in units for leaf, _ in members]
         self.views = [View(weight.meta) for weight in self.weights]
         self.live = [weight for weight in self.weights if live[weight.index]]
         by_unit = {
             unit: [weight for weight in members if live[weight.index]] for unit, members in enumerate(self.units)
         }
         self.live_units = {unit: members for unit, members in by_unit.items() if members}
-        self.gathers = [Route(members, world.transport, world.device) for members in self.units]
-        self.reductions = {u: Route(members, world.transport, world.device) for u, members in self.live_units.items()}
+        self.gathers = [Route(members, wire) for members in self.units]
+        self.reductions = {u: Route(members, wire) for u, members in self.live_units.items()}
         self.block_bytes = statistics.median_high([route.nbytes for route in self.gathers] or [0])
-        self.checksum = checksum([(w.leaf, w.unit, w.meta.dtype, w.stored, live[w.index]) for w in self.weights])
+        self.nbytes = sum(route.nbytes for route in self.gathers)
+        self.names = [name_of_unit([leaf for leaf, _ in members]) for members in units]
+        dtypes = [(weight.meta.dtype, weight.stored) for weight in self.weights]
+        self.checksum = checksum((self.leaves, list(map(len, units)), dtypes, live, wire.legs))

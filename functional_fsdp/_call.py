@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from . import _internals, _parameter, _plans, _tape  # noqa: F401  Importing `_parameter` completes `Handle`.
+from . import _internals, _parameter, _plans, _tape, _trace  # noqa: F401  Importing `_parameter` completes `Handle`.
 from ._binding import Binding
 from ._engine import Activity
 from ._nodes import make_handles
@@ -48,8 +48,8 @@ class Forward(Activity):
 
     def next_phase(self) -> tuple[Hashable, Plan, int]:
         supply, self._phases = self._supply, self._phases + 1
-        key = supply.key, self._phases
-        is_new = self._phases == 1 and supply.engine.plans.get(key) is None
+        key = supply.key, supply.is_warm, self._phases
+        is_new = self._phases == 1 and not supply.is_warm and supply.engine.plans.get(key) is None
         return key, _plans.in_module_order(len(supply.blueprint.units)) if is_new else (), supply.number
 
     def phase_ended(self, gathered: list[int]) -> None:
@@ -71,9 +71,18 @@ class Call:
         with engine.together(), _internals.outside_transforms():
             tree = slots.read()
             supply, buffers, stamp = shard_fn._open(self._params, self._method)
-        label = f"the call {supply.key} with Params #{stamp:04x}"
-        engine.meet(label)
+            _trace.note(shard_fn, supply.shards)
+            shelf, options = shard_fn._shelf, supply.options
+            seen = shelf.look(supply.shards) if shelf else None
+        # A step must look like the last one to skip its handshakes, so it cannot say how many steps the Params took.
+        label = f"the call {supply.key} " + ("on the same paths" if options.same_paths else f"with Params #{stamp:04x}")
+        engine.trusts = options.same_paths
+        is_changed = engine.check(label, {"changed": 1} if shelf and not shelf.has(seen) else {}).get("changed")
         engine.register(supply)
+        supply.edition = supply.number
+        if shelf:
+            supply.window, supply.edition = shelf.window, shelf.edition_for(supply, seen, is_same=not is_changed)
+            supply.is_warm = not is_changed
         supply.running, flags = True, list(supply.flags)
         try:
             with engine.inside(Forward(label, supply)):
@@ -140,7 +149,7 @@ def _close(supply: Supply, writes: Writes, differentiable: int) -> int:
         supply.receive(unit, grads, is_complete=True)
     if supply.got:
         engine.collect(supply)
-    bits = engine.meet("the end of the call", writes.report() | {"outputs": differentiable})
+    bits = engine.check("the end of the call", writes.report() | {"outputs": differentiable})
     writes.check_agreement(bits)
     return bits["outputs"]
 
@@ -154,4 +163,4 @@ def _remember(binding: Binding, token: Tensor | None, params: Params, is_differe
         if not tapes:
             params._calls.append(binding.supply)
     else:
-        binding.supply.engine.window.drop(binding.supply.number)
+        binding.supply.release()

@@ -87,7 +87,7 @@ def scaled(tree: Any, factor: Tensor) -> Any:
 
 def sum_over(world: World, tensor: Tensor) -> Tensor:
     """`all_sum` of one tensor, over these ranks."""
-    world.engine.meet("a sum over ranks")
+    world.engine.check("a sum over ranks")
     total: Tensor = _Sum.apply(world, tensor)[0]
     return total
 
@@ -141,7 +141,7 @@ def _dot(first: list[Tensor], second: list[Tensor], device: torch.device) -> Ten
 
 
 def _total(world: World, doing: str, split: Tensor, copied: Tensor) -> Tensor:
-    world.engine.meet(doing)
+    world.engine.check(doing)
     total: Tensor = _Total.apply(world, split, copied)
     return total
 

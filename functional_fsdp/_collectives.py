@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from . import _internals, _tape
-from ._engine import checksum
+from ._control import checksum
+from ._dtypes import wide
 from ._handle import plain
 from ._internals import pytree
 from ._params import is_params
@@ -44,7 +45,7 @@ def _reduce(tree: Any, name: str) -> Any:
     dtypes: dict[str, int] = {}  # A rank without batches has a 0 where the others have a float.
     for place, tensor in enumerate(tensors):
         dtypes[str(tensor.dtype)] = dtypes.get(str(tensor.dtype), 0) | 1 << place
-    dtypes = world.engine.meet(f"{name} of {len(shapes)} values (names and shapes #{checksum(shapes):08x})", dtypes)
+    dtypes = world.engine.check(f"{name} of {len(shapes)} values (names and shapes #{checksum(shapes):08x})", dtypes)
     masks = {
         getattr(torch, key.removeprefix("torch.")): mask for key, mask in dtypes.items() if key.startswith("torch.")
     }
@@ -53,7 +54,7 @@ def _reduce(tree: Any, name: str) -> Any:
         for place, tensor in enumerate(tensors)
     ]
     for at, tensor, total in zip(order, agreed, _Sum.apply(world, *agreed) if agreed else (), strict=True):
-        result = total / world.ranks if name == "all_mean" else total
+        result = total / world.data.ranks if name == "all_mean" else total
         values[at] = result.to(tensor.dtype) if tensor.is_floating_point() else result
     return pytree.tree_unflatten(values, structure)
 
@@ -70,7 +71,7 @@ def _as_tensor(value: object, what: str) -> Tensor | None:
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point or dtype.is_complex else torch.int64
+    return wide(dtype) if dtype.is_floating_point or dtype.is_complex else torch.int64
 
 
 class _Sum(torch.autograd.Function):
@@ -83,7 +84,7 @@ class _Sum(torch.autograd.Function):
             for dtype in dict.fromkeys(_wide(tensor.dtype) for tensor in tensors):
                 places = [place for place, tensor in enumerate(tensors) if _wide(tensor.dtype) == dtype]
                 flat = torch.cat([tensors[place].to(world.device, dtype).reshape(-1) for place in places])
-                world.transport.sum(torch.view_as_real(flat) if flat.is_complex() else flat)
+                world.data.sum(flat)
                 for place, part in zip(places, flat.split([tensors[place].numel() for place in places]), strict=True):
                     totals[place] = part.view(tensors[place].shape).to(tensors[place].device, copy=True)
         ctx.mark_non_differentiable(*(total for total, t in zip(totals, tensors, strict=True) if not t.requires_grad))

@@ -3,15 +3,19 @@
 import dataclasses
 import json
 import struct
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
+from ._errors import RankLost
 from ._transport import PointToPoint
+from ._watch import parted
 
 FRAME = 1024  # Bytes. A longer record sends the rest in a second message.
 LENGTH = struct.Struct("<Q")
+MOST_HABITS = 2**14
 T = TypeVar("T")
 
 
@@ -52,13 +56,61 @@ def partners(rank: int, ranks: int) -> list[tuple[int, int]]:
     return [((rank + step) % ranks, (rank - step) % ranks) for step in steps]
 
 
+def both_ways(value: int) -> int:
+    """Bits for a 32-bit value, whose "or" over the ranks shows whether all had the same."""
+    return value << 32 | value ^ 2**32 - 1
+
+
+def agree(joined: int) -> bool:
+    return not joined >> 32 & joined
+
+
 class Control:
     def __init__(self, link: PointToPoint) -> None:
-        self._link, self._partners = link, partners(link.rank, link.ranks)
+        self._link, self._watch, self._partners = link, link.watch, partners(link.rank, link.ranks)
+        self._habits: dict[int, int] = {}  # From a history of votes to the vote that all ranks cast after it.
+        self._history = 0
 
     def vote(self, mine: Vote) -> Vote:
-        self._link.watch.handshakes += 1
-        return self._reduce(mine, lambda vote, heard: vote.merge(Vote.decode(heard)), Vote.encode)
+        watch = self._watch
+        watch.counters.handshakes += 1
+        if watch.skipped or self._habits:
+            mine = dataclasses.replace(mine, bits=mine.bits | {"skipped": both_ways(watch.skipped % 2**32)})
+        watch.surprise = f"raised {mine.failure[-1]}" if mine.failure else "took another"
+        vote = self._reduce(mine, lambda vote, heard: vote.merge(Vote.decode(heard)), Vote.encode)
+        if not agree(vote.bits.pop("skipped", 0)):
+            how = f"rank {vote.failure[2]} raised {vote.failure[-1]}" if vote.failure else "one took another"
+            watch.give_up(parted(how))
+            raise RankLost(watch.verdict or parted(how))
+        return vote
+
+    def vote_if_new(self, mine: Vote, is_fresh_start: bool) -> Vote:
+        """Skips the handshake if all ranks cast this very vote the last time that they were here.
+
+        Only one vote can be skipped at a point, so ranks that skip stay in step. One that cannot skip sends nothing
+        else until all have voted, so a broken promise ends in an error, and never in mixed messages.
+        """
+        mark, before = checksum(mine), self._history
+        self._history = checksum((0 if is_fresh_start else before, mark))
+        if self._habits.get(before) == mark:
+            self._watch.skipped += 1
+            return mine
+        vote = self.vote(dataclasses.replace(mine, bits=mine.bits | {"mark": both_ways(mark)}))
+        if len(self._habits) > MOST_HABITS:
+            self._habits.clear()
+        if agree(vote.bits.pop("mark")) and vote.same_wish and vote.same_context:
+            self._habits[before] = mark
+        else:
+            self.break_habits()
+        return vote
+
+    def break_habits(self) -> None:
+        """For all ranks at once, when their histories may differ."""
+        self._habits.clear()
+        self._history = 0
+
+    def disconnect(self) -> None:
+        self._link.disconnect([peer for pair in self._partners for peer in pair])
 
     def collect(self, mine: Any) -> dict[int, Any]:
         """A JSON value from each rank that has one. Its size grows with the ranks, so it is not for the hot path."""
@@ -83,3 +135,8 @@ class Control:
 
 def _tensor(buffer: bytearray) -> torch.Tensor | None:
     return torch.frombuffer(buffer, dtype=torch.uint8) if buffer else None
+
+
+def checksum(value: object) -> int:
+    """Unlike `hash`, the same in every process."""
+    return zlib.crc32(repr(value).encode())

@@ -8,17 +8,17 @@ import enum
 import threading
 import traceback
 import weakref
-import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NoReturn, Protocol
 
 import torch
 
 from . import _errors, _internals
-from ._control import Control, Vote
+from ._control import Control, Vote, checksum
 from ._errors import RankError, RankLost
+from ._flight import Flight
 from ._plans import Event, Plan, Plans
-from ._schedule import Phase
+from ._schedule import Pace, Phase
 from ._watch import Watch
 from ._window import Window
 
@@ -40,8 +40,10 @@ class Server(Protocol):
 
     number: int
     got: int  # A bit for each weight that has a gradient on this rank.
+    pace: Pace
 
-    def start(self, event: Event) -> Callable[[], Any]: ...
+    def start(self, event: Event, is_last: bool) -> Flight[Any]: ...
+    def size(self, unit: int) -> int: ...
     def backward_plan(self, load: int, bits: Mapping[str, int]) -> tuple[Hashable, Plan]: ...
     def settle(self, got: int) -> None: ...
     def flush(self) -> None: ...
@@ -61,6 +63,7 @@ class Activity:
         self.touched: dict[int, Server] = {}  # Those with gradients here.
         self.loads: dict[int, int] = {}
         self.loaded: set[int] = set()
+        self.gathering: Phase | None = None  # The last of its phases that had a gather.
 
     def next_phase(self) -> tuple[Hashable, Plan, int] | None:
         """The key, the first plan and the call of the phase that follows a meeting, if it is known without a vote."""
@@ -83,7 +86,7 @@ class Engine:
         self.plans, self.window = Plans(), Window()
         self.calls: weakref.WeakValueDictionary[int, Server] = weakref.WeakValueDictionary()
         self.newest = 0
-        self.events = self.negotiations = 0
+        self.trusts = False  # The latest call promised that all ranks take the same path.
         self.lock = threading.RLock()  # Autograd has a thread for each device.
         self._outside = Activity("")
         self._phase: Phase | None = None
@@ -138,6 +141,7 @@ class Engine:
                 if activity.has_phases:
                     self._phase = None
                     activity.pinned.clear()
+                    activity.gathering = None
 
     def need(self, call: Server, event: Event, bits: Callable[[], dict[str, int]] = dict) -> Any:
         """Runs an event, asking the other ranks for it if the plan does not have it. `bits` choose a backward plan."""
@@ -148,24 +152,33 @@ class Engine:
                 if phase and phase.expects(event):
                     return phase.use(event)
                 if phase and (not phase.backward or call.number in activity.loaded):
-                    self._round([Wish.EVENT, *phase.urgency(event), event.unit])
+                    self._round([Wish.EVENT, self._age(call), *phase.urgency(event), event.unit])
                 else:
-                    self._round([Wish.LOAD, -call.number], bits())
+                    self._round([Wish.LOAD, self._age(call)], bits())
 
     def collect(self, call: Server) -> None:
         """Returns when every rank's gradients for this call are averaged."""
-        self._until([Wish.COLLECT, -call.number], {}, "")
+        self._until([Wish.COLLECT, self._age(call)], {}, "", is_routine=True)
 
     def meet(self, doing: str, bits: dict[str, int] | None = None) -> dict[str, int]:
         """Serves the others until all ranks are here. Returns the "or" of their bits."""
         self.current.reap()
-        return self._until([Wish.MEET, checksum(doing)], bits or {}, doing).bits
+        return self._until([Wish.MEET, checksum(doing)], bits or {}, doing, is_routine=False).bits
 
-    def _until(self, wish: list[int], bits: dict[str, int], doing: str) -> Vote:
+    def check(self, doing: str, bits: dict[str, int] | None = None) -> dict[str, int]:
+        """A meeting that is part of every step, and is no barrier: ranks that promised the same paths may skip it."""
+        self.current.reap()
+        return self._until([Wish.MEET, checksum(doing)], bits or {}, doing, is_routine=True).bits
+
+    def _age(self, call: Server) -> int:
+        """Votes name a call by how many came after it, so that they are the same from step to step."""
+        return self.newest - call.number
+
+    def _until(self, wish: list[int], bits: dict[str, int], doing: str, is_routine: bool) -> Vote:
         with self._working():
             for call in list(self.current.touched.values()):
                 call.flush()
-            while (vote := self._round(wish, bits, doing)).wish != wish:
+            while (vote := self._round(wish, bits, doing, is_routine)).wish != wish:
                 pass
             return vote
 
@@ -186,27 +199,38 @@ class Engine:
         return self._phase
 
     def _begin(self, key: Hashable, guess: Plan, call: int, backward: bool) -> None:
-        plan = self.plans.get(key)
-        self._phase = Phase(self._start, key, guess if plan is None else plan, call, backward)
+        plan, activity = self.plans.get(key), self.current
+        pinned = activity.pinned
+        self._phase = Phase(
+            lambda event, is_last: pinned[event.call].start(event, is_last),
+            lambda event: pinned[event.call].size(event.unit),
+            pinned[call].pace if call in pinned else Pace(),
+            key,
+            guess if plan is None else plan,
+            call,
+            backward,
+        )
+        activity.gathering = self._phase.follow(activity.gathering, self.plans)
 
-    def _start(self, event: Event) -> Callable[[], Any]:
-        finish = self.current.pinned[event.call].start(event)
-        self.events += 1
-        return finish
-
-    def _vote(self, wish: list[int], bits: dict[str, int], failure: list[Any] | None = None) -> Vote:
+    def _cast(self, wish: list[int], bits: dict[str, int], failure: list[Any] | None = None) -> Vote:
+        """Finishes the plan, and returns what this rank has to say."""
         activity = self.current
         if phase := self._open_phase():
             phase.drain()
-            if wish[0] != Wish.EVENT:
-                phase.finish_reductions()
+            phase.finish_reductions()
             bits = bits | phase.report()
         if wish[0] != Wish.EVENT:
-            bits = bits | {f"got {number}": call.got for number, call in activity.touched.items() if call.got}
-        return self.control.vote(Vote(wish, activity.context, bits, failure))
+            bits = bits | {f"got {self._age(call)}": call.got for call in activity.touched.values() if call.got}
+        return Vote(wish, activity.context, bits, failure)
 
-    def _round(self, wish: list[int], bits: dict[str, int] | None = None, doing: str = "") -> Vote:
-        vote = self._vote(wish, bits or {})
+    def _round(
+        self, wish: list[int], bits: dict[str, int] | None = None, doing: str = "", is_routine: bool = True
+    ) -> Vote:
+        mine = self._cast(wish, bits or {})
+        if is_routine and self.trusts:
+            vote = self.control.vote_if_new(mine, is_fresh_start=not self.current.label)
+        else:
+            vote = self.control.vote(mine)
         if vote.failure:
             depth, _, rank, kind, message = vote.failure
             self._abort(_errors.remote_error(kind, f"rank {rank} raised {message}"), depth)
@@ -216,7 +240,7 @@ class Engine:
         if kind == Wish.EVENT and self._phase:
             _, _, visit, _, event_kind, unit = vote.wish
             self._phase.grant(Event(event_kind, self._pin(vote).number, unit), visit)
-            self.negotiations += 1
+            self.watch.counters.negotiations += 1
             return vote
         if phase := self._phase:
             self._phase = None
@@ -229,13 +253,14 @@ class Engine:
             return vote
         activity.loaded.clear()
         if kind == Wish.COLLECT:
-            call = activity.touched[-vote.wish[1]] = self._pin(vote)
-            call.settle(vote.bits.get(f"got {call.number}", 0))
+            call = self._pin(vote)
+            activity.touched[call.number] = call
+            call.settle(vote.bits.get(f"got {self._age(call)}", 0))
         return vote
 
     def _pin(self, vote: Vote) -> Server:
         """A rank that did not ask may have freed the call, and must say so before anything is sent."""
-        number, pinned = -vote.wish[1], self.current.pinned
+        number, pinned = self.newest - vote.wish[1], self.current.pinned
         if number not in pinned:
             call = self.calls.get(number)
             lacking = 0 if vote.same_wish else self.control.vote(Vote([], bits={"": (not call) << self.rank})).bits[""]
@@ -253,10 +278,11 @@ class Engine:
         with _internals.plain_mode():
             try:
                 try:
-                    vote = self._vote([Wish.FAIL], {}, failure)
+                    mine = self._cast([Wish.FAIL], {}, failure)
                 except torch.OutOfMemoryError:  # The traceback holds the activations.
                     traceback.clear_frames(error.__traceback__)
-                    vote = self._vote([Wish.FAIL], {}, failure)
+                    mine = self._cast([Wish.FAIL], {}, failure)
+                vote = self.control.vote(mine)
             except RankLost:
                 return  # This rank's own error says more. Its next call reports the loss.
             except Exception:
@@ -276,11 +302,11 @@ class Engine:
     def _drop(self, error: BaseException, depth: int) -> None:
         for activity in self.stack[depth:]:
             activity.failure = error
-        if phase := self._phase:
-            self._phase = None
-            phase.finish_reductions()
+        self._phase = None
         self.current.loaded.clear()
+        self.current.gathering = None
         self.window.clear()
+        self.control.break_habits()
         for activity in self.stack[depth:]:
             for call in (activity.pinned | activity.touched).values():
                 call.discard()
@@ -294,8 +320,3 @@ class Engine:
         lines = [f"\n  {_errors.ranks_named(ranks)}: {text}" for text, ranks in groups.items()]
         advice = "All ranks must make the same calls and backward passes, with the same Params, in the same order."
         return f"the ranks are doing different things:{''.join(lines[:16])}\n{advice}"
-
-
-def checksum(value: object) -> int:
-    """Unlike `hash`, the same in every process."""
-    return zlib.crc32(repr(value).encode())

@@ -63,6 +63,11 @@ def ranks_named(ranks: Iterable[int]) -> str:
     return listed(f"rank {rank}" for rank in ranks)
 
 
+def in_bytes(count: float) -> str:
+    power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"
+
+
 def user_line(frame: types.FrameType | None) -> str:
     """The innermost line that belongs to neither PyTorch nor this package."""
     ours = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))

@@ -12,8 +12,8 @@ from . import _internals
 from ._backward import join_backward
 from ._handle import plain
 from ._nodes import Use, send
+from ._route import Weight
 from ._supply import PENDING_UNITS, Supply
-from ._wire import Weight
 
 # Nodes of a view or a cast. They save nothing, so each contribution can pass through them on its own.
 VIEWS = frozenset(f"{name}Backward0" for name in "T Transpose Permute View Alias Squeeze Unsqueeze ToCopy".split())

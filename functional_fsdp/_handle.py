@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from . import _internals
+from ._route import Weight
 from ._source import Source, laid_out
 from ._supply import Supply
 from ._views import View
-from ._wire import Weight
 
 aten = torch.ops.aten
 H = TypeVar("H", bound="Handle")

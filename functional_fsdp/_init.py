@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from . import _internals
-from ._engine import checksum
+from ._control import checksum
 from ._errors import listed
 from ._layout import Layout, Leaf
 from ._params import Params
@@ -202,7 +202,7 @@ def _from_rules(model: nn.Module, empty: list[Tensor], seed: int, world: World) 
 
 def _rows(whole: Tensor, leaf: Leaf, world: World) -> Tensor:
     with _internals.plain_mode():
-        return leaf.part(whole, world.rank, world.ranks).clone(memory_format=torch.contiguous_format)
+        return world.place.part(leaf, whole).clone(memory_format=torch.contiguous_format)
 
 
 def _broadcast(value: Tensor | None, like: Tensor, world: World, source: int = 0) -> Tensor:

@@ -88,10 +88,22 @@ def version(tensor: Tensor) -> int:
 
 def copy_on_write(tensor: Tensor) -> Tensor:
     """A copy that costs nothing until it is written, by any route, `.data` included."""
+    # The late copy would be on CUDA's default stream, which no other stream waits for, and no graph records.
+    if tensor.is_cuda and torch.cuda.current_stream(tensor.device) != torch.cuda.default_stream(tensor.device):
+        return tensor.clone()
     try:
         return torch._lazy_clone(tensor)
     except RuntimeError:  # Memory that NumPy or a file owns cannot be shared this way.
         return tensor.clone()
+
+
+def mark_as_shared(tensor: Tensor) -> bool:
+    """Makes `still_shared` true until the next write, which costs no copy. False if this memory cannot be marked."""
+    try:
+        torch._lazy_clone(tensor)
+    except RuntimeError:
+        return False
+    return True
 
 
 def still_shared(copy: Tensor) -> bool:
@@ -163,6 +175,7 @@ def accumulation_hooks(parameter: Tensor) -> list[Callable[[Tensor], None]]:
 
 # ---- Autograd
 
+is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled  # A range costs microseconds, even when it is off.
 backward_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside a backward pass.
 will_run: Callable[[Any], bool] = _C._will_engine_execute_node
 fills_every_leaf: Callable[[], bool] = torch.autograd._is_checkpoint_valid  # `.backward()` without `inputs`.
@@ -187,6 +200,11 @@ def running_node_number() -> int:
 def function_of(node: Any) -> type:
     cls: type = node._forward_cls
     return cls
+
+
+def is_compiled(function: type) -> bool:
+    """Whether an autograd function is the one that `torch.compile` makes for a graph."""
+    return function.__module__.startswith("torch._functorch._aot_autograd.")
 
 
 def node_number(node: Any) -> int:
@@ -310,9 +328,14 @@ def before_collectives(notify: Callable[[str, Any], None]) -> torch.library.Libr
 _COLLECTIVES = ("reduce", "gather", "scatter", "alltoall", "broadcast", "barrier")
 
 
-def mesh_of_one(device_type: str) -> DeviceMesh:
+def mesh_of_one(device_type: str, rank: int = 0) -> DeviceMesh:
     """A mesh without a process group, so that running alone leaves `torch.distributed` untouched."""
-    return DeviceMesh(device_type, [0], _init_backend=False, _rank=0)
+    return DeviceMesh(device_type, [rank], _init_backend=False, _rank=rank)
+
+
+def root_mesh(mesh: DeviceMesh) -> DeviceMesh:
+    """The mesh that this one was sliced from."""
+    return mesh._get_root_mesh()
 
 
 def tensor_spec(mesh: DeviceMesh, placements: tuple[Placement, ...], like: Tensor) -> DTensorSpec:

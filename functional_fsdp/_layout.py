@@ -22,6 +22,7 @@ class Leaf:
     names: tuple[str, ...]
     shape: tuple[int, ...]
     is_weight: bool
+    cut: int | None = None  # The dimension that tensor parallelism splits.
 
     @property
     def name(self) -> str:

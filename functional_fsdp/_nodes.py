@@ -11,8 +11,9 @@ from torch.autograd import Function
 from . import _internals, _tape
 from ._backward import Backward, join_backward
 from ._handle import Handle, make_weight_handle, plain
+from ._options import Options
+from ._route import Weight
 from ._supply import Supply
-from ._wire import Weight
 
 
 class Enter(Function):
@@ -119,9 +120,10 @@ class Cotangents:
         for weight, cotangent in zip(live, given, strict=True):
             if cotangent is not None:
                 shards[weight.index] = plain(cotangent)
-        self.supply = supply = Supply(primal.blueprint, shards, f"cotangents of {primal.key}")
+        self.supply = supply = Supply(primal.blueprint, shards, f"cotangents of {primal.key}", Options())
         supply.owner = primal.owner
         engine.register(supply)
+        supply.edition = supply.number
         engine.current.pinned[supply.number] = supply
         self._token: Tensor | None = None
         if has_graph:
@@ -179,6 +181,8 @@ def make_handles(supply: Supply) -> tuple[Tensor | None, list[Handle]]:
         for takers in (tape.takers for tape in _tape.running if tape.takers):
             pairs = zip(blueprint.live, map(id, supply.inputs), strict=True)
             supply.held = {weight.index: takers[leaf] for weight, leaf in pairs if leaf in takers}
+        if supply.crosses and any(tape.uncrossed.issuperset(map(id, supply.inputs)) for tape in _tape.running):
+            supply.crosses = False
         token = _enter(supply, *supply.inputs)
         for unit in blueprint.live_units:
             handles |= _use(token, supply, unit)

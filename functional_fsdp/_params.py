@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ._errors import listed
+from ._errors import in_bytes, listed
 from ._internals import pytree
 from ._layout import Layout, refuse_differences, wrong_shape
 from ._piece import Piece, adopted, converted, fits
@@ -219,8 +219,3 @@ def check_dtype(what: str, dtype: object) -> None:
 
 def stored_as(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
     return dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
-
-
-def in_bytes(count: float) -> str:
-    power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
-    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"

@@ -61,7 +61,7 @@ def fits(value: object, leaf: Leaf, world: "World") -> bool:
     if not isinstance(value, DTensor):
         return False
     with _internals.no_overrides():
-        return value.shape == leaf.shape and value.placements == placement_of(leaf) and _same_mesh(value, world)
+        return value.shape == leaf.shape and value.placements == placement_of(leaf, world) and _same_mesh(value, world)
 
 
 def adopted(value: Any, leaf: Leaf) -> Piece:
@@ -93,11 +93,11 @@ def converted(value: object, leaf: Leaf, world: "World") -> Piece:
         if not _same_mesh(value, world):
             raise ValueError(f"{leaf.name} is on {value.device_mesh}, and these Params are on {world.mesh}")
     elif value.requires_grad and torch.is_grad_enabled() and not isinstance(value, torch.nn.Parameter):
-        value = DTensor.from_local(value.to(world.device), world.mesh, [Replicate()])
+        value = DTensor.from_local(value.to(world.device), world.mesh, [Replicate()] * world.mesh.ndim)
     else:
-        rows = leaf.part(value.detach(), world.rank, world.ranks)
+        rows = world.place.part(leaf, value.detach())
         return Piece(rows.to(world.device, copy=True, memory_format=torch.contiguous_format))
-    return adopted(value.redistribute(placements=placement_of(leaf)), leaf)
+    return adopted(value.redistribute(placements=placement_of(leaf, world)), leaf)
 
 
 def _same_mesh(value: DTensor, world: "World") -> bool:

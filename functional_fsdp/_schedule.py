@@ -1,32 +1,51 @@
-"""Runs one phase's events in order, one gather ahead, and learns the next plan. It neither votes nor sees a tensor.
+"""Runs one phase's events in order, gathering ahead, and learns the next plan. It neither votes nor sees a tensor.
 
 The order in which events start depends on the queue alone, never on what this rank needs or when. The queue
 changes only when it is drained, by a vote. So all ranks issue the same collectives in the same order.
 """
 
 import collections
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from . import _plans
+from ._flight import Flight
 from ._plans import GATHER, REDUCE, VISITS, Event, Plan, Plans, Step
 
-Start = Callable[[Event], Callable[[], Any]]  # Issues an event, and returns the function that waits for its result.
+BEYOND = -1  # The place of the next phase's first gather.
+
+
+class Pace(NamedTuple):
+    """Gathers start this many ahead, and further ahead while their sizes fit in these bytes."""
+
+    gathers: int = 1
+    nbytes: float = 0
 
 
 class Phase:
     """A stretch of a call, or of its backward pass, between two points where all ranks meet."""
 
-    def __init__(self, start: Start, key: Hashable, plan: Plan, call: int, backward: bool) -> None:
+    def __init__(
+        self,
+        start: Callable[[Event, bool], Flight[Any]],
+        size: Callable[[Event], int],
+        pace: Pace,
+        key: Hashable,
+        plan: Plan,
+        call: int,
+        backward: bool,
+    ) -> None:
+        """`start` issues an event, and is told whether the queue has no other like it."""
         self.key, self.plan, self.call, self.backward = key, plan, call, backward
-        self._start = start
+        self._start, self._size, self._pace = start, size, pace
         self._queue: list[Event] = []
         self._at = 0
         self._places: dict[Event, collections.deque[int]] = {}  # Of the events that have not run yet.
         self._last_place: dict[Event, int] = {}
-        self._gathers: collections.deque[int] = collections.deque()  # Likewise.
-        self._started: dict[int, Callable[[], Any]] = {}
-        self._reducing: list[Callable[[], Any]] = []
+        self._gathers: collections.deque[tuple[int, Event]] = collections.deque()  # Likewise.
+        self._started: dict[int, Flight[Any]] = {}
+        self._reducing: collections.deque[Flight[Any]] = collections.deque()
+        self._carried: dict[Event, Flight[Any]] = {}
         self._visits: dict[Event, int] = {}
         self._used = [0] * VISITS
         self._last_rank: tuple[int, ...] = ()
@@ -34,13 +53,27 @@ class Phase:
         for step in plan:
             self._append(Event(step.kind, call, step.unit))
 
+    def follow(self, earlier: "Phase | None", plans: Plans) -> "Phase | None":
+        """Prefetches across fences: each phase gathers the next one's first unit. Returns what the next must follow."""
+        if not self._gathers:
+            return earlier
+        place, event = self._gathers[0]
+        if earlier and earlier.call == self.call:
+            plans.put(("after", earlier.key), (Step(GATHER, event.unit),))
+            if event in earlier._carried:
+                self._started[place] = earlier._carried.pop(event)
+        if after := plans.get(("after", self.key)):
+            plans.put(("after", self.key), ())  # It stays only if a phase follows again.
+            self._gathers.append((BEYOND, Event(GATHER, self.call, after[0].unit)))
+        return self
+
     def expects(self, event: Event) -> bool:
         return bool(self._places.get(event))
 
     def urgency(self, event: Event) -> list[int]:
         """The least is served first. Serving the earliest in module order lets one gather do for many ranks."""
         visit, unit, kind = _plans.rank_of(Step(event.kind, event.unit, self._visits.get(event, 0)), self.backward)
-        return [-event.call, visit, unit, kind]
+        return [visit, unit, kind]
 
     def use(self, event: Event) -> Any:
         """Runs the queue up to an expected event, and returns its result."""
@@ -58,6 +91,13 @@ class Phase:
     def drain(self) -> None:
         while self._at < len(self._queue):
             self._step()
+        if self._gathers:
+            if (flight := self._started.get(BEYOND)) is not None:
+                flight.send_all()
+            _, event = self._gathers.pop()
+            if flight is not None:
+                self._started.pop(BEYOND).land()
+                self._carried[event] = flight
 
     def grant(self, event: Event, visit: int) -> None:
         """Queues an event that a rank asked for. A rank that asks again is in a loop, so the last pass is replayed."""
@@ -67,7 +107,8 @@ class Phase:
 
     def finish_reductions(self) -> None:
         while self._reducing:
-            self._reducing.pop()()
+            self._reducing[0].send_all()
+            self._reducing.popleft().land()
 
     def report(self) -> dict[str, int]:
         """What this rank used, to be joined with the other ranks' reports."""
@@ -95,17 +136,40 @@ class Phase:
         self._queue.append(event)
         self._places.setdefault(event, collections.deque()).append(place)
         if event.kind == GATHER:
-            self._gathers.append(place)
+            self._gathers.append((place, event))
 
     def _step(self) -> Any:
-        """If an event fails to start, nothing has changed, and the step can be taken again."""
-        event = self._queue[self._at]
-        for ahead in range(min(len(self._gathers), 1 + (event.kind == GATHER))):
-            if (place := self._gathers[ahead]) not in self._started:
-                self._started[place] = self._start(self._queue[place])
+        """If an event fails to start, the step can be taken again, and what it has sent is not sent twice."""
+        event, at = self._queue[self._at], self._at
+        self._prefetch(is_for_gather=event.kind == GATHER)
         if event.kind == REDUCE:
-            self.finish_reductions()  # One at a time, which bounds the memory of whole gradients.
-            self._reducing.append(self._start(event))
+            # One at a time is on its first leg, which bounds the memory of whole gradients.
+            for flight in [flight for flight in self._reducing if flight.moved < at]:
+                if flight.has_next:
+                    self._advance([flight])
+                else:
+                    self._reducing.remove(flight)
+                    flight.land()
+            self._reducing.append(self._start(event, len(self._places[event]) == 1))
+        else:
+            self._started[at].send_all()
+            self._advance(self._started.values())
         self._places[event].popleft()
         self._at += 1
-        return self._started.pop(self._gathers.popleft())() if event.kind == GATHER else None
+        return self._started.pop(self._gathers.popleft()[0]).land() if event.kind == GATHER else None
+
+    def _prefetch(self, is_for_gather: bool) -> None:
+        least, room = self._pace
+        for ahead, (place, event) in enumerate(self._gathers, 1 - is_for_gather):
+            room -= self._size(event) if ahead and self._pace.nbytes else 0
+            if ahead > least and (room < 0 or not self._pace.nbytes):
+                break
+            if place not in self._started:
+                flight = self._started[place] = self._start(event, True)
+                flight.moved = self._at
+
+    def _advance(self, flights: Iterable[Flight[Any]]) -> None:
+        for flight in flights:
+            if flight.has_next and flight.moved < self._at:
+                flight.advance()
+                flight.moved = self._at

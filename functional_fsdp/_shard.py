@@ -17,7 +17,12 @@ from . import _init
 from ._blocks import wrapping
 from ._blueprint import Blueprint
 from ._call import Method, call
+from ._control import checksum
+from ._counters import Counters
+from ._keep import Shelf
 from ._layout import Leaf, describe, refuse_differences, wrong_shape
+from ._mesh import split_mesh_of
+from ._options import Options
 from ._params import Params, check_dtype, require_params
 from ._precision import cast_inputs
 from ._remat import Remat
@@ -25,7 +30,8 @@ from ._slots import Slots
 from ._storage.naming import Patterns, Rename
 from ._supply import Supply
 from ._units import find_units
-from ._world import World, world_for
+from ._wire import Wire
+from ._world import CPU, World, device_for, world_for
 
 ComputeDtype = torch.dtype | Callable[[str], torch.dtype | None] | None
 MOST_BLUEPRINTS = 32
@@ -35,9 +41,11 @@ class ShardFn:
     """A model as a pure function of its sharded Params. `shard` makes one."""
 
     def __init__(
-        self, model: nn.Module, world: World, compute_dtype: ComputeDtype, keep: float, check_finite: bool
+        self, model: nn.Module, world: World, wire: Wire, compute_dtype: ComputeDtype, options: Options
     ) -> None:
-        self._world, self._keep, self._check_finite = world, keep, check_finite
+        self._world, self._wire, self._options = world, wire, options
+        self._shelf = Shelf(world.engine.window.annex()) if options.keep else None
+        self._mark = checksum((options.prefetch, float(options.keep)))  # Plans depend on these.
         self._layout, own = describe(model)
         leaves = {id(tensor): self._layout.leaves[name] for name, tensor in own.items()}
         self._units = [[(leaves[id(w)], _strides(w)) for w in unit] for unit in find_units(model)]
@@ -64,8 +72,12 @@ class ShardFn:
 
     @property
     def device(self) -> torch.device:
-        """Where this rank's shards are, and where its inputs belong."""
-        return self._world.device
+        """Where this rank's inputs belong, and where its shards are unless they are offloaded."""
+        return self._wire.device
+
+    def counters(self) -> Counters:
+        """What this rank's communication has cost so far, for all models on the same ranks."""
+        return dataclasses.replace(self._world.watch.counters)
 
     def init(
         self,
@@ -89,6 +101,9 @@ class ShardFn:
         """
         options: dict[str, Any] = {"seed": seed, "rename": rename, "missing": missing, "unexpected": unexpected}
         params = _init.init(self._world, self._layout, self._slots, source, **options)
+        if courier := self._wire.courier:
+            for piece in (params._piece(name) for name in self._slots.names):
+                piece.local = courier.on_host(piece.local).copy_(piece.local)
         if donate:
             self._slots.free_weights()
         return params
@@ -127,7 +142,7 @@ class ShardFn:
 
     def __repr__(self) -> str:
         world = self._world
-        return f"ShardFn({type(self.model).__name__}, {len(self._units)} units, {world.ranks} ranks, {world.device})"
+        return f"ShardFn({type(self.model).__name__}, {len(self._units)} units, {world.ranks} ranks, {self.device})"
 
     def _forward(self) -> Method:
         return Method(self, operator.call, f"{type(self.model).__name__}.forward")
@@ -144,9 +159,10 @@ class ShardFn:
         )
         shards = [piece.local for piece in pieces]
         blueprint = self._blueprint(tuple(shard.dtype for shard in shards), live)
-        key = f"{method.name} (layout #{blueprint.checksum:08x}, differentiating {len(blueprint.live)} weights)"
-        supply = Supply(blueprint, shards, key, self._keep)
-        supply.owner, supply.checks_finite = self._slots, self._check_finite
+        layout = blueprint.checksum ^ self._mark
+        key = f"{method.name} (layout #{layout:08x}, differentiating {len(blueprint.live)} weights)"
+        supply = Supply(blueprint, shards, key, self._options)
+        supply.owner = self._slots
         supply.is_mixed = self._activation_dtype is not None
         supply.inputs = [sources[weight.index] for weight in blueprint.live]
         supply.flags = [on or name in params._trainable for name, on in zip(self._slots.names, live, strict=True)]
@@ -161,7 +177,7 @@ class ShardFn:
             if len(self._blueprints) >= MOST_BLUEPRINTS:
                 del self._blueprints[next(iter(self._blueprints))]
             blueprint = self._blueprints[stored, live] = Blueprint(
-                self._world, self._units, stored, live, self._dtype_of
+                self._world, self._wire, self._units, stored, live, self._dtype_of
             )
         return blueprint
 
@@ -196,6 +212,9 @@ def shard(
     remat: Remat = False,
     compile: bool | Mapping[str, Any] = False,
     keep: float = 0,
+    prefetch: float | None = None,
+    same_paths: bool = False,
+    offload: bool = False,
     timeout: float | datetime.timedelta | None = None,
     check_finite: bool = False,
 ) -> ShardFn:
@@ -205,12 +224,15 @@ def shard(
 
     Args:
         device: Defaults to this rank's GPU, else the CPU.
-        mesh: A one-dimensional mesh of the ranks to shard over. Defaults to all.
+        mesh: The ranks to shard over: one dimension, or ("replicate", "shard"). Defaults to all.
         compute_dtype: The dtype that floating weights have inside a call, or a function of a weight's name.
         remat: Checkpoints the activations of each block: True recomputes all, and "selective" all but the matrix
             products. A function `remat(name, module)` chooses among all modules.
         compile: Compiles each distinct block once. A dict holds options for `torch.compile`.
         keep: Bytes of whole weights to keep, rather than gather again. `math.inf` keeps all.
+        prefetch: Bytes of whole weights to gather ahead. Defaults to the next unit.
+        same_paths: Promises that all ranks take the same path through every call, which saves the handshakes.
+        offload: Keeps the Params, and so their gradients and optimizer state, in host memory.
         timeout: Seconds to wait for a stalled rank. Defaults to the process group's.
         check_finite: Raise on all ranks if a gradient is not finite, at the cost of a wait for the device.
 
@@ -224,15 +246,16 @@ def shard(
         raise TypeError(f"shard takes an nn.Module, not {type(model).__name__}")
     if not callable(compute_dtype):
         check_dtype("compute_dtype", compute_dtype)
-    if not isinstance(keep, int | float) or isinstance(keep, bool) or not keep >= 0:
-        raise ValueError(f"keep is a number of bytes, or math.inf, not {keep!r}")
+    options = Options(keep, prefetch, same_paths, offload, check_finite)
     seconds = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
     if seconds is not None and not 0 < seconds <= math.inf:
         raise ValueError(f"timeout must be positive, not {timeout}")
-    world = world_for(device, mesh)
+    split = split_mesh_of(model)
+    device = device_for(device, split if mesh is None else mesh)
+    world = world_for(CPU if offload else device, mesh, split)
     if seconds is not None:
         world.watch.timeout = seconds
-    shard_fn = ShardFn(model, world, compute_dtype, keep, check_finite)
+    shard_fn = ShardFn(model, world, world.offloading(device) if offload else world.wire, compute_dtype, options)
     shard_fn._slots.wrapped = wrapping(model, remat, compile)
     return shard_fn
 

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from . import _edits, _internals
 from ._arguments import DIFFERENTIATE, among, differentiate, name_of, swapped, written_by
 from ._averaging import averaging
+from ._grid import Axis
 from ._layout import Leaf
 
 if TYPE_CHECKING:
@@ -117,12 +118,18 @@ def claim(tensor: DTensor) -> DTensor:
     return tensor
 
 
-def placement_of(leaf: Leaf) -> tuple[Placement]:
-    return (Shard(0) if leaf.is_split else Replicate(),)
+def placement_of(leaf: Leaf, world: "World") -> tuple[Placement, ...]:
+    return _placements(leaf.is_split, leaf.cut, world.axes)
+
+
+@functools.cache
+def _placements(is_split: bool, cut: int | None, axes: tuple[Axis, ...]) -> tuple[Placement, ...]:
+    dims = {Axis.REPLICA: None, Axis.SLICE: cut, Axis.SHARD: 0 if is_split else None}
+    return tuple(Replicate() if (dim := dims[axis]) is None else Shard(dim) for axis in axes)
 
 
 def wrap(local: Tensor, leaf: Leaf, world: "World") -> DTensor:
-    spec = _spec(world.mesh, leaf, local.dtype)
+    spec = _spec(world.mesh, placement_of(leaf, world), leaf.shape, local.dtype)
     if local.requires_grad:
         with torch.inference_mode(False), torch.enable_grad():
             return claim(DTensor.from_local(local, world.mesh, spec.placements, shape=spec.shape, stride=spec.stride))
@@ -146,8 +153,8 @@ def check_alive(tensor: DTensor) -> None:
 
 
 @functools.lru_cache(2**16)
-def _spec(mesh: DeviceMesh, leaf: Leaf, dtype: torch.dtype) -> Any:
-    return _internals.tensor_spec(mesh, placement_of(leaf), torch.empty(leaf.shape, dtype=dtype, device="meta"))
+def _spec(mesh: DeviceMesh, placements: tuple[Placement, ...], shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+    return _internals.tensor_spec(mesh, placements, torch.empty(shape, dtype=dtype, device="meta"))
 
 
 def _whole(tensor: Tensor) -> Tensor:

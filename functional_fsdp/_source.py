@@ -5,9 +5,9 @@ import zlib
 import torch
 from torch import Tensor
 
+from ._route import Weight
 from ._supply import Supply
 from ._views import View
-from ._wire import Weight
 
 
 class Source:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from . import _internals
-from ._engine import checksum
+from ._control import checksum
+from ._flight import Flight
 from ._params import Params, check_dtype, require_params, stored_as
-from ._wire import Route, Weight
+from ._route import Route, Weight
 
 BATCH_BYTES = 2**24  # Small weights travel together, up to this size.
 
@@ -65,7 +66,7 @@ def whole_leaves(params: Params, dtype: torch.dtype | None, doing: str) -> Itera
 
     def send() -> list[tuple[str, Tensor]]:
         with _internals.plain_mode():
-            wholes = Route(batch, world.transport, world.device).start_gather(shards)()
+            wholes = Flight(Route(batch, world.wire).gather(shards)).land()
         return [(batch.pop(0).leaf.name, wholes[index]) for index in sorted(wholes)]
 
     for index, (name, meta) in enumerate(zip(pieces, metas, strict=True)):

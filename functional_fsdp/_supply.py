@@ -5,6 +5,7 @@ garbage collector.
 """
 
 import collections
+import contextlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -16,12 +17,17 @@ from torch.distributed.tensor import DTensor
 from . import _internals, _plans
 from ._backward import join_backward
 from ._blueprint import Blueprint
-from ._engine import Activity, Engine, checksum
+from ._control import checksum
+from ._engine import Activity, Engine
+from ._flight import Flight, Legs
+from ._options import Options
 from ._plans import GATHER, REDUCE, Event, Plan
+from ._route import Weight
+from ._schedule import Pace
 from ._sharded import wrap
-from ._wire import Weight
 
 PENDING_UNITS = 2  # Units whose whole gradients autograd may hold while it waits for more, as for a tied embedding.
+_NO_RANGE = contextlib.nullcontext()
 LENT_WEIGHTS = 8  # Weights kept alive because a kernel has their pointer.
 
 
@@ -30,17 +36,20 @@ def nobody() -> None:
 
 
 class Supply:
-    def __init__(self, blueprint: Blueprint, shards: list[Tensor], key: str, keep: float = 0) -> None:
-        self.blueprint, self.shards, self.key = blueprint, shards, key
+    def __init__(self, blueprint: Blueprint, shards: list[Tensor], key: str, options: Options) -> None:
+        self.blueprint, self.shards, self.key, self.options = blueprint, shards, key, options
         self.engine: Engine = blueprint.world.engine
-        self.device = blueprint.world.device
-        self.budget = max(2 * blueprint.block_bytes, keep)
+        self.device = blueprint.wire.device
+        self.budget = max(2 * blueprint.block_bytes, options.keep)
+        self.pace = Pace(blueprint.wire.legs) if options.prefetch is None else Pace(0, options.prefetch)
+        self.window, self.edition = self.engine.window, 0  # Where its whole units are, and under which number.
+        self.is_warm = False  # An earlier call left them there.
         self.stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
         self.versions = [_internals.version(shard) for shard in shards]
         self.number = 0
         self.running = False
         self.may_differentiate = torch.is_grad_enabled()
-        self.is_mixed = self.checks_finite = False
+        self.is_mixed = False
         self.outer_hooks = _internals.saved_tensor_hooks()
         self.binding: Callable[[], Any] = nobody  # Weak references, both.
         self.enter: Callable[[], Any] = nobody
@@ -58,7 +67,9 @@ class Supply:
         self.passes = 0
         self.kept: dict[int, Tensor] = {}  # Whole gradients from a backward pass inside the call.
         self.pending: dict[int, dict[int, Tensor]] = {}  # Whole gradients that are not sent yet, by unit.
+        self.partial: dict[int, list[Tensor]] = {}  # By unit: means that wait for more before they go to the replicas.
         self.means: dict[int, Tensor] = {}
+        self.crosses = blueprint.wire.replicas.ranks > 1  # Unless `accumulate` will average the replicas, once.
         self.got = self.settled = 0  # A bit for each weight with a gradient: on this rank, and on any.
         self.suspects: list[tuple[Weight, Tensor]] = []
 
@@ -76,7 +87,7 @@ class Supply:
             side.wait_stream(self.stream)
             whole.record_stream(side)
             return whole
-        unit = self.engine.window.get((self.number, weight.unit))
+        unit = self.window.get((self.edition, weight.unit))
         if unit is None or not (self.running or self.engine.current.label):
             unit = self._gather(weight)
         return unit[weight.index]
@@ -90,16 +101,21 @@ class Supply:
                 unit: dict[int, Tensor] = engine.need(self, event)
                 engine.meet("the end")
             return unit
-        if resident := engine.window.get((self.number, weight.unit)):
+        if resident := self.window.get((self.edition, weight.unit)):
             return resident
         while done := self.pending.keys() - {weight.unit}:  # The pass has moved on from those.
             self._reduce(max(done))
         nbytes = self.blueprint.gathers[weight.unit].nbytes
-        engine.window.make_room(nbytes, self.budget)
-        gathered: dict[int, Tensor] = engine.need(self, event, self._kind_of_pass)
-        engine.window.put((self.number, weight.unit), gathered, nbytes)
+        is_loop = self.options.keep and not self.may_differentiate
+        self.window.make_room(nbytes, self.budget, self.edition if is_loop else None)
+        with self._range("wait", weight.unit):
+            gathered: dict[int, Tensor] = engine.need(self, event, self._kind_of_pass)
+        self.window.put((self.edition, weight.unit), gathered, nbytes)
         self.fetches[weight.unit] += 1
         return gathered
+
+    def release(self) -> None:
+        self.window.drop(self.edition)
 
     def lend(self, whole: Tensor, weight: Weight | None) -> None:
         """Keeps a tensor alive while a kernel may have its pointer. A write to a gathered `weight` would be lost."""
@@ -108,19 +124,19 @@ class Supply:
             self.recall(but=LENT_WEIGHTS)
 
     def recall(self, but: int = 0) -> None:
-        world = self.blueprint.world
+        wire = self.blueprint.wire
         while len(self.lent) > but:
             whole, weight = self.lent.popleft()
             if weight and self.running:
-                mine, shard = weight.leaf.part(whole, world.rank, world.ranks), self.shards[weight.index]
-                self.scribbled.append((weight, differs(mine, shard.to(mine.dtype)).any()))
+                mine, shard = weight.leaf.part(whole, wire.rank, wire.ranks), self.shards[weight.index]
+                self.scribbled.append((weight, differs(mine, shard.to(mine)).any()))
 
     # ---- Gradients
 
     def receive(self, unit: int, grads: Mapping[int, Tensor], is_complete: bool) -> None:
         self.engine.current.touched[self.number] = self
         for index, grad in grads.items():
-            if self.checks_finite:
+            if self.options.check_finite:
                 self.suspects.append((self.blueprint.weights[index], ~grad.detach().to_dense().isfinite().all()))
             if index in self.held:
                 self.held[index](grad)
@@ -152,7 +168,10 @@ class Supply:
         """An input that is a `DTensor` needs a `DTensor` for a gradient."""
         triples = zip(self.blueprint.live, self.inputs, grads, strict=True)
         world = self.blueprint.world
-        return [wrap(g, w.leaf, world) if g is not None and isinstance(to, DTensor) else g for w, to, g in triples]
+        return [
+            wrap(g, self.blueprint.leaves[w.index], world) if g is not None and isinstance(to, DTensor) else g
+            for w, to, g in triples
+        ]
 
     def deliver(self) -> None:
         """Passes on the gradients that the call's own node did not get to return."""
@@ -161,7 +180,7 @@ class Supply:
             torch.autograd.backward([edge for edge, _ in found], [grad for _, grad in found], retain_graph=True)
 
     def discard(self) -> None:
-        self.kept, self.pending, self.means, self.suspects = {}, {}, {}, []
+        self.kept, self.pending, self.partial, self.means, self.suspects = {}, {}, {}, {}, []
         self.got = self.settled = 0
         self.lent.clear()
 
@@ -170,25 +189,48 @@ class Supply:
 
     # ---- Serving
 
-    def start(self, event: Event) -> Callable[[], Any]:
-        if event.kind == GATHER:
-            return self.blueprint.gathers[event.unit].start_gather(self.shards)
-        finish = self.blueprint.reductions[event.unit].start_reduce(self.pending.get(event.unit, {}))
-        self.pending.pop(event.unit, None)
+    def start(self, event: Event, is_last: bool) -> Flight[Any]:
+        unit, counters = event.unit, self.engine.watch.counters
+        with self._range("gather" if event.kind == GATHER else "reduce", unit):
+            if event.kind == GATHER:
+                flight: Flight[Any] = Flight(self.blueprint.gathers[unit].gather(self.shards))
+                counters.gathers += 1
+            else:
+                flight = Flight(self._reduction(unit, is_last))
+                self.pending.pop(unit, None)
+                counters.reductions += 1
+        return flight
 
-        def accumulate() -> None:
-            for index, mean in finish().items():
-                self.means[index] = self.means[index].add_(mean) if index in self.means else mean
+    def size(self, unit: int) -> int:
+        return self.blueprint.gathers[unit].nbytes
 
-        return accumulate
+    def _reduction(self, unit: int, is_last: bool) -> Legs[None]:
+        route = self.blueprint.reductions[unit]
+        waits = self.crosses and not is_last
+        goes_on = not waits and (self.crosses or route.wire.courier is not None)
+        means = yield from route.average(self.pending.get(unit, {}), goes_on)
+        for mean, earlier in zip(means, self.partial.pop(unit, ()), strict=False):
+            mean.add_(earlier)
+        if waits:
+            self.partial[unit] = means
+            return
+        for index, mean in (yield from route.deliver(means, self.crosses)).items():
+            self.means[index] = self.means[index].add_(mean) if index in self.means else mean
+
+    def _range(self, doing: str, unit: int) -> contextlib.AbstractContextManager[Any]:
+        if not _internals.is_profiling():
+            return _NO_RANGE
+        return torch.profiler.record_function(f"ff::{doing} {self.blueprint.names[unit]}")
 
     def backward_plan(self, load: int, bits: Mapping[str, int]) -> tuple[Hashable, Plan]:
         reduces = bool(bits.get("reduces"))
         self.passes += load == 0
-        key = (self.key, checksum(self.gathered), load, reduces, self.passes > 1)
+        key = (self.key, self.is_warm, checksum(self.gathered), load, reduces, self.passes > 1)
         if self.engine.plans.get(key) is not None or load or len(self.gathered) != 1:
             return key, ()
-        return key, _plans.mirrored(self.gathered[0], set(self.blueprint.live_units) if reduces else set())
+        used = range(len(self.blueprint.units)) if self.is_warm else self.gathered[0]
+        plan = _plans.mirrored(used, set(self.blueprint.live_units) if reduces else set())
+        return key, tuple(step for step in plan if step.kind == REDUCE or self.budget < self.blueprint.nbytes)
 
     def _kind_of_pass(self) -> dict[str, int]:
         if _internals.backward_id() == -1 or len(self.held) == len(self.inputs) > 0:

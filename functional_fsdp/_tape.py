@@ -15,6 +15,7 @@ class Tape:
         self.engines: list[Engine] = []
         self.calls: list[tuple[Any, Tensor | None]] = []  # Each call's binding and token.
         self.takers: dict[int, Callable[[Tensor], None]] = {}  # By a leaf's id: who holds its gradient, unreduced.
+        self.uncrossed: set[int] = set()  # The ids of the leaves whose gradients go to the replicas later.
         # Autograd skips a node that leads to no input. One that all ranks must run is linked to this one.
         self.anchor = torch.empty((), device="cpu", requires_grad=True)
         self.meets_other_graphs = False  # Its graph runs into that of a `vjp`, which its pass must leave alone.

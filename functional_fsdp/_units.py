@@ -1,10 +1,13 @@
 """Groups a model's weights into units, which are gathered together. Units affect speed and memory, never results."""
 
 import collections
+import itertools
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
+
+from ._layout import Leaf
 
 LARGEST = 2**29  # Elements. A larger block is split into its children.
 
@@ -29,6 +32,16 @@ def find_blocks(module: nn.Module, total: int | None = None) -> Iterator[nn.Modu
             yield child
         else:
             yield from find_blocks(child, total)
+
+
+def name_of_unit(leaves: Sequence[Leaf]) -> str:
+    """The module that holds its weights, or else the first and the last of those that do."""
+    paths = [leaf.name.split(".")[: -1 if "." in leaf.name else None] for leaf in leaves]
+    common = [names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))]
+    if common and (paths[0] == common or not paths[0][len(common)].isdigit()):
+        return ".".join(common)
+    first, last = (".".join(path[: len(common) + 1]) for path in (paths[0], paths[-1]))
+    return first if first == last else f"{first} to {last}"
 
 
 def _split(module: nn.Module, total: int, in_list: bool, is_root: bool = False) -> Iterator[list[Tensor]]:

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from . import _internals
+from ._counters import Counters
 from ._errors import RankLost, listed, ranks_named, user_line
 
 POLL_S = 0.25
@@ -31,7 +32,8 @@ class Watch:
         self.rank, self.ranks, self.timeout = rank, ranks, timeout
         self.verdict: str | None = None
         self.collectives, self.last_collective = 0, ""  # The program's own, on all of these ranks.
-        self.handshakes = 0  # That this rank has begun.
+        self.counters = Counters()
+        self.skipped, self.surprise = 0, ""  # Handshakes, under `same_paths`, and why the last one was not.
         self.thread = threading.get_ident()  # The one that makes the calls.
         self._since: float | None = None
         self._asked_after = 0.0
@@ -60,7 +62,11 @@ class Watch:
                 self.verdict = self.verdict or f"communication failed on rank {self.rank}: {error}"
                 raise RankLost(self.verdict) from error
         finally:
+            self.counters.seconds_waiting += self._waited()
             self._since = None
+
+    def note_collective(self, what: str) -> None:
+        self.collectives, self.last_collective = self.collectives + 1, what
 
     def give_up(self, reason: str) -> None:
         """Ends the job for all ranks, since this one cannot do its part."""
@@ -122,7 +128,9 @@ class Watch:
                 "waiting": self._since is not None,
                 "line": user_line(_internals.frame_of(self.thread)),
                 "collectives": self.collectives,
-                "handshakes": self.handshakes,
+                "handshakes": self.counters.handshakes,
+                "skipped": self.skipped,
+                "surprise": self.surprise,
                 "last": self.last_collective,
             }
             self._store.set(f"answer/{self._read}/{self.rank}", json.dumps(answer))
@@ -146,8 +154,12 @@ class Watch:
             return f"communication failed on rank {self.rank}: {self._broken}"
         if self._waited() < min(FIRST_ROLL_S, self.timeout):  # The wait ended during the roll call.
             return None
+        furthest = max(answers.values(), key=lambda answer: answer["skipped"])
+        for rank, it in answers.items():
+            if it["skipped"] < furthest["skipped"] and it["handshakes"] > furthest["handshakes"]:
+                return parted(f"rank {rank} {it['surprise'] or 'stopped for a handshake'} at {it['line']}")
         # Such a rank waits for a collective that this one comes to only after a handshake, which that rank is not at.
-        behind = {rank: answer for rank, answer in away.items() if answer["handshakes"] < self.handshakes}
+        behind = {rank: it for rank, it in away.items() if it["handshakes"] < self.counters.handshakes}
         if ahead := {rank: answer for rank, answer in behind.items() if answer["collectives"] > self.collectives}:
             blocked = listed(f"rank {rank} is in {it['last']} at {it['line']}" for rank, it in ahead.items())
             return f"the ranks are deadlocked: {blocked}, while {here}. All ranks must make the same calls."
@@ -160,3 +172,7 @@ class Watch:
     def _waited(self) -> float:
         since = self._since
         return 0.0 if since is None else time.monotonic() - since
+
+
+def parted(how: str) -> str:
+    return f"the ranks promised the same paths, but {how} while others went on. Leave out same_paths=True."

@@ -1,15 +1,23 @@
-"""The few whole units that a rank holds. Dropping one is always safe, since the next use gathers it again."""
+"""The whole units that a rank holds. Dropping one is always safe, since the next use gathers it again."""
 
 import collections
+import weakref
 
 from torch import Tensor
 
-Key = tuple[int, int]  # A call and a unit.
+Key = tuple[int, int]  # An edition of the weights, and a unit.
 
 
 class Window:
     def __init__(self) -> None:
         self._units: collections.OrderedDict[Key, tuple[dict[int, Tensor], int]] = collections.OrderedDict()
+        self._annexes: weakref.WeakSet[Window] = weakref.WeakSet()
+        self.lasting: int | None = None  # The edition that is kept from call to call.
+
+    def annex(self) -> "Window":
+        """A window with a budget of its own, which is cleared with this one."""
+        self._annexes.add(window := Window())
+        return window
 
     def get(self, key: Key) -> dict[int, Tensor] | None:
         if (entry := self._units.get(key)) is None:
@@ -17,11 +25,17 @@ class Window:
         self._units.move_to_end(key)
         return entry[0]
 
-    def make_room(self, nbytes: int, budget: float) -> None:
-        """Whatever the budget, the last unit stays beside the new one: an operation may need both."""
-        sizes = [(key, size) for key, (_, size) in list(self._units.items())]
-        total = nbytes + sum(size for _, size in sizes)
-        for key, size in sizes[:-1]:
+    def make_room(self, nbytes: int, budget: float, looping: int | None = None) -> None:
+        """Whatever the budget, the last unit stays beside the new one: an operation may need both.
+
+        The oldest go first, which suits a backward pass. An edition that is `looping` needs its oldest next.
+        """
+        entries = list(self._units.items())
+        total = nbytes + sum(size for _, (_, size) in entries)
+        order = entries[:-1]
+        if looping is not None and total > budget:
+            order.sort(key=lambda entry: (entry[0][0] == looping, -entry[0][1]))
+        for key, (_, size) in order:
             if total <= budget:
                 break
             self._units.pop(key, None)
@@ -30,11 +44,19 @@ class Window:
     def put(self, key: Key, weights: dict[int, Tensor], nbytes: int) -> None:
         self._units[key] = weights, nbytes
 
-    def drop(self, call: int) -> None:
+    def drop(self, edition: int) -> None:
         """May run from a destructor, between any two lines of the other methods."""
         for key in list(self._units):
-            if key[0] == call:
+            if key[0] == edition != self.lasting:
                 self._units.pop(key, None)
 
+    def tidy(self) -> None:
+        """Drops all that is not lasting."""
+        for window in (self, *self._annexes):
+            for edition in {edition for edition, _ in list(window._units)}:
+                window.drop(edition)
+
     def clear(self) -> None:
-        self._units.clear()
+        for window in self._annexes:
+            window.lasting = None
+        self.tidy()

@@ -1,13 +1,13 @@
 """The ranks that share a model, and the library's own connections between them."""
 
 import atexit
-import datetime
+import contextlib
 import functools
 import os
 import secrets
 import socket
 import threading
-import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,40 +16,63 @@ from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 from torch.distributed.device_mesh import DeviceMesh
 
 from . import _internals
-from ._control import Control, Vote
+from ._control import Control, checksum
 from ._engine import Engine
-from ._transport import Collectives, PointToPoint, Transport
+from ._grid import Axis, Grid
+from ._mesh import grid_for
+from ._offload import Courier
+from ._teams import Teams, new_group
+from ._transport import PointToPoint
 from ._watch import Watch
+from ._wire import Wire
 
 CPU = torch.device("cpu")
-# The watch enforces the timeout, and can name a rank. The backends' own timeouts must not come first.
-NEVER = datetime.timedelta(days=7)
 
 
 class World:
-    def __init__(self, device: torch.device, members: tuple[int, ...], mesh: DeviceMesh | None) -> None:
-        self.device, self.ranks = device, len(members)
-        self.rank = members.index(dist.get_rank()) if dist.is_initialized() else 0
+    """`rank` and `ranks` count all who make calls together. `place` says which part of a weight is this rank's."""
+
+    def __init__(self, device: torch.device, grid: Grid, axes: tuple[Axis, ...], mesh: DeviceMesh | None) -> None:
+        """`device` is where values are stored, and `axes` are the dimensions of their mesh."""
+        members, me = tuple(sorted(grid.ranks)), dist.get_rank() if dist.is_initialized() else 0
+        self.device, self.grid, self.axes = device, grid, axes
+        self.rank, self.ranks, self.place = members.index(me), len(members), grid.place(me)
         self.parent = dist.group.WORLD
-        self.group: Any = None
+        self._slices = next(team for team in grid.teams(Axis.SLICE) if me in team)
         self.watch = Watch(self.rank, self.ranks, float("inf"))
-        self.transport: Transport
-        if self.ranks == 1:
-            self.transport = link = PointToPoint(None, 0, 1, self.watch)
-            self.control = Control(link)
-        elif dist.get_backend() == "fake":  # One process plays a rank of many, and nobody answers a handshake.
-            self.group = self.parent
-            backend = _internals.backend_of(self.group, device)
-            self.transport = Collectives(backend, self.rank, self.ranks, self.watch, reduce_scatter=False)
-            self.control = Control(PointToPoint(None, 0, 1, self.watch))
+        self._teams: dict[torch.device, Teams] = {}
+        self._offloading: dict[torch.device, Wire] = {}
+        if self.ranks == 1 or dist.get_backend() == "fake":  # There, one process plays a rank of many.
+            self.control, self._hosts = Control(PointToPoint(None, 0, [0], self.watch)), dict.fromkeys(members, 0)
         else:
             self._connect(members)
-        if mesh is None:
-            alone = self.group is None
-            mesh = _internals.mesh_of_one(device.type) if alone else DeviceMesh.from_group(self.group, device.type)
-        self.mesh = mesh
+        teams = self.teams = self._teams_on(device)
+        self.transport = teams.along(*Axis)  # To all ranks.
+        self.data = teams.along(Axis.REPLICA, Axis.SHARD)  # To those with other data.
+        self.shards = teams.along(Axis.SHARD)  # To those with the other rows.
+        self.slices = teams.along(Axis.SLICE)
+        self.wire = teams.wire()
+        self.group = teams.group(*Axis) if self.ranks > 1 else None
+        self.mesh = teams.mesh(axes) if mesh is None else mesh
         self.engine = Engine(self.rank, self.control, self.watch)
         self.inits = 0
+
+    def offloading(self, device: torch.device) -> Wire:
+        """The wire for calls on `device`, from shards on the host. Collective the first time."""
+        if device not in self._offloading:
+            self._offloading[device] = self._teams_on(device).wire(Courier(device))
+        return self._offloading[device]
+
+    @property
+    def fastest_wire(self) -> Wire:
+        """One that ends where the shards are. Under offload it runs between the devices."""
+        return next(iter(self._offloading.values()), self.wire)
+
+    def is_slices(self, group: dist.ProcessGroup) -> bool:
+        """Ranks that split one computation take one path, so their collectives need no fence."""
+        if group.size() != self.place.slices:
+            return False
+        return tuple(dist.get_process_group_ranks(group)) == self._slices
 
     def __deepcopy__(self, memo: object) -> "World":
         return self
@@ -57,56 +80,83 @@ class World:
     def __reduce__(self) -> Any:
         raise TypeError("a rank's shards cannot be pickled. Use ff.save, or pickle ff.full_state_dict(params).")
 
+    def _teams_on(self, device: torch.device) -> Teams:
+        if device not in self._teams:
+            self._teams[device] = Teams(self.grid, self._hosts, device, self.watch)
+        return self._teams[device]
+
     def _connect(self, members: tuple[int, ...]) -> None:
-        is_subset = self.ranks < dist.get_world_size()
-        new_group = functools.partial(dist.new_group, list(members), NEVER, use_local_synchronization=is_subset)
-        self.group = host_group = new_group(backend="gloo")
-        link = PointToPoint(_internals.backend_of(host_group, CPU), self.rank, self.ranks, self.watch)
+        with _connecting_lazily():
+            group = new_group([members], "gloo")
+        link = PointToPoint(_internals.backend_of(group, CPU), self.rank, [0] * self.ranks, self.watch)
         self.control = Control(link)
-        host = zlib.crc32(socket.gethostname().encode())
-        agreed = self.control.vote(Vote([host], bits={"run": secrets.randbits(64) if self.rank == 0 else 0}))
-        if self.device.type == "cpu":
-            self.transport = PointToPoint(link.backend, self.rank, self.ranks, self.watch)
-        else:
-            self.group = new_group(backend="nccl")
-            backend = _internals.backend_of(self.group, self.device)
-            # All-to-all sends each gradient across the slow link once per rank, which suits one node only.
-            self.transport = Collectives(backend, self.rank, self.ranks, self.watch, not agreed.same_wish)
+        host = checksum((socket.gethostname(), os.environ.get("GROUP_RANK"), os.environ.get("NCCL_HOSTID")))
+        said = self.control.collect([host, checksum((self.grid, self.axes)), secrets.token_hex(8)])
+        if len({grid for _, grid, _ in said.values()}) > 1:
+            raise ValueError(f"the ranks passed different meshes. Rank {self.rank}'s is {self.grid.tensor.tolist()}")
+        self._hosts = {rank: host for rank, (host, _, _) in zip(members, said.values(), strict=True)}
 
         def disconnect() -> None:
-            link.disconnect()
-            if _internals.is_registered(self.group):
-                self.transport.disconnect()
+            self.control.disconnect()
+            for teams in list(self._teams.values()):
+                teams.disconnect()
 
         # A restarted job may get the same store, and must not read the last run's verdict.
-        store = PrefixStore(f"functional_fsdp/{agreed.bits['run']:x}", host_group.get_group_store().clone())
+        store = PrefixStore(f"functional_fsdp/{said[0][2]}", group.get_group_store().clone())
         self.watch.timeout = _internals.default_timeout().total_seconds()
-        self.watch.start(store, lambda: _internals.is_registered(host_group), disconnect)
+        self.watch.start(store, lambda: _internals.is_registered(group), disconnect)
         _intercept_collectives()
 
 
-_worlds: dict[tuple[torch.device, tuple[int, ...]], World] = {}  # The most recently asked for is last.
+@contextlib.contextmanager
+def _connecting_lazily() -> Iterator[None]:
+    """gloo would connect every pair of ranks, and a handshake needs log N connections."""
+    name = "TORCH_GLOO_LAZY_INIT"
+    with contextlib.ExitStack() as undo:
+        if name not in os.environ:
+            os.environ[name] = "1"
+            undo.callback(os.environ.pop, name)
+        yield
 
 
-def world_for(device: torch.device | str | int | None, mesh: DeviceMesh | None) -> World:
-    """Collective the first time for a device and a set of ranks."""
-    device = _pick_device(mesh.device_type if device is None and mesh is not None else device)
+_worlds: dict[object, World] = {}  # The most recently asked for is last.
+
+
+def device_for(device: torch.device | str | int | None, mesh: DeviceMesh | None) -> torch.device:
+    """Where calls run. Starts the process group, if `torchrun` made this process and nobody has."""
+    kind = getattr(mesh, "device_type", None)
+    device = _pick_device(kind if device is None else device)
+    if kind not in (None, device.type):
+        raise ValueError(f"mesh is on {kind}, but device is {device}")
     if not dist.is_initialized() and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    members = tuple(range(dist.get_world_size())) if dist.is_initialized() else (0,)
-    if mesh is not None:
-        members = _members_of(mesh, device)
+    return device
+
+
+def world_for(device: torch.device, mesh: DeviceMesh | None, split: DeviceMesh | None = None) -> World:
+    """Collective the first time for a device and a mesh. `split` is tensor parallelism's mesh."""
+    grid = grid_for(mesh, split)
+    has_replicas = grid.shape[Axis.REPLICA] > 1 or (split is None and mesh is not None and mesh.ndim == 2)
+    axes = (Axis.REPLICA,) * has_replicas + (Axis.SLICE,) * (split is not None) + (Axis.SHARD,)
     for key in [key for key, world in _worlds.items() if world.parent is not dist.group.WORLD]:
         del _worlds[key]
-    world = _worlds.pop((device, members), None) or World(device, members, mesh)
-    _worlds[device, members] = world
+    is_ours = split is None and mesh is not None and mesh.device_type == device.type
+    world = _worlds.pop((device, grid, axes), None) or World(device, grid, axes, mesh if is_ours else None)
+    _worlds[device, grid, axes] = world
     return world
+
+
+def world_on(mesh: DeviceMesh) -> World:
+    """The ranks of a `DTensor`."""
+    known = (world for world in _worlds.values() if world.mesh == mesh and world.parent is dist.group.WORLD)
+    return next(known, None) or world_for(device_for(None, mesh), mesh)
 
 
 def latest_world() -> World:
     """The ranks of the model that was sharded last, else all ranks."""
-    return next((w for w in reversed(_worlds.values()) if w.parent is dist.group.WORLD), None) or world_for(None, None)
+    known = (world for world in reversed(_worlds.values()) if world.parent is dist.group.WORLD)
+    return next(known, None) or world_for(device_for(None, None), None)
 
 
 class Fence:
@@ -131,7 +181,7 @@ def fence() -> Fence:
     """
     for world in list(_worlds.values()):
         if world.engine.is_inside():
-            world.engine.meet("fence()")
+            world.engine.check("fence()")
     return Fence()
 
 
@@ -145,11 +195,12 @@ def _before_collective(name: str, group: dist.ProcessGroup) -> None:
         if world.ranks == 1 or group.size() == 1 or world.parent is not dist.group.WORLD:
             continue
         is_everyone = group.size() == dist.get_world_size()
-        if group is world.group or world.engine.is_inside(or_under_grad=is_everyone):
-            world.engine.meet(f"the collective {name}")
+        if group is not world.group and world.is_slices(group):
+            world.watch.note_collective(f"tensor parallelism's {name}")
+        elif group is world.group or world.engine.is_inside(or_under_grad=is_everyone):
+            world.engine.check(f"the collective {name}")
         elif is_everyone and threading.get_ident() == world.watch.thread:
-            world.watch.collectives += 1
-            world.watch.last_collective = f"torch.distributed's {name}"
+            world.watch.note_collective(f"torch.distributed's {name}")
 
 
 def _pick_device(wanted: torch.device | str | int | None) -> torch.device:
@@ -167,19 +218,6 @@ def _pick_device(wanted: torch.device | str | int | None) -> torch.device:
         device = torch.device("cuda", chosen)
     torch.cuda.set_device(device)
     return device
-
-
-def _members_of(mesh: DeviceMesh, device: torch.device) -> tuple[int, ...]:
-    members = tuple(mesh.mesh.flatten().tolist())
-    if mesh.ndim != 1:
-        raise ValueError(f"mesh has {mesh.ndim} dimensions. Pass the one to shard over, such as mesh['shard'].")
-    if mesh.device_type != device.type:
-        raise ValueError(f"mesh is on {mesh.device_type}, but device is {device}")
-    if mesh.get_coordinate() is None:
-        raise ValueError(f"rank {dist.get_rank()} is not in the mesh {list(members)}")
-    if members != tuple(sorted(members)):
-        raise ValueError(f"the mesh's ranks must be in ascending order, not {list(members)}")
-    return members
 
 
 def is_inside_a_call() -> bool:

@@ -6,16 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _internals, _precision
+from . import _internals, _precision, _trace
 from ._binding import Binding
-from ._engine import checksum
+from ._control import agree, both_ways, checksum
 from ._errors import listed
 from ._params import Params
 from ._piece import Piece
 from ._source import Source, digest
 from ._supply import differs, first_flagged
-
-ALL = 2**32 - 1
 
 
 class Writes:
@@ -64,12 +62,14 @@ class Writes:
                 raise RuntimeError(f"the call removed the buffer {name}, which is part of its Params")
             if id(now) in bound and _internals.still_shared(now):
                 continue
+            if exactly and id(now) in bound and _trace.script() and not _internals.version(now):
+                continue  # A capture cannot read the device. Its warm-up made the exact comparison.
             old, is_edited = stored[name], id(now) in bound and _internals.version(now) > 0
             new = _precision.tightened(now).detach().clone() if id(now) not in bound else _precision.tightened(now)
             if exactly and not is_edited and new.shape == old.shape and not differs(new, old.to(new)).any():
                 continue
             is_cast = self._supply.is_mixed and new.is_floating_point() and old.is_floating_point()
-            self.buffers[name] = new.detach().to(old.dtype if is_cast else new.dtype)
+            self.buffers[name] = new.detach().to(old.device, old.dtype if is_cast else new.dtype)
 
     def refuse(self) -> None:
         written = [*(self._names[index] for index in self.weights), *self.buffers]
@@ -83,30 +83,30 @@ class Writes:
 
     def report(self) -> dict[str, int]:
         """Bits whose "or" over the ranks shows whether all wrote the same."""
-        bits = {f"wrote {index}": _both_ways(digest(whole)) for index, whole in self.weights.items()}
+        bits = {f"wrote {index}": both_ways(digest(whole)) for index, whole in self.weights.items()}
         wrote = sum(1 << index for index in self.weights)
         spared = wrote ^ (1 << len(self._names)) - 1
-        return bits | {"wrote": wrote, "spared": spared, "froze": _both_ways(checksum(sorted(self.frozen)))}
+        return bits | {"wrote": wrote, "spared": spared, "froze": both_ways(checksum(sorted(self.frozen)))}
 
     def check_agreement(self, bits: Mapping[str, int]) -> None:
         """All ranks have the same bits, so all raise or none does."""
         wrote = [index for index in range(bits["wrote"].bit_length()) if bits["wrote"] >> index & 1]
-        if odd := [index for index in wrote if bits["spared"] >> index & 1 or not _agree(bits[f"wrote {index}"])]:
+        if odd := [index for index in wrote if bits["spared"] >> index & 1 or not agree(bits[f"wrote {index}"])]:
             raise RuntimeError(
                 f"the ranks wrote different values to {listed(self._names[index] for index in odd)}, or only some "
                 "ranks wrote. A weight is one value that all ranks share: make the write the same everywhere, or keep "
                 "what differs by rank in a buffer. To step an optimizer, do so outside the call, or use ff.adopt."
             )
-        if not _agree(bits["froze"]):
+        if not agree(bits["froze"]):
             raise RuntimeError("the ranks turned off requires_grad for different weights")
 
     def new_params(self) -> Params:
         pieces = {name: Piece(buffer) for name, buffer in self.buffers.items()}
         for index, whole in self.weights.items():
             name, world = self._names[index], self._params._world
-            leaf, old = self._params._layout.leaves[name], self._params._piece(name)
+            leaf, old = self._supply.blueprint.weights[index].leaf, self._params._piece(name)
             with _internals.plain_mode():
-                rows = leaf.part(whole, world.rank, world.ranks)
+                rows = leaf.part(whole, world.place.shard, world.place.shards).to(world.device)
                 # Elements that the call left alone keep their stored precision.
                 rows = torch.where(differs(rows, old.local.to(rows.dtype)), rows.to(old.local.dtype), old.local)
             if torch.is_grad_enabled() and (tracked := old.tracked()).requires_grad:
@@ -140,11 +140,3 @@ class _Overwritten(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None]:
         return grads[0], None
-
-
-def _both_ways(value: int) -> int:
-    return value << 32 | value ^ ALL
-
-
-def _agree(joined: int) -> bool:
-    return not joined >> 32 & joined

@@ -76,11 +76,11 @@ def test_keep_spends_memory_on_fewer_gathers():
         shard_fn = ff.shard(Deep(), keep=keep)
         params, step = shard_fn.init(), ff.grad(shard_fn.method(LOSSES["two passes"]))
         step(params)
-        before = params._world.transport.bytes_sent
+        before = params._world.watch.counters.bytes_sent
         step(params)
-        return (params._world.transport.bytes_sent - before) / (DEPTH * BLOCK / 2)
+        return (params._world.watch.counters.bytes_sent - before) / (DEPTH * BLOCK / 2)
 
-    assert bytes_sent(float("inf")) == 2  # One gather and one reduction.
+    assert bytes_sent(float("inf")) == 1  # One reduction. The same Params were gathered by the step before.
     assert bytes_sent(0) > 5
 
 

@@ -9,7 +9,9 @@ import pytest
 from functional_fsdp import _plans
 from functional_fsdp._control import Vote, partners
 from functional_fsdp._engine import Activity, Engine
+from functional_fsdp._flight import Flight
 from functional_fsdp._plans import GATHER, REDUCE, Event
+from functional_fsdp._schedule import Pace
 from functional_fsdp._watch import Watch
 
 BLOCKS = 32
@@ -33,7 +35,7 @@ class Meeting:
 class Call(Activity):
     """Both the forward activity and the server of a call. It only writes down what it is asked to send."""
 
-    got = 0
+    got, pace = 0, Pace()
 
     def __init__(self, engine):
         super().__init__("call")
@@ -50,9 +52,13 @@ class Call(Activity):
     def backward_plan(self, load, bits):
         return ("backward", tuple(self.gathered)), _plans.mirrored(self.gathered, set(range(BLOCKS)))
 
-    def start(self, event):
+    def start(self, event, is_last):
+        return Flight(self._legs(event))
+
+    def _legs(self, event):
         self.issued.append((event.kind, event.unit))
-        return lambda: event.unit
+        yield False
+        return event.unit
 
     def settle(self, got):
         pass
@@ -65,7 +71,7 @@ def simulate(ranks, steps, path, backward=True):
     def run(rank):
         engine, log = Engine(rank, meeting, Watch(rank, ranks, 60)), []
         for step in range(steps):
-            call, units, before = Call(engine), path(rank, step), engine.negotiations
+            call, units, before = Call(engine), path(rank, step), engine.watch.counters.negotiations
             with engine.inside(call):
                 assert [engine.need(call, Event(GATHER, call.number, unit)) for unit in units] == list(units)
                 engine.meet("end")
@@ -75,7 +81,7 @@ def simulate(ranks, steps, path, backward=True):
                     assert engine.need(call, Event(GATHER, call.number, unit)) == unit
                     engine.need(call, Event(REDUCE, call.number, unit))
                 engine.collect(call)
-            log.append((forward, call.issued, engine.negotiations - before))
+            log.append((forward, call.issued, engine.watch.counters.negotiations - before))
         logs[rank] = log
 
     threads = [threading.Thread(target=run, args=(rank,)) for rank in range(ranks)]

@@ -6,19 +6,22 @@ from ranks import on_ranks, rank, world_size
 from reference import Tower, squared, total
 
 import functional_fsdp as ff
+from functional_fsdp._flight import Flight
 from functional_fsdp._layout import Leaf
+from functional_fsdp._route import Route, Weight
 from functional_fsdp._transport import Collectives, PointToPoint
-from functional_fsdp._wire import Route, Weight
+from functional_fsdp._wire import Wire
 
 SHAPES = [(), (0, 3), (3, 0), (1,), (2, 5), (7, 3, 2), (12, 4)]
-KINDS = ["point to point", "all-to-all", "reduce-scatter"]
+KINDS = ["point to point", "collectives", "collectives between hosts"]
 
 
 def check_round_trip(kind, direct_bytes):
     world = ff.shard(Tower()).init()._world
-    place = world.transport.backend, rank(), world_size(), world.watch
-    transport = PointToPoint(*place) if kind == KINDS[0] else Collectives(*place, kind == KINDS[2])
-    transport.direct_bytes = direct_bytes
+    hosts = [at // 2 * (kind == KINDS[2]) for at in range(world_size())]
+    transport = (PointToPoint if kind == KINDS[0] else Collectives)(world.transport.backend, rank(), hosts, world.watch)
+    wire = Wire(world.device, transport, None, world.wire.replicas, None)
+    wire.direct_bytes = direct_bytes
     for stored, compute in [
         (torch.float32, torch.bfloat16),
         (torch.float64, torch.float64),
@@ -33,17 +36,16 @@ def check_round_trip(kind, direct_bytes):
             Weight(at, 0, it, torch.empty(it.shape, dtype=compute, device="meta"), stored)
             for at, it in enumerate(leaves)
         ]
-        route = Route(weights, transport, world.device)
-        got = route.start_gather(
-            [it.part(whole, rank(), world_size()) for it, whole in zip(leaves, wholes, strict=True)]
-        )()
+        route = Route(weights, wire)
+        parts = [it.part(whole, rank(), world_size()) for it, whole in zip(leaves, wholes, strict=True)]
+        got = Flight(route.gather(parts)).land()
         for at, whole in enumerate(wholes):
             assert torch.equal(got[at].to(stored), whole.to(compute).to(stored))
         if compute in (torch.int16, torch.float8_e4m3fn):
             continue
         torch.manual_seed(rank())
         grads = {at: torch.randn(shape).to(compute) for at, shape in enumerate(SHAPES) if (at, rank()) != (5, 1)}
-        means = route.start_reduce(grads)()
+        means = Flight(route.reduce(grads)).land()
         for at, leaf in enumerate(leaves):
             want = total(grads.get(at, torch.zeros(leaf.shape)).to(stored)) / world_size()
             torch.testing.assert_close(means[at], leaf.part(want, rank(), world_size()))
@@ -61,11 +63,11 @@ def test_a_steady_step_sends_six_bytes_a_weight_and_negotiates_nothing():
     model = torch.nn.Sequential(*(torch.nn.Linear(6, 6) for _ in range(20)))
     shard_fn = ff.shard(model, compute_dtype=torch.bfloat16)
     params = shard_fn.init()
-    world = params._world
 
     def counters():
         ff.grad(shard_fn.method(lambda model: squared(model)))(params)  # A fresh lambda on each step.
-        return torch.tensor([world.transport.bytes_sent, world.engine.events, world.engine.negotiations])
+        now = shard_fn.counters()
+        return torch.tensor([now.bytes_sent, now.gathers + now.reductions, now.negotiations])
 
     before = [counters(), counters()][1]
     # Backward gathers neither the last two units, which are still there, nor the first, whose input has no gradient.

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from functional_fsdp._clip import sum_over
+from functional_fsdp._dtypes import wide
 from functional_fsdp._world import World, latest_world
 from functional_fsdp.transforms._grad import DEFINITIONS
-from functional_fsdp.transforms._hoard import Hoard, wide
+from functional_fsdp.transforms._hoard import Hoard, average_replicas, spare_replicas
 from functional_fsdp.transforms._scope import is_under_a_derivative, params_in, refuse_vmap
 
 Weigh = Callable[[Any], float | Tensor]
@@ -54,11 +55,13 @@ def accumulate(fn: Callable[..., Any], weight: Weigh | None = None, *, reduce_on
         rounds, filler = _agree(world, [batch for _, batch, _ in work], batches)
         total = sum_over(world, torch.full((), math.fsum(weights), dtype=torch.float64, device=world.device))
         hoard = Hoard() if reduce_once and not is_under_a_derivative() else None
+        prepare = hoard.take_gradients if hoard else None if is_under_a_derivative() else spare_replicas
         value, auxes, sums = torch.zeros_like(total), [None] * len(batches), _Sums()
         # Calls are collective, so a rank that has run out repeats a batch, with weight zero.
         for place, batch, amount in work + [(-1, filler, 0.0)] * (max(rounds, 1) - len(work)):
             share = amount / total if amount else torch.zeros_like(total)
-            loss, aux, variables, grads = gradient.evaluate((params, batch, *args), kwargs, share * world.ranks, hoard)
+            seed = share * world.data.ranks
+            loss, aux, variables, grads = gradient.evaluate((params, batch, *args), kwargs, seed, prepare)
             value = value + share * loss.to(total).reshape(())
             if rounds:
                 sums.add(grads)
@@ -67,6 +70,8 @@ def accumulate(fn: Callable[..., Any], weight: Weigh | None = None, *, reduce_on
             del grads
         if hoard is not None and rounds:
             sums.add(hoard.reduce(variables))
+        if prepare is spare_replicas:
+            average_replicas(sums.by_place, variables)
         value = sum_over(world, value) if rounds else torch.full_like(value, math.nan)
         return gradient.result(value.to(loss.device, wide(loss.dtype)), auxes, variables, sums.like(variables.leaves))
 
@@ -77,16 +82,16 @@ class _Sums:
     """A running sum for each leaf, in float32 at least."""
 
     def __init__(self) -> None:
-        self._sums: dict[int, Tensor] = {}
+        self.by_place: dict[int, Tensor] = {}
 
     def add(self, grads: list[Tensor | None]) -> None:
         for place, grad in enumerate(grads):
             if grad is not None:
-                old, grads[place] = self._sums.get(place), None
-                self._sums[place] = grad.to(wide(grad.dtype)) if old is None else old + grad
+                old, grads[place] = self.by_place.get(place), None
+                self.by_place[place] = grad.to(wide(grad.dtype)) if old is None else old + grad
 
     def like(self, leaves: list[Tensor]) -> list[Tensor | None]:
-        return [self._sums.pop(at).to(leaf.dtype) if at in self._sums else None for at, leaf in enumerate(leaves)]
+        return [self.by_place.pop(at).to(leaf.dtype) if at in self.by_place else None for at, leaf in enumerate(leaves)]
 
 
 def _weighed(microbatches: Iterable[Any], weight: Weigh | None) -> tuple[list[Any], list[float]]:

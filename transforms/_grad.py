@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from functional_fsdp._sharded import claim
-from functional_fsdp.transforms._hoard import Hoard
+from functional_fsdp._tape import Tape
 from functional_fsdp.transforms._pull import pull
 from functional_fsdp.transforms._scope import derivative, is_under_a_derivative, require_function
 from functional_fsdp.transforms._variables import Variables
@@ -68,7 +68,11 @@ class Gradient:
         return differentiated
 
     def evaluate(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], seed: Tensor | None = None, hoard: Hoard | None = None
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        seed: Tensor | None = None,
+        prepare: Callable[[Tape, Variables], None] | None = None,
     ) -> tuple[Tensor, Any, Variables, list[Tensor | None]]:
         """The loss, the aux, the variables, and the gradient of `seed * loss` for each of their leaves."""
         is_nested = is_under_a_derivative()
@@ -76,8 +80,8 @@ class Gradient:
             places = self.places(len(args))
             with torch.enable_grad():
                 variables = Variables([args[place] for place in places], stay_attached=is_nested)
-                if hoard is not None:
-                    tape.takers = hoard.takers(variables)
+                if prepare is not None:
+                    prepare(tape, variables)
                 fresh = dict(zip(places, variables.tree, strict=True))
                 loss, aux = self._split(self.fn(*(fresh.get(place, arg) for place, arg in enumerate(args)), **kwargs))
             tape.is_recording = False

@@ -42,7 +42,9 @@ def pull(
     create_graph |= torch.is_grad_enabled() and any(isinstance(other, Sharded) for other in others)
     is_attached = create_graph or not all(leaf.is_leaf for leaf in leaves)
     custom = [node for node in nodes if _is_custom(node)]
-    may_checkpoint = not all(is_dtensors(_internals.function_of(node)) for node in custom)
+    may_checkpoint = not all(
+        is_dtensors(it) or _internals.is_compiled(it) for it in map(_internals.function_of, custom)
+    )
     is_full = may_checkpoint and not (is_attached or tape.meets_other_graphs)
     is_higher = any(call is not None and call.supply.passes for call, _ in tape.calls)
     with contextlib.ExitStack() as stack:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import _internals
-from .._engine import checksum
+from .._control import checksum
 from .._errors import listed
 from .._params import Params, check_dtype, require_params, stored_as
 from . import adapters, huggingface, naming, weights_folder

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .._engine import checksum
+from .._control import checksum
 from .._errors import listed
 from .._internals import pytree
 from .._layout import Leaf, refuse_differences, wrong_shape

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import _internals
-from .._engine import checksum
+from .._control import checksum
 from .._world import World
 from . import folder, tensor_file
 from .tree import Encoder, world_of

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from .. import _internals
-from .._engine import checksum
+from .._control import checksum
 from .._errors import listed
 from .._layout import refuse_differences
 from .._optim.optimizer import OptState

@@ -18,7 +18,7 @@ from .._layout import Leaf
 from .._optim.optimizer import OptState
 from .._params import Params, is_params
 from .._sharded import DONATED, check_alive, generation_of, placement_of
-from .._world import World, latest_world, world_for
+from .._world import World, latest_world, world_on
 from .stored import Stored, dtype_name, dtype_named
 
 T = TypeVar("T")
@@ -89,8 +89,8 @@ class Encoder:
         if isinstance(value, DTensor):
             check_alive(value)
             leaf = Leaf((path,), tuple(value.shape), is_weight=True)
-            if value.placements != placement_of(leaf):
-                value = value.redistribute(placements=placement_of(leaf))
+            if value.placements != placement_of(leaf, self.world):
+                value = value.redistribute(placements=placement_of(leaf, self.world))
             return self._tensor(_internals.local_of(value), path, leaf)
         if isinstance(value, Tensor):
             return self._tensor(value, path)
@@ -214,7 +214,7 @@ def world_of(tree: Any) -> World:
     leaves = pytree.tree_leaves(tree, is_leaf=is_params)
     worlds = {leaf._world for leaf in leaves if isinstance(leaf, Params)}
     meshes = {leaf.device_mesh for leaf in leaves if isinstance(leaf, DTensor)} - {world.mesh for world in worlds}
-    worlds |= {world_for(None, mesh) for mesh in meshes}
+    worlds |= {world_on(mesh) for mesh in meshes}
     if len(worlds) > 1:
         raise ValueError("the tree is sharded over several meshes. Give each one's part a checkpoint of its own.")
     return worlds.pop() if worlds else latest_world()

@@ -1,0 +1,56 @@
+"""Reads the user's `DeviceMesh`, and refuses one that does not fit the ranks or the model."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from . import _internals
+from ._grid import Grid
+
+
+def split_mesh_of(model: nn.Module) -> DeviceMesh | None:
+    """The mesh that tensor parallelism has split the model over."""
+    meshes = {weight.device_mesh: name for name, weight in model.named_parameters() if isinstance(weight, DTensor)}
+    if len(meshes) > 1:
+        raise ValueError(f"{' and '.join(meshes.values())} are split over different meshes. Use one for all weights.")
+    for mesh, name in meshes.items():
+        if mesh.ndim != 1:
+            raise ValueError(f"{name} is split over {mesh.ndim} mesh dimensions. Tensor parallelism takes one.")
+    return next(iter(meshes), None)
+
+
+def grid_for(mesh: DeviceMesh | None, split: DeviceMesh | None) -> Grid:
+    if mesh is not None and not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh must be a DeviceMesh, as init_device_mesh returns, not {type(mesh).__name__}")
+    if mesh is not None and mesh.get_coordinate() is None:
+        raise ValueError(f"rank {dist.get_rank()} is not in the mesh {mesh.mesh.tolist()}")
+    if split is None and mesh is None:
+        return Grid((1, 1, count := dist.get_world_size() if dist.is_initialized() else 1), tuple(range(count)))
+    ranks, names = _stacked(mesh, split) if split else (mesh.mesh[None], mesh.mesh_dim_names or ())  # type: ignore[union-attr]
+    if ranks.ndim > 3:
+        raise ValueError(
+            f"mesh has {ranks.ndim - 1} dimensions to shard over. Pass one, or two: ('replicate', 'shard')."
+        )
+    if len(names) == 2 and "replica" in names[1]:
+        raise ValueError(f"the mesh's first dimension replicates and its second shards, and they are named {names}")
+    return Grid.of(ranks.reshape(len(ranks), -1, ranks.shape[-1] if ranks.ndim > 1 else 1).transpose(0, 1))
+
+
+def _stacked(mesh: DeviceMesh | None, split: DeviceMesh) -> tuple[torch.Tensor, tuple[str, ...]]:
+    """The ranks, with tensor parallelism's dimension first, and the names of the other dimensions."""
+    root = _internals.root_mesh(split)
+    names, (along, *_) = list(root.mesh_dim_names or [""]), split.mesh_dim_names or [""]
+    wanted = names if mesh is None else list(mesh.mesh_dim_names or [""])
+    if (mesh is not None and _internals.root_mesh(mesh) != root) or not {along, *wanted} <= set(names):
+        raise ValueError(
+            f"the model is split over {split}, and {mesh or root} is not made of the same mesh's dimensions. Make one "
+            "mesh with named dimensions, and pass mesh['tp'] to parallelize_module and the rest to shard."
+        )
+    if mesh is not None and wanted == [along]:
+        raise ValueError(f"the model is split over {split} already. Shard it over another dimension of the mesh.")
+    kept = [name for name in names if name in wanted or name == along]
+    here = zip(names, root.get_coordinate() or (), strict=True)
+    ranks = root.mesh[tuple(slice(None) if name in kept else at for name, at in here)]
+    return ranks.movedim(kept.index(along), 0), tuple(name for name in kept if name != along)
