@@ -19,9 +19,9 @@ lint: $(READY)
 demo: $(READY)
 	$(TORCHRUN) examples/finetune.py
 
+# `make bench JOBS="tiny link"` runs some jobs, and `make bench JOBS=--list` shows them all.
 bench: $(READY)
-	$(TORCHRUN) benchmarks/step.py tiny 16 --repeats 41
-	$(TORCHRUN) benchmarks/step.py 135m 128 --repeats 5 --engines unsharded fsdp2 functional
+	$(BIN)/python benchmarks/run.py --chart docs/benchmarks.svg $(foreach job,$(JOBS),'$(job)')
 
 sweep: $(READY)
 	SWEEP=all $(BIN)/pytest -q tests/test_architectures.py

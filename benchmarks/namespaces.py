@@ -104,7 +104,9 @@ def stop(process: subprocess.Popen) -> None:
 
 
 def variables(host: int) -> dict[str, str]:
-    return {"GLOO_SOCKET_IFNAME": LINK, "NCCL_SOCKET_IFNAME": LINK, "NCCL_HOSTID": ADDRESSES[host]}
+    """They leave gloo and NCCL no other route between the hosts."""
+    nccl = {"NCCL_SOCKET_IFNAME": LINK, "NCCL_HOSTID": ADDRESSES[host], "NCCL_IB_DISABLE": "1"}
+    return {"GLOO_SOCKET_IFNAME": LINK} | nccl
 
 
 def enter(pid: int) -> None:

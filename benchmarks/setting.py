@@ -57,7 +57,7 @@ class Setting:
             count = 1 if self.is_simulated else min(gpus, int(os.environ["LOCAL_WORLD_SIZE"]))
             hardware = f"{count} {torch.cuda.get_device_name()}"
         else:
-            hardware = f"{os.cpu_count()} cores of {_processor()}" + ("" if self.is_tuned else ", untuned")
+            hardware = cores(self.is_tuned)
         wire = (
             f"rank 0 of {ranks} with a simulated wire"
             if self.is_simulated
@@ -95,13 +95,11 @@ class Setting:
             tensor /= dist.get_world_size()
         return tensor
 
-    def report(self, title: str, rows: list[dict], note: str, failure: str | None = None, **facts: object) -> None:
+    def report(self, title: str, rows: list[dict], note: str, failure: str | None = None) -> None:
         """Prints and writes the results, and leaves the process group. A failure is the exit status."""
-        result = {"title": title, "setting": self.label(), "note": note, "failure": failure, **facts, "rows": rows}
+        result = {"title": title, "setting": self.label(), "note": note, "failure": failure, "rows": rows}
         if dist.get_rank() == 0:
-            print(tables.markdown(result), flush=True)
-            if self.json:
-                self.json.write_text(json.dumps(result, indent=1))
+            publish(result, self.json)
         dist.barrier()
         gc.unfreeze()
         gc.collect()  # NCCL does not let go of a communicator that a live CUDA graph uses.
@@ -110,9 +108,15 @@ class Setting:
             sys.exit(failure)
 
 
+def publish(result: dict, file: Path | None) -> None:
+    print(tables.markdown(result), flush=True)
+    if file:
+        file.write_text(json.dumps(result, indent=1))
+
+
 def join(options: argparse.Namespace, simulate: int | None = None) -> Setting:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler, which counts memory, would announce each use.
-    device, has_launcher = torch.device(options.device), "RANK" in os.environ
+    device, has_launcher = torch.device(options.device), "RANK" in os.environ or dist.is_initialized()
     if has_launcher == bool(simulate):
         sys.exit("--simulate is for one process, without torchrun" if simulate else "start this with torchrun")
     if device.type == "cuda":
@@ -122,13 +126,12 @@ def join(options: argparse.Namespace, simulate: int | None = None) -> Setting:
             os.environ |= {"NCCL_HOSTID": f"host{os.environ['RANK']}", "NCCL_IB_DISABLE": "1"}
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % gpus))
-    is_tuned = device.type == "cpu" and not options.untuned and _tune()
+    is_tuned = device.type == "cpu" and not options.untuned and tune()
     if simulate:
         simulated.start(simulate, device)
-    elif device.type == "cuda":
-        dist.init_process_group("nccl", device_id=device)
-    else:
-        dist.init_process_group("gloo")
+    elif not dist.is_initialized():
+        is_cuda = device.type == "cuda"
+        dist.init_process_group("nccl" if is_cuda else "gloo", device_id=device if is_cuda else None)
     dtype = DTYPES[options.dtype or ("bfloat16" if device.type == "cuda" else "float32")]
     return Setting(device, dtype, options.json, is_tuned)
 
@@ -145,8 +148,8 @@ def interleave(runs: dict[str, Callable[[], object]], repeats: int, warm_up: int
     return {name: values[warm_up:] for name, values in results.items()}
 
 
-def _tune() -> bool:
-    """Takes away two costs of CPU ranks that a GPU does not have. docs/benchmarks.md has their size."""
+def tune() -> bool:
+    """Takes away two costs of CPU ranks that a GPU does not have."""
     if platform.libc_ver()[0] != "glibc":
         return False
     # Keep freed memory, as CUDA's allocator does. Else each large buffer is mapped afresh, and faults on every page.
@@ -157,10 +160,10 @@ def _tune() -> bool:
     return True
 
 
-def _processor() -> str:
+def cores(is_tuned: bool) -> str:
     facts = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", facts.read_text() if facts.exists() else "")
-    return found[1] if found else platform.machine()
+    return f"{os.cpu_count()} cores of {found[1] if found else platform.machine()}" + ("" if is_tuned else ", untuned")
 
 
 def _link_rate() -> str | None:

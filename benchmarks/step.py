@@ -109,12 +109,19 @@ def add_speeds(rows: list[dict]) -> None:
                 row[f"{span}_speed"] = min(peer[f"{span}_ms"] for peer in peers) / row[f"{span}_ms"]
 
 
+def add_host_time_per_block(rows: list[dict], blocks: int) -> None:
+    times = {row["engine"]: row["passes_host_ms"] for row in rows if "passes_host_ms" in row}
+    for row in rows:
+        if "unsharded" in times and row["engine"] in times:
+            row["block_ms"] = (row["passes_host_ms"] - times["unsharded"]) / blocks
+
+
 def main() -> None:
     parser = setting.parser(__doc__, repeats=7)
     parser.add_argument("size", choices=jobs.SIZES)
     parser.add_argument("tokens", type=setting.positive, help="per rank")
     parser.add_argument("--engines", nargs="+", type=engines.checked_name, default=DEFAULT, help=engines.NAMES)
-    parser.add_argument("--blocks", type=setting.positive, help="instead of the size's own number")
+    parser.add_argument("--blocks", type=setting.positive, help="so many, and show the host's time for each")
     parser.add_argument("--simulate", type=setting.positive, metavar="RANKS", help="play rank 0 of so many")
     options = parser.parse_args()
     where = setting.join(options, options.simulate)
@@ -123,7 +130,7 @@ def main() -> None:
         simulated.tile(model, options.simulate)
     torch.manual_seed(dist.get_rank())
     tokens = torch.randint(model.config.vocab_size, (1, options.tokens), device=where.device)
-    flops, blocks = jobs.flops(model, options.tokens), model.config.num_hidden_layers
+    flops = jobs.flops(model, options.tokens)
     expected = expected_gradients(model, tokens, where)
     built = {name: engines.build(name, copy.deepcopy(model), where.device, where.dtype) for name in options.engines}
     del model
@@ -133,6 +140,8 @@ def main() -> None:
     rows = [{"engine": name} | measure(built[name], times[name], tokens, expected, where) for name in built]
     del built, runs
     add_speeds(rows)
+    if options.blocks:
+        add_host_time_per_block(rows, options.blocks)
     peak, source = meters.peak_flops(where.device, where.dtype)
     if where.device.type == "cuda" and source == "the data sheet":
         peak /= max(1, int(os.environ.get("LOCAL_WORLD_SIZE", "1")) / torch.cuda.device_count())
@@ -140,11 +149,10 @@ def main() -> None:
         row["flops_share"] = flops / (row["step_ms"] / 1e3) / peak
     wrong = [row["engine"] for row in rows if row.get("gradient_error", 0) > TOLERANCE[where.dtype]]
     where.report(
-        f"`{options.size} {options.tokens}`" + (f", {blocks} blocks" if options.blocks else ""),
+        f"`{options.size} {options.tokens}`" + (f", {options.blocks} blocks" if options.blocks else ""),
         rows,
         f"Median of {options.repeats}. A rank's peak is {peak / 1e9:,.0f} GFLOP/s, from {source}.",
         f"the gradients of {', '.join(wrong)} differ from the unsharded model's" if wrong else None,
-        blocks=blocks,
     )
 
 

@@ -20,9 +20,11 @@ def in_bytes(value: float) -> str:
 # A row's keys, with their headings and formats. Any other key is its own heading, of a time in milliseconds.
 COLUMNS = {
     "engine": ("Engine", "`{}`".format),
+    "ranks": ("Ranks", str),
     "passes_ms": ("Passes", in_ms),
     "passes_speed": ("Speed", "{:.2f}".format),
     "passes_host_ms": ("Host", in_ms),
+    "block_ms": ("Extra per block", in_ms),
     "step_ms": ("Step", in_ms),
     "step_speed": ("Speed", "{:.2f}".format),
     "spread": ("Spread", "{:.0%}".format),
@@ -34,11 +36,11 @@ COLUMNS = {
     "time_ms": ("Time", in_ms),
     "slowdown": ("Times unsharded", "{:.2f}".format),
     "size": ("Size", in_bytes),
-    "ranks": ("Ranks", str),
     "rounds": ("Rounds", "{:g}".format),
     "connections": ("Connections", str),
+    "weight_connections": ("For weights", str),
 }
-UNPRINTED = {"samples_ms"}
+UNPRINTED = {"samples_ms", "part"}  # Each part has a table of its own.
 
 
 def table(headings: list[str], rows: list[list[str]]) -> str:
@@ -46,13 +48,17 @@ def table(headings: list[str], rows: list[list[str]]) -> str:
 
 
 def markdown(result: dict) -> str:
-    keys = [key for key in dict.fromkeys(key for row in result["rows"] for key in row) if key not in UNPRINTED]
+    setting, parts = result["setting"], {}
+    words = textwrap.fill(f"{setting[0].upper()}{setting[1:]}. {result['note']}", 120, break_on_hyphens=False)
+    for row in result["rows"]:
+        parts.setdefault(row.get("part"), []).append(row)
+    failure = [f"**Failed: {result['failure']}**"] if result["failure"] else []
+    return "\n\n".join([f"### {result['title']}", words, *map(_table_of, parts.values()), *failure]) + "\n"
+
+
+def _table_of(rows: list[dict]) -> str:
+    keys = [key for key in dict.fromkeys(key for row in rows for key in row) if key not in UNPRINTED]
     keys.sort(key=lambda key: list(COLUMNS).index(key) if key in COLUMNS else len(COLUMNS))
     columns = {key: COLUMNS.get(key, (key, in_ms)) for key in keys}
-    cells = [[show(row[key]) if key in row else "" for key, (_, show) in columns.items()] for row in result["rows"]]
-    setting = result["setting"]
-    words = textwrap.fill(f"{setting[0].upper()}{setting[1:]}. {result['note']}", 120, break_on_hyphens=False)
-    failure = f"\n**Failed: {result['failure']}**\n" if result["failure"] else ""
-    return (
-        f"### {result['title']}\n\n{words}\n\n{table([heading for heading, _ in columns.values()], cells)}\n{failure}"
-    )
+    cells = [[show(row[key]) if key in row else "" for key, (_, show) in columns.items()] for row in rows]
+    return table([heading for heading, _ in columns.values()], cells)

@@ -1,0 +1,185 @@
+"""Runs the benchmark's jobs, prints their tables, and compares them with the targets.
+
+    python benchmarks/run.py               # the GPU set if there is a GPU, else the CPU set
+    python benchmarks/run.py cpu           # a set: cpu or gpu
+    python benchmarks/run.py tiny 'host-*' # some jobs
+    python benchmarks/run.py --list
+
+A job replaces its own results in the folder, and the report covers all that are there. The exit status is 1 if a job
+fails, as it does when gradients differ. A missed target is not a failure.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import fnmatch
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import chart
+import namespaces
+import psutil
+import tables
+import targets
+import torch
+
+HERE = Path(__file__).parent
+GPUS = torch.cuda.device_count()
+PATIENCE_S = 1800
+
+
+@dataclasses.dataclass
+class Job:
+    command: str  # A script of this folder, and its arguments.
+    ranks: int | None = None  # Without it, the script needs no torchrun.
+    megabits: int | None = None  # With it, the ranks are on two hosts.
+    gpus: int = 0
+    gibibytes: int = 0  # Of the host's memory.
+    is_in_set: bool = True
+
+    def why_not(self) -> str | None:
+        if self.gpus > GPUS:
+            return "it needs a GPU" if self.gpus == 1 else f"it needs {self.gpus} GPUs"
+        if self.gibibytes * 2**30 > psutil.virtual_memory().available:
+            return f"it needs {self.gibibytes} GiB of free memory"
+        return namespaces.why_not() if self.megabits else None
+
+
+SHARDED = "fsdp2 fsdp2-prefetch functional"
+EAGER = f"unsharded fsdp1 {SHARDED}"
+KEPT = "fsdp2-prefetch-keep functional-keep"
+HYBRID = "fsdp2-prefetch functional fsdp2-prefetch-hybrid functional-hybrid"
+HOST = f"--simulate 8 --engines unsharded {SHARDED}"
+
+
+def each(*options: str) -> str:
+    return " ".join("-".join([name, *options]) for name in ["unsharded", *SHARDED.split()])
+
+
+def on_one_gpu(arguments: str, engines: str) -> Job:
+    return Job(f"step.py {arguments} --simulate 8 --repeats 15 --engines {engines}", gpus=1)
+
+
+def on_nccl(size: str, ranks: int) -> Job:
+    """Ranks that share a GPU have room for fewer engines."""
+    return Job(f"step.py {size} 512 --engines {EAGER if ranks <= GPUS else SHARDED}", ranks, gpus=1)
+
+
+JOBS = {
+    "135m": Job(f"step.py 135m 128 --repeats 5 --engines {EAGER}", 2, gibibytes=19),
+    "tiny": Job(f"step.py tiny 16 --repeats 31 --engines {EAGER} functional-same_paths adopt", 2),
+    "link": Job(f"step.py 6m 8 --dtype bfloat16 --repeats 5 --engines {EAGER} {KEPT}", 2, megabits=200),
+    "two-hosts": Job(f"step.py 6m 8 --dtype bfloat16 --repeats 3 --engines {HYBRID}", 4, megabits=200),
+    "host-12": Job(f"step.py tiny 16 --blocks 12 --repeats 31 {HOST}"),
+    "host-120": Job(f"step.py tiny 16 --blocks 120 --repeats 9 {HOST}"),
+    "generate": Job("generate.py 135m --repeats 3", 2),
+    "wire": Job("wire.py", 2),
+    "handshake": Job("handshake.py"),
+    "135m-untuned": Job(
+        f"step.py 135m 128 --untuned --repeats 3 --engines {SHARDED}", 2, gibibytes=12, is_in_set=False
+    ),
+    "compiled": Job(f"step.py tiny 16 --repeats 31 --engines {each('compile')}", 2, is_in_set=False),
+    "gpu-8b-8192": on_one_gpu("8b 8192", EAGER),
+    "gpu-8b-8192-compiled": on_one_gpu("8b 8192", each("compile")),
+    "gpu-8b-2048": on_one_gpu("8b 2048", f"{EAGER} {KEPT}"),
+    "gpu-135m": on_one_gpu("135m 512", f"{EAGER} functional-same_paths adopt"),
+    "gpu-135m-graph": on_one_gpu("135m 512", each("graph")),
+    "gpu-135m-compiled-graph": on_one_gpu("135m 512", each("compile", "graph")),
+    **{f"gpu-nccl-{size}-{ranks}": on_nccl(size, ranks) for size in ("135m", "1b") for ranks in (2, 4)},
+    "gpu-all": Job(f"step.py 8b 8192 --engines {each('compile')}", GPUS, gpus=4),
+    "gpu-link": Job(f"step.py 135m 512 --engines {EAGER} {KEPT}", 2, megabits=2000, gpus=1),
+    "gpu-host-12": Job(f"step.py tiny 16 --blocks 12 --repeats 31 {HOST}", gpus=1),
+    "gpu-host-120": Job(f"step.py tiny 16 --blocks 120 --repeats 15 {HOST}", gpus=1),
+    "gpu-generate": Job("generate.py 1b --simulate 8", gpus=1),
+    "gpu-wire": Job("wire.py", max(2, GPUS), gpus=1),
+}
+
+
+def choose(patterns: list[str]) -> list[str]:
+    chosen = []
+    for pattern in patterns:
+        if pattern in ("cpu", "gpu"):
+            chosen += [name for name, job in JOBS.items() if job.is_in_set and bool(job.gpus) == (pattern == "gpu")]
+        elif matches := fnmatch.filter(JOBS, pattern):
+            chosen += matches
+        else:
+            sys.exit(f"there is no job {pattern}. The sets are cpu and gpu, and the jobs are {', '.join(JOBS)}")
+    return list(dict.fromkeys(chosen))
+
+
+def execute(job: Job, result: Path, log: Path) -> bool:
+    script, *arguments = job.command.split()
+    command = [str(HERE / script), *arguments, "--json", str(result)]
+    variables = {"OMP_NUM_THREADS": "1"} | os.environ | ({} if job.gpus else {"CUDA_VISIBLE_DEVICES": ""})
+    with contextlib.ExitStack() as stack:
+        options = {"stdout": stack.enter_context(log.open("w")), "stderr": subprocess.STDOUT, "env": variables}
+        if job.megabits:
+            processes = stack.enter_context(namespaces.Hosts(job.megabits)).torchrun(
+                job.ranks // 2, *command, **options
+            )
+        else:
+            launcher = f"-m torch.distributed.run --standalone --nproc-per-node {job.ranks}" if job.ranks else ""
+            processes = [subprocess.Popen([sys.executable, *launcher.split(), *command], **options)]
+            stack.callback(namespaces.stop, processes[0])
+        deadline = time.monotonic() + PATIENCE_S
+        while None in (codes := [process.poll() for process in processes]) and not any(codes):
+            if time.monotonic() > deadline:
+                print(f"stopped after {PATIENCE_S} seconds", file=options["stdout"])
+                break
+            time.sleep(0.5)
+        return all(code == 0 for code in codes)
+
+
+def report(folder: Path, picture: Path | None) -> str:
+    files = {name: folder / f"{name}.json" for name in JOBS}
+    results = {name: json.loads(file.read_text()) for name, file in files.items() if file.exists()}
+    sound = {name: result for name, result in results.items() if not result["failure"]}
+    verdicts = targets.compare(sound)
+    parts = [
+        tables.markdown(result | {"title": f"{result['title']} (job `{name}`)"}) for name, result in results.items()
+    ]
+    text = "\n".join([targets.markdown(verdicts), *parts])
+    (folder / "results.md").write_text(text)
+    (folder / "results.json").write_text(json.dumps({"targets": verdicts, "jobs": results}, indent=1))
+    chart.draw(sound, [folder / "chart.png", picture or folder / "chart.svg"])
+    return text
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("jobs", nargs="*", default=["gpu" if GPUS else "cpu"], help="sets, names or patterns")
+    parser.add_argument("--folder", type=Path, default=Path("out/bench"), help="for results and logs")
+    parser.add_argument("--chart", type=Path, help="where to draw the chart, instead of the folder")
+    parser.add_argument("--list", action="store_true", help="show the jobs, and run none")
+    parser.add_argument("--report", action="store_true", help="report what is in the folder, and run nothing")
+    options, failed = parser.parse_args(), []
+    if options.list:
+        for name, job in JOBS.items():
+            where = (f"{job.ranks} ranks" if job.ranks else "alone") + (
+                f", {job.megabits} Mbit/s" if job.megabits else ""
+            )
+            print(f"{name:24} {where:22} {job.command}")
+        return
+    chosen = [] if options.report else choose(options.jobs)
+    options.folder.mkdir(parents=True, exist_ok=True)
+    for name in chosen:
+        if reason := JOBS[name].why_not():
+            print(f"{name}: skipped, as {reason}", file=sys.stderr)
+            continue
+        result, log, start = options.folder / f"{name}.json", options.folder / f"{name}.log", time.monotonic()
+        result.unlink(missing_ok=True)
+        if not execute(JOBS[name], result, log):
+            failed.append(name)
+        outcome = f"FAILED, see {log}" if name in failed else "done"
+        print(f"{name}: {outcome} ({time.monotonic() - start:.0f} s)", file=sys.stderr)
+    print(report(options.folder, options.chart))
+    if failed:
+        sys.exit(f"these jobs failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
