@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from . import _internals, _recompute
 from ._arguments import among, swapped
@@ -48,19 +49,22 @@ def stand_in(tensor: Tensor) -> Tensor:
 def views_of_weights(model: nn.Module, weights: Sequence[Tensor]) -> list[tuple[Tensor, int]]:
     """Attributes and buffers such as `self.transposed = self.weight.t()`, each with the index of its weight."""
     by_storage: dict[int, list[int]] = {}
+    weights = [_internals.local_of(weight) if type(weight) is DTensor else weight for weight in weights]
     for index, weight in enumerate(weights):
-        if weight.numel() and not weight.is_meta:
+        if weight.numel() and not weight.is_meta and type(weight).__torch_dispatch__ is Tensor.__torch_dispatch__:
             by_storage.setdefault(weight.untyped_storage().data_ptr(), []).append(index)
     views = {}
     for module in model.modules():
         values = [list(value.values()) if isinstance(value, dict) else value for value in vars(module).values()]
-        for tensor in among(Tensor, values, None):
+        for kept in among(Tensor, values, None):
+            is_split = type(kept) is DTensor and not isinstance(kept, nn.Parameter)
+            tensor = _internals.local_of(kept).detach() if is_split else kept  # type: ignore[arg-type]
             if type(tensor) is not Tensor or not tensor.numel() or tensor.is_meta or tensor.layout != weights[0].layout:
                 continue
             for index in by_storage.get(tensor.untyped_storage().data_ptr(), ()):
                 (start, end), (low, high) = byte_range(tensor), byte_range(weights[index])
                 if low <= start and end <= high and tensor.dtype == weights[index].dtype:
-                    views[id(tensor)] = tensor, index
+                    views[id(kept)] = kept, index
     return list(views.values())
 
 
@@ -68,9 +72,14 @@ def views_of_weights(model: nn.Module, weights: Sequence[Tensor]) -> list[tuple[
 def _redirecting(cls: type) -> type:
     if hasattr(cls, "_redirects"):
         return cls
-    return type(
-        cls.__name__, (cls,), {"__slots__": (), "_redirects": True, "__torch_function__": classmethod(_redirect)}
-    )
+    members = {"__slots__": (), "_redirects": True, "__torch_function__": classmethod(_redirect)}
+    if issubclass(cls, DTensor):  # These read the local tensor, and no `__torch_function__` hears of it.
+        members |= {name: _redirected_method(name) for name in ("to_local", "full_tensor", "redistribute")}
+    return type(cls.__name__, (cls,), members)
+
+
+def _redirected_method(name: str) -> Callable[..., Any]:
+    return lambda tensor, *args, **kwargs: getattr(DTensor, name)(stand_in(tensor), *args, **kwargs)
 
 
 def _redirect(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -13,6 +13,7 @@ from . import _aliases, _internals, _precision
 from ._handle import Handle
 from ._slots import Slots, Table, Tree
 from ._supply import Supply
+from ._wrappers import Patch
 
 
 class Binding:
@@ -25,7 +26,15 @@ class Binding:
         self.left: dict[str, Tensor | None] = {}  # What it left in the slot of each buffer of its Params.
         self.nodes = range(first_node, first_node)  # The numbers of its autograd nodes.
         self.after: list[tuple[Table, str, Any]] = []  # Each slot as the call left it.
-        self._stand_ins: dict[int, _aliases.StandIn] = dict(zip(map(id, slots.weights), handles, strict=True))
+        self.seen: list[Tensor] = list(handles)  # What goes into each weight's slots.
+        self.indices: dict[int, int] = {}  # Of those that are wrappers, by id.
+        self._patches: list[Patch] = []
+        for index, wrapper in slots.wrappers.items():
+            with _internals.no_overrides(), torch.inference_mode(False), torch.set_grad_enabled(bool(supply.inputs)):
+                self.seen[index], patches = wrapper.around(handles[index : index + wrapper.leaves])
+            self.indices[id(self.seen[index])] = index
+            self._patches += patches
+        self._stand_ins: dict[int, _aliases.StandIn] = dict(zip(map(id, slots.weights), self.seen, strict=True))
         self._own = list(slots.weights)
         self._connected: set[int] = set()
         for view, index, geometry in slots.views:
@@ -94,7 +103,7 @@ class Binding:
                 self.supply.hooked.add(index)
             if _internals.gradient_hooks(own) and index not in self._connected and self.handles[index].requires_grad:
                 self._connected.add(index)
-                self.handles[index].register_hook(functools.partial(_run_hooks, own))
+                self.seen[index].register_hook(functools.partial(_run_hooks, own))
 
     def has_hooks(self, index: int) -> bool:
         return index in self._connected or index in self.supply.hooked
@@ -103,7 +112,7 @@ class Binding:
         with _internals.no_overrides():
             hooks = _internals.accumulation_hooks(self.slots.weights[index])
         for hook in hooks:
-            hook(self.handles[index])
+            hook(self.seen[index])
 
     def _redirect(self, own: Tensor, stand_in: _aliases.StandIn) -> None:
         self._own.append(own)
@@ -112,24 +121,29 @@ class Binding:
     @contextlib.contextmanager
     def _redirected(self) -> Iterator[None]:
         outer, self.slots.bound = self.slots.bound, self
+        before = [(attributes, name, attributes[name]) for attributes, name, _ in self._patches]
         try:
+            for attributes, name, value in self._patches:
+                attributes[name] = value
             with _aliases.redirected(self._own, self._stand_ins):
                 yield
         finally:
             self.slots.bound = outer
+            for attributes, name, value in before:
+                attributes[name] = value
 
     @contextlib.contextmanager
     def _lent(self) -> Iterator[dict[str, Any]]:
         """Around `functional_call`, which leaves in the dict what the call left in each slot."""
         tree = self.tree
-        tensors: dict[str, Any] = {key: self.handles[index] for key, _, _, index in tree.weights} | self.buffers
+        tensors: dict[str, Any] = {key: self.seen[index] for key, _, _, index in tree.weights} | self.buffers
         try:
             with self._redirected(), self.slots.wrapped():
                 yield tensors
         finally:
             # A call that changed the tree, by adding a parametrization say, has moved handles to new slots.
             for _, table, name, index in self.tree.weights if self.tree is not tree else ():
-                if table.get(name) is self.handles[index]:
+                if table.get(name) is self.seen[index]:
                     table[name] = self.slots.weights[index]
             for rnn in self.tree.rnns:
                 _internals.forget_flat_weights(rnn)

@@ -21,6 +21,7 @@ from ._storage.save import finish_pending
 from ._storage.seeded import Rules
 from ._storage.stored import InMemory, Stored
 from ._supply import differs
+from ._transport import Transport
 from ._units import find_units
 from ._world import World
 
@@ -31,6 +32,7 @@ def init(
     world: World,
     layout: Layout,
     slots: Slots,
+    device: torch.device,
     source: Source,
     *,
     seed: int | None = None,
@@ -38,6 +40,7 @@ def init(
     missing: naming.Patterns = (),
     unexpected: naming.Patterns = (),
 ) -> Params:
+    """`device` is where calls run."""
     engine, is_files = world.engine, isinstance(source, str | os.PathLike)
     if is_files:
         finish_pending(world)
@@ -57,6 +60,7 @@ def init(
             _check_without_source(own, seed, has_options=bool(rename or missing or unexpected))
         given = {name: _tensor_in(name, tied) for name, tied in found.items() if not is_files}
         values = {name: own[name] for name in layout.leaves if name not in found} | given
+        sliced, offers = _slices_among(values, own, given, layout, world)
         # Only rank 0's tensors count, so the others may build on `meta` what it builds for real.
         wanted = [values.get(name) for name in layout.leaves] + [table[name] for table, name in unsaved]
         empty = sum(1 << at for at, it in enumerate(wanted) if world.rank == 0 and it is not None and it.is_meta)
@@ -65,9 +69,17 @@ def init(
     trainable = [name for name in slots.names if own[name].requires_grad]
     model = f"{type(slots.model).__name__} #{checksum((shapes, shapes_unsaved, trainable)):08x}"
     files = f" from files (keys #{checksum([list(tied) for tied in found.values()]):08x})" * is_files
-    sharded = sum(isinstance(values.get(name), DTensor) << place for place, name in enumerate(layout.leaves))
-    bits = {"sharded": sharded, "empty": empty, "seed": (seed or 0) % 2**64 if world.rank == 0 else 0}
+    sharded = sum(
+        (isinstance(values.get(name), DTensor) and name not in sliced) << at for at, name in enumerate(layout.leaves)
+    )
+    bits = offers | {"sharded": sharded, "empty": empty, "seed": (seed or 0) % 2**64 if world.rank == 0 else 0}
     bits = engine.meet(f"init of {model} (names, shapes, dtypes and flags){files}", bits)
+    lacking = bits["lacks given"] & bits["given"] | bits["lacks own"] & ~bits["given"]
+    if odd := [name for at, name in enumerate(layout.leaves) if (lacking & bits["sliced"] & ~bits["empty"]) >> at & 1]:
+        raise ValueError(
+            f"rank 0 has only its own slice of {listed(odd, 3)}, so the ranks that it splits them with must have "
+            "theirs, from the same kind of source: a model that is not on the meta device, or a state dict."
+        )
     world.inits += 1
     tensors = [own[name] for name in layout.leaves] + [table[name] for table, name in unsaved]
     leaves = {id(own[name]): leaf for name, leaf in layout.leaves.items()}
@@ -87,18 +99,44 @@ def init(
                 local = made[id(own[name])]
             elif bits["sharded"] >> place & 1:
                 local = converted(values[name].detach(), leaf, world).local.to(own[name].dtype, copy=True)
+            elif bits["sliced"] >> place & 1:
+                mine, like = world.place.sliced(leaf), torch.empty((), dtype=own[name].dtype, device="meta")
+                local = _rows(_broadcast(sliced.get(name), like.expand(mine.shape), world, world.data), mine, world)
             else:
-                local = _rows(_broadcast(values.get(name), own[name], world), leaf, world)
+                local = _rows(_broadcast(sliced.get(name, values.get(name)), own[name], world), leaf, world)
             pieces[name] = Piece(local, stamp=world.inits << 32)
         views = {id(view) for view, _, _ in slots.views}
         for table, name in unsaved:
             if id(mine := table[name]) in made:
-                slots.place(table, name, made[id(mine)])
+                slots.place(table, name, made[id(mine)].to(device))
             elif id(mine) not in views and mine.layout == torch.strided:
-                shared = _broadcast(slots.placed(table, name, world.device) if world.rank == 0 else None, mine, world)
+                shared = _broadcast(slots.placed(table, name, device) if world.rank == 0 else None, mine, world)
                 if world.rank and (mine.is_meta or differs(shared, mine.to(world.device)).any()):
-                    slots.place(table, name, shared)
+                    slots.place(table, name, shared.to(device))
     return Params(world, layout, pieces, trainable)
+
+
+def _slices_among(
+    values: Mapping[str, Tensor], own: Mapping[str, Tensor], given: Mapping[str, Tensor], layout: Layout, world: World
+) -> tuple[dict[str, Tensor], dict[str, int]]:
+    """The local tensor of each value that is on tensor parallelism's mesh, and bits that say which ranks have one."""
+    found, bits = {}, dict.fromkeys(("sliced", "given", "lacks given", "lacks own"), 0)
+    for at, (name, leaf) in enumerate(layout.leaves.items()):
+        if not isinstance(weight := own[name], DTensor):
+            continue
+        if isinstance(value := values.get(name), DTensor) and value.device_mesh == weight.device_mesh:
+            if value.placements != weight.placements:
+                raise ValueError(
+                    f"{name} is {value.placements} in the state dict, and {weight.placements} in the model"
+                )
+            found[name] = _internals.local_of(value)
+        has_values = name in found and not found[name].is_meta
+        if leaf.cut is not None and world.data.rank == 0:  # A slice comes from the first rank that has it.
+            bits["sliced"] |= (world.rank == 0 and name in found) << at
+            bits["given"] |= (world.rank == 0 and name in given) << at
+            bits["lacks given"] |= (not has_values or name not in given) << at
+            bits["lacks own"] |= (not has_values or name in given) << at
+    return found, bits
 
 
 def _check_without_source(own: Mapping[str, Tensor], seed: int | None, has_options: bool) -> None:
@@ -186,17 +224,25 @@ def _from_rules(model: nn.Module, empty: list[Tensor], seed: int, world: World) 
     left = {id(tensor): tensor for tensor in empty}
     groups = [*find_units(model), *(list(module.buffers(recurse=False)) for module in model.modules())]
     units = [unit for group in groups if (unit := [left.pop(id(tensor)) for tensor in group if id(tensor) in left])]
-    with world.engine.together():
+    # The rules fill whole weights, so the values do not depend on how the model is split.
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    wholes = {
+        id(it): nn.Parameter(torch.empty(it.shape, dtype=it.dtype, device="meta"), it.requires_grad)
+        for it in weights.values()
+        if isinstance(it, DTensor)
+    }
+    swaps = {name: wholes[id(weight)] for name, weight in weights.items() if id(weight) in wholes}
+    with world.engine.together(), _internals.reparametrized(model, swaps):
         rules = Rules(model, seed)
     for start in range(0, len(units), world.ranks):
         batch = units[start : start + world.ranks]
         with world.engine.together(), torch.inference_mode(False):
-            mine = rules.values(batch[world.rank]) if world.rank < len(batch) else []
+            mine = rules.values([wholes.get(id(t), t) for t in batch[world.rank]]) if world.rank < len(batch) else []
         world.engine.meet("a round of initialisation")
         for owner, unit in enumerate(batch):
             for tensor in unit:
                 with _internals.plain_mode():
-                    whole = _broadcast(mine.pop(0) if owner == world.rank else None, tensor, world, owner)
+                    whole = _broadcast(mine.pop(0) if owner == world.rank else None, tensor, world, source=owner)
                 yield tensor, whole
 
 
@@ -205,10 +251,13 @@ def _rows(whole: Tensor, leaf: Leaf, world: World) -> Tensor:
         return world.place.part(leaf, whole).clone(memory_format=torch.contiguous_format)
 
 
-def _broadcast(value: Tensor | None, like: Tensor, world: World, source: int = 0) -> Tensor:
-    if world.rank == source and value is not None:
+def _broadcast(
+    value: Tensor | None, like: Tensor, world: World, team: Transport | None = None, source: int = 0
+) -> Tensor:
+    team = team or world.transport
+    if team.rank == source and value is not None:
         whole = value.detach().to(world.device, like.dtype).resolve_conj().contiguous()
     else:
         whole = torch.empty(like.shape, dtype=like.dtype, device=world.device)
-    world.transport.broadcast(whole, source)
+    team.broadcast(whole, source)
     return whole

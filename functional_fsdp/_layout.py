@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from . import _internals
 from ._errors import listed
@@ -71,7 +72,7 @@ class Layout:
 def describe(model: nn.Module) -> tuple[Layout, dict[str, Tensor]]:
     """The layout, and the model's own tensor for each leaf."""
     weights = dict(model.named_parameters())
-    _refuse_unsupported(weights)
+    _refuse_unsupported(model, weights)
     state = model.state_dict(keep_vars=True)
     ours = {id(tensor): tensor for tensor in itertools.chain(weights.values(), model.buffers())}
     names: dict[int, list[str]] = {}
@@ -81,7 +82,10 @@ def describe(model: nn.Module) -> tuple[Layout, dict[str, Tensor]]:
     for name, weight in weights.items():  # A state dict hook may hide a weight, or store something else for it.
         names.setdefault(id(weight), [name])
     is_weight = {id(weight) for weight in weights.values()}
-    leaves = [Leaf(tuple(tied), tuple(ours[key].shape), key in is_weight) for key, tied in names.items()]
+    leaves = [
+        Leaf(tuple(tied), tuple(ours[key].shape), key in is_weight, _cut_of(tied[0], ours[key], key in is_weight))
+        for key, tied in names.items()
+    ]
     extra = state.keys() - {name for leaf in leaves for name in leaf.names}
 
     tensors = [name for name in state if name in extra and isinstance(state[name], Tensor)]
@@ -123,7 +127,27 @@ def byte_range(tensor: Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + span * tensor.element_size()
 
 
-def _refuse_unsupported(weights: dict[str, nn.Parameter]) -> None:
+def _cut_of(name: str, tensor: Tensor, is_weight: bool) -> int | None:
+    if not isinstance(tensor, DTensor):
+        return None
+    if not is_weight:
+        raise ValueError(f"the buffer {name} is a DTensor. Buffers must be plain tensors.")
+    mesh, (placement, *others) = tensor.device_mesh, tensor.placements
+    if others or type(placement) not in (Shard, Replicate):
+        raise ValueError(f"{name} is placed as {tensor.placements}. A weight must be Shard(dim) or Replicate().")
+    cut, want = getattr(placement, "dim", None), list(tensor.shape)
+    if cut is not None:
+        span = Leaf((), (want[cut],), is_weight=True).rows(mesh.get_local_rank(), mesh.size())
+        want[cut] = span.stop - span.start
+    if list(got := _internals.local_of(tensor).shape) != want:
+        raise ValueError(f"this rank's slice of {wrong_shape(name, got, want)}, as torch.chunk would split it")
+    return None if cut is None else cut % tensor.ndim
+
+
+def _refuse_unsupported(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    if any(base.__name__ == "FSDPModule" for cls in set(map(type, model.modules())) for base in cls.__mro__):
+        raise ValueError("fully_shard has sharded this model. Shard the plain model: one that is not already sharded.")
+    weights = {name: _internals.local_of(w) if type(w) is DTensor else w for name, w in weights.items()}
     for name, weight in weights.items():
         if hasattr(weight, "_adopter"):
             raise ValueError(f"{name} is adopted already. Release its model first.")

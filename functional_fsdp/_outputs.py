@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from . import _aliases, _graph, _internals, _precision, _recompute
 from ._binding import Binding
-from ._handle import plain
+from ._handle import Handle, plain
 from ._nodes import Exit
 from ._params import Params
 from ._supply import PENDING_UNITS
@@ -93,6 +94,8 @@ class Outputs:
     def _collect(self, tensor: Tensor) -> Tensor:
         if type(tensor) is not Tensor:
             tensor = _precision.tightened(plain(_aliases.stand_in(tensor)))
+            if isinstance(tensor, DTensor) and isinstance(_internals.local_of(tensor), Handle):
+                tensor = tensor.clone()
         if tensor.is_floating_point() or tensor.is_complex():
             self.floats.append(tensor)
         return tensor

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
-from . import _init
+from . import _init, _internals
 from ._blocks import wrapping
 from ._blueprint import Blueprint
 from ._call import Method, call
@@ -100,7 +101,7 @@ class ShardFn:
             unexpected: Patterns of the source's keys to ignore.
         """
         options: dict[str, Any] = {"seed": seed, "rename": rename, "missing": missing, "unexpected": unexpected}
-        params = _init.init(self._world, self._layout, self._slots, source, **options)
+        params = _init.init(self._world, self._layout, self._slots, self.device, source, **options)
         if courier := self._wire.courier:
             for piece in (params._piece(name) for name in self._slots.names):
                 piece.local = courier.on_host(piece.local).copy_(piece.local)
@@ -292,4 +293,5 @@ def _call_attribute(path: str, model: nn.Module, /, *args: Any, **kwargs: Any) -
 
 def _strides(weight: Tensor) -> tuple[int, ...]:
     """A dense weight keeps its memory format, such as channels last."""
-    return torch.empty_like(weight, device="meta").stride()
+    local = _internals.local_of(weight) if isinstance(weight, DTensor) else weight
+    return torch.empty_like(local, device="meta").stride()

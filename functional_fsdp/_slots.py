@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from . import _aliases, _internals
 from ._errors import listed
 from ._handle import WeightHandle
 from ._layout import Layout
+from ._split import Split
+from ._wrappers import Wrapper
 
 Table = dict[str, Any]  # A module's parameters, or its buffers.
 Entry = tuple[Table, str, Tensor]
@@ -42,7 +45,8 @@ class Slots:
         )
         self.adopter: Any = None
         self.weights = [own[name] for name in names]
-        self.classes = [type(weight) for weight in self.weights]
+        self.wrappers: dict[int, Wrapper] = {i: Split(w) for i, w in enumerate(self.weights) if type(w) is DTensor}
+        self.classes = [nn.Parameter if i in self.wrappers else type(w) for i, w in enumerate(self.weights)]
         self.buffers = {name: own[name] for name, leaf in layout.leaves.items() if not leaf.is_weight}
         self.views = [(view, index, _geometry(view, self.weights[index])) for view, index in self._views()]
         self.bound: Any = None  # The binding whose handles are in the model now.
@@ -120,15 +124,19 @@ class Slots:
         self._known = {slot: found for slot, found in self._known.items() if isinstance(found[1], int)}
 
     def free_weights(self) -> None:
-        for weight in self.weights:
-            empty = torch.empty_strided(weight.shape, weight.stride(), dtype=weight.dtype, device="meta")
-            _internals.become(weight, nn.Parameter(empty, weight.requires_grad))
+        for index, weight in enumerate(self.weights):
+            if wrapper := self.wrappers.get(index):
+                wrapper.fill([_emptied(value) for value in wrapper.values()])
+            else:
+                _internals.become(weight, nn.Parameter(_emptied(weight), weight.requires_grad))
 
     def _views(self) -> list[tuple[Tensor, int]]:
         views = _aliases.views_of_weights(self.model, self.weights) if self.weights else []
         for name, buffer in self.buffers.items():
             if index := [index for view, index in views if view is buffer]:
                 raise ValueError(f"the buffer {name} shares memory with {self.names[index[0]]}. Clone it.")
+        if odd := [index for view, index in views if isinstance(self.weights[index], DTensor)]:
+            raise ValueError(f"the model keeps a view of the split weight {self.names[odd[0]]}. Take it in forward.")
         return views
 
     def _scan(self) -> tuple[list[nn.Module], list[Entry], list[Entry]]:
@@ -151,12 +159,15 @@ class Slots:
         if type(weight) is not nn.Parameter and isinstance(weight, WeightHandle):
             source = weight._source
             weight = source.supply.owner.weights[source.weight.index]
-        return self._indices.get(id(weight))
+        index = self._indices.get(id(weight))
+        return self.bound.indices.get(id(weight)) if index is None and self.bound else index
 
     def _identify(self, table: Table, name: str, weight: Tensor) -> int | None:
         index = self._index_of(weight)
         _, before = self._known.get((id(table), name), (table, index))
         if index is None and before in self._emptied and self.bound is None and not weight.is_meta:
+            if wrapper := self.wrappers.get(before):
+                wrapper.own = weight
             # `load_state_dict(..., assign=True)` has refilled the model, and has untied what was tied.
             self._retired.append(self.weights[before])
             self.weights[before], self._indices[id(weight)], index = weight, before, before
@@ -164,6 +175,10 @@ class Slots:
             return None
         self._known[id(table), name] = table, index
         return index
+
+
+def _emptied(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def _geometry(view: Tensor, weight: Tensor) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """Whole weights, for the unsharded model and for other tools."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,8 +10,10 @@ from torch import Tensor
 from . import _internals
 from ._control import checksum
 from ._flight import Flight
+from ._layout import Leaf
 from ._params import Params, check_dtype, require_params, stored_as
 from ._route import Route, Weight
+from ._world import World
 
 BATCH_BYTES = 2**24  # Small weights travel together, up to this size.
 
@@ -67,16 +70,33 @@ def whole_leaves(params: Params, dtype: torch.dtype | None, doing: str) -> Itera
     def send() -> list[tuple[str, Tensor]]:
         with _internals.plain_mode():
             wholes = Flight(Route(batch, world.wire).gather(shards)).land()
-        return [(batch.pop(0).leaf.name, wholes[index]) for index in sorted(wholes)]
+            done = [(w.leaf.name, _joined(wholes.pop(w.index), leaves[w.leaf.name], world)) for w in batch]
+        batch.clear()
+        return done
 
     for index, (name, meta) in enumerate(zip(pieces, metas, strict=True)):
         if leaves[name].is_weight:
-            if sum(weight.meta.nbytes for weight in batch) + meta.nbytes > BATCH_BYTES:
+            # By whole sizes, since ranks with slices of other sizes must send at the same points.
+            if sum(metas[weight.index].nbytes for weight in batch) + meta.nbytes > BATCH_BYTES:
                 yield from send()
-            batch.append(Weight(index, 0, leaves[name], meta, meta.dtype))
+            mine = world.place.sliced(leaves[name])
+            batch.append(Weight(index, 0, mine, meta.new_empty(mine.shape), meta.dtype))
             continue
         shape, kind = buffers[name]
         whole = torch.empty(shape, dtype=getattr(torch, kind.removeprefix("torch.")), device=world.device)
         world.transport.broadcast(whole.copy_(shards[index]) if world.rank == 0 else whole)
         yield name, whole
     yield from send()
+
+
+def _joined(mine: Tensor, leaf: Leaf, world: World) -> Tensor:
+    """The whole of a weight that tensor parallelism splits."""
+    if leaf.cut is None:
+        return mine
+    whole = mine.new_empty(leaf.shape)
+    for owner in range(world.place.slices):
+        target = dataclasses.replace(world.place, slice=owner).slice_of(leaf, whole)
+        part = mine if owner == world.place.slice else mine.new_empty(target.shape)
+        world.slices.broadcast(part, owner)
+        target.copy_(part)
+    return whole

@@ -83,7 +83,8 @@ class Writes:
 
     def report(self) -> dict[str, int]:
         """Bits whose "or" over the ranks shows whether all wrote the same."""
-        bits = {f"wrote {index}": both_ways(digest(whole)) for index, whole in self.weights.items()}
+        mine = self._params._world.place.slice
+        bits = {self._key(index, mine): both_ways(digest(whole)) for index, whole in self.weights.items()}
         wrote = sum(1 << index for index in self.weights)
         spared = wrote ^ (1 << len(self._names)) - 1
         return bits | {"wrote": wrote, "spared": spared, "froze": both_ways(checksum(sorted(self.frozen)))}
@@ -91,7 +92,10 @@ class Writes:
     def check_agreement(self, bits: Mapping[str, int]) -> None:
         """All ranks have the same bits, so all raise or none does."""
         wrote = [index for index in range(bits["wrote"].bit_length()) if bits["wrote"] >> index & 1]
-        if odd := [index for index in wrote if bits["spared"] >> index & 1 or not agree(bits[f"wrote {index}"])]:
+        slices = range(self._params._world.place.slices)
+        if odd := [
+            i for i in wrote if bits["spared"] >> i & 1 or not all(agree(bits[self._key(i, s)]) for s in slices)
+        ]:
             raise RuntimeError(
                 f"the ranks wrote different values to {listed(self._names[index] for index in odd)}, or only some "
                 "ranks wrote. A weight is one value that all ranks share: make the write the same everywhere, or keep "
@@ -114,9 +118,15 @@ class Writes:
             pieces[name] = Piece(rows.contiguous(), stamp=old.stamp + 1)
         return self._params._replace(pieces, trainable=self._params._trainable - self.frozen)
 
+    def _key(self, index: int, slice_number: int) -> str:
+        """Only ranks with the same slice of a split weight must write the same."""
+        return f"wrote {index}" + f".{slice_number}" * (self._supply.blueprint.leaves[index].cut is not None)
+
     def _assigned(self, index: int, value: Tensor) -> Tensor:
         meta = self._supply.blueprint.weights[index].meta
         replaced = f"the call replaced the Parameter {self._names[index]} with a new one"
+        if index in self._binding.slots.wrappers:
+            raise RuntimeError(f"{replaced}, which a split or quantised weight cannot be. Write to it in place.")
         if value.shape != meta.shape:
             raise RuntimeError(
                 f"{replaced} of shape {tuple(value.shape)}, and Params cannot change shape. "

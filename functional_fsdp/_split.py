@@ -1,0 +1,131 @@
+"""A weight that tensor parallelism has split. In a call it is a `DTensor` whose local tensor is a handle."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from . import _internals, _parameter, _precision, _recompute
+from ._arguments import DIFFERENTIATE, among, differentiate, name_of, swapped
+from ._handle import Handle
+from ._wrappers import Patch, Wrapper
+
+_T: Any = Tensor
+# The handle answers these, since it is the one that passes for a leaf.
+_OF_THE_LEAF = {
+    *(flag.__get__ for flag in (_T.requires_grad, _T.is_leaf, _T.grad_fn, _T.grad)),
+    *(_T.requires_grad.__set__, _T.requires_grad_, _T.detach_, _T.retain_grad, _T.grad.__set__, _T.grad.__delete__),
+    *(_T.register_hook, _T.register_post_accumulate_grad_hook),
+}
+
+
+class Split(Wrapper):
+    def around(self, handles: Sequence[Tensor]) -> tuple[Tensor, list[Patch]]:
+        weight = _Wrap.apply(handles[0], self.own)
+        if weight.grad_fn is not None:  # Else it would wait, with its gradient, until the end of the pass.
+            _internals.run_first(weight.grad_fn)
+        weight._handle, weight.__dict__ = handles[0], self.own.__dict__
+        return weight, []
+
+    def values(self) -> list[Tensor]:
+        return [_internals.local_of(self.own).detach()]
+
+    def fill(self, values: Sequence[Tensor]) -> None:
+        own = self.own
+        _internals.become(own, like(own, values[0]).requires_grad_(own.requires_grad))
+        _set_local(own, values[0])
+
+
+class SplitWeight(DTensor):
+    """A `DTensor` computes with its local tensor below autograd, so this does what a handle does above it."""
+
+    __slots__ = ("_handle",)
+    _handle: Any
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(issubclass(other, Handle | _precision.Loose) or hasattr(other, "_redirects") for other in types):
+            return NotImplemented  # They put something else in their own place, and call again.
+        kwargs = kwargs or {}
+        for weight in among(SplitWeight, args, kwargs):
+            supply = (handle := weight._handle)._source.supply
+            if supply.running and supply.may_differentiate:
+                _recompute.prepare(supply)
+            elif _parameter._is_from_an_earlier_call(handle):
+                args, kwargs = swapped(_brought_up_to_date, args, kwargs)
+                return func(*args, **kwargs)
+        if func in DIFFERENTIATE:
+            return differentiate(func, _unwrapped, args, kwargs)
+        if func in _OF_THE_LEAF and isinstance(weight := args[0], SplitWeight):
+            rest = [_local_gradient(arg, weight.placements) if isinstance(arg, DTensor) else arg for arg in args[1:]]
+            result = func(weight._handle, *rest, **kwargs)
+            return weight if result is weight._handle else like(weight, result) if type(result) is Tensor else result
+        with _internals.no_overrides():
+            if func == _T.data.__set__:  # PyTorch's own would leave the local tensor as it is.
+                return _set_data(*args)
+            # The extra argument tells it which dtype is the weight's.
+            if not supply.is_mixed or (cast := _precision.aligned(func, (*args, handle), kwargs)) is None:
+                return func(*args, **kwargs)
+            result = func(*cast[0][:-1], **cast[1])
+            return result.to(among(Tensor, args, kwargs)[0].dtype) if name_of(func) in _precision.NORMS else result
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return memo.setdefault(id(self), torch.nn.Parameter(self.detach().clone(), self.requires_grad))
+
+
+class _Wrap(torch.autograd.Function):
+    """`DTensor.from_local`, for our subclass."""
+
+    @staticmethod
+    def forward(ctx: Any, handle: Tensor, own: DTensor) -> DTensor:
+        ctx.placements = own.placements
+        ctx.set_materialize_grads(False)
+        return like(own, handle.detach(), SplitWeight)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, None]:
+        return None if grads[0] is None else _local_gradient(grads[0], ctx.placements), None
+
+
+def like(weight: DTensor, local: Tensor, cls: type[DTensor] = DTensor) -> DTensor:
+    """Split as the weight is, and outside any graph."""
+    with _internals.no_overrides():
+        meta = torch.empty_strided(weight.shape, weight.stride(), dtype=local.dtype, device="meta")
+        return cls(local, _internals.tensor_spec(weight.device_mesh, weight.placements, meta), requires_grad=False)
+
+
+def _local_gradient(grad: DTensor, placements: Any) -> Tensor:
+    """A replicated weight may have a partial gradient, which is summed here."""
+    if grad.placements != placements:
+        grad = grad.redistribute(placements=placements)
+    return grad.to_local() if torch.is_grad_enabled() and grad.requires_grad else _internals.local_of(grad)
+
+
+def _unwrapped(tensor: Tensor) -> Tensor:
+    return tensor.clone() if isinstance(tensor, SplitWeight) else tensor
+
+
+def _set_data(weight: Tensor, value: Tensor) -> None:
+    if not isinstance(value, DTensor) or (value.shape, value.dtype) != (weight.shape, weight.dtype):
+        raise RuntimeError("inside a call, a split weight's data can only become a DTensor of the same shape and dtype")
+    weight.detach().copy_(value.detach())
+
+
+def _brought_up_to_date(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, SplitWeight) or not _parameter._is_from_an_earlier_call(tensor._handle):
+        return tensor
+    source = tensor._handle._source
+    owner = source.supply.owner
+    return _recompute.in_place_of(
+        tensor, lambda: (owner.bound.seen if owner.bound else owner.weights)[source.weight.index]
+    )
+
+
+# ---- Private PyTorch calls
+
+
+def _set_local(tensor: DTensor, local: Tensor) -> None:
+    """`.data` does not reach it, and the model's own Parameter must stay the same object."""
+    tensor._local_tensor = local
