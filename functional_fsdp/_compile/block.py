@@ -65,7 +65,8 @@ class Block:
         loan = Loan(self._module, args, kwargs)
         if not loan.slots or not _may_compile(supply := loan.slots[0][2]._source.supply, loan):
             return eager(*args, **kwargs)
-        situation = is_enabled, self._module.training, loan.hooks, *map(type, (*args, *kwargs.values()))
+        given = *args, *kwargs.values()
+        situation = is_enabled, self._module.training, loan.hooks, loan.looseness(), *map(type, given)
         history = self._histories.get(situation) or self._histories.setdefault(situation, History())
         if history.is_closed and not history.variants:
             return eager(*args, **kwargs)

@@ -17,7 +17,7 @@ from torch import Tensor, fx, nn
 from torch._dynamo import eval_frame, exc
 from torch._dynamo.comptime import comptime
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import TensorVariable, VariableTracker
+from torch._dynamo.variables import ConstantVariable, ListVariable, TensorVariable, TupleVariable, VariableTracker
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable
 from torch.autograd import forward_ad
@@ -30,6 +30,7 @@ _numbers = itertools.count()
 # ---- Running
 
 make_subclass: Callable[[type, Tensor, bool], Tensor] = Tensor._make_subclass  # type: ignore[assignment]
+NO_TORCH_DISPATCH = _C._disabled_torch_dispatch_impl
 push_hooks = _C._autograd._push_saved_tensors_default_hooks  # The inside of `saved_tensors_hooks`.
 pop_hooks = _C._autograd._pop_saved_tensors_default_hooks
 without_compiling: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._dynamo.run
@@ -127,11 +128,33 @@ def summary(error: Exception) -> str:
 while_tracing = comptime  # Calls a function when the trace gets there, and leaves nothing in the compiled code.
 
 
+class Frame:
+    """The function that is being traced."""
+
+    def __init__(self, context: Any) -> None:
+        self._translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+
+    def read(self, name: str) -> Any:
+        """A local variable, with a node for each tensor, and None for what is no constant, list or tuple."""
+
+        def python(variable: Any) -> Any:
+            if isinstance(variable := variable.realize(), TensorVariable):
+                return variable.as_proxy().node
+            if isinstance(variable, ListVariable | TupleVariable):
+                return [python(item) for item in variable.items]
+            return variable.as_python_constant() if variable.is_python_constant() else None
+
+        return python(self._translator.symbolic_locals[name])
+
+    def assign(self, name: str, constant: Any) -> None:
+        self._translator.symbolic_locals[name] = ConstantVariable.create(constant)
+
+
 class Trace:
     """Tensors are the fake ones of the trace, which share storage where the real ones would."""
 
     def __init__(self, context: Any, result: str) -> None:
-        translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+        translator = Frame(context)._translator
         self._output, self._result = translator.output, translator.symbolic_locals[result]
 
     def code(self) -> list[types.CodeType]:
@@ -151,14 +174,14 @@ class Trace:
     def inputs(self) -> list[tuple[Any, Any]]:
         """Each with the real value that it stands for."""
         nodes = self._output.graph.find_nodes(op="placeholder")
-        return [(_value(node), node.meta["grapharg"].example) for node in nodes if "grapharg" in node.meta]
+        return [(fake_value(node), real_value(node)) for node in nodes]
 
-    def results(self) -> list[Tensor]:
+    def results(self) -> list[fx.Node]:
         found = []
 
         def visit(variable: Any) -> None:
             if isinstance(variable := variable.realize(), TensorVariable):
-                found.append(_value(variable.as_proxy().node))
+                found.append(variable.as_proxy().node)
 
         VariableTracker.visit(visit, self._result)
         return found
@@ -169,7 +192,18 @@ class Trace:
         graphs = [inner.graph for root in roots for inner in root.modules() if isinstance(inner, fx.GraphModule)]
         for node in (node for graph in (self._output.graph, *graphs) for node in graph.nodes):
             target = getattr(Tensor, node.target, None) if node.op == "call_method" else node.target
-            yield target, *fx.node.map_arg((node.args, node.kwargs), _value), _value(node)
+            yield target, *fx.node.map_arg((node.args, node.kwargs), fake_value), fake_value(node)
+
+
+def real_value(node: fx.Node) -> Any:
+    """Of an input."""
+    return getattr(node.meta.get("grapharg"), "example", None)
+
+
+def example_shape(fake: Tensor) -> list[int]:
+    """Adds no guard. A size that depends on data counts as large."""
+    hints = (size if isinstance(size, int) else size.node.hint for size in fake.shape)  # type: ignore[attr-defined]
+    return [1024 if hint is None else hint for hint in hints]
 
 
 def was_written(fake: Tensor) -> bool:
@@ -195,5 +229,5 @@ def _is_as_before(variable: Any, name: str, new: Any) -> bool:
     return before is not ... and new.is_python_constant() and new.as_python_constant() is before
 
 
-def _value(node: fx.Node) -> Any:
+def fake_value(node: fx.Node) -> Any:
     return node.meta.get("example_value")

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from .. import _internals, _recompute
-from .._arguments import among
+from .._arguments import among, swapped
 from .._handle import Handle, WeightHandle
-from .._precision import Loose
+from .._precision import Loose, tightened
 from .._source import Source
 from . import dynamo
 
-_ORDINARY = frozenset({Tensor, nn.Parameter, Loose, type(None)})
+_ORDINARY = frozenset({Tensor, nn.Parameter, type(None)})
 TWICE = (
     "a compiled block cannot be differentiated twice, which create_graph=True asks for. Run this step under "
     'torch.compiler.set_stance("force_eager"), or shard the model without compile.'
@@ -28,6 +28,7 @@ class Loan:
         self.hooks = 0
         self.is_ordinary = True  # No slot holds a tensor subclass that may hide handles.
         self.slots: list[tuple[Any, Any, Handle]] = []  # The container, the key and the handle.
+        self._loose_slots: list[tuple[Any, Any, Any]] = []  # Likewise, with a loose tensor or a tuple that has some.
         for inner in self.modules:
             weights, buffers = _internals.tables(inner)
             for name, value in weights.items():
@@ -35,16 +36,28 @@ class Loan:
                     self.slots.append((weights, name, value))
                 elif type(value) not in _ORDINARY:
                     self.is_ordinary = False
-            if buffers and not _ORDINARY.issuperset(map(type, buffers.values())):
-                self.is_ordinary = False
+            for name, value in buffers.items():
+                if type(value) is Loose:
+                    self._loose_slots.append((buffers, name, value))
+                elif type(value) not in _ORDINARY:
+                    self.is_ordinary = False
             self.hooks += dynamo.count_hooks(inner)
             self.modules += filter(_is_module, _internals.children(inner).values())
         for given, pairs in ((self.args, enumerate(args)), (self.kwargs, kwargs.items())):
-            self.slots += [(given, key, value) for key, value in pairs if isinstance(value, Handle)]
+            for key, value in pairs:
+                if isinstance(value, Handle):
+                    self.slots.append((given, key, value))
+                elif type(value) is Loose or (type(value) is tuple and Loose in map(type, value)):
+                    self._loose_slots.append((given, key, value))
+        self.loose: dict[int, bool] = {}  # By the id of the plain tensor: whether it is a part.
         self.lent: dict[Any, Handle] = {}  # By the storage of the plain tensor.
         self._undo: list[tuple[Any, Any, Any]] = []
         self._modes: list[Any] = []
         self._has_hooks = False
+
+    def looseness(self) -> tuple[Any, ...]:
+        """What the compiler's guards cannot see."""
+        return tuple((key, *(it._is_part for it in among(Loose, [value], None))) for _, key, value in self._loose_slots)
 
     def can_be_made(self, supply: Any) -> bool:
         """Handles from other calls, and weights that the model has cast, follow rules that only they know."""
@@ -64,6 +77,8 @@ class Loan:
         for container, key, handle in self.slots:
             self._undo.append((container, key, handle))
             container[key] = plain[id(handle)]
+        if self._loose_slots:
+            self._tighten()
         for inner in self.modules:
             attributes = vars(inner)
             if _internals.CALL_SLOT in attributes:
@@ -87,6 +102,14 @@ class Loan:
             tensor.dim()
         self._modes = modes
         dynamo.set_function_modes([mode for mode in modes if not type(mode).__module__.startswith("functional_fsdp.")])
+
+    def _tighten(self) -> None:
+        loose = among(Loose, [value for _, _, value in self._loose_slots], None)
+        plain = {id(tensor): tightened(tensor) for tensor in loose}
+        self.loose = {id(plain[id(tensor)]): tensor._is_part for tensor in loose}
+        for container, key, value in self._loose_slots:
+            self._undo.append((container, key, value))
+            container[key] = swapped(lambda tensor: plain.get(id(tensor), tensor), [value], {})[0][0]
 
     def _plain(self, handles: dict[int, Handle], supply: Any) -> dict[int, Tensor]:
         plain, live, is_enabled = {}, [], torch.is_grad_enabled()
@@ -169,6 +192,12 @@ class Lend(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, *grads
+
+
+def storage_of(tensor: Any) -> Any:
+    """The same object for all views of a tensor, and a new one for anything else."""
+    is_dense = isinstance(tensor, Tensor) and tensor.layout is torch.strided
+    return tensor.untyped_storage() if is_dense else object()
 
 
 def _check_version(tensor: Tensor, version: int, name: str) -> None:

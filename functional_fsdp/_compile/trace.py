@@ -7,14 +7,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 
-from .. import _arguments, _precision
-from .._arguments import name_of, written_by
+from .. import _arguments
+from .._arguments import among, name_of, written_by
+from .._precision import Loose
 from .._remat import Choice, selective_contexts
-from . import dynamo, rules
-from .loan import Loan
+from . import dynamo, mixed
+from .loan import Loan, storage_of
 from .options import Options, copied
 
 Variant = Callable[[nn.Module, list[Any], dict[str, Any]], Any]
@@ -23,7 +25,7 @@ MISS = object()
 # A plain weight is no leaf, and lasts for one run.
 _OF_LEAVES = frozenset("is_leaf grad grad_fn retain_grad register_hook register_post_accumulate_grad_hook".split())
 _PACKAGE, _TORCH = (os.path.dirname(path) + os.sep for path in (_arguments.__file__, torch.__file__))
-_TRACEABLE = {__file__, *(module.__file__ for module in (rules, dynamo, _arguments, _precision))}
+_TRACEABLE = {__file__, *(module.__file__ for module in (mixed, dynamo, _arguments))}
 _CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 
 
@@ -42,11 +44,12 @@ def compile_and_run(
 ) -> Any:
     """`keep` gets the variant, which never compiles again: where its guards fail, it returns `MISS`."""
     try:
-        return _attempt(module, loan, remat, _call, is_mixed, name, options, keep)
+        if not loan.loose:  # Most modules need no cast, and are traced faster without the mode that makes them.
+            return _attempt(module, loan, remat, _call, is_mixed, name, options, keep)
     except Refused:
         if not is_mixed:
             raise
-    return _attempt(module, loan, remat, rules.call_mixed, False, name, options, keep)
+    return _attempt(module, loan, remat, mixed.call, False, name, options, keep)
 
 
 def _attempt(
@@ -108,15 +111,18 @@ class Inspection:
 
     def __init__(self, loan: Loan, needs_one_dtype: bool) -> None:
         self._loan, self._needs_one_dtype = loan, needs_one_dtype
+        self._rehearsal = mixed.Rehearsal(loan)
         self.reason, self.has_passed = "", False
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         _inspections.append(self)
+        mixed.running.append(self._rehearsal)
         try:
             yield
         finally:
             _inspections.pop()
+            mixed.running.pop()
 
     def objections(self, trace: dynamo.Trace) -> Iterator[str]:
         results = trace.results()
@@ -129,27 +135,31 @@ class Inspection:
         for changed in trace.changed_objects():
             yield f"it changes the Python object {changed}"
         inputs = trace.inputs()
-        weights = {_storage(fake) for fake, real in inputs if _storage(real) in self._loan.lent}
+        weights = {storage_of(fake) for fake, real in inputs if storage_of(real) in self._loan.lent}
         if any(hasattr(real, "_redirects") for _, real in inputs):
             yield "it uses a weight that is not in one of its own slots"
-        if not weights.isdisjoint(map(_storage, results)):
+        if not weights.isdisjoint(storage_of(dynamo.fake_value(node)) for node in results):
             yield "it returns a weight"
+        if any(isinstance(real, Loose) for _, real in inputs):
+            yield "it uses a buffer of another dtype that is neither its own nor an argument"
+        if any(self._rehearsal.role(node) in (mixed.LOOSE, mixed.PART) for node in results):
+            yield "it returns a buffer of another dtype, or what it has computed from such buffers alone"
         written, has_checkpoint = set(), False
         for target, args, kwargs, result in trace.operations():
-            written |= set(map(_storage, _written(target, args, kwargs, result)))
+            written |= set(map(storage_of, _written(target, args, kwargs, result)))
             has_checkpoint |= "checkpoint" in name_of(target)
             if "inference_mode" in name_of(target):  # The backends fail on it, and leave that mode on.
                 yield "it enters inference mode"
-            if self._needs_one_dtype and rules.may_apply(target, args, kwargs):
+            if self._needs_one_dtype and mixed.may_cast(target, args, kwargs):
                 yield "its weights meet another dtype"
         if written & weights:
             yield "it writes to a weight"
-        if has_checkpoint and written & {_storage(fake) for fake, _ in inputs}:
+        if has_checkpoint and written & {storage_of(fake) for fake, _ in inputs}:
             yield "it writes to a buffer or an input, and has a checkpoint"
 
     def recompute_casts(self, joint: torch.fx.GraphModule, _: Any) -> torch.fx.GraphModule:
         """A cast of a weight, such as autocast's, would be saved whole. The backward pass makes it again instead."""
-        is_cast = {node: False for node, real in dynamo.joint_inputs(joint) if _storage(real) in self._loan.lent}
+        is_cast = {node: False for node, real in dynamo.joint_inputs(joint) if storage_of(real) in self._loan.lent}
         for node in joint.graph.nodes:
             is_view = getattr(node.target, "is_view", False)
             if (is_view or node.target in _CASTS) and node.args[0] in is_cast:
@@ -162,12 +172,15 @@ class Inspection:
 def _written(target: Any, args: Any, kwargs: Any, result: Any) -> list[Tensor]:
     """By the operation's name, by a version that has moved, or by what batch norm does without saying so."""
     found = written_by(target, args, kwargs)
-    found += [tensor for tensor in _arguments.among(Tensor, [result], None) if dynamo.was_written(tensor)]
+    found += [tensor for tensor in among(Tensor, [result], None) if dynamo.was_written(tensor)]
     if name_of(target) in ("batch_norm", "instance_norm", "native_batch_norm"):
-        found += rules.running_statistics(target, args, kwargs)
+        found += _running_statistics(target, args, kwargs)
     return found
 
 
-def _storage(tensor: Any) -> Any:
-    is_dense = isinstance(tensor, Tensor) and tensor.layout is torch.strided
-    return tensor.untyped_storage() if is_dense else object()
+def _running_statistics(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    """Those that a norm updates."""
+    first = 1 if func in (F.batch_norm, F.instance_norm) else 3
+    is_training = args[5] if len(args) > 5 else kwargs.get("training", kwargs.get("use_input_stats", True))
+    named = [kwargs.get("running_mean"), kwargs.get("running_var")]
+    return among(Tensor, [*args[first : first + 2], *named], None) if is_training else []
