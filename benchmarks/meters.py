@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
-# Dense bfloat16 TFLOP/s, from NVIDIA's data sheets. The first name that is part of the device's name counts.
+# Nominal dense bfloat16 TFLOP/s. The first name that is part of the device's name counts.
 PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 BYTES_SENT = struct.Struct("200xQ")  # `tcpi_bytes_sent` in Linux's `struct tcp_info`.
 
@@ -39,12 +39,12 @@ def milliseconds(stages: list[Callable[[], object]], device: torch.device) -> li
     return [(events[0].elapsed_time(end), host - issued[0]) for end, host in zip(events[1:], issued[1:], strict=True)]
 
 
-def peak_flops(device: torch.device, dtype: torch.dtype) -> tuple[float, str]:
-    """Per second, and where the figure is from."""
+def peak_flops(device: torch.device, dtype: torch.dtype, sharers: float) -> tuple[float, str]:
+    """A rank's, per second, and where the figure is from. Ranks that share a device measure it at the same time."""
     if device.type == "cuda" and dtype == torch.bfloat16:
         for name, peak in PEAKS.items():
             if name in torch.cuda.get_device_name(device):
-                return peak * 1e12, "the data sheet"
+                return peak * 1e12 / sharers, "the GPU's nominal rate"
     size = 8192 if device.type == "cuda" else 1024 if dtype == torch.float32 else 256
     matrix = torch.randn(size, size, dtype=dtype, device=device)
     best = min(milliseconds([lambda: matrix @ matrix.T], device)[0][0] for _ in range(10))

@@ -51,6 +51,12 @@ class Setting:
     def is_simulated(self) -> bool:
         return dist.get_backend() == "fake"
 
+    @property
+    def ranks_per_gpu(self) -> float:
+        """Hosts that are namespaces both start at the first GPU."""
+        on_host = max(1, int(os.environ.get("LOCAL_WORLD_SIZE", "1")) / max(1, torch.cuda.device_count()))
+        return on_host if namespaces.bytes_between() is None else 2 * on_host
+
     def label(self) -> str:
         ranks, gpus = dist.get_world_size(), torch.cuda.device_count()
         if self.device.type == "cuda":

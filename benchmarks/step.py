@@ -10,7 +10,6 @@ exit status is 1 if any gradient differs from the unsharded model's.
 import copy
 import functools
 import math
-import os
 import statistics
 
 import engines
@@ -142,9 +141,7 @@ def main() -> None:
     add_speeds(rows)
     if options.blocks:
         add_host_time_per_block(rows, options.blocks)
-    peak, source = meters.peak_flops(where.device, where.dtype)
-    if where.device.type == "cuda" and source == "the data sheet":
-        peak /= max(1, int(os.environ.get("LOCAL_WORLD_SIZE", "1")) / torch.cuda.device_count())
+    peak, source = meters.peak_flops(where.device, where.dtype, where.ranks_per_gpu)
     for row in rows:
         row["flops_share"] = flops / (row["step_ms"] / 1e3) / peak
     wrong = [row["engine"] for row in rows if row.get("gradient_error", 0) > TOLERANCE[where.dtype]]

@@ -30,6 +30,10 @@ def speed(result: dict) -> float:
     return least(result, "fsdp2", "step_ms") / least(result, "functional", "step_ms")
 
 
+def hybrid_speed(result: dict) -> float:
+    return least(result, "fsdp2", "step_ms", "hybrid") / least(result, "functional", "step_ms", "hybrid")
+
+
 def kept_speed(*theirs: str) -> Callable[[dict], float]:
     return lambda result: least(result, "fsdp2", "step_ms", *theirs) / least(result, "functional", "step_ms", "keep")
 
@@ -80,7 +84,10 @@ TARGETS = [
     Target("tiny", SPEED, speed, at_least=1.5),
     *on_either(""),
     Target("two-hosts", "Bytes between hosts, over FSDP2's", share("between_hosts", "fsdp2"), at_most=1),
-    Target("two-hosts", "The same, both hybrid", share("between_hosts", "fsdp2", "hybrid"), at_most=1),
+    # Both send each gradient once, and TCP's acknowledgements vary from run to run.
+    Target("two-hosts", "The same, both hybrid", share("between_hosts", "fsdp2", "hybrid"), at_most=1.01),
+    Target("two-hosts", SPEED, speed, at_least=1),
+    Target("two-hosts", "The same, both hybrid", hybrid_speed, at_least=1),
     Target("gpu-8b-8192", EXCESS, excess_share("passes_ms"), at_most=1 / 3),
     Target("gpu-8b-8192-compiled", EXCESS, excess_share("passes_ms"), at_most=1 / 3),
     Target("gpu-8b-2048", SPEED, speed, at_least=1.4),
@@ -100,7 +107,7 @@ def compare(results: dict[str, dict]) -> list[dict]:
             ratio = target.ratio(*map(results.get, jobs))
             is_met = ratio >= target.at_least if target.at_least else ratio <= target.at_most
             ratio, verdict = (None, "too noisy") if math.isnan(ratio) else (ratio, "met" if is_met else "missed")
-        bound = f"at least {target.at_least:.2g}" if target.at_least else f"at most {target.at_most:.2g}"
+        bound = f"at least {target.at_least:.3g}" if target.at_least else f"at most {target.at_most:.3g}"
         verdicts.append({"jobs": jobs, "what": target.what, "target": bound, "ratio": ratio, "verdict": verdict})
     return verdicts
 
