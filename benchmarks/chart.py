@@ -7,7 +7,7 @@ import matplotlib
 import tables
 from matplotlib.figure import Figure
 
-# The first three that have results are drawn.
+MOST_PANELS = 3  # The first that have results are drawn.
 PANELS = {
     "gpu-8b-8192": "Llama-3-8B's blocks, 8,192 tokens",
     "gpu-8b-2048": "Llama-3-8B's blocks, 2,048 tokens",
@@ -26,8 +26,12 @@ BARS = {
 STYLE = {"svg.fonttype": "none", "svg.hashsalt": "0", "font.size": 9}  # Text stays text, and a redraw is the same file.
 
 
+def panels(results: dict[str, dict]) -> list[str]:
+    return [name for name in PANELS if name in results][:MOST_PANELS]
+
+
 def draw(results: dict[str, dict], files: list[Path]) -> None:
-    if not (shown := [name for name in PANELS if name in results][:3]):
+    if not (shown := panels(results)):
         return
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(1.2 + 2.6 * len(shown), 2.5), layout="constrained")

@@ -15,6 +15,7 @@ import dataclasses
 import fnmatch
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -145,7 +146,9 @@ def report(folder: Path, picture: Path | None) -> str:
     text = "\n".join([targets.markdown(verdicts), *parts])
     (folder / "results.md").write_text(text)
     (folder / "results.json").write_text(json.dumps({"targets": verdicts, "jobs": results}, indent=1))
-    chart.draw(sound, [folder / "chart.png", picture or folder / "chart.svg"])
+    chart.draw(sound, [folder / "chart.png", folder / "chart.svg"])
+    if picture and len(chart.panels(sound)) == chart.MOST_PANELS:
+        shutil.copyfile(folder / "chart.svg", picture)
     return text
 
 
@@ -153,7 +156,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("jobs", nargs="*", default=["gpu" if GPUS else "cpu"], help="sets, names or patterns")
     parser.add_argument("--folder", type=Path, default=Path("out/bench"), help="for results and logs")
-    parser.add_argument("--chart", type=Path, help="where to draw the chart, instead of the folder")
+    parser.add_argument("--chart", type=Path, help="an SVG file to replace with the chart, if all its jobs ran")
     parser.add_argument("--list", action="store_true", help="show the jobs, and run none")
     parser.add_argument("--report", action="store_true", help="report what is in the folder, and run nothing")
     options, failed = parser.parse_args(), []
