@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ class Script:
         self.counts, self._reserve = counts, reserve
         self.feeds: dict[Any, tuple[Tensor, Callable[[list[int]], float]]] = {}
         self.conditions: dict[Any, tuple[str, Callable[[list[int]], bool]]] = {}
+        self.seals: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # By storage, until a write.
         self._clocks: dict[int, tuple[Tensor, Clock]] = {}  # The tensor keeps its id from being reused.
 
     def clock_of(self, step: Tensor) -> Clock | None:
@@ -39,6 +41,10 @@ class Script:
         if key not in self.feeds:
             self.feeds[key] = self._reserve(torch.zeros((), dtype=torch.float32, device="cpu")), value
         return self.feeds[key][0]
+
+    def finished(self) -> "Script":
+        self._clocks = {}
+        return self
 
 
 @dataclasses.dataclass
@@ -64,7 +70,7 @@ def note(shard_fn: Any, shards: list[Tensor]) -> None:
     """At the start of each call."""
     for trace in running:
         trace.models.append(shard_fn)
-        if trace.is_graphed and any(shard.device != shard_fn.device for shard in shards):
+        if any(shard.device != shard_fn.device for shard in shards):
             raise NotImplementedError(
                 f"jit cannot capture a call on {shard_fn.device} whose Params are offloaded to the CPU, since a graph "
                 "does not replay the host's work. Call the step without jit, or shard without offload."

@@ -7,6 +7,7 @@ to a function of the whole weights and of all ranks' inputs, which returns each 
 import copy
 import pathlib
 
+import graph_stand_in
 import pytest
 import torch
 from ranks import on_ranks, rank, world_size
@@ -14,13 +15,13 @@ from torch import func, nn
 
 import functional_fsdp as ff
 
-NAMES = ["grad", "vjp", "jvp", "accumulate", "remat", "vmap"]
+NAMES = ["grad", "vjp", "jvp", "accumulate", "remat", "vmap", "jit"]
 
 
 def documented():
     lines = (pathlib.Path(__file__).parents[1] / "docs/transforms.md").read_text().splitlines()
     start = next(at for at, line in enumerate(lines) if line.startswith("| outer \\ inner"))
-    header, _, *rows = [[cell.strip(" `") for cell in line.strip("|").split("|")] for line in lines[start : start + 8]]
+    header, _, *rows = [[cell.strip(" `") for cell in line.strip("|").split("|")] for line in lines[start : start + 9]]
     return {(row[0], inner): cell for row in rows for inner, cell in zip(header[1:], row[1:], strict=True)}
 
 
@@ -71,6 +72,9 @@ class Sharded:
     def vmap(self, f):
         return lambda params, x: ff.vmap(f)(params, torch.stack([x, -x / 2])).square().sum()
 
+    def jit(self, f):
+        return ff.jit(f)
+
 
 class Whole:
     def __init__(self, direction):
@@ -114,6 +118,9 @@ class Whole:
     def vmap(self, f):
         return lambda weights, xs: f(weights, xs).square() + f(weights, -xs / 2).square()
 
+    def jit(self, f):
+        return f
+
 
 def assert_composes(*names):
     """`names` go from the outermost transform to the innermost. Each rank skips a different layer."""
@@ -132,7 +139,11 @@ def assert_composes(*names):
 
     for name in reversed(names):
         got, want = getattr(Sharded(params | direction), name)(got), getattr(Whole(direction), name)(want)
-    torch.testing.assert_close(got(params, xs[rank()]), want(weights, xs)[rank()], rtol=1e-9, atol=1e-9)
+    with graph_stand_in.graphs() as graphs:
+        for _ in range(4 * (names[0] == "jit")):  # Up to the capture, on other values.
+            got(params, -xs[rank()])
+        torch.testing.assert_close(got(params, xs[rank()]), want(weights, xs)[rank()], rtol=1e-9, atol=1e-9)
+    assert graphs.replays >= 2 if names[0] == "jit" else graphs.replays == 0
 
 
 @pytest.mark.parametrize("inner", NAMES)

@@ -12,6 +12,7 @@ from .._sharded import DONATED, generation_of, retire
 from .._world import World, latest_world
 from .probe import Needs
 from .recipes import Groups, Recipe, Recipes, require_class
+from .schedules import Moment
 from .state import OptState, copied, local_state, shown_state
 from .targets import Target, gradients_of, rebuilt, targets_of
 from .update import Job, carried_in, carried_past, updates_for
@@ -31,7 +32,7 @@ class Optimizer:
         targets = targets_of(params)
         if not targets:
             raise ValueError("there is nothing to optimize: every weight is frozen")
-        self._recipes.at(0, targets)
+        self._recipes.at(Moment(0), targets)
         return OptState(torch.zeros((), dtype=torch.int64, device="cpu"), {target.name: {} for target in targets})
 
     def step(
@@ -53,8 +54,8 @@ class Optimizer:
         flag = None if skip is None else _on_any_rank(skip, targets)
         idle = [target for target in targets if target.name not in found]
         targets = [target for target in targets if target.name in found]
-        number = int(state.step)
-        recipes = self._recipes.at(number, targets)
+        moment = Moment.of(state.step)
+        recipes = self._recipes.at(moment, targets)
         olds = [state.leaves.get(target.name, {}) for target in targets]
         with _internals.plain_mode():
             tasks = []
@@ -72,12 +73,12 @@ class Optimizer:
         if not donate:  # A later step may donate this state, and must not reach into the old one.
             leaves |= {name: copied(old) for name, old in state.leaves.items() if name not in leaves}
         if idle and any(carried_in(task.job.state) for task in tasks):
-            for target, (cls, options, _) in zip(idle, self._recipes.at(number, idle), strict=True):
+            for target, (cls, options, _) in zip(idle, self._recipes.at(moment, idle), strict=True):
                 old = leaves.get(target.name, state.leaves.get(target.name, {}))
                 job = Job(target.piece.local.detach(), None, copied(carried_in(old)), options)
                 leaves[target.name] = old | carried_past(cls, job, [t.job for t in tasks if t.cls is cls], flag)
         new_params = rebuilt(params, targets, [task.job.value for task in tasks])
-        return new_params, OptState(state.step + 1, state.leaves | leaves)
+        return new_params, OptState(moment.after(state.step), state.leaves | leaves)
 
 
 def optimizer(cls: Any, *, groups: Groups | None = None, **options: Any) -> Optimizer:

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _trace
 from .probe import Needs, probe
+from .schedules import Moment
 from .targets import Target
 
 Groups = Callable[[str, Tensor], Mapping[str, Any] | None]
@@ -24,8 +26,8 @@ class Recipes:
         self._cls, self._groups, self._options = cls, groups, options
         self._needs: dict[str, Needs] = {}
 
-    def at(self, step: int, targets: list[Target]) -> list[Recipe]:
-        shared, recipes = _evaluated(self._options, step), []
+    def at(self, moment: Moment, targets: list[Target]) -> list[Recipe]:
+        shared, recipes = moment.evaluated(self._options), []
         plain: dict[tuple[int, torch.device], Recipe] = {}  # For the leaves without options of their own.
         for target in targets:
             own = self._groups(target.name, target.shown()) if self._groups else None
@@ -34,7 +36,7 @@ class Recipes:
             kind = len(target.leaf.shape), target.piece.local.device
             if not own and kind not in plain:
                 plain[kind] = self._recipe(shared, {}, *kind)
-            recipes.append(self._recipe(shared, _evaluated(own, step), *kind) if own else plain[kind])
+            recipes.append(self._recipe(shared, moment.evaluated(own), *kind) if own else plain[kind])
         return recipes
 
     def _recipe(self, shared: dict[str, Any], own: dict[str, Any], ndim: int, device: torch.device) -> Recipe:
@@ -42,8 +44,9 @@ class Recipes:
         cls = own.pop("optimizer", torch.optim.AdamW if is_spare else self._cls)
         require_class(cls)
         options = {name: value for name, value in shared.items() if cls is self._cls or name in UNIVERSAL} | own
-        if (key := repr((cls, _switches(options), ndim, device))) not in self._needs:
-            with torch.inference_mode(False), torch.no_grad():
+        switches = _switches(options | {"lr": None})  # The probe picks a rate of its own.
+        if (key := repr((cls, switches, ndim, device))) not in self._needs:
+            with torch.inference_mode(False), torch.no_grad(), _trace.tracing(_trace.Trace(is_graphed=False)):
                 self._needs[key] = probe(cls, options, ndim, device)
         return Recipe(cls, options, self._needs[key])
 
@@ -51,10 +54,6 @@ class Recipes:
 def require_class(cls: object) -> None:
     if not (isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)):
         raise TypeError(f"optimizer takes a class such as torch.optim.AdamW, and its options by name, not {cls!r}")
-
-
-def _evaluated(options: Mapping[str, Any], step: int) -> dict[str, Any]:
-    return {name: v(step) if callable(v) and not isinstance(v, type) else v for name, v in options.items()}
 
 
 def _switches(value: Any) -> Any:

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _trace
+from .schedules import Rate
+
 CARRIED = "param_group."  # Marks state that an optimizer keeps in its group, such as a step count.
 
 
@@ -29,9 +32,13 @@ class Update:
         first = jobs[0]
         options = first.options | ({"fused": True} if _should_fuse(cls, first.options, jobs) else {})
         self._weights = [nn.Parameter(job.value) for job in jobs]
-        self._optimizer = cls(self._weights, **options)
+        rate = options.get("lr")
+        is_unreadable = isinstance(rate, Tensor) and _trace.script() is not None  # A class checks its rate's sign.
+        self._optimizer = cls(self._weights, **options | ({"lr": 1.0} if is_unreadable else {}))
         self._is_fused = bool(options.get("fused")) and cls.__module__.startswith("torch.optim.")
         self._on_device = bool(options.get("fused") or options.get("capturable"))
+        if _trace.is_graphed():
+            self._prepare_for_a_graph(rate)
 
     def __call__(self) -> None:
         optimizer, first = self._optimizer, self._jobs[0]
@@ -48,13 +55,28 @@ class Update:
             if job.grad is not None:
                 weight.grad = job.grad.to(job.value.dtype, copy=not spares_grads).contiguous()
             if state := {key: value for key, value in job.state.items() if not key.startswith(CARRIED)}:
-                if self._on_device and "step" in state:  # It may come from a checkpoint of a run on the CPU.
-                    state["step"] = state["step"].to(job.value.device)
+                if self._on_device:  # Counts may come from a run on the CPU, or from steps outside `jit`.
+                    state |= {key: item.to(job.value.device) for key, item in state.items() if isinstance(item, Tensor)}
                 optimizer.state[weight] = state
         optimizer.step()
         carried = {CARRIED + key: value for key, value in group.items() if value is not fresh.get(key, fresh)}
         for weight, job in zip(self._weights, self._jobs, strict=True):
             job.value, job.state = weight.detach(), optimizer.state.get(weight, {}) | carried
+
+    def _prepare_for_a_graph(self, rate: Any) -> None:
+        """All that changes from step to step must be on the device."""
+        group, first = self._optimizer.param_groups[0], self._jobs[0]
+        if "capturable" in group:
+            group["capturable"] = self._on_device = True
+            _allow_uncaptured_steps(self._optimizer)
+        counts = [value for key, value in first.state.items() if key.removeprefix(CARRIED) == "step"]
+        if not self._on_device and any(getattr(count, "device", None) != first.value.device for count in counts):
+            raise NotImplementedError(
+                f"jit cannot capture {type(self._optimizer).__name__}, which counts its steps on the host and has no "
+                "capturable option. Take the optimizer's step outside jit."
+            )
+        if isinstance(rate, Rate | Tensor):
+            group["lr"] = rate.followed(self._on_device) if isinstance(rate, Rate) else rate
 
     def _can_skip_on_device(self) -> bool:
         """If SGD's kernel skips its first step, it leaves the momentum unset. Without dampening, zeros will do."""
@@ -94,6 +116,8 @@ def _comparable(value: Any) -> Any:
         return {key: _comparable(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
         return list(map(_comparable, value))
+    if isinstance(value, Rate):
+        return value.key
     return id(value) if isinstance(value, Tensor) else value
 
 
@@ -103,3 +127,11 @@ def _should_fuse(cls: Any, options: dict[str, Any], jobs: Sequence[Job]) -> bool
     kernels = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
     has_kernel = cls in kernels or (cls is torch.optim.Adagrad and jobs[0].value.is_cpu)
     return has_kernel and jobs[0].value.is_floating_point()
+
+
+# ---- Private PyTorch calls
+
+
+def _allow_uncaptured_steps(optimizer: Any) -> None:
+    """A capturable optimizer warns once if it runs uncaptured, as in a warm-up, and each step makes a new one."""
+    optimizer._warned_capturable_if_run_uncaptured = True

@@ -1,0 +1,145 @@
+"""Arguments and results as lists of plain local tensors. It makes no `DTensor`, since that is slow."""
+
+import collections
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from functional_fsdp import _internals
+from functional_fsdp._internals import pytree
+from functional_fsdp._optim import OptState
+from functional_fsdp._params import Params
+from functional_fsdp._piece import Piece
+from functional_fsdp._sharded import DONATED, check_alive, claim, generation_of
+
+Leaf = Piece | Tensor
+Form = tuple[Any, ...]  # A tree without its tensors. The first item says what kind of node it is.
+PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class Wrapper(NamedTuple):
+    """What stands around a local tensor: a piece, a `DTensor`, or nothing."""
+
+    is_piece: bool = False
+    spec: Any = None
+    is_unused: bool = False
+
+    def around(self, local: Tensor, stamp: int) -> Leaf:
+        if self.is_piece:
+            return Piece(local, stamp, self.is_unused)
+        if self.spec is None:
+            return local
+        with torch.inference_mode(local.is_inference()):
+            sharded = claim(_internals.make_dtensor(local, self.spec))
+        sharded._unused = self.is_unused  # type: ignore[attr-defined]
+        return sharded
+
+
+BARE, PIECES = Wrapper(), (Wrapper(True), Wrapper(True, is_unused=True))
+
+
+class Flat:
+    """The lists have an item for each tensor. Raises if a value was donated before."""
+
+    def __init__(self, trees: Iterable[Any], donated: Sequence[int] = ()) -> None:
+        self.tensors: list[Tensor] = []
+        self.leaves: list[Leaf] = []  # As the trees hold them.
+        self.wrappers: list[Wrapper] = []
+        self.names: list[Any] = []  # Within Params or an optimizer's state, else None.
+        self.donated: list[bool] = []
+        self.steps: list[int] = []  # The places of optimizers' step counts.
+        self.values: list[Any] = []  # The leaves that are not tensors.
+        self.history: list[int] = []  # The weights' stamps, which are the same on all ranks.
+        self.requires_grad = False
+        self.forms: list[Form] = []
+        with _internals.no_overrides():
+            for number, tree in enumerate(trees):
+                self.forms.append(self._add(tree, None))
+                self.donated += [number in donated] * (len(self.tensors) - len(self.donated))
+        if any(self.donated):
+            self._spare_shared_memory()
+
+    def stamps(self) -> list[int]:
+        return [leaf.stamp if type(leaf) is Piece else 0 for leaf in self.leaves]
+
+    def _add(self, node: Any, name: Any) -> Form:
+        if type(node) in PLAIN and node.layout is torch.strided:
+            return self._add_tensor(node, node, BARE, name)
+        if isinstance(node, DTensor):
+            check_alive(node)
+            wrapper = Wrapper(False, _spec_of(node), getattr(node, "_unused", False))
+            return self._add_tensor(node, _internals.local_of(node), wrapper, name)
+        if type(node) is Params and all(type(piece) is Piece for piece in node._pieces.values()):
+            return self._add_params(node)
+        if type(node) is OptState:
+            if generation_of(node.step):
+                raise RuntimeError(f"this optimizer state {DONATED}")
+            self.steps.append(len(self.tensors))
+            self._add_tensor(node.step, node.step, BARE, None)
+            states = node.leaves.items()
+            return "state", [(n, [(key, self._add(v, (n, key))) for key, v in state.items()]) for n, state in states]
+        children, structure = pytree.tree_flatten(node, is_leaf=lambda child: child is not node)
+        if structure.is_leaf():
+            self.values.append(node)
+            return "value", type(node), repr(node) if type(node) is float else None, node  # -0.0 == 0.0
+        return "branch", structure, [self._add(child, name) for child in children]
+
+    def _add_tensor(self, leaf: Tensor, local: Tensor, wrapper: Wrapper, name: Any) -> Form:
+        self.requires_grad |= leaf.requires_grad
+        self.leaves.append(leaf)
+        self.tensors.append(local)
+        self.wrappers.append(wrapper)
+        self.names.append(name)
+        return ("tensor",)
+
+    def _add_params(self, params: Params) -> Form:
+        names, leaves = list(params), params._layout.leaves
+        pieces = list(map(params._piece, names))
+        self.requires_grad |= any(piece.source().requires_grad for piece in pieces)
+        self.leaves += pieces
+        self.tensors += [piece.local for piece in pieces]
+        self.wrappers += [PIECES[piece.is_unused] for piece in pieces]
+        self.names += names
+        self.history += [piece.stamp for name, piece in zip(names, pieces, strict=True) if leaves[name].is_weight]
+        return "params", params._world, params._layout, names, params._trainable
+
+    def _spare_shared_memory(self) -> None:
+        """Memory that is passed twice is not donated, as when two Params share their frozen weights."""
+        storages = [id(tensor.untyped_storage()) for tensor in self.tensors]
+        if len(set(storages)) < len(storages):
+            kept = {storage for storage, is_donated in zip(storages, self.donated, strict=True) if not is_donated}
+            pairs = zip(storages, self.tensors, strict=True)
+            starts = collections.Counter((storage, t.storage_offset()) for storage, t in pairs if t.numel())
+            kept |= {storage for (storage, _), count in starts.items() if count > 1}
+            self.donated = [storage not in kept for storage in storages]
+
+
+def built(forms: list[Form], leaves: Iterable[Leaf]) -> list[Any]:
+    """The reverse of `Flat`."""
+    remaining = iter(leaves)
+    return [_built(form, remaining) for form in forms]
+
+
+def _built(form: Form, leaves: Iterator[Any]) -> Any:
+    kind = form[0]
+    if kind == "tensor":
+        return next(leaves)
+    if kind == "params":
+        _, world, layout, names, trainable = form
+        return Params(world, layout, dict(zip(names, leaves, strict=False)), trainable)
+    if kind == "state":
+        return OptState(next(leaves), {name: {key: _built(v, leaves) for key, v in state} for name, state in form[1]})
+    if kind == "branch":
+        return pytree.tree_unflatten([_built(child, leaves) for child in form[2]], form[1])
+    return form[-1]
+
+
+# ---- Private PyTorch calls
+
+
+def _spec_of(tensor: DTensor) -> Any:
+    """All of a `DTensor` but its values, as `make_dtensor` takes it."""
+    return tensor._spec

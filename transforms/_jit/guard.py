@@ -1,0 +1,189 @@
+"""Watches the operations of a capture. It refuses what a replay would get wrong, and notes what a replay touches."""
+
+import contextlib
+import functools
+import random
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from functional_fsdp import _errors, _internals, _trace
+from functional_fsdp._arguments import among, swapped
+from functional_fsdp._sharded import generation_of
+
+aten = torch.ops.aten
+CONSTANT_BYTES = 2**20
+INDEXING = frozenset("index index_put index_put_ _index_put_impl_ _unsafe_index _unsafe_index_put".split())
+NORMS = frozenset("native_batch_norm cudnn_batch_norm miopen_batch_norm".split())  # Their schemas hide a write.
+ON_DEVICE = "Keep the value on the device, as with torch.where, or return it from the step and read it there."
+
+
+class Constants:
+    """Device memory for what a step copies from the host, since a graph cannot read pageable memory.
+
+    It is allocated before the capture. Memory from the graph's own pool would be overwritten by the graph.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._memory = torch.empty(CONSTANT_BYTES, dtype=torch.uint8, device=device)
+        self._used = 0
+        self._pending: list[tuple[Tensor, Tensor]] = []
+
+    def reserve(self, value: Tensor) -> Tensor:
+        start, self._used = self._used, self._used + -(-value.nbytes // 256) * 256
+        if self._used > CONSTANT_BYTES:
+            raise MemoryError
+        place = self._memory[start : start + value.nbytes].view(value.dtype).view(value.shape)
+        self._pending.append((place, value.clone()))
+        return place
+
+    def fill(self) -> None:
+        """After the capture."""
+        for place, value in self._pending:
+            place.copy_(value)
+        self._pending = []
+
+
+class Guard(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, device: torch.device, constants: Constants, is_older: Callable[[UntypedStorage], bool]) -> None:
+        super().__init__()
+        self._device, self._constants, self._is_older = device, constants, is_older
+        self._refusal: RuntimeError | None = None
+        self.older: dict[UntypedStorage, int] = {}  # What the graph uses and does not own, with its generation.
+        self.written: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self.on_host: list[tuple[weakref.ref[Tensor], int]] = []  # Whose values it has built in, with their versions.
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or compiled blocks would be captured uncompiled."""
+        return True
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        before = _host_generators()
+        with self, _visible_uploads():
+            yield
+        if self._refusal:  # The step caught it, and went on by another path than it would have.
+            raise self._refusal
+        if before != _host_generators():
+            raise RuntimeError(
+                "jit cannot capture this step: it draws from Python's or NumPy's random numbers, and every replay "
+                "would use the same ones. Draw them with torch on the device, or pass them in as tensors."
+            )
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(cls is not Tensor for cls in types):
+            return NotImplemented  # A handle or a `DTensor` comes back here with plain tensors.
+        if not hasattr(op, "overloadpacket"):
+            return op(*args, **kwargs)
+        if composite := _composite(op):  # Inference mode skips autograd, which is where these are taken apart.
+            with self:
+                return composite(*args, **kwargs)
+        name, tensors = op.overloadpacket.__name__, among(Tensor, args, kwargs)
+        here = [tensor for tensor in tensors if tensor.device == self._device]
+        on_host = [tensor for tensor in tensors if tensor.is_cpu and tensor.device != self._device]
+        self.on_host += [(weakref.ref(tensor), _internals.version(tensor)) for tensor in on_host]
+        target = args[0].device if op is aten.copy_.default else kwargs.get("device")
+        if here:
+            self._note(here, written_by(op, name, args, kwargs))
+            self._check(op, name, args, kwargs, target)
+        elif torch.Tag.nondeterministic_seeded in op.tags and getattr(target, "type", "cpu") != self._device.type:
+            self._refuse(
+                "it draws random numbers on the CPU", f"Draw them on {self._device}, and do not branch on them."
+            )
+        if op is aten._lazy_clone.default:  # Its copy would be made by the host, outside the graph.
+            return args[0].clone()
+        is_upload = name in ("_to_copy", "copy_") and getattr(target, "type", None) == self._device.type
+        if on_host and (is_upload or (here and name in INDEXING and not _is_masked_fill(name, args))):
+            args, kwargs = swapped(self._uploaded, args, kwargs)
+        return op(*args, **kwargs)
+
+    def _note(self, used: list[Tensor], written: list[Tensor]) -> None:
+        for tensor in used:
+            if tensor.layout is torch.strided and self._is_older(storage := tensor.untyped_storage()):
+                self.older.setdefault(storage, generation_of(tensor))
+        for storage in (tensor.untyped_storage() for tensor in written if tensor.layout is torch.strided):
+            self.written.add(storage)
+            if script := _trace.script():
+                script.seals.pop(storage, None)
+
+    def _check(self, op: Any, name: str, args: Any, kwargs: Any, target: torch.device | None) -> None:
+        if torch.Tag.data_dependent_output in op.tags:
+            self._refuse("it reads a tensor's value on the host, as item(), bool() or `if` do", ON_DEVICE)
+        if name in ("_to_copy", "copy_") and target is not None and target.type == "cpu" != self._device.type:
+            self._refuse("it copies a tensor to the host, as cpu() or tolist() do", ON_DEVICE)
+        if name in INDEXING:
+            is_dynamic = any(map(_is_mask, args[1])) and not _is_masked_fill(name, args)
+        else:
+            is_dynamic = torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
+        if is_dynamic:
+            self._refuse(f"a shape in {op} depends on a tensor's values", "Multiply by a mask, or use torch.where.")
+
+    def _uploaded(self, tensor: Tensor) -> Tensor:
+        try:
+            return self._constants.reserve(tensor) if tensor.is_cpu else tensor
+        except MemoryError:
+            self._refuse("it copies more than 1 MiB from the host", f"Move that to {self._device} outside the step.")
+
+    def _refuse(self, why: str, advice: str) -> NoReturn:
+        line = _errors.user_line(next(_internals.callers()))
+        self._refusal = RuntimeError(f"jit cannot capture this step: at {line}, {why}. {advice}")
+        raise self._refusal
+
+
+def written_by(op: Any, name: str, args: Any, kwargs: Any) -> list[Tensor]:
+    if name in NORMS:
+        return among(Tensor, args[3:5], None) if args[5] else []
+    if op.namespace == "c10d":  # Nor do these say what they write.
+        return among(Tensor, args, kwargs)
+    values = [args[at] if at < len(args) else kwargs.get(key) for at, key in _internals.written_arguments(op)]
+    return among(Tensor, values, None)
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _is_masked_fill(name: str, args: Any) -> bool:
+    """`x[mask] = number`, which PyTorch runs without counting the mask."""
+    indices = [index for index in args[1] if index is not None]
+    if "put" not in name or len(indices) != 1 or not _is_mask(indices[0]) or indices[0].device != args[0].device:
+        return False
+    return bool(args[2].is_cpu and args[2].numel() == 1 and not (len(args) > 3 and args[3]))
+
+
+def _host_generators() -> Any:
+    _, words, *rest = numpy.random.get_state()
+    return random.getstate(), bytes(words), rest  # type: ignore[arg-type]
+
+
+# ---- Private PyTorch calls. `TorchDispatchMode` is one too: it alone sees the operations of a backward pass.
+
+
+@functools.cache
+def _composite(op: Any) -> Callable[..., Any] | None:
+    """What an operator without a kernel of its own runs. `op.decompose` would prefer a slower one in Python."""
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    if not torch._C._dispatch_has_kernel(op.name()) or any(map(has, ("CPU", "CUDA", "CompositeExplicitAutograd"))):
+        return None
+    key = torch.DispatchKey.CompositeImplicitAutograd
+    return functools.partial(op._op_dk, key) if has(key) else None
+
+
+@contextlib.contextmanager
+def _visible_uploads() -> Iterator[None]:
+    """`torch.tensor(data, device=...)` otherwise hides its copy to the device from a dispatch mode."""
+    before = torch._C._only_lift_cpu_tensors()
+    torch._C._set_only_lift_cpu_tensors(True)
+    try:
+        yield
+    finally:
+        torch._C._set_only_lift_cpu_tensors(before)

@@ -1,0 +1,159 @@
+"""`jit`: whether a call runs eagerly, is captured or replays."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functional_fsdp import _internals, _tape, _trace
+from functional_fsdp._internals import pytree
+from functional_fsdp._optim import OptState
+from functional_fsdp._params import Params
+from functional_fsdp._shard import name_of_function
+from functional_fsdp._sharded import generation_of, retire
+from functional_fsdp._world import World, is_inside_a_call, latest_world
+from functional_fsdp.transforms._jit import cuda
+from functional_fsdp.transforms._jit.cache import MOVES, Cache, Slot
+from functional_fsdp.transforms._jit.capture import Capture
+from functional_fsdp.transforms._jit.flat import Flat, built
+from functional_fsdp.transforms._jit.signature import Surroundings
+from functional_fsdp.transforms._scope import require_function
+
+PATIENCE = 24  # Eager calls in a row, after which a warning says why.
+
+
+def jit(step: Callable[..., Any], donate: int | Sequence[int] = ()) -> Callable[..., Any]:
+    """Replays a whole step as a CUDA graph, collectives and optimizer included. On the CPU it runs eagerly. Collective.
+
+    The first calls with each signature run eagerly, the next is captured, and later ones run none of the step's
+    Python. A step that reads a tensor's value on the host is refused. `donate` has the numbers of the arguments whose
+    memory the step may reuse, and a later use of those raises. The others stay as they are.
+
+    >>> import torch, functional_fsdp as ff
+    >>> shard_fn = ff.shard(torch.nn.Linear(2, 1), device="cpu")
+    >>> params, optimizer = shard_fn.init(), ff.optimizer(torch.optim.AdamW)
+    >>> def step(params, state, x):
+    ...     loss, grads = ff.value_and_grad(lambda params: shard_fn(params, x).square().mean())(params)
+    ...     return *optimizer.step(params, grads, state, donate=True), loss
+    >>> step = ff.jit(step, donate=(0, 1))
+    >>> params, state, loss = step(params, optimizer.init(params), torch.ones(4, 2))
+    >>> state.step
+    tensor(1)
+    """
+    require_function(step, "jit")
+    numbers = tuple(donate) if isinstance(donate, Sequence) else (donate,)
+    if not all(type(number) is int for number in numbers):
+        raise TypeError(f"donate has argument numbers, such as (0, 1), not {donate!r}")
+    jitted = Jitted(step, numbers)
+
+    @functools.wraps(step, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return step(*args, **kwargs) if _is_nested() else jitted.call(args, kwargs)
+
+    return call
+
+
+class Jitted:
+    def __init__(self, step: Callable[..., Any], donate: tuple[int, ...]) -> None:
+        self._step, self._donate, self._name = step, donate, f"jit({name_of_function(step)})"
+        self._surroundings, self._cache = Surroundings(step), Cache()
+        self._eager_calls = 0
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        world = self._world_of((args, kwargs))
+        engine, graphs = world.engine, cuda.graphs_on(world.device)
+        with engine.together():
+            if not all(-len(args) <= number < len(args) for number in self._donate):
+                raise TypeError(f"donate is {self._donate}, but the step got {len(args)} positional arguments")
+            arguments = Flat([*args, kwargs], [number % len(args) for number in self._donate])
+            is_differentiable = arguments.requires_grad and torch.is_grad_enabled()
+            if graphs:
+                if is_differentiable:
+                    raise NotImplementedError(
+                        "an argument of jit requires a gradient, which a replay cannot give. Detach it, and use "
+                        "ff.grad inside the step."
+                    )
+                signature = self._surroundings.signature(arguments, world.device)
+                bits, feeds = self._cache.ballot(signature, arguments)
+        if not graphs:
+            return self._step(*args, **kwargs) if is_differentiable else self._eagerly(world, arguments, False)
+        history = hash(tuple(arguments.history)) & 0xFFFFFF
+        bits = engine.meet(f"call {self._cache.calls} of {self._name} with Params #{history:04x}", bits)
+        slot = self._cache.slot(bits, signature, arguments)
+        if not slot.graph and slot.warm_ups >= slot.needed:
+            return self._capture(world, graphs, slot, arguments)
+        if slot.graph:
+            return self._replay(world, slot, arguments, feeds[id(slot.graph)])
+        slot.warm_up(arguments)
+        self._eager_calls += 1
+        if self._eager_calls == PATIENCE:
+            message = f"{self._name} has not replayed for {PATIENCE} calls, because of changes in {self._cache.change}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        with graphs.aside():
+            return self._eagerly(world, arguments, True)
+
+    def _run(self, trees: list[Any]) -> Any:
+        return self._step(*trees[:-1], **trees[-1])
+
+    def _eagerly(self, world: World, arguments: Flat, is_warm_up: bool) -> Any:
+        """The step gets copies of what is not donated, so it may write to any argument, or donate it in turn."""
+        with world.engine.together(), _trace.tracing(_trace.Trace(is_warm_up)) as trace:
+            leaves, donated = list(arguments.leaves), []
+            for at, (tensor, stamp) in enumerate(zip(arguments.tensors, arguments.stamps(), strict=True)):
+                if arguments.donated[at]:
+                    donated.append((tensor, generation_of(tensor)))
+                else:
+                    leaves[at] = arguments.wrappers[at].around(_copy(tensor, arguments.names[at] is not None), stamp)
+            if any(name and not given for name, given in zip(arguments.names, arguments.donated, strict=True)):
+                world.engine.window.clear()  # A late copy renews the mark by which kept units notice a write.
+            result = self._run(built(arguments.forms, leaves))
+            returned = {tensor.untyped_storage() for tensor in Flat([result]).tensors} if donated else set()
+            for tensor, generation in donated:
+                if tensor.untyped_storage() not in returned and generation_of(tensor) == generation:
+                    retire(tensor)
+            if is_warm_up:
+                self._surroundings.learn(trace.models)
+        (world.engine.meet if is_warm_up else world.engine.check)(f"the end of {self._name}")
+        return result
+
+    def _capture(self, world: World, graphs: cuda.Graphs, slot: Slot, arguments: Flat) -> Any:
+        """Captures, and replays once, which is this call's step."""
+        is_spoilt = True
+        while is_spoilt:
+            with world.engine.together():
+                adopted = {at for at in slot.adoptable(arguments) if arguments.tensors[at].device == world.device}
+                capture = Capture(arguments, adopted, world.device)
+                capture.run(self._run, world, graphs)
+                slot.moves.update(dict.fromkeys(capture.spoilt(), MOVES))
+                graph = capture.graph()
+                feed = graph.feed(arguments)
+            is_spoilt = bool(world.engine.meet("a finished capture", {"spoilt": len(capture.spoilt())})["spoilt"])
+        slot.graph = graph
+        return self._replay(world, slot, arguments, feed)  # Until this is over, `capture` keeps what the graph reads.
+
+    def _replay(self, world: World, slot: Slot, arguments: Flat, feed: list[float]) -> Any:
+        self._eager_calls = 0
+        world.engine.window.clear()  # The graph may write to shards unseen.
+        with world.engine.together():
+            return slot.graph and slot.graph.replay(arguments, feed)
+
+    def _world_of(self, tree: Any) -> World:
+        nodes = pytree.tree_leaves(tree, is_leaf=lambda node: isinstance(node, Params | OptState))
+        worlds = [node._world for node in nodes if isinstance(node, Params)]
+        worlds += [shard_fn._world for shard_fn in self._surroundings.models.values()]
+        return worlds[0] if worlds else latest_world()
+
+
+def _is_nested() -> bool:
+    """Under another transform, or inside a call, the step is part of something larger, and runs as it is."""
+    if _trace.running or _tape.running or _internals.under_transforms():
+        return True
+    return _internals.backward_id() != -1 or is_inside_a_call()
+
+
+def _copy(tensor: Tensor, is_state: bool) -> Tensor:
+    """A late copy is of the whole storage, which for a batch may be a whole data set."""
+    return _internals.copy_on_write(tensor.detach()) if is_state else tensor.detach().clone()
