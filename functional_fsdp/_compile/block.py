@@ -128,7 +128,8 @@ class Block:
 
 
 def _may_compile(supply: Any, loan: Loan) -> bool:
-    if supply.running and len(_tape.running) > 1:
+    tapes = _tape.running
+    if supply.running and tapes and (len(tapes) > 1 or getattr(tapes[0], "name", "") == "jvp"):
         _nested.add(supply)
     bound = supply.owner.bound
     if bound is None or bound.supply is not supply or supply in _nested or not loan.can_be_made(supply):
