@@ -199,7 +199,7 @@ def with_tables():
     def forward(net, x):
         hidden = net.layer(x + net.table[:1]) @ net.rotation * net.table.cos()[0]
         net.average.copy_(0.999 * net.average + 0.001 * hidden.detach().mean(0))
-        return (hidden + torch.ones(WIDTH)) @ (net.layer.weight * net.rotation).T + x.float() @ net.layer.weight.T
+        return (hidden + 1) @ (net.layer.weight * net.rotation).T + (x + torch.ones(WIDTH)) @ net.layer.weight.T
 
     buffers = dict(table=torch.randn(2, WIDTH), rotation=torch.randn(WIDTH, WIDTH) / 3, average=torch.ones(WIDTH))
     return Tower(

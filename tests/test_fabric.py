@@ -7,6 +7,7 @@ from lightning.fabric.plugins import FSDPPrecision
 from lightning.fabric.strategies import DDPStrategy
 from ranks import on_ranks, rank, world_size
 from reference import WIDTH, Tower, assert_same, batch, mlp, seed
+from test_compile import Counting
 from test_lightning import RunningRanks
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -90,11 +91,31 @@ def test_two_models_set_up_before_their_optimizers():
     assert_same(ff.full_state_dict(strategy.adopted(second).params), strategy.adopted(second).release().state_dict(), 0)
 
 
+@pytest.mark.parametrize("by_option", [True, False])
+@on_ranks(2)
+def test_blocks_are_compiled(by_option):
+    backend, results = Counting(), []
+    for strategy in (ddp(), FunctionalFSDPStrategy(compile=by_option and backend.options, offload=True, mesh=(2, 1))):
+        torch.manual_seed(0)
+        fabric, model = launched(strategy), Tower()
+        if results and not by_option:
+            model = torch.compile(model, backend=lambda graph, inputs: backend(graph, inputs))  # Fabric copies it.
+        model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
+        for step in range(2):
+            seed(step)
+            with fabric.no_backward_sync(model, False):
+                fabric.backward(model(batch()).square().mean())
+            optimizer.step()
+        results.append(model.state_dict())
+    assert_same(results[1], results[0])
+    assert (backend.compilations, backend.runs) == (1, 8)
+
+
 @on_ranks(2)
 def test_what_cannot_be_honoured_raises():
     with pytest.raises(ValueError, match="FSDPPrecision"):
         launched("functional_fsdp", [FSDPPrecision("32-true")]).setup(mlp())
     with pytest.raises(ValueError, match=r"fabric\.setup first"):
         FunctionalFSDPStrategy().adopted(mlp())
-    with pytest.raises(ValueError, match=r"torch\.compile"):
-        launched("functional_fsdp").setup(torch.compile(mlp(), backend="eager"))(batch())
+    with pytest.raises(ValueError, match="give compile to adopt"):
+        launched("functional_fsdp").setup(torch.compile(ff.adopt(mlp()).model, backend="eager"))(batch())

@@ -24,6 +24,7 @@ from lightning.pytorch.utilities import grad_norm
 from ranks import on_ranks, rank, world_size
 from reference import WIDTH, Tower, assert_same, mlp
 from test_adopt import run_example
+from test_compile import Counting
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
@@ -467,6 +468,33 @@ def test_an_exception_reaches_every_rank_and_the_next_fit_works():
 
 
 @on_ranks(2)
+def test_blocks_are_compiled():
+    backend = Counting()
+    want, _ = fit_both(Automatic, compile=backend.options)
+    compilations, runs = backend.compilations, backend.runs
+    got, _ = fit(lambda: torch.compile(Automatic(), backend=backend), "functional_fsdp")
+    assert_same(got._orig_mod.state_dict(), want.state_dict())
+    assert runs and (backend.compilations, backend.runs) == (2 * compilations, 2 * runs)
+    assert got._compiler_ctx is not None and hasattr(got.training_step, "_torchdynamo_orig_callable")
+
+
+class Straight(Automatic):
+    def training_step(self, batch, index):
+        return self(batch).square().mean()
+
+
+@on_ranks(4)
+def test_replicas_offload_prefetch_and_the_same_paths(tmp_path):
+    def options():
+        return {"callbacks": [WeightAveraging(multi_avg_fn=get_ema_multi_avg_fn(0.5))], "gradient_clip_val": 0.05}
+
+    ours = {"mesh": (2, 2), "offload": True, "prefetch": 2**20, "same_paths": True}
+    fit_both(Straight, options, **ours)
+    fit(Straight, "ddp", lambda: {"max_epochs": 1})[1].save_checkpoint(tmp_path / "half.ckpt")
+    fit_both(Straight, ckpt_path=tmp_path / "half.ckpt", **ours)
+
+
+@on_ranks(2)
 def test_what_cannot_be_honoured_raises_at_set_up():
     with pytest.raises(TypeError, match="cpu_offload"):
         FunctionalFSDPStrategy(cpu_offload=True)
@@ -476,7 +504,9 @@ def test_what_cannot_be_honoured_raises_at_set_up():
         _ = FunctionalFSDPStrategy().adopted
     with pytest.raises(ValueError, match="FSDPPrecision"):
         trainer_for("functional_fsdp", [FSDPPrecision("32-true")]).fit(Automatic(), data())
-    with pytest.raises(ValueError, match=r"torch\.compile"):
-        trainer_for("functional_fsdp").fit(torch.compile(Automatic(), backend="eager"), data())
+    with pytest.raises(TypeError, match="replicas, shards"):
+        FunctionalFSDPStrategy(mesh=(2,))
+    with pytest.raises(ValueError, match="mesh has 4 ranks"):
+        trainer_for(FunctionalFSDPStrategy(mesh=(2, 2))).fit(Automatic(), data())
     with pytest.raises(ValueError, match="keep"):
         trainer_for(FunctionalFSDPStrategy(keep=-1)).fit(Automatic(), data())

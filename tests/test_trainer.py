@@ -13,6 +13,7 @@ from ranks import on_ranks, rank, world_size
 from reference import assert_same
 from safetensors.torch import load_file
 from test_adopt import run_example
+from test_compile import Counting
 from torch.distributed.tensor import DTensor
 
 import functional_fsdp as ff
@@ -186,14 +187,32 @@ def test_the_example_learns_to_count():
     assert rank() or ("counts: [5, 6, 7, 8, 9, 10, 11]" in printed and "weights saved" in printed)
 
 
+@pytest.mark.parametrize("way", ["torch_compile", "a compiled model"])
+@on_ranks(2)
+def test_blocks_are_compiled(way, tmp_path):
+    backend = Counting("eager")
+    with launched():
+        plain = trainer_for(transformers.Trainer, llama(), tmp_path)
+        plain.train()
+        if way == "torch_compile":
+            stats = torch._dynamo.utils.counters["stats"]
+            ours = trainer_for(Trainer, llama(), tmp_path, torch_compile_backend="eager")
+            before, _ = stats["unique_graphs"], ours.train()
+            assert stats["unique_graphs"] == before + 1
+        else:
+            extra = {"mesh": (2, 1), "offload": True, "prefetch": 2**20, "same_paths": True}
+            ours = trainer_for(Trainer, torch.compile(llama(), backend=backend), tmp_path, extra)
+            ours.train()
+            assert (backend.compilations, backend.runs) == (1, 16)
+        assert_alike(ours, plain)
+
+
 @on_ranks(2)
 def test_what_cannot_be_honoured_raises_at_set_up(tmp_path):
     with launched():
-        refused = {"torch_compile": True, "bf16_full_eval": True, "auto_find_batch_size": True, "fsdp": True}
+        refused = {"bf16_full_eval": True, "auto_find_batch_size": True, "fsdp": True}
         for name, value in (refused | {"optim": "adamw_bnb_8bit"}).items():
             with pytest.raises(ValueError, match=name), mock.patch.dict(os.environ):
                 trainer_for(Trainer, llama(), tmp_path, **{name: value})
-        with pytest.raises(ValueError, match=r"torch\.compile"):
-            trainer_for(Trainer, torch.compile(llama(), backend="eager"), tmp_path)
         with pytest.raises(ValueError, match="adopted already"):
             trainer_for(Trainer, ff.adopt(llama()).model, tmp_path, {"remat": True})

@@ -1,7 +1,7 @@
 """Which modules are compiled, and with which options for `torch.compile`."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -94,7 +94,11 @@ def options_of(module: nn.Module) -> Options | None:
 
 def options_in(context: object) -> Options | None:
     """For the compiler's context, which `torch.compile(module)` keeps as `dynamo_ctx`."""
-    backend: Any = getattr(context, "callback", None)
+    return options_for(getattr(context, "callback", None))
+
+
+def options_for(compiler: object) -> Options | None:
+    backend: Any = compiler
     while hasattr(backend, "_torchdynamo_orig_backend"):
         backend = backend._torchdynamo_orig_backend
     if isinstance(backend, torch._TorchCompileInductorWrapper):
@@ -102,6 +106,9 @@ def options_in(context: object) -> Options | None:
     if isinstance(backend, torch._TorchCompileWrapper):
         return {"backend": backend.compiler_fn, "dynamic": backend.dynamic, **backend.kwargs}
     return None
+
+
+compiler_in_force: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_frame_callback  # None if there is none.
 
 
 def is_excluded(module: nn.Module) -> bool:

@@ -2,36 +2,82 @@
 
 import dataclasses
 import datetime
+import math
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from .. import _internals
 from .._adopt.adopted import adopt
 from .._adopt.adopter import Adopter, adopter_of
+from .._compile.options import Compile
 from .._remat import Remat
 from .._shard import ComputeDtype
+
+Mesh = DeviceMesh | tuple[int, int] | None  # A shape, since a framework starts the ranks after it gets its options.
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     compute_dtype: ComputeDtype
     remat: Remat
+    compile: Compile
     keep: float
+    prefetch: float | None
+    same_paths: bool
+    offload: bool
+    mesh: Mesh
     check_finite: bool
     timeout: datetime.timedelta | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.timeout, datetime.timedelta | None):
             raise TypeError(f"timeout is a datetime.timedelta, as for Lightning's own strategies, not {self.timeout!r}")
+        is_shape = isinstance(self.mesh, tuple) and [type(size) is int and size > 0 for size in self.mesh] == [True] * 2
+        if not (is_shape or isinstance(self.mesh, DeviceMesh | None)):
+            raise TypeError(f"mesh is a DeviceMesh, or the numbers (replicas, shards), not {self.mesh!r}")
+
+    def compiling(self, compile: Compile | None) -> "Options":
+        """With the framework's own setting for `torch.compile`, unless ours is given too."""
+        return self if compile is None or self.compile is not False else dataclasses.replace(self, compile=compile)
 
     def adopt(self, model: nn.Module, device: torch.device) -> Adopter:
         """The whole model never reaches the device. The user may have adopted it, to fill it from files say."""
+        ranks = dist.get_world_size() if dist.is_initialized() else 1
+        given = [name for name, value in vars(self).items() if value not in (None, False) and name != "timeout"]
         if (adopter := adopter_of(model)) is None:
-            adopter = adopt(model, device=device, **vars(self))._adopter
-        elif given := [name for name, value in vars(self).items() if value and name != "timeout"]:
+            adopter = adopt(model, device=device, **vars(self) | {"mesh": self._mesh(device, ranks)})._adopter
+        elif given:
             raise ValueError(f"the model is adopted already, so give {' and '.join(given)} to adopt instead")
-        elif dist.is_initialized() and adopter.params._world.ranks != dist.get_world_size():
-            raise ValueError("the model must be sharded over all ranks. Adopt it after they start, and with no mesh.")
-        model.to(device)  # For state that is neither a weight nor a buffer, such as a metric's.
+        elif adopter.params._world.ranks != ranks:
+            raise ValueError("the model must be sharded over all ranks. Adopt it after they start, on a mesh of all.")
+        _move_the_rest(model, device, is_offloaded(adopter))
         return adopter
+
+    def _mesh(self, device: torch.device, ranks: int) -> DeviceMesh | None:
+        if self.mesh is None:
+            return None
+        if (size := self.mesh.size() if isinstance(self.mesh, DeviceMesh) else math.prod(self.mesh)) != ranks:
+            raise ValueError(f"mesh has {size} ranks, and must have all {ranks}")
+        if isinstance(self.mesh, DeviceMesh):
+            return self.mesh
+        return init_device_mesh(device.type, self.mesh, mesh_dim_names=("replicate", "shard")) if ranks > 1 else None
+
+
+def is_offloaded(adopter: Adopter) -> bool:
+    return adopter.shard_fn._options.offload
+
+
+def _move_the_rest(model: nn.Module, device: torch.device, spares_weights: bool) -> None:
+    """State that is neither a weight nor a buffer, such as a metric's."""
+    tables = [_internals.tables(module)[0] for module in model.modules()] if spares_weights else []
+    weights = [dict(table) for table in tables]
+    try:
+        for table in tables:
+            table.clear()
+        model.to(device)
+    finally:
+        for table, held in zip(tables, weights, strict=True):
+            table.update(held)

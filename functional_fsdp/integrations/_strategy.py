@@ -7,7 +7,6 @@ from torch.distributed.tensor import DTensor
 
 NAME = "functional_fsdp"
 DESCRIPTION = "Fully sharded training with functional_fsdp"
-NO_COMPILE = "a model under torch.compile cannot be sharded by this strategy. Pass the model itself."
 StartMethod = Literal["popen", "spawn", "fork", "forkserver"]
 # These replace the model's layers, or belong to another strategy.
 _FOREIGN = (

@@ -19,11 +19,13 @@ from .._adopt.adopted import Adopted
 from .._adopt.adopter import adopter_of
 from .._adopt.optimizers import keep_sharded
 from .._adopt.whole import gathered
+from .._blocks import wrapping
+from .._compile.options import Compile, compiler_in_force, options_for
 from .._remat import Remat
 from .._shard import ComputeDtype
 from ._buffers import BufferSync
-from ._options import Options
-from ._strategy import DESCRIPTION, NAME, NO_COMPILE, StartMethod, plain, refuse_precision
+from ._options import Mesh, Options
+from ._strategy import DESCRIPTION, NAME, StartMethod, plain, refuse_precision
 
 __all__ = ["FunctionalFSDPStrategy"]
 
@@ -32,7 +34,8 @@ class FunctionalFSDPStrategy(DDPStrategy):
     """Shards each module that `fabric.setup` gets. `fabric.save` writes one file of whole tensors.
 
     Args:
-        compute_dtype, remat, keep, check_finite: As for `functional_fsdp.shard`.
+        compute_dtype, remat, compile, keep, prefetch, same_paths, offload, check_finite: As for `ff.shard`.
+        mesh: `(replicas, shards)`, or a `DeviceMesh` of all ranks.
         timeout: For the process group, and for waiting on a stalled rank.
 
     The other arguments are those of `DDPStrategy`.
@@ -43,7 +46,12 @@ class FunctionalFSDPStrategy(DDPStrategy):
         *,
         compute_dtype: ComputeDtype = None,
         remat: Remat = False,
+        compile: Compile = False,
         keep: float = 0,
+        prefetch: float | None = None,
+        same_paths: bool = False,
+        offload: bool = False,
+        mesh: Mesh = None,
         check_finite: bool = False,
         broadcast_buffers: bool = True,
         timeout: datetime.timedelta | None = None,
@@ -55,7 +63,9 @@ class FunctionalFSDPStrategy(DDPStrategy):
         checkpoint_io: plugins.CheckpointIO | None = None,
         precision: plugins.Precision | None = None,
     ) -> None:
-        self._options = Options(compute_dtype, remat, keep, check_finite, timeout)
+        self._options = Options(
+            compute_dtype, remat, compile, keep, prefetch, same_paths, offload, mesh, check_finite, timeout
+        )
         super().__init__(
             accelerator=accelerator,
             parallel_devices=parallel_devices,
@@ -84,8 +94,9 @@ class FunctionalFSDPStrategy(DDPStrategy):
 
     def setup_module(self, module: nn.Module) -> nn.Module:  # type: ignore[override]
         refuse_precision(self.precision)
+        options = None if adopter_of(module) else self._options
         self._options.adopt(module, self.root_device)
-        return _Forward(module, BufferSync(self._broadcast_buffers))
+        return _Forward(module, BufferSync(self._broadcast_buffers), options)
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         keep_sharded(optimizer)
@@ -129,13 +140,24 @@ class FunctionalFSDPStrategy(DDPStrategy):
 class _Forward(nn.Module):
     """Stands where DDP would. Fabric applies its precision to a module's other methods only if there is a wrapper."""
 
-    def __init__(self, module: nn.Module, buffer_sync: BufferSync) -> None:
+    def __init__(self, module: nn.Module, buffer_sync: BufferSync, options: Options | None) -> None:
+        """`options` are those that the strategy adopted the module with, unless the user did."""
         super().__init__()
+        self._options, self._is_compiled = options, options is not None and options.compile is not False
         self.module, self.buffer_sync, self.is_accumulating = module, buffer_sync, False
 
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # Fabric takes the compilation off before set-up, and puts it back after.
-            _refuse_compilation()
+        """Fabric takes `torch.compile` off before set-up and puts it around this module, so it first shows here."""
+        return self._run(compiler_in_force(), args, kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _run(self, compiler: object, args: Any, kwargs: Any) -> Any:
+        if not self._is_compiled and (compile := options_for(compiler)) and (adopter := adopter_of(self.module)):
+            if self._options is None:
+                raise ValueError("the model is adopted already, so give compile to adopt, in place of torch.compile")
+            adopter.shard_fn._slots.wrapped = wrapping(self.module, self._options.remat, compile)
+            self._is_compiled = True
         self.buffer_sync.before_forward(self.module, leads_to_update=not self.is_accumulating)
         return self.module(*args, **kwargs)
 
@@ -149,11 +171,6 @@ class _Accumulation(_BackwardSyncControl):
             yield
         finally:
             module.is_accumulating = before
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _refuse_compilation() -> None:
-    raise ValueError(NO_COMPILE)
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 import lightning.pytorch as pl
@@ -12,6 +12,7 @@ from lightning.fabric.plugins import ClusterEnvironment
 from lightning.pytorch import plugins
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.compile import to_uncompiled
 from torch import Tensor
 from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
@@ -21,12 +22,13 @@ from .._adopt.adopted import Adopted, adopt
 from .._adopt.adopter import Adopter, adopter_of
 from .._adopt.optimizers import keep_sharded
 from .._adopt.whole import gathered
+from .._compile.options import Compile, options_in
 from .._remat import Remat
 from .._shard import ComputeDtype
 from ._buffers import BufferSync
 from ._hooks import attend_hooks
-from ._options import Options
-from ._strategy import DESCRIPTION, NAME, NO_COMPILE, StartMethod, plain, refuse_precision
+from ._options import Mesh, Options, is_offloaded
+from ._strategy import DESCRIPTION, NAME, StartMethod, plain, refuse_precision
 
 __all__ = ["FunctionalFSDPStrategy"]
 
@@ -40,7 +42,8 @@ class FunctionalFSDPStrategy(DDPStrategy):
     Checkpoints are Lightning's usual single files.
 
     Args:
-        compute_dtype, remat, keep, check_finite: As for `functional_fsdp.shard`.
+        compute_dtype, remat, compile, keep, prefetch, same_paths, offload, check_finite: As for `ff.shard`.
+        mesh: `(replicas, shards)`, or a `DeviceMesh` of all ranks.
         timeout: For the process group, and for waiting on a stalled rank.
 
     The other arguments are those of `DDPStrategy`.
@@ -53,7 +56,12 @@ class FunctionalFSDPStrategy(DDPStrategy):
         *,
         compute_dtype: ComputeDtype = None,
         remat: Remat = False,
+        compile: Compile = False,
         keep: float = 0,
+        prefetch: float | None = None,
+        same_paths: bool = False,
+        offload: bool = False,
+        mesh: Mesh = None,
         check_finite: bool = False,
         broadcast_buffers: bool = True,
         timeout: datetime.timedelta | None = None,
@@ -65,7 +73,9 @@ class FunctionalFSDPStrategy(DDPStrategy):
         checkpoint_io: plugins.CheckpointIO | None = None,
         precision_plugin: plugins.Precision | None = None,
     ) -> None:
-        self._options = Options(compute_dtype, remat, keep, check_finite, timeout)
+        self._options = Options(
+            compute_dtype, remat, compile, keep, prefetch, same_paths, offload, mesh, check_finite, timeout
+        )
         super().__init__(
             accelerator=accelerator,
             parallel_devices=parallel_devices,
@@ -79,6 +89,7 @@ class FunctionalFSDPStrategy(DDPStrategy):
         self._broadcast_buffers, self._buffer_sync = broadcast_buffers, BufferSync(False)
         self._adopters: list[Adopter] = []  # The module's, and then those of its weight averages.
         self._hooks = contextlib.ExitStack()
+        self._compiled: dict[str, Any] = {}  # The module's attributes that `torch.compile` had set.
         self._is_accumulating = self._has_failed = False
 
     @property
@@ -100,8 +111,6 @@ class FunctionalFSDPStrategy(DDPStrategy):
     def setup(self, trainer: pl.Trainer) -> None:
         model, is_fitting = trainer.lightning_module, trainer.state.fn == TrainerFn.FITTING
         refuse_precision(self.precision_plugin, plugins.DeepSpeedPrecision, plugins.FSDPPrecision, plugins.XLAPrecision)
-        if getattr(model, "_compiler_ctx", None) is not None:
-            raise ValueError(NO_COMPILE)
         if (found := adopter_of(model)) and found in _ours:  # Left by a run that failed.
             found.adopted.release("cpu")
             found = None
@@ -112,7 +121,7 @@ class FunctionalFSDPStrategy(DDPStrategy):
             self._layer_sync.apply(model)
         self.precision_plugin.convert_module(model)
         self._has_failed, self._buffer_sync = False, BufferSync(self._broadcast_buffers and is_fitting)
-        self._adopters = [self._options.adopt(model, self.root_device)]
+        self._adopters = [self._options.compiling(self._uncompile(model)).adopt(model, self.root_device)]
         _ours.update(() if found else self._adopters)
         callbacks: list[pl.Callback] = trainer.callbacks  # type: ignore[attr-defined]
         if is_fitting:
@@ -121,6 +130,23 @@ class FunctionalFSDPStrategy(DDPStrategy):
         self.setup_precision_plugin()
         attend_hooks(self._adopters[0], [model, *callbacks], self._hooks)
 
+    def _uncompile(self, model: pl.LightningModule) -> Compile | None:
+        """Under `torch.compile`, Lightning has compiled the module's steps. Returns the options, for its blocks."""
+        context: Any = model._compiler_ctx
+        self._compiled = {}
+        if context is None:
+            return None
+        steps = [name.removeprefix("original_") for name in context if name.startswith("original_")]
+        self._compiled = {name: getattr(model, name) for name in ("_compiler_ctx", *steps)}
+        to_uncompiled(model)
+        return options_in(context["dynamo_ctx"])
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if not is_offloaded(self._adopters[0]):
+            return super().load_optimizer_state_dict(checkpoint)
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            optimizer.load_state_dict(state)  # Lightning would then move it to the device.
+
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
@@ -128,9 +154,14 @@ class FunctionalFSDPStrategy(DDPStrategy):
 
     def _adopt_averages(self, callbacks: list[pl.Callback]) -> None:
         """A weight average is copied from the module before that is sharded. One kept on another device stays whole."""
+        place: dict[str, Any] = {
+            "offload": is_offloaded(self._adopters[0]),
+            "mesh": self._adopters[0].params._world.mesh,
+        }
+        place["mesh"] = place["mesh"] if place["mesh"].ndim > 1 else None
         for average in (value for callback in callbacks for value in vars(callback).values()):
             if isinstance(average, AveragedModel) and all(w.device == self.root_device for w in average.parameters()):
-                adopter = adopter_of(average.module) or adopt(average.module, device=self.root_device)._adopter
+                adopter = adopter_of(average.module) or adopt(average.module, device=self.root_device, **place)._adopter
                 self._adopters.append(adopter)
                 _ours.add(adopter)
 
@@ -145,6 +176,8 @@ class FunctionalFSDPStrategy(DDPStrategy):
                 if adopter in _ours and adopter_of(adopter.shard_fn.model) is adopter:
                     adopter.adopted.release("cpu")
         if self.model is None or adopter_of(self.model) is None:
+            for name in list(self._compiled):
+                setattr(self.model, name, self._compiled.pop(name))
             super().teardown()
             return
         for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import DynamoBackend
 from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
@@ -14,10 +15,11 @@ from .._adopt.adopted import Adopted
 from .._adopt.adopter import Adopter, adopter_of
 from .._adopt.optimizers import keep_sharded
 from .._adopt.whole import gathered
+from .._compile.options import Compile, options_of
 from .._remat import Remat
 from .._shard import ComputeDtype
 from ._buffers import BufferSync
-from ._options import Options
+from ._options import Mesh, Options
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
 
@@ -36,7 +38,8 @@ class Trainer(transformers.Trainer):
     Checkpoints have the plain Trainer's files.
 
     Args:
-        compute_dtype, remat, keep, check_finite: As for `functional_fsdp.shard`.
+        compute_dtype, remat, compile, keep, prefetch, same_paths, offload, check_finite: As for `ff.shard`.
+        mesh: `(replicas, shards)`, or a `DeviceMesh` of all ranks.
     """
 
     def __init__(
@@ -44,13 +47,25 @@ class Trainer(transformers.Trainer):
         *args: Any,
         compute_dtype: ComputeDtype = None,
         remat: Remat = False,
+        compile: Compile = False,
         keep: float = 0,
+        prefetch: float | None = None,
+        same_paths: bool = False,
+        offload: bool = False,
+        mesh: Mesh = None,
         check_finite: bool = False,
         **kwargs: Any,
     ) -> None:
-        self._sharding = Options(compute_dtype, remat, keep, check_finite)
+        self._sharding = Options(compute_dtype, remat, compile, keep, prefetch, same_paths, offload, mesh, check_finite)
         self._whole_state: dict[str, Any] | None = None
+        model = args[0] if args else kwargs.get("model")
+        if model is not None and hasattr(model, "_orig_mod"):  # Under `torch.compile`, whose options go to the blocks.
+            self._sharding = self._sharding.compiling(options_of(model))
+            args, kwargs = (
+                ((model._orig_mod, *args[1:]), kwargs) if args else (args, kwargs | {"model": model._orig_mod})
+            )
         super().__init__(*args, **kwargs)
+        self._sharding = self._sharding.compiling(self._compile_setting())
         self._refuse_model()
         if adopter_of(self._module):
             self._sharding.adopt(self._module, self.args.device)
@@ -84,13 +99,19 @@ class Trainer(transformers.Trainer):
             raise ValueError("this Trainer shards the model itself. Launch without accelerate's FSDP or DeepSpeed.")
         self.accelerator.prepare_model = functools.partial(self._prepare_model, self.accelerator.prepare_model)
 
+    def _compile_setting(self) -> Compile | None:
+        """From `torch_compile` and its relatives, or from accelerate's launcher."""
+        if self.args.torch_compile:
+            return {"backend": self.args.torch_compile_backend or "inductor", "mode": self.args.torch_compile_mode}
+        plugin = self.accelerator.state.dynamo_plugin
+        return None if plugin.backend == DynamoBackend.NO else plugin.to_kwargs()
+
     def _refuse_arguments(self) -> None:
         args = self.args
         reasons = {
             "fsdp": "this Trainer shards the model itself",
             "deepspeed": "this Trainer shards the model itself",
             "parallelism_config": "the model is sharded over all ranks, and in no other way",
-            "torch_compile": "a sharded model cannot be compiled",
             "fp16_full_eval": "shards keep their dtype. Pass the Trainer compute_dtype=torch.float16",
             "bf16_full_eval": "shards keep their dtype. Pass the Trainer compute_dtype=torch.bfloat16",
             "auto_find_batch_size": "the ranks could settle on different sizes",
@@ -112,7 +133,7 @@ class Trainer(transformers.Trainer):
         if self.is_model_parallel or len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1:
             raise ValueError("the model is spread over devices already. Load it without a device_map.")
         if hasattr(model, "_orig_mod"):
-            raise ValueError("a model under torch.compile cannot be sharded. Pass the model itself.")
+            raise ValueError("model_init made a model under torch.compile. Return the model, and set torch_compile.")
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """Only its shards go there."""
@@ -125,7 +146,12 @@ class Trainer(transformers.Trainer):
         """`evaluation_mode` applies accelerate's mixed precision, and leaves out DDP."""
         if model is not self.model:
             return prepare(model, *args, **kwargs)
-        return prepare(model, device_placement=False, evaluation_mode=True)
+        plugin = self.accelerator.state.dynamo_plugin
+        backend, plugin.backend = plugin.backend, DynamoBackend.NO  # The blocks are compiled, and not the whole.
+        try:
+            return prepare(model, device_placement=False, evaluation_mode=True)
+        finally:
+            plugin.backend = backend
 
     # ---- Steps
 
