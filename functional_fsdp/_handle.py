@@ -4,7 +4,6 @@ This file is the part below autograd: a view or a cast of a handle is a handle, 
 tensors. `_parameter.py` is the part above, which makes a handle behave as the Parameter that it stands for.
 """
 
-import enum
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -30,12 +29,11 @@ class Handle(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kind, kwargs = _kind_of(op), kwargs or {}
-        if kind is not Kind.READ:
-            result = _SPECIAL[kind](op, args, kwargs)
-            if result is not NotImplemented:
-                return result
-        return op(*map(_read, args), **{name: _read(value) for name, value in kwargs.items()})
+        if (special := _special(op)) and (result := special(op, args, kwargs or {})) is not NotImplemented:
+            return result
+        if not kwargs:
+            return op(*map(read, args))
+        return op(*map(read, args), **{name: read(value) for name, value in kwargs.items()})
 
     def __repr__(self) -> str:  # type: ignore[override]
         """Printing must not start a collective, since often one rank prints."""
@@ -98,7 +96,7 @@ def rebind(handle: Handle, value: Tensor) -> None:
         return
     if not source.supply.running and source.copy is None:
         source.write()  # Raises.
-    data = _read(value).detach()
+    data = read(value).detach()
     handle._source = Source(source.supply, source.weight, source.is_weight)
     if not handle._view.is_whole:
         handle._view = View(torch.empty_like(meta))
@@ -113,37 +111,29 @@ def _handle_class(cls: type) -> type[WeightHandle]:
     return WeightHandle if cls is nn.Parameter else type(cls.__name__, (WeightHandle, cls), {"__slots__": ()})
 
 
-def _read(value: Any) -> Any:
+def read(value: Any) -> Any:
+    """The data of each handle, outside the graph."""
     if isinstance(value, Handle):
         return value._view.of(value._source.read())
-    return [_read(item) for item in value] if type(value) in (list, tuple) else value
-
-
-class Kind(enum.Enum):
-    READ = enum.auto()
-    VIEW = enum.auto()
-    CAST = enum.auto()
-    WRITE = enum.auto()
-    RESHAPE = enum.auto()
-    COMPOSITE = enum.auto()
-    BATCH_NORM = enum.auto()
+    return [read(item) for item in value] if type(value) in (list, tuple) else value
 
 
 @functools.cache
-def _kind_of(op: Any) -> Kind:
+def _special(op: Any) -> Callable[[Any, Any, Any], Any] | None:
+    """How to run an operator that does more than read its arguments."""
     if op is aten._to_copy.default:
-        return Kind.CAST
+        return _cast
     if op.overloadpacket in (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm):
-        return Kind.BATCH_NORM
+        return _batch_norm
     # Inference mode skips autograd, which is where these are taken apart. Some say "view" and then copy.
     may_alias = op.is_view or op.overloadpacket in (aten.batch_norm, aten.instance_norm)
     if may_alias and op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
-        return Kind.COMPOSITE
+        return lambda op, args, kwargs: op.decompose(*args, **kwargs)
     if torch.Tag.inplace_view in op.tags:
-        return Kind.RESHAPE
+        return _reshape
     if _internals.written_arguments(op):
-        return Kind.WRITE
-    return Kind.VIEW if op.is_view else Kind.READ
+        return _write
+    return _view if op.is_view else None
 
 
 def _view(op: Any, args: Any, kwargs: Any) -> Any:
@@ -176,7 +166,7 @@ def _write(op: Any, args: Any, kwargs: Any, targets: list[tuple[int, str]] | Non
     def resolve(value: Any) -> Any:
         if type(value) in (list, tuple):
             return [resolve(item) for item in value]
-        return data[id(value)] if id(value) in data else _read(value)
+        return data[id(value)] if id(value) in data else read(value)
 
     result = op(*map(resolve, args), **{name: resolve(value) for name, value in kwargs.items()})
     for handle in handles:
@@ -205,13 +195,3 @@ def _reshape(op: Any, args: Any, kwargs: Any) -> Any:
         handle._view = View(meta, handle._view.replays)
         _internals.reshape_hollow(handle, meta)
     return handle
-
-
-_SPECIAL: dict[Kind, Callable[[Any, Any, Any], Any]] = {
-    Kind.VIEW: _view,
-    Kind.CAST: _cast,
-    Kind.WRITE: _write,
-    Kind.RESHAPE: _reshape,
-    Kind.BATCH_NORM: _batch_norm,
-    Kind.COMPOSITE: lambda op, args, kwargs: op.decompose(*args, **kwargs),
-}

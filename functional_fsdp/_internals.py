@@ -111,12 +111,20 @@ def still_shared(copy: Tensor) -> bool:
     return bool(_C._is_cow_tensor(copy))
 
 
-@contextlib.contextmanager
-def plain_mode() -> Iterator[None]:
+class plain_mode:
     """Hides the transforms and modes of the model's code from the library's own tensor work."""
-    with _C._DisableFuncTorch(), _C._InferenceMode(False), _C.DisableTorchFunction():
+
+    __slots__ = ("_guards",)
+
+    def __enter__(self) -> None:
+        self._guards = guards = _C._DisableFuncTorch(), _C._InferenceMode(False), _C.DisableTorchFunction()
+        for guard in guards:
+            guard.__enter__()
         _C._set_grad_enabled(False)  # Leaving `_InferenceMode` restores it.
-        yield
+
+    def __exit__(self, *error: Any) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
 
 
 def outside_transforms() -> contextlib.AbstractContextManager[Any]:
@@ -182,6 +190,17 @@ fills_every_leaf: Callable[[], bool] = torch.autograd._is_checkpoint_valid  # `.
 after_backward: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
 FunctionNode: type = _C._FunctionBase  # The `ctx` of a custom autograd function is its node.
 RecomputationDone = _StopRecomputationError  # Raised by `checkpoint` to stop early. Not a failure.
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply`, without the checks for `torch.func` that cost as much as the rest."""
+    apply: Callable[..., Any] = vars(FunctionNode)["apply"].__get__(None, function)
+    return apply
+
+
+def has_tangents() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is active. Both need more of a function than `backward`."""
+    return under_transforms() or torch.autograd.forward_ad._current_level >= 0
 
 
 def run_first(node: Any) -> None:

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from . import _internals, _precision, _recompute
 from ._arguments import DIFFERENTIATE, among, differentiate, name_of, swapped
 from ._handle import Handle, WeightHandle, plain, rebind
+from ._linear import linear
 
+LINEAR = nn.functional.linear
 RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
@@ -44,6 +46,8 @@ def intercept(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = No
         args, kwargs = swapped(_inert, args, kwargs)
         return func(*args, **kwargs)
     with _internals.no_overrides():
+        if func is LINEAR and not kwargs and (result := linear(*args)) is not NotImplemented:
+            return result
         if supply.stream is not None and name_of(func) in RECURRENT:  # cuDNN reads its weights' storage.
             args, kwargs = swapped(plain, args, kwargs)
         return _precision.run(func, args, kwargs) if is_mixed else func(*args, **kwargs)

@@ -39,12 +39,12 @@ class Supply:
     def __init__(self, blueprint: Blueprint, shards: list[Tensor], key: str, options: Options) -> None:
         self.blueprint, self.shards, self.key, self.options = blueprint, shards, key, options
         self.engine: Engine = blueprint.world.engine
-        self.device = blueprint.wire.device
+        self.device, self.device_type = blueprint.wire.device, blueprint.wire.device.type
         self.budget = max(2 * blueprint.block_bytes, options.keep)
         self.pace = Pace(blueprint.wire.legs) if options.prefetch is None else Pace(0, options.prefetch)
         self.window, self.edition = self.engine.window, 0  # Where its whole units are, and under which number.
         self.is_warm = False  # An earlier call left them there.
-        self.stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+        self.stream = torch.cuda.current_stream(self.device) if self.device_type == "cuda" else None
         self.versions = [_internals.version(shard) for shard in shards]
         self.number = 0
         self.running = False

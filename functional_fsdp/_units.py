@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ._layout import Leaf
 
 LARGEST = 2**29  # Elements. A larger block is split into its children.
+SMALL = 2**16  # The message for a smaller unit costs more than its bytes do, so it shares one with its neighbours.
 
 
 def find_units(model: nn.Module) -> list[list[Tensor]]:
@@ -21,7 +22,7 @@ def find_units(model: nn.Module) -> list[list[Tensor]]:
         seen.update(map(id, fresh))
         if fresh:
             units.append(fresh)
-    return _merge_crumbs(units)
+    return _merge_small(_merge_crumbs(units))
 
 
 def find_blocks(module: nn.Module, total: int | None = None) -> Iterator[nn.Module]:
@@ -89,6 +90,22 @@ def _merge_crumbs(units: list[list[Tensor]]) -> list[list[Tensor]]:
             merged[-1] = merged[-1] + unit
         else:
             merged.append(unit)
+    return merged
+
+
+def _merge_small(units: list[list[Tensor]]) -> list[list[Tensor]]:
+    """Even the smallest model keeps several units, so that it is sharded as a large one would be."""
+    limit = min(2 * SMALL, sum(map(_count, units)) // 4)
+    merged: list[list[Tensor]] = []
+    room = 0
+    for unit in units:
+        size = _count(unit)
+        if size < SMALL and size <= room and merged:
+            merged[-1] = merged[-1] + unit
+        else:
+            merged.append(unit)
+            room = limit if size < SMALL else 0
+        room -= size
     return merged
 
 

@@ -1,0 +1,61 @@
+"""A short way for `F.linear`, which is most of a model's uses of weights.
+
+The general way crosses into Python four times for each layer and step, and makes two handles. This runs the same
+kernels and saves the same tensors, in one autograd node.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from . import _internals
+from ._handle import Handle, WeightHandle, read
+
+
+def linear(x: Any, weight: Any, bias: Any = None) -> Any:
+    """Runs with overrides off. NotImplemented if anything is out of the ordinary."""
+    if type(x) is not Tensor or type(weight) is not WeightHandle or not (bias is None or type(bias) is WeightHandle):
+        return NotImplemented
+    dtype, device = x.dtype, weight._source.supply.device_type
+    if dtype is not weight.dtype or not dtype.is_floating_point or not (x.ndim >= 2 == weight.ndim):
+        return NotImplemented
+    if bias is not None and (bias.dtype is not dtype or bias.ndim != 1):
+        return NotImplemented
+    if x.layout is not torch.strided or x.is_nested or torch.is_autocast_enabled(device) or _internals.has_tangents():
+        return NotImplemented
+    if torch.is_grad_enabled():
+        return _apply(x, weight, bias)
+    return functional.linear(x.contiguous(), read(weight), read(bias))
+
+
+class Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Handle, bias: Handle | None) -> Tensor:
+        for_x, for_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
+        ctx.set_materialize_grads(False)
+        source = weight._source
+        ctx.is_live = source.supply.blueprint.is_live[source.weight.index]
+        if bias is None:
+            return functional.linear(x.contiguous(), read(weight))
+        # With a bias the result is a view, and a function's view could not be edited in place.
+        return functional.linear(x.contiguous(), read(weight), read(bias)).detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        if (grad := grads[0]) is None:
+            return None, None, None
+        x, weight = ctx.saved_tensors
+        rows, for_x, for_weight = grad.flatten(0, -2), None, None
+        if weight is not None:
+            with _internals.no_overrides():  # A pass that makes a graph must save the handle.
+                for_x = rows.mm(weight if torch.is_grad_enabled() else read(weight))
+            for_x = for_x.view(*grad.shape[:-1], for_x.shape[1])
+        if x is not None and (not ctx.is_live or _internals.will_run(ctx.next_functions[1][0])):
+            for_weight = rows.t().mm(x.flatten(0, -2))
+        return for_x, for_weight, rows.sum(0) if ctx.needs_input_grad[2] else None
+
+
+_apply = _internals.bare_apply(Linear)
