@@ -1,5 +1,6 @@
 """All that a call can work out in advance from the model, the stored dtypes and the weights being differentiated."""
 
+import dataclasses
 import statistics
 from collections.abc import Callable, Sequence
 
@@ -45,8 +46,11 @@ class Blueprint:
         self.live_units = {unit: members for unit, members in by_unit.items() if members}
         self.gathers = [Route(members, wire) for members in self.units]
         self.reductions = {u: Route(members, wire) for u, members in self.live_units.items()}
-        self.block_bytes = statistics.median_high([route.nbytes for route in self.gathers] or [0])
-        self.nbytes = sum(route.nbytes for route in self.gathers)
+        # Tensor-parallel partners must keep and prefetch alike, though their slices may differ in size.
+        first, self.sizes = dataclasses.replace(world.place, slice=0), [0] * len(units)
+        for leaf, weight in zip(self.leaves, self.weights, strict=True):
+            self.sizes[weight.unit] += first.sliced(leaf).numel * weight.meta.element_size()
+        self.block_bytes, self.nbytes = statistics.median_high(self.sizes or [0]), sum(self.sizes)
         self.names = [name_of_unit([leaf for leaf, _ in members]) for members in units]
         dtypes = [(weight.meta.dtype, weight.stored) for weight in self.weights]
         self.checksum = checksum((self.leaves, list(map(len, units)), dtypes, live, wire.legs))

@@ -297,6 +297,17 @@ def is_registered(group: Any) -> bool:
     return group in dist.distributed_c10d._world.pg_map
 
 
+@contextlib.contextmanager
+def naming_groups(name: str) -> Iterator[None]:
+    """PyTorch names a subset's group by how many groups this rank has, which may differ from rank to rank."""
+    c10d: Any = dist.distributed_c10d
+    original, c10d._hash_ranks_to_str = c10d._hash_ranks_to_str, lambda ranks: name
+    try:
+        yield
+    finally:
+        c10d._hash_ranks_to_str = original
+
+
 def all_gather_into(backend: Any, whole: Tensor, part: Tensor) -> Any:
     return backend._allgather_base(whole, part)
 

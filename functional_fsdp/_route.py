@@ -94,7 +94,6 @@ class Route:
 
     def __init__(self, weights: Sequence[Weight], wire: Wire) -> None:
         self.wire, self._indices = wire, [weight.index for weight in weights]
-        self.nbytes = sum(weight.meta.nbytes for weight in weights)
         groups: dict[object, list[Weight]] = {}
         for weight in weights:
             is_large = weight.meta.nbytes >= wire.direct_bytes

@@ -105,7 +105,7 @@ class Supply:
             return resident
         while done := self.pending.keys() - {weight.unit}:  # The pass has moved on from those.
             self._reduce(max(done))
-        nbytes = self.blueprint.gathers[weight.unit].nbytes
+        nbytes = self.blueprint.sizes[weight.unit]
         is_loop = self.options.keep and not self.may_differentiate
         self.window.make_room(nbytes, self.budget, self.edition if is_loop else None)
         with self._range("wait", weight.unit):
@@ -202,7 +202,7 @@ class Supply:
         return flight
 
     def size(self, unit: int) -> int:
-        return self.blueprint.gathers[unit].nbytes
+        return self.blueprint.sizes[unit]
 
     def _reduction(self, unit: int, is_last: bool) -> Legs[None]:
         route = self.blueprint.reductions[unit]

@@ -12,6 +12,7 @@ from ._engine import Activity, Engine
 
 class Tape:
     def __init__(self, scopes: contextlib.ExitStack) -> None:
+        self.name = ""  # Of the transform.
         self.engines: list[Engine] = []
         self.calls: list[tuple[Any, Tensor | None]] = []  # Each call's binding and token.
         self.takers: dict[int, Callable[[Tensor], None]] = {}  # By a leaf's id: who holds its gradient, unreduced.

@@ -1,5 +1,6 @@
 """The library's own process groups: one for each team of ranks that talks, on one kind of device."""
 
+import collections
 import datetime
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from . import _internals
+from ._control import checksum
 from ._grid import Axis, Grid, Team, by_host
 from ._offload import Courier
 from ._transport import Collectives, PointToPoint, Transport
@@ -19,15 +21,28 @@ from ._wire import Wire
 NEVER = datetime.timedelta(days=7)
 
 
+_made: collections.Counter[Team] = collections.Counter()
+
+
 def new_group(teams: Sequence[Team], backend: str | None) -> Any:
     """This rank's group. All ranks of all the teams make the call."""
-    is_subset, rank = sum(map(len, teams)) < dist.get_world_size(), dist.get_rank()
-    made = {
-        team: dist.new_group(list(team), NEVER, backend, use_local_synchronization=is_subset)
-        for team in teams
-        if rank in team or not is_subset
-    }
-    return next(group for team, group in made.items() if rank in team)
+    mine = next(team for team in teams if dist.get_rank() in team)
+    if sum(map(len, teams)) == dist.get_world_size():
+        return {team: dist.new_group(list(team), NEVER, backend) for team in teams}[mine]
+    _made[mine] += 1
+    with _internals.naming_groups(f"functional_fsdp_{checksum(mine):08x}_{_made[mine]}"):
+        return dist.new_group(list(mine), NEVER, backend, use_local_synchronization=True)
+
+
+def close_group(group: Any) -> None:
+    """Makes every operation that is waiting fail."""
+    if not _internals.is_registered(group):
+        return
+    if "nccl" in dist.get_backend(group):
+        group.abort()
+    else:
+        backend = _internals.backend_of(group, torch.device("cpu"))
+        PointToPoint(backend, group.rank(), [0] * group.size(), Watch(0, 1, 0)).disconnect()
 
 
 class Teams:

@@ -31,7 +31,8 @@ class Watch:
     def __init__(self, rank: int, ranks: int, timeout: float) -> None:
         self.rank, self.ranks, self.timeout = rank, ranks, timeout
         self.verdict: str | None = None
-        self.collectives, self.last_collective = 0, ""  # The program's own, on all of these ranks.
+        self.partners = [rank]  # In tensor parallelism.
+        self.collectives, self.last_collective = [0, 0], ""  # The program's own: with all ranks, and with the partners.
         self.counters = Counters()
         self.skipped, self.surprise = 0, ""  # Handshakes, under `same_paths`, and why the last one was not.
         self.thread = threading.get_ident()  # The one that makes the calls.
@@ -65,8 +66,9 @@ class Watch:
             self.counters.seconds_waiting += self._waited()
             self._since = None
 
-    def note_collective(self, what: str) -> None:
-        self.collectives, self.last_collective = self.collectives + 1, what
+    def note_collective(self, what: str, among_partners: bool) -> None:
+        self.collectives[among_partners] += 1
+        self.last_collective = what
 
     def give_up(self, reason: str) -> None:
         """Ends the job for all ranks, since this one cannot do its part."""
@@ -160,14 +162,18 @@ class Watch:
                 return parted(f"rank {rank} {it['surprise'] or 'stopped for a handshake'} at {it['line']}")
         # Such a rank waits for a collective that this one comes to only after a handshake, which that rank is not at.
         behind = {rank: it for rank, it in away.items() if it["handshakes"] < self.counters.handshakes}
-        if ahead := {rank: answer for rank, answer in behind.items() if answer["collectives"] > self.collectives}:
+        if ahead := {rank: it for rank, it in behind.items() if self._is_ahead(rank, *it["collectives"])}:
             blocked = listed(f"rank {rank} is in {it['last']} at {it['line']}" for rank, it in ahead.items())
+            here += f", having {self.surprise}" * self.surprise.startswith("raised")
             return f"the ranks are deadlocked: {blocked}, while {here}. All ranks must make the same calls."
         if self._waited() > self.timeout:
             stalled = [f"rank {rank} is at {answer['line']}" for rank, answer in away.items()]
             stalled += [f"rank {rank} does not answer" for rank in absent]
             return f"timed out after {self.timeout:g} s: {listed(stalled) or 'every rank is waiting'}, while {here}"
         return None
+
+    def _is_ahead(self, rank: int, with_all: int, with_partners: int) -> bool:
+        return with_all > self.collectives[0] or (rank in self.partners and with_partners > self.collectives[1])
 
     def _waited(self) -> float:
         since = self._since

@@ -1,6 +1,5 @@
 """The ranks that share a model, and the library's own connections between them."""
 
-import atexit
 import contextlib
 import functools
 import os
@@ -19,9 +18,10 @@ from . import _internals
 from ._control import Control, checksum
 from ._engine import Engine
 from ._grid import Axis, Grid
+from ._launch import start_process_group
 from ._mesh import grid_for
 from ._offload import Courier
-from ._teams import Teams, new_group
+from ._teams import Teams, close_group, new_group
 from ._transport import PointToPoint
 from ._watch import Watch
 from ._wire import Wire
@@ -38,8 +38,9 @@ class World:
         self.device, self.grid, self.axes = device, grid, axes
         self.rank, self.ranks, self.place = members.index(me), len(members), grid.place(me)
         self.parent = dist.group.WORLD
-        self._slices = next(team for team in grid.teams(Axis.SLICE) if me in team)
         self.watch = Watch(self.rank, self.ranks, float("inf"))
+        self.watch.partners = [members.index(rank) for team in grid.teams(Axis.SLICE) if me in team for rank in team]
+        self.split_groups: dict[str, Any] = {}  # The models' own, for tensor parallelism.
         self._teams: dict[torch.device, Teams] = {}
         self._offloading: dict[torch.device, Wire] = {}
         if self.ranks == 1 or dist.get_backend() == "fake":  # There, one process plays a rank of many.
@@ -54,6 +55,8 @@ class World:
         self.wire = teams.wire()
         self.group = teams.group(*Axis) if self.ranks > 1 else None
         self.mesh = teams.mesh(axes) if mesh is None else mesh
+        self.lines = self.mesh.get_all_groups() if self.mesh.ndim > 1 else []
+        self.groups = [self.group, *(self.lines if mesh is None else ())]  # The library's own.
         self.engine = Engine(self.rank, self.control, self.watch)
         self.inits = 0
 
@@ -67,12 +70,6 @@ class World:
     def fastest_wire(self) -> Wire:
         """One that ends where the shards are. Under offload it runs between the devices."""
         return next(iter(self._offloading.values()), self.wire)
-
-    def is_slices(self, group: dist.ProcessGroup) -> bool:
-        """Ranks that split one computation take one path, so their collectives need no fence."""
-        if group.size() != self.place.slices:
-            return False
-        return tuple(dist.get_process_group_ranks(group)) == self._slices
 
     def __deepcopy__(self, memo: object) -> "World":
         return self
@@ -100,6 +97,8 @@ class World:
             self.control.disconnect()
             for teams in list(self._teams.values()):
                 teams.disconnect()
+            for split in list(self.split_groups.values()):  # A rank may be waiting there for one that raised.
+                close_group(split)
 
         # A restarted job may get the same store, and must not read the last run's verdict.
         store = PrefixStore(f"functional_fsdp/{said[0][2]}", group.get_group_store().clone())
@@ -128,9 +127,7 @@ def device_for(device: torch.device | str | int | None, mesh: DeviceMesh | None)
     device = _pick_device(kind if device is None else device)
     if kind not in (None, device.type):
         raise ValueError(f"mesh is on {kind}, but device is {device}")
-    if not dist.is_initialized() and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    start_process_group(device)
     return device
 
 
@@ -144,6 +141,8 @@ def world_for(device: torch.device, mesh: DeviceMesh | None, split: DeviceMesh |
     is_ours = split is None and mesh is not None and mesh.device_type == device.type
     world = _worlds.pop((device, grid, axes), None) or World(device, grid, axes, mesh if is_ours else None)
     _worlds[device, grid, axes] = world
+    if split is not None and split.size() > 1:
+        world.split_groups[split.get_group().group_name] = split.get_group()
     return world
 
 
@@ -195,12 +194,12 @@ def _before_collective(name: str, group: dist.ProcessGroup) -> None:
         if world.ranks == 1 or group.size() == 1 or world.parent is not dist.group.WORLD:
             continue
         is_everyone = group.size() == dist.get_world_size()
-        if group is not world.group and world.is_slices(group):
-            world.watch.note_collective(f"tensor parallelism's {name}")
-        elif group is world.group or world.engine.is_inside(or_under_grad=is_everyone):
+        if group.group_name in world.split_groups:  # Those ranks take one path, so they need no fence.
+            world.watch.note_collective(f"tensor parallelism's {name}", among_partners=True)
+        elif group in world.groups or world.engine.is_inside(or_under_grad=is_everyone or group in world.lines):
             world.engine.check(f"the collective {name}")
         elif is_everyone and threading.get_ident() == world.watch.thread:
-            world.watch.note_collective(f"torch.distributed's {name}")
+            world.watch.note_collective(f"torch.distributed's {name}", among_partners=False)
 
 
 def _pick_device(wanted: torch.device | str | int | None) -> torch.device:

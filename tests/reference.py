@@ -59,6 +59,16 @@ class Program:
     tolerance: float = 1e-5
 
 
+def with_options(make, **options):
+    """The same program, with more options for `shard`."""
+
+    def changed():
+        program = make()
+        return dataclasses.replace(program, options=program.options | options)
+
+    return changed
+
+
 def seed(step):
     torch.manual_seed(7919 * step + rank() + 1)
 

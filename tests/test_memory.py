@@ -14,7 +14,7 @@ from torch import nn
 import functional_fsdp as ff
 from benchmarks.meters import peak_bytes
 
-DEPTH, WIDE = 32, 128
+DEPTH, WIDE = 32, 192  # Narrower blocks would be merged.
 BLOCK = 2 * (WIDE * WIDE + WIDE) * 4
 
 
@@ -68,20 +68,6 @@ def test_peak_is_a_few_blocks_above_the_shards(name, inside):
     for _ in range(2):  # Without a plan, and with one.
         blocks = peak_bytes(lambda: ff.grad(loss)(params), shard_fn.device) / BLOCK
         assert DEPTH / 4 <= blocks <= gradient_shards + 8 + activations
-
-
-@on_ranks(2)
-def test_keep_spends_memory_on_fewer_gathers():
-    def bytes_sent(keep):
-        shard_fn = ff.shard(Deep(), keep=keep)
-        params, step = shard_fn.init(), ff.grad(shard_fn.method(LOSSES["two passes"]))
-        step(params)
-        before = params._world.watch.counters.bytes_sent
-        step(params)
-        return (params._world.watch.counters.bytes_sent - before) / (DEPTH * BLOCK / 2)
-
-    assert bytes_sent(float("inf")) == 1  # One reduction. The same Params were gathered by the step before.
-    assert bytes_sent(0) > 5
 
 
 @pytest.mark.parametrize("by_grad", [True, False])

@@ -1,8 +1,10 @@
 import pytest
+import torch
 from programs import Net, llama
 from reference import mlp
 from torch import nn
 
+from functional_fsdp import _units
 from functional_fsdp._layout import Leaf
 from functional_fsdp._units import find_units
 
@@ -23,11 +25,31 @@ def stack(count, make=mlp):
         (nn.Tanh, []),
     ],
 )
-def test_a_unit_is_a_block_however_the_blocks_are_held(make, sizes):
+def test_a_unit_is_a_block_however_the_blocks_are_held(make, sizes, monkeypatch):
+    monkeypatch.setattr(_units, "SMALL", 0)
     model = make()
     units = find_units(model)
     assert list(map(len, units)) == sizes
     assert [id(weight) for unit in units for weight in unit] == list(map(id, model.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("widths", "sizes"),
+    [
+        ([200] * 12, [3] * 4),
+        ([256] * 12, [1] * 12),
+        ([2] * 8, [2] * 4),
+        ([200, 200, 300, 200, 200] * 2, [2, 1, 3, 1, 1, 2]),
+    ],
+)
+def test_small_units_are_merged(widths, sizes):
+    assert list(map(len, find_units(nn.Sequential(*(nn.Linear(n, n, bias=False) for n in widths))))) == sizes
+
+
+def test_a_huge_block_is_split():
+    with torch.device("meta"):
+        model = stack(2, lambda: Net(None, up=nn.Linear(2**14, 2**15, False), down=nn.Linear(2**15, 2**14, False)))
+    assert list(map(len, find_units(model))) == [1] * 4
 
 
 @pytest.mark.parametrize("rows", range(12))

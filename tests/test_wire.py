@@ -3,7 +3,7 @@
 import pytest
 import torch
 from ranks import on_ranks, rank, world_size
-from reference import Tower, squared, total
+from reference import Tower, total
 
 import functional_fsdp as ff
 from functional_fsdp._flight import Flight
@@ -20,7 +20,10 @@ def check_round_trip(kind, direct_bytes):
     world = ff.shard(Tower()).init()._world
     hosts = [at // 2 * (kind == KINDS[2]) for at in range(world_size())]
     transport = (PointToPoint if kind == KINDS[0] else Collectives)(world.transport.backend, rank(), hosts, world.watch)
-    wire = Wire(world.device, transport, None, world.wire.replicas, None)
+    check_wire(Wire(world.device, transport, None, world.wire.replicas, None), direct_bytes)
+
+
+def check_wire(wire, direct_bytes):
     wire.direct_bytes = direct_bytes
     for stored, compute in [
         (torch.float32, torch.bfloat16),
@@ -60,19 +63,19 @@ def test_round_trip(kind, direct_bytes):
 
 @on_ranks(2)
 def test_a_steady_step_sends_six_bytes_a_weight_and_negotiates_nothing():
-    model = torch.nn.Sequential(*(torch.nn.Linear(6, 6) for _ in range(20)))
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(20)))
     shard_fn = ff.shard(model, compute_dtype=torch.bfloat16)
     params = shard_fn.init()
 
     def counters():
-        ff.grad(shard_fn.method(lambda model: squared(model)))(params)  # A fresh lambda on each step.
+        ff.grad(shard_fn.method(lambda model: model(torch.ones(256)).sum()))(params)  # A fresh lambda on each step.
         now = shard_fn.counters()
         return torch.tensor([now.bytes_sent, now.gathers + now.reductions, now.negotiations])
 
     before = [counters(), counters()][1]
     # Backward gathers neither the last two units, which are still there, nor the first, whose input has no gradient.
     events = 20 + 17 + 20
-    assert (counters() - before).tolist() == [events * 42 * 2 // 2, events, 0]
+    assert (counters() - before).tolist() == [events * 257 * 256 * 2 // 2, events, 0]
 
 
 @on_ranks(3)

@@ -17,6 +17,7 @@ def derivative(name: str, arguments: Any) -> Iterator[_tape.Tape]:
     """Records the calls in the block, and raises its exceptions on all ranks of the Params among `arguments`."""
     is_enabled = torch.is_grad_enabled()  # Leaving inference mode would turn it on.
     with torch.inference_mode(False), torch.set_grad_enabled(is_enabled), _tape.record() as tape:
+        tape.name = name
         join_ranks_of(arguments)
         refuse_vmap(name)
         yield tape
