@@ -82,7 +82,8 @@ def export(checkpoint: Checkpoint, output: Path, key: str | None, dtype: str | N
 
 def _summary(checkpoint: Checkpoint) -> str:
     size = sum(checkpoint.file(rank).path.stat().st_size for rank in range(checkpoint.ranks))
-    return f"format {folder.FORMAT}, {in_bytes(size)}, written by {checkpoint.ranks} rank{'s' * (checkpoint.ranks > 1)}"
+    writers = f"{checkpoint.ranks} rank{'s' * (checkpoint.ranks > 1)}{checkpoint.grid.describe()}"
+    return f"format {folder.format_for(checkpoint.grid)}, {in_bytes(size)}, written by {writers}"
 
 
 def _described(saved: Any) -> str:

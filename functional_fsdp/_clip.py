@@ -1,6 +1,8 @@
 """The norm of a tree of gradients over all ranks, and clipping by it."""
 
-from typing import Any
+import functools
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,11 +10,20 @@ from torch.distributed.tensor import DTensor
 
 from . import _internals, _tape
 from ._collectives import _Sum
+from ._dtypes import wide
 from ._internals import pytree
 from ._params import Params, is_inexact, is_params
 from ._piece import Piece
-from ._sharded import claim
-from ._world import World, latest_world
+from ._sharded import Sharded, check_alive, claim, placement_of
+from ._world import World, latest_world, world_on
+
+
+class Local(NamedTuple):
+    """This rank's part of a leaf."""
+
+    tensor: Tensor
+    copies: int  # How many ranks have that part.
+    placements: object = None  # If it is not the whole.
 
 
 def global_norm(tree: Any) -> Tensor:
@@ -26,14 +37,14 @@ def global_norm(tree: Any) -> Tensor:
     """
     world = _world_of(tree)
     with world.engine.together():
-        split, copied = _local_tensors(tree, world)
-        squares = _square(split, world.device), _square(copied, world.device)
-    square = _total(world, f"the norm of {len(split) + len(copied)} leaves", *squares)
+        parts = _local_parts(tree, world)
+        squares = {copies: _square(alike, world.device) for copies, alike in _by_copies(parts, world).items()}
+    square = _total(world, f"the norm of {len(parts)} leaves", squares)
     if square.requires_grad:  # As for `Tensor.norm`, the gradient at zero is zero.
         norm = torch.where(square == 0, 0.0, torch.where(square == 0, 1.0, square).sqrt())
     else:
         norm = square.sqrt()
-    return norm.to(_result_dtype(split + copied))
+    return norm.to(_result_dtype(parts))
 
 
 def clip_by_global_norm(grads: Any, limit: float | Tensor) -> tuple[Any, Tensor]:
@@ -57,12 +68,12 @@ def inner_product(first: Any, second: Any) -> Tensor:
     """For two trees whose leaves are alike in order and in sharding."""
     world = _world_of(first)
     with world.engine.together():
-        ours, theirs = _local_tensors(first, world), _local_tensors(second, world)
-        if [[t.shape for t in kind] for kind in ours] != [[t.shape for t in kind] for kind in theirs]:
+        ours, theirs = _local_parts(first, world), _local_parts(second, world)
+        if [(part.tensor.shape, *part[1:]) for part in ours] != [(part.tensor.shape, *part[1:]) for part in theirs]:
             raise ValueError("the two trees' leaves differ in shape or in sharding")
-        sums = [_dot(one, other, world.device) for one, other in zip(ours, theirs, strict=True)]
-    total = _total(world, f"the product of {sum(map(len, ours))} leaves", *sums)
-    return total.to(_result_dtype([*ours[0], *ours[1], *theirs[0], *theirs[1]]))
+        others = _by_copies(theirs, world)
+        sums = {copies: _dot(alike, others[copies], world.device) for copies, alike in _by_copies(ours, world).items()}
+    return _total(world, f"the product of {len(ours)} leaves", sums).to(_result_dtype(ours + theirs))
 
 
 def scaled(tree: Any, factor: Tensor) -> Any:
@@ -74,9 +85,9 @@ def scaled(tree: Any, factor: Tensor) -> Any:
         pieces = {name: p for name in node if not (p := node._piece(name)).is_unused and is_inexact(p.local)}
         tensors = [piece.tracked() for piece in pieces.values()]
         if factor.requires_grad and torch.is_grad_enabled():
-            for_split, for_copied = _spread(node._world, factor)
-            factors = [for_split if node._layout.leaves[name].is_split else for_copied for name in pieces]
-            products = [tensor * one for tensor, one in zip(tensors, factors, strict=True)]
+            copies = [node._world.place.copies(node._layout.leaves[name]) for name in pieces]
+            factors = _spread(node._world, factor, sorted({node._world.ranks, *copies}))
+            products = [tensor * factors[count] for tensor, count in zip(tensors, copies, strict=True)]
         else:
             products = list(_internals.foreach_mul(tensors, factor.to(node._world.device))) if tensors else []
         triples = zip(pieces, tensors, products, strict=True)
@@ -92,34 +103,59 @@ def sum_over(world: World, tensor: Tensor) -> Tensor:
     return total
 
 
+def on_any_rank(world: World, flag: Tensor) -> Tensor:
+    """Unlike a sum, this hears every rank of a tensor-parallel group."""
+    return _total(world, "a flag of any rank", {1: flag.float()}) > 0
+
+
 def _world_of(tree: Any) -> World:
     nodes = pytree.tree_leaves(tree, is_leaf=is_params)
-    world = next((node._world for node in nodes if isinstance(node, Params)), None) or latest_world()
+    world = next((node._world for node in nodes if isinstance(node, Params)), None)
+    world = world or next((world_on(node.device_mesh) for node in nodes if isinstance(node, Sharded)), None)
+    world = world or latest_world()
     _tape.join(world.engine)
     return world
 
 
-def _local_tensors(tree: Any, world: World) -> tuple[list[Tensor], list[Tensor]]:
-    """This rank's floating tensors: those that are split among the ranks, and those that each rank has whole."""
-    split: list[Tensor] = []
-    copied: list[Tensor] = []
+def _local_parts(tree: Any, world: World) -> list[Local]:
+    """Of the floating leaves."""
+    parts: list[Local] = []
     for node in pytree.tree_leaves(tree, is_leaf=is_params):
         if isinstance(node, Params):
             if node._world is not world:
                 raise ValueError("these Params are sharded over different ranks or devices, so take them one at a time")
             for name in node:
-                (split if node._layout.leaves[name].is_split else copied).append(node._piece(name).tracked())
-        elif isinstance(node, DTensor) and all(placement.is_shard() for placement in node.placements):
-            split.append(claim(node).to_local())
+                leaf = node._layout.leaves[name]
+                placements = placement_of(leaf, world) if leaf.is_split else None
+                parts.append(Local(node._piece(name).tracked(), world.place.copies(leaf), placements))
+        elif isinstance(node, DTensor):
+            parts.append(_part_of(node, world))
         elif isinstance(node, Tensor):
-            copied.append(claim(node).full_tensor() if isinstance(node, DTensor) else node.to(world.device))
+            parts.append(Local(node.to(world.device), world.ranks))
         elif node is not None:
             raise TypeError(f"the tree must hold Params and tensors, not {type(node).__name__}")
-    return [t.to_dense() for t in split if is_inexact(t)], [t.to_dense() for t in copied if is_inexact(t)]
+    return [part for part in parts if is_inexact(part.tensor)]
 
 
-def _result_dtype(tensors: list[Tensor]) -> torch.dtype:
-    return torch.float64 if any(t.dtype in (torch.float64, torch.complex128) for t in tensors) else torch.float32
+def _part_of(tensor: DTensor, world: World) -> Local:
+    mesh, placements = tensor.device_mesh, tensor.placements
+    if mesh is not world.mesh and not set(mesh.mesh.flatten().tolist()) <= set(world.grid.ranks):
+        raise ValueError("these tensors are sharded over different ranks, so take them one at a time")
+    if any(placement.is_partial() for placement in placements) or all(p.is_replicate() for p in placements):
+        return Local(claim(tensor).full_tensor(), world.ranks)
+    check_alive(tensor)
+    parts = math.prod(mesh.size(axis) for axis, placement in enumerate(placements) if not placement.is_replicate())
+    return Local(DTensor.to_local(tensor), world.ranks // parts, placements)
+
+
+def _by_copies(parts: list[Local], world: World) -> dict[int, list[Tensor]]:
+    counts = sorted({world.ranks, *(part.copies for part in parts)})
+    return {copies: [part.tensor.to_dense() for part in parts if part.copies == copies] for copies in counts}
+
+
+def _result_dtype(parts: list[Local]) -> torch.dtype:
+    is_double = any(part.tensor.dtype in (torch.float64, torch.complex128) for part in parts)
+    return torch.float64 if is_double else torch.float32
 
 
 def _square(tensors: list[Tensor], device: torch.device) -> Tensor:
@@ -128,7 +164,7 @@ def _square(tensors: list[Tensor], device: torch.device) -> Tensor:
     total = torch.zeros((), dtype=torch.float64, device=device)
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         if alike := [tensor for tensor in tensors if tensor.dtype == dtype and tensor.numel()]:
-            norms = _internals.foreach_norm(alike, 2, dtype=torch.promote_types(dtype, torch.float32))
+            norms = _internals.foreach_norm(alike, 2, dtype=wide(dtype))
             total += torch.stack(norms).double().square().sum()
     return total
 
@@ -136,45 +172,45 @@ def _square(tensors: list[Tensor], device: torch.device) -> Tensor:
 def _dot(first: list[Tensor], second: list[Tensor], device: torch.device) -> Tensor:
     total = torch.zeros((), dtype=torch.float64, device=device)
     for one, other in zip(first, second, strict=True):
-        total = total + (one.to(torch.promote_types(one.dtype, torch.float32)).conj() * other).sum().real
+        total = total + (one.to(wide(one.dtype)).conj() * other).sum().real
     return total
 
 
-def _total(world: World, doing: str, split: Tensor, copied: Tensor) -> Tensor:
+def _total(world: World, doing: str, sums: dict[int, Tensor]) -> Tensor:
     world.engine.check(doing)
-    total: Tensor = _Total.apply(world, split, copied)
+    total: Tensor = _Total.apply(world, list(sums), *sums.values())
     return total
 
 
-def _spread(world: World, scalar: Tensor) -> tuple[Tensor, Tensor]:
+def _spread(world: World, scalar: Tensor, copies: list[int]) -> dict[int, Tensor]:
     world.engine.meet("the gradient of a norm or of a product")
-    pair: tuple[Tensor, Tensor] = _Spread.apply(world, scalar)
-    return pair
+    return dict(zip(copies, _Spread.apply(world, copies, scalar), strict=True))
 
 
 class _Total(torch.autograd.Function):
-    """One number for all ranks, from each rank's sum over its rows and its sum over the leaves that it has whole."""
+    """One number for all ranks. Each sum is over elements of which there are so many `copies`, and each counts once."""
 
     @staticmethod
-    def forward(ctx: Any, world: World, split: Tensor, copied: Tensor) -> Tensor:
-        ctx.world, total = world, split + copied / world.ranks
+    def forward(ctx: Any, world: World, copies: list[int], *sums: Tensor) -> Tensor:
+        ctx.world, ctx.copies = world, copies
+        total = functools.reduce(torch.add, (part / count for part, count in zip(sums, copies, strict=True)))
         world.transport.sum(total)
         return total
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *_spread(ctx.world, grads[0])
+        return None, None, *_spread(ctx.world, grads[0], ctx.copies).values()
 
 
 class _Spread(torch.autograd.Function):
     """The transpose of `_Total`. The objective is the mean of the ranks' losses, so it takes a mean."""
 
     @staticmethod
-    def forward(ctx: Any, world: World, scalar: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.world, mean = world, scalar / world.ranks
+    def forward(ctx: Any, world: World, copies: list[int], scalar: Tensor) -> tuple[Tensor, ...]:
+        ctx.world, ctx.copies, mean = world, copies, scalar / world.ranks
         world.transport.sum(mean)
-        return mean, mean.clone()
+        return tuple(mean.clone() for _ in copies)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, _total(ctx.world, "the gradient of a factor", *grads)
+        return None, None, _total(ctx.world, "the gradient of a factor", dict(zip(ctx.copies, grads, strict=True)))

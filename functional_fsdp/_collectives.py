@@ -19,6 +19,8 @@ from ._world import World, latest_world
 def all_sum(tree: Any) -> Any:
     """The sum over ranks of each tensor or number in a pytree, as plain tensors. Collective and differentiable.
 
+    The ranks of a tensor-parallel group have the same data, so only the first of each group counts.
+
     >>> import functional_fsdp as ff
     >>> ff.all_sum({"tokens": 7})
     {'tokens': tensor(7)}
@@ -84,7 +86,8 @@ class _Sum(torch.autograd.Function):
             for dtype in dict.fromkeys(_wide(tensor.dtype) for tensor in tensors):
                 places = [place for place, tensor in enumerate(tensors) if _wide(tensor.dtype) == dtype]
                 flat = torch.cat([tensors[place].to(world.device, dtype).reshape(-1) for place in places])
-                world.data.sum(flat)
+                # One sum for all ranks, since a sum for each slice might not give them the same bits.
+                world.transport.sum(flat.zero_() if world.place.slice else flat)
                 for place, part in zip(places, flat.split([tensors[place].numel() for place in places]), strict=True):
                     totals[place] = part.view(tensors[place].shape).to(tensors[place].device, copy=True)
         ctx.mark_non_differentiable(*(total for total, t in zip(totals, tensors, strict=True) if not t.requires_grad))

@@ -1,9 +1,11 @@
 """Edits and views of a sharded tensor that `DTensor` refuses, or gets wrong. They go through the whole tensor.
 
 `DTensor` answers `weight[3]` with a replicated copy, so `weight[3].zero_()` would change nothing. It fills each shard
-from the start of the generator's stream, so `weight.normal_()` would give all ranks the same rows.
+from the start of the generator's stream, so `weight.normal_()` would give all ranks the same rows. So only
+what is known to treat each element alone is left to it.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -12,11 +14,13 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from . import _internals
 from ._arguments import among, swapped
+from ._averaging import copied_along, equalize
+from ._grid import share
 
-_BY_POSITION = frozenset(
-    "__setitem__ index_put_ index_fill_ index_copy_ index_add_ scatter_ scatter_add_ put_ masked_scatter_ tril_ triu_ "
-    "fill_diagonal_ eye normal_ uniform_ bernoulli_ exponential_ geometric_ cauchy_ log_normal_ random_ "
-    "kaiming_uniform_".split()
+# Element-wise, or about the tensor and not its values, though PyTorch has no tag that says so.
+_UNTAGGED = frozenset(
+    "copy_ zero_ fill_ constant_ zeros_ ones_ masked_fill_ multiply_ divide_ subtract_ floor_divide_ detach_ "
+    "share_memory_ rename_".split()
 )
 VIEWS = frozenset(
     "__getitem__ select narrow view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze diagonal "
@@ -28,11 +32,12 @@ def edit(func: Any, name: str, args: Any, kwargs: Any, targets: list[DTensor]) -
     """Runs an operation that writes to `targets`. Its plain operands are the same on all ranks."""
     is_enabled = torch.is_grad_enabled() and getattr(func, "__module__", None) != "torch.nn.init"  # It turns that off.
     is_tracked = is_enabled and any(tensor.requires_grad for tensor in among(Tensor, args, kwargs))
-    result: Any = None if name == "__setitem__" else targets[0]
+    result: Any = targets[0]
     if name == "copy_" and len(args) > 1 and type(args[1]) is Tensor and not is_tracked:
         _keep_rows(targets[0], args[1].expand(targets[0].shape))
-    elif name in _BY_POSITION and not is_tracked:
-        _edit_whole(func, args, kwargs, targets)
+    elif not _is_local(name):
+        with torch.set_grad_enabled(is_tracked):
+            result = _edit_whole(func, name, args, kwargs, targets)
     else:
         given, named = swapped(lambda tensor: _replicated(targets[0], tensor), args, kwargs)
         try:
@@ -40,10 +45,33 @@ def edit(func: Any, name: str, args: Any, kwargs: Any, targets: list[DTensor]) -
         except RuntimeError as error:
             if is_tracked or not _is_refusal(error):
                 raise
-            _edit_whole(func, args, kwargs, targets)
+            with torch.no_grad():
+                result = _edit_whole(func, name, args, kwargs, targets)
     for target in targets:
         _write_back(target)
     return result
+
+
+def draw(func: Any, name: str, args: Any, kwargs: Any, like: DTensor) -> Any:
+    """Runs a random operation. With one seed on all ranks it gives what it would unsharded. Copies always agree."""
+    mesh = like.device_mesh
+
+    def whole(tensor: Tensor) -> Tensor:
+        is_unread = name.endswith("_like") and tensor is like
+        return torch.empty(like.shape, dtype=like.dtype, device=like.device) if is_unread else _whole(tensor)
+
+    def sharded(tensor: Tensor) -> DTensor:
+        placements = like.placements if tensor.shape == like.shape else [Replicate()] * mesh.ndim
+        drawn = _shared(tensor.detach(), like).redistribute(placements=placements)
+        equalize(drawn, copied_along(drawn))
+        return drawn.requires_grad_(tensor.requires_grad)
+
+    given, named = swapped(whole, args, kwargs)
+    return swapped(sharded, [func(*given, **named)], {})[0][0]
+
+
+def is_random(name: str) -> bool:
+    return torch.Tag.nondeterministic_seeded in _tags(name)
 
 
 def view(func: Any, args: Any, kwargs: Any) -> Any:
@@ -56,10 +84,25 @@ def view(func: Any, args: Any, kwargs: Any) -> Any:
             raise
         result = func(DTensor.redistribute(base, placements=[Replicate()] * base.device_mesh.ndim), *args[1:], **kwargs)
     for place, part in enumerate(among(DTensor, [result], None) if isinstance(base, DTensor) else ()):
-        is_copy = part.placements[0].is_replicate() and not base.placements[0].is_replicate()
+        is_copy = _internals.local_of(part).untyped_storage() is not _internals.local_of(base).untyped_storage()
         if part is not base and (is_copy or hasattr(base, "_origin")):
             part._origin = func, args, kwargs, place  # type: ignore[attr-defined]
     return result
+
+
+@functools.cache
+def _tags(name: str) -> frozenset[torch.Tag]:
+    """Of an operator in all its forms, in place or not."""
+    packets: list[Any] = [getattr(torch.ops.aten, form, None) for form in {name, name.removesuffix("_")} if form]
+    forms = (getattr(packet, form) for packet in packets if hasattr(packet, "overloads") for form in packet.overloads())
+    return frozenset(tag for form in forms for tag in form.tags)
+
+
+def _is_local(name: str) -> bool:
+    """Whether a write gives each element a value that does not depend on where it is."""
+    if name in _UNTAGGED or name.startswith(("__i", "_foreach_", "_fused_", "_amp_")):
+        return True
+    return not is_random(name) and not _tags(name).isdisjoint({torch.Tag.pointwise, torch.Tag.inplace_view})
 
 
 def _is_refusal(error: RuntimeError) -> bool:
@@ -67,12 +110,24 @@ def _is_refusal(error: RuntimeError) -> bool:
     return "Sharding propagation failed" in str(error) or "sharding strategy" in str(error)
 
 
-def _edit_whole(func: Any, args: Any, kwargs: Any, targets: list[DTensor]) -> None:
-    wholes = {id(tensor): _whole(tensor) for tensor in among(DTensor, args, kwargs)}
+def _edit_whole(func: Any, name: str, args: Any, kwargs: Any, targets: list[DTensor]) -> Any:
+    """Differentiable, if gradients are enabled."""
+    tensors = among(DTensor, args, kwargs)
+    wholes = {id(tensor): DTensor.full_tensor(tensor).clone() for tensor in tensors}
     given, named = swapped(lambda tensor: wholes.get(id(tensor), tensor), args, kwargs)
-    func(*given, **named)
+    result = func(*given, **named)
+    # An operation without tags may be random too, and ranks may have different seeds.
+    may_differ = is_random(name) or not all(p.is_replicate() for tensor in tensors for p in tensor.placements)
     for target in targets:
-        _keep_rows(target, wholes[id(target)])
+        if (whole := wholes[id(target)]).shape != target.shape:
+            raise RuntimeError(f"{name} cannot resize a sharded tensor, from {target.shape} to {whole.shape}")
+        if whole.requires_grad:
+            target.copy_(_shared(whole, target).redistribute(placements=target.placements))
+        else:
+            _keep_rows(target, whole)
+        equalize(target, copied_along(target) if may_differ else ())
+    originals = {id(wholes[id(target)]): target for target in targets}
+    return swapped(lambda tensor: originals.get(id(tensor), tensor), [result], {})[0][0]
 
 
 def _write_back(part: DTensor) -> None:
@@ -92,10 +147,9 @@ def _keep_rows(target: DTensor, whole: Tensor) -> None:
     mesh = target.device_mesh
     for axis, placement in enumerate(target.placements):
         if placement.is_shard() and mesh.size(axis) > 1:
-            size, dim = mesh.size(axis), placement.dim  # type: ignore[attr-defined]
-            step = -(-whole.shape[dim] // size)
-            start = min(step * mesh.get_local_rank(axis), whole.shape[dim])
-            whole = whole.narrow(dim, start, min(step, whole.shape[dim] - start))
+            dim = placement.dim  # type: ignore[attr-defined]
+            span = share(whole.shape[dim], mesh.get_local_rank(axis), mesh.size(axis))
+            whole = whole.narrow(dim, span.start, span.stop - span.start)
     with torch.no_grad():
         _internals.local_of(target).copy_(whole)
     if not target.is_inference():
@@ -105,5 +159,9 @@ def _keep_rows(target: DTensor, whole: Tensor) -> None:
 def _replicated(like: DTensor, tensor: Tensor) -> Tensor:
     if isinstance(tensor, DTensor) or tensor.ndim == 0:
         return tensor
-    mesh, values = like.device_mesh, tensor if type(tensor) is Tensor else tensor.clone()
-    return DTensor.from_local(values.to(mesh.device_type), mesh, [Replicate()] * mesh.ndim)
+    return _shared(tensor if type(tensor) is Tensor else tensor.clone(), like)
+
+
+def _shared(tensor: Tensor, like: DTensor) -> DTensor:
+    mesh = like.device_mesh
+    return DTensor.from_local(tensor.to(mesh.device_type), mesh, [Replicate()] * mesh.ndim)

@@ -2,8 +2,9 @@
 
 import dataclasses
 import enum
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from ._layout import Leaf
 
 Team = tuple[int, ...]
+Block = tuple[slice, ...]  # A range of each dimension.
 
 
 class Axis(enum.IntEnum):
@@ -48,9 +50,40 @@ class Place:
         """What this rank stores."""
         return self.sliced(leaf).part(self.slice_of(leaf, whole), self.shard, self.shards)
 
+    def block(self, leaf: Leaf) -> Block:
+        """Where `part` lies in the whole."""
+        block = [slice(0, size) for size in leaf.shape]
+        if leaf.cut is not None:
+            block[leaf.cut] = share(leaf.shape[leaf.cut], self.slice, self.slices)
+        if leaf.is_split:
+            first, rows = block[0].start, self.sliced(leaf).rows(self.shard, self.shards)
+            block[0] = slice(first + rows.start, first + rows.stop)
+        return tuple(block)
+
+    def copies(self, leaf: Leaf) -> int:
+        """How many ranks store each element."""
+        return self.replicas * (self.slices if leaf.cut is None else 1) * (1 if leaf.is_split else self.shards)
+
+    def supplies(self, leaf: Leaf, replica: int = 0) -> bool:
+        """Of the ranks in `replica` that store the same rows, this is true for one."""
+        return self.replica == replica and (leaf.cut is not None or self.slice == 0)
+
     def _columns(self, leaf: Leaf) -> tuple[int, int]:
-        span = Leaf((), (leaf.shape[leaf.cut or 0],), is_weight=True).rows(self.slice, self.slices)
+        span = share(leaf.shape[leaf.cut or 0], self.slice, self.slices)
         return span.start, span.stop - span.start
+
+
+def share(size: int, at: int, count: int) -> slice:
+    """One of `count` ranges of a dimension. Every axis divides by the rule for rows."""
+    return Leaf((), (size,), is_weight=True).rows(at, count)
+
+
+def assembled(leaf: Leaf, parts: Mapping[Place, Tensor]) -> Tensor:
+    """The whole, from a part for each place that `supplies` it."""
+    whole = next(iter(parts.values())).new_empty(leaf.shape)
+    for place, part in parts.items():
+        whole[place.block(leaf)] = part
+    return whole
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,14 +106,37 @@ class Grid:
     def tensor(self) -> Tensor:
         return torch.tensor(self.ranks, device="cpu").view(self.shape)
 
+    @property
+    def is_flat(self) -> bool:
+        return self.shape[Axis.SHARD] == len(self.ranks)
+
+    @functools.cached_property
+    def places(self) -> list[Place]:
+        """In ascending order of rank, which is how a `World` counts."""
+        return [self._place_at(at) for at in sorted(range(len(self.ranks)), key=self.ranks.__getitem__)]
+
+    def renumbered(self) -> "Grid":
+        """With the ranks as a `World` counts them."""
+        numbers = {rank: number for number, rank in enumerate(sorted(self.ranks))}
+        return Grid(self.shape, tuple(numbers[rank] for rank in self.ranks))
+
     def place(self, rank: int) -> Place:
-        replicas, slices, shards = self.shape
-        rest, shard = divmod(self.ranks.index(rank), shards)
-        return Place(shard, shards, rest % slices, slices, rest // slices, replicas)
+        return self._place_at(self.ranks.index(rank))
+
+    def describe(self) -> str:
+        """To follow a count of ranks. Empty if they all just shard."""
+        named = zip(self.shape, ("replicas", "slices", "shards"), strict=True)
+        sizes = " x ".join(f"{size} {name}" for size, name in named if size > 1)
+        return "" if self.is_flat else f" ({sizes})"
 
     def teams(self, *axes: Axis) -> list[Team]:
         """The sets of ranks that differ along these axes only."""
         return [tuple(sorted(line)) for line in self._lines(*axes)]
+
+    def _place_at(self, at: int) -> Place:
+        replicas, slices, shards = self.shape
+        rest, shard = divmod(at, shards)
+        return Place(shard, shards, rest % slices, slices, rest // slices, replicas)
 
     def _lines(self, *axes: Axis) -> list[list[int]]:
         others = [axis for axis in Axis if axis not in axes]

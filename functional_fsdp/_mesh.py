@@ -24,8 +24,8 @@ def split_mesh_of(model: nn.Module) -> DeviceMesh | None:
 def grid_for(mesh: DeviceMesh | None, split: DeviceMesh | None) -> Grid:
     if mesh is not None and not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh must be a DeviceMesh, as init_device_mesh returns, not {type(mesh).__name__}")
-    if mesh is not None and mesh.get_coordinate() is None:
-        raise ValueError(f"rank {dist.get_rank()} is not in the mesh {mesh.mesh.tolist()}")
+    for given in (given for given in (mesh, split) if given is not None):
+        _check_members(given)
     if split is None and mesh is None:
         return Grid((1, 1, count := dist.get_world_size() if dist.is_initialized() else 1), tuple(range(count)))
     ranks, names = _stacked(mesh, split) if split else (mesh.mesh[None], mesh.mesh_dim_names or ())  # type: ignore[union-attr]
@@ -35,7 +35,20 @@ def grid_for(mesh: DeviceMesh | None, split: DeviceMesh | None) -> Grid:
         )
     if len(names) == 2 and "replica" in names[1]:
         raise ValueError(f"the mesh's first dimension replicates and its second shards, and they are named {names}")
+    if len(names) == 2 and "tp" in names:  # Its ranks would share their data, and be counted as if they did not.
+        raise ValueError(
+            f"the mesh has the dimensions {names}, and no weight of the model is split over 'tp'. Call "
+            "parallelize_module first, or pass a mesh without that dimension."
+        )
     return Grid.of(ranks.reshape(len(ranks), -1, ranks.shape[-1] if ranks.ndim > 1 else 1).transpose(0, 1))
+
+
+def _check_members(mesh: DeviceMesh) -> None:
+    ranks, count = mesh.mesh.flatten().tolist(), dist.get_world_size() if dist.is_initialized() else 1
+    if len(set(ranks)) < len(ranks) or not all(0 <= rank < count for rank in ranks):
+        raise ValueError(f"the mesh must name some of the ranks 0 to {count - 1}, each once, not {mesh.mesh.tolist()}")
+    if (rank := dist.get_rank() if dist.is_initialized() else 0) not in ranks:
+        raise ValueError(f"rank {rank} is not in the mesh {mesh.mesh.tolist()}")
 
 
 def _stacked(mesh: DeviceMesh | None, split: DeviceMesh) -> tuple[torch.Tensor, tuple[str, ...]]:

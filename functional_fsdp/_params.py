@@ -99,8 +99,9 @@ class Params(Mapping[str, Tensor]):
         if not isinstance(updates, Mapping):
             return NotImplemented
         leaves, first = self._layout.leaves, self._layout.first_names
-        if isinstance(updates, Params) and updates._world is self._world:
-            shapes = {name: updates._layout.leaves[name].shape for name in updates}
+        ours = updates if isinstance(updates, Params) and updates._world is self._world else None
+        if ours is not None:
+            shapes = {name: ours._layout.leaves[name].shape for name in ours}
         else:
             shapes = {name: getattr(value, "shape", None) for name, value in updates.items()}  # type: ignore[misc]
         known = {name: leaves[first[name]] for name in shapes if first.get(name) in self._pieces}
@@ -109,8 +110,8 @@ class Params(Mapping[str, Tensor]):
         ]
         wrong = [wrong_shape(name, shapes[name], leaf.shape) for name, leaf in odd]
         refuse_differences("the updates do not fit these Params", (), (n for n in shapes if n not in known), wrong)
-        if isinstance(updates, Params) and updates._world is self._world:
-            return self._replace({leaf.name: updates._piece(name) for name, leaf in known.items()})
+        if ours is not None and all(ours._layout.leaves[name].cut == leaf.cut for name, leaf in known.items()):
+            return self._replace({leaf.name: ours._piece(name) for name, leaf in known.items()})
         pieces = {}
         for name, leaf in known.items():
             value, old = updates[name], self._pieces[leaf.name]
@@ -130,7 +131,7 @@ class Params(Mapping[str, Tensor]):
             rows[SHOWN_ROWS // 2 + 1 : -SHOWN_ROWS // 2] = [(f"... {len(hidden)} more", "", "", "")]
         widths = [max((len(row[column]) for row in rows), default=0) for column in range(4)]
         lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        where = f"on rank {world.rank} of {world.ranks}, {world.device}"
+        where = f"on rank {world.rank} of {world.ranks}{world.grid.describe()}, {world.device}"
         return "\n".join([f"Params({values:,} values, {trainable:,} trainable, {size} {where})", *lines])
 
     def __deepcopy__(self, memo: object) -> "Params":
@@ -144,6 +145,7 @@ class Params(Mapping[str, Tensor]):
         notes = {
             "buffer": not leaf.is_weight,
             "frozen": leaf.is_weight and name not in self._trainable,
+            f"tensor-parallel in dimension {leaf.cut}": leaf.cut is not None,
             "unused": piece.is_unused,
             "donated": piece.is_donated,
             f"tied to {listed(leaf.names[1:], 2)}": len(leaf.names) > 1,

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from . import _internals
+from ._grid import Axis
 from ._layout import Leaf, wrong_shape
 from ._sharded import check_alive, claim, generation_of, placement_of, wrap
 
@@ -88,6 +89,8 @@ def converted(value: object, leaf: Leaf, world: "World") -> Piece:
         return Piece((claim(value).full_tensor() if isinstance(value, DTensor) else value.data).to(world.device))
     if value.shape != leaf.shape:
         raise ValueError(wrong_shape(leaf.name, value.shape, leaf.shape))
+    if isinstance(value, DTensor) and _is_on_slices(value, world):  # As in the model's own state dict.
+        value = DTensor.full_tensor(value)
     if isinstance(value, DTensor):
         check_alive(value)
         if not _same_mesh(value, world):
@@ -98,6 +101,12 @@ def converted(value: object, leaf: Leaf, world: "World") -> Piece:
         rows = world.place.part(leaf, value.detach())
         return Piece(rows.to(world.device, copy=True, memory_format=torch.contiguous_format))
     return adopted(value.redistribute(placements=placement_of(leaf, world)), leaf)
+
+
+def _is_on_slices(value: DTensor, world: "World") -> bool:
+    if Axis.SLICE not in world.axes or value.device_mesh.ndim != 1:
+        return False
+    return tuple(value.device_mesh.mesh.tolist()) in world.grid.teams(Axis.SLICE)
 
 
 def _same_mesh(value: DTensor, world: "World") -> bool:

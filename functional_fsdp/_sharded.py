@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from . import _edits, _internals
 from ._arguments import DIFFERENTIATE, among, differentiate, name_of, swapped, written_by
-from ._averaging import averaging
+from ._averaging import averaging, copied_along, equalize
 from ._grid import Axis
 from ._layout import Leaf
 
@@ -48,8 +48,8 @@ class Sharded(DTensor):
     def to_local(self, *, grad_placements: Any = None) -> Tensor:
         check_alive(self)
         local = DTensor.to_local(self, grad_placements=grad_placements)
-        is_shared = grad_placements is None and _is_replicated(self) and not self._is_own
-        return averaging(local, self.device_mesh) if is_shared else local
+        is_shared = grad_placements is None and local.requires_grad and not self._is_own
+        return averaging(local, self.device_mesh, copied_along(self)) if is_shared else local
 
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         check_alive(self)
@@ -128,6 +128,13 @@ def _placements(is_split: bool, cut: int | None, axes: tuple[Axis, ...]) -> tupl
     return tuple(Replicate() if (dim := dims[axis]) is None else Shard(dim) for axis in axes)
 
 
+def leaf_of(tensor: DTensor, name: str, world: "World") -> Leaf:
+    """The weight that is sharded most like a `DTensor` on the world's mesh."""
+    placement = dict(zip(world.axes, tensor.placements, strict=True)).get(Axis.SLICE)
+    cut = placement.dim if isinstance(placement, Shard) else None
+    return Leaf((name,), tuple(tensor.shape), is_weight=True, cut=cut)
+
+
 def wrap(local: Tensor, leaf: Leaf, world: "World") -> DTensor:
     spec = _spec(world.mesh, placement_of(leaf, world), leaf.shape, local.dtype)
     if local.requires_grad:
@@ -175,10 +182,15 @@ def _are_aligned(args: Any, ours: list[DTensor], others: list[Tensor]) -> bool:
 def _computed(func: Any, args: Any, kwargs: Any, ours: list[DTensor]) -> Any:
     """A replicated result may be multiplied by a number that differs by rank, so its averaging goes before that."""
     is_tracked = torch.is_grad_enabled() and name_of(func) not in _UNTRACKED and any(t.requires_grad for t in ours)
+    if _edits.is_random(name := name_of(func)):
+        if not is_tracked or name.endswith("_like"):
+            return _edits.draw(func, name, args, kwargs, ours[0])
+        args, kwargs = swapped(_whole, args, kwargs)  # Noise in a loss, such as dropout, is each rank's own.
+        return func(*args, **kwargs)
     is_replicated = is_tracked and all(map(_is_replicated, ours))
     if is_replicated:
         args, kwargs = swapped(_as_own, args, kwargs)
-    result = _edits.view(func, args, kwargs) if name_of(func) in _edits.VIEWS else func(*args, **kwargs)
+    result = _edits.view(func, args, kwargs) if name in _edits.VIEWS else func(*args, **kwargs)
     if isinstance(result, DTensor):
         result = _summed(result)
         if is_tracked and not is_replicated and _is_replicated(result):
@@ -204,7 +216,9 @@ def _summed(tensor: DTensor) -> DTensor:
     """Finishes a partial sum while all ranks are here, so that one of them can go on to print it."""
     if not any(placement.is_partial() for placement in tensor.placements):
         return tensor
-    return DTensor.redistribute(tensor, placements=[Replicate() if p.is_partial() else p for p in tensor.placements])
+    total = DTensor.redistribute(tensor, placements=[Replicate() if p.is_partial() else p for p in tensor.placements])
+    equalize(total, copied_along(tensor))  # Each replica has its own communicator, which may add in its own order.
+    return total
 
 
 def _local(tensor: Tensor) -> Tensor:

@@ -1,21 +1,26 @@
-"""An open checkpoint of format 1. No process group is needed here."""
+"""An open checkpoint. No process group is needed here."""
 
+import dataclasses
 import functools
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from .._grid import Axis, Grid, Place
 from .._layout import Leaf
 from . import folder
-from .stored import Stored, dtype_named
+from .stored import Stored, Tiled, dtype_named
 from .tensor_file import OnDisk, Span, TensorFile, checked_shape, damaged, parsing
 from .tree import decode
 
 
 class Checkpoint:
     def __init__(self, path: Path) -> None:
-        self.paths = folder.read_manifest(path)
+        self.paths, self.grid = folder.read_manifest(path)
         self.ranks = len(self.paths)
         self._files: dict[int, TensorFile] = {}
 
@@ -30,6 +35,10 @@ class Checkpoint:
         with parsing(file.path):
             return decode(json.loads(file.metadata["tree"]), functools.partial(self._find, rank))
 
+    def has_ranks_of(self, grid: Grid) -> bool:
+        """Whether each rank can take its own values back. Those of a tensor-parallel group must stay equal."""
+        return sorted(self.grid.teams(Axis.SLICE)) == sorted(grid.renumbered().teams(Axis.SLICE))
+
     def verify(self, rank: int, shards: bool = True) -> None:
         """Reads all of a rank's file, or all but its part of the sharded tensors."""
         file = self.file(rank)
@@ -42,13 +51,27 @@ class Checkpoint:
     def _find(self, rank: int, node: dict[str, Any]) -> Stored:
         key, dtype = node["key"], dtype_named(node["dtype"])
         leaf = Leaf((key,), checked_shape(node["shape"]), is_weight=node["kind"] == "sharded")
-        first = 0 if leaf.is_split or node.get("as_rank_0") else rank
+        if not leaf.is_split:
+            return self._rows(leaf, dtype, [0 if node.get("as_rank_0") else rank])
+        (replicas, slices, shards), replica, cut = self.grid.shape, node.get("replica", 0), node.get("cut")
+        if replica not in range(replicas) or cut not in (None, *range(len(leaf.shape))):
+            raise ValueError(f"{key} claims to be in replica {replica}, and cut in dimension {cut}")
+        leaf, tiles = dataclasses.replace(leaf, cut=cut), []
+        for at in range(1 if cut is None else slices):
+            place, first = Place(slice=at, slices=slices), (replica * slices + at) * shards
+            rows = self._rows(place.sliced(leaf), dtype, self.grid.ranks[first : first + shards])
+            tiles.append(([span.start for span in place.block(leaf)], rows))
+        return tiles[0][1] if cut is None else Tiled(leaf.shape, dtype, tiles)
 
-        def size(rank: int) -> int:
-            return math.prod(leaf.local_shape(rank, self.ranks)) * dtype.itemsize
+    def _rows(self, leaf: Leaf, dtype: torch.dtype, ranks: Sequence[int]) -> Stored:
+        """A tensor whose rows are in the files of these ranks."""
+        key = leaf.name
+
+        def size(number: int) -> int:
+            return math.prod(leaf.local_shape(number, len(ranks))) * dtype.itemsize
 
         def span(number: int) -> Span:
-            file = self.file(first + number)
+            file = self.file(ranks[number])
             if key not in file.spans or file.spans[key].size != size(number):
                 raise damaged(file.path, f"it does not hold its part of {key}, which claims the shape {leaf.shape}")
             return file.spans[key]

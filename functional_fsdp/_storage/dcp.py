@@ -16,7 +16,7 @@ from torch import Tensor
 from .._optim.optimizer import OptState
 from .._params import Params
 from . import folder as ours
-from .stored import InMemory, Stored
+from .stored import InMemory, Stored, Tiled
 from .tensor_file import checked_shape, damaged, inside, parsing, size_of
 from .tree import SavedNode, SavedParams, SavedTensor
 
@@ -51,24 +51,16 @@ class Unpickler(pickle.Unpickler):
         return Record
 
 
-class Chunked(Stored):
-    """Blocks of any shape, each the bytes of a `torch.save`."""
+class Chunk(Stored):
+    """The bytes of a `torch.save`."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, chunks: list[tuple[Any, Any, Any]]) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, place: tuple[Path, int, int]) -> None:
         super().__init__(shape, dtype)
-        self._chunks = chunks
+        self._place = place
 
     def read(self, rows: slice | None = None) -> Tensor:
-        if not self.shape:
-            return self._chunks[0][2]()  # type: ignore[no-any-return]
-        start, stop = (rows.start, rows.stop) if rows else (0, self.shape[0])
-        out = torch.empty((stop - start, *self.shape[1:]), dtype=self.dtype, device="cpu")
-        for offsets, sizes, read in self._chunks:
-            low, high = max(start, offsets[0]), min(stop, offsets[0] + sizes[0])
-            if low < high and math.prod(sizes):
-                columns = (slice(at, at + size) for at, size in zip(offsets[1:], sizes[1:], strict=True))
-                out[low - start : high - start, *columns] = read()[low - offsets[0] : high - offsets[0]]
-        return out
+        values: Tensor = _item(self._place, self.shape)
+        return values if rows is None else values[rows]
 
 
 def is_dcp(folder: Path) -> bool:
@@ -135,10 +127,10 @@ def _tensor(key: str, entry: dict[str, Any], places: dict[Any, Any]) -> SavedTen
         is_inside = all(at + size <= end for at, size, end in zip(offsets, sizes, shape, strict=True))
         if not is_inside or math.prod(sizes) * dtype.itemsize > places[key, offsets][2]:
             raise ValueError(f"{key} claims a block of the shape {sizes}")
-        chunks.append((offsets, sizes, functools.partial(_item, places[key, offsets], sizes)))
-    if sum(math.prod(sizes) for _, sizes, _ in chunks) != math.prod(shape):
+        chunks.append((offsets, Chunk(sizes, dtype, places[key, offsets])))
+    if sum(math.prod(chunk.shape) for _, chunk in chunks) != math.prod(shape):
         raise ValueError(f"the blocks of {key} do not make up its shape {shape}")
-    return SavedTensor(Chunked(shape, dtype, chunks), len(entry["chunks"]) > 1, None)
+    return SavedTensor(Tiled(shape, dtype, chunks), len(entry["chunks"]) > 1, None)
 
 
 def _item(place: tuple[Path, int, int], shape: tuple[int, ...] | None = None) -> Any:

@@ -15,6 +15,7 @@ from torch import Tensor
 from .. import _internals
 from .._control import checksum
 from .._errors import listed
+from .._grid import assembled
 from .._params import Params, check_dtype, require_params, stored_as
 from . import adapters, huggingface, naming, weights_folder
 from .save import Location, located
@@ -129,12 +130,17 @@ class Gatherer:
             rows = piece.local.to(stored_as(piece.local, self._dtype), copy=True, memory_format=torch.contiguous_format)
             if world.ranks == 1 or not leaf.numel:
                 return rows if world.ranks == 1 else rows.new_empty(leaf.shape)
-            sizes = [
-                math.prod(leaf.local_shape(rank, world.ranks)) * rows.element_size() for rank in range(world.ranks)
-            ]
+            shapes = {place: place.local_shape(leaf) for place in world.grid.places if place.supplies(leaf)}
+            sizes = [math.prod(shapes.get(place, [0])) * rows.element_size() for place in world.grid.places]
             nothing, flat = [0] * world.ranks, rows.as_strided((rows.numel(),), (1,)).view(torch.uint8)
-            whole = world.transport.exchange(flat, [rows.nbytes, *nothing[1:]], nothing if world.rank else sizes)
-            return whole if world.rank else whole.view(rows.dtype).view(leaf.shape)
+            sent = [sizes[world.rank], *nothing[1:]]
+            flat = world.transport.exchange(flat[: sent[0]], sent, nothing if world.rank else sizes)
+            if world.rank:
+                return flat
+            if leaf.cut is None:  # The rows came in order.
+                return flat.view(rows.dtype).view(leaf.shape)
+            parts = flat.view(rows.dtype).split([math.prod(shape) for shape in shapes.values()])
+            return assembled(leaf, {at: part.view(shapes[at]) for at, part in zip(shapes, parts, strict=True)})
 
 
 def _state_dict(params: Params, gatherer: Gatherer) -> dict[str, Stored]:

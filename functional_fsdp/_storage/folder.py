@@ -6,6 +6,7 @@ subfolder go. The first save builds the whole folder under another name, so a fo
 
 import contextlib
 import json
+import math
 import os
 import re
 import secrets
@@ -14,11 +15,13 @@ import threading
 import time
 import zlib
 from pathlib import Path
+from typing import Any
 
 from .._errors import ranks_named
+from .._grid import Grid
 from .tensor_file import parsing, size_of
 
-FORMAT = 1
+FORMAT = 2  # The newest.
 MANIFEST, LOCK = "functional_fsdp.json", ".lock"
 SHARDS = re.compile(r"shards-[0-9a-f]{16}")
 FILE = re.compile(r"(\d{5,})-([0-9a-f]{8})\.safetensors")  # The rank, and the checksum of the file's header.
@@ -26,8 +29,13 @@ LARGEST_MANIFEST = 2**26
 POLL_S = 0.01
 
 
-def read_manifest(folder: Path) -> list[Path]:
-    """Each rank's file."""
+def format_for(grid: Grid) -> int:
+    """The oldest that will do, so that older releases open what they can."""
+    return 1 if grid.is_flat else 2
+
+
+def read_manifest(folder: Path) -> tuple[list[Path], Grid]:
+    """Each rank's file, and each rank's place."""
     path = folder / MANIFEST
     if not path.exists():
         raise FileNotFoundError(f"there is no checkpoint at {folder}: {path} does not exist")
@@ -47,9 +55,22 @@ def read_manifest(folder: Path) -> list[Path]:
         shards, names = manifest["folder"], manifest["files"]
         if odd := [shards] * (not SHARDS.fullmatch(shards)) + [name for name in names if not FILE.fullmatch(name)]:
             raise ValueError(f"it points outside its folder, or to a file that no save writes: {odd[0]!r}")
-        if manifest["format"] != FORMAT or not names or list(map(_rank_of, names)) != list(range(len(names))):
-            raise ValueError("it does not list one file of format 1 for each rank")
-    return [folder / shards / name for name in names]
+        if not names or list(map(_rank_of, names)) != list(range(len(names))):
+            raise ValueError("it does not list one file for each rank")
+        grid = _grid_of(manifest.get("mesh"), len(names))
+        if manifest["format"] != format_for(grid):
+            raise ValueError(f"its mesh does not belong to format {manifest['format']}")
+    return [folder / shards / name for name in names], grid
+
+
+def _grid_of(mesh: Any, count: int) -> Grid:
+    if mesh is None:
+        return Grid((1, 1, count), tuple(range(count)))
+    shape, ranks = tuple(mesh["shape"]), tuple(mesh["ranks"])
+    is_sane = all(type(number) is int for number in shape + ranks) and len(shape) == 3 and min(shape) > 0
+    if not is_sane or math.prod(shape) != count or sorted(ranks) != list(range(count)):
+        raise ValueError("its mesh does not have one place for each file")
+    return Grid(shape, ranks)
 
 
 def checksum_of(file: Path) -> str:
@@ -76,10 +97,10 @@ def give_up(shards: Path, rank: int) -> None:
 class Transaction:
     """Rank 0's side of one save. It holds the folder's lock until `close`."""
 
-    def __init__(self, path: Path, ranks: int) -> None:
+    def __init__(self, path: Path, grid: Grid) -> None:
         if path.exists() and not path.is_dir():
             raise NotADirectoryError(f"{path} is a file, and a checkpoint is a folder")
-        self._path, self._ranks = path, ranks
+        self._path, self._grid, self._ranks = path, grid.renumbered(), len(grid.ranks)
         self._root = path if path.exists() else path.with_name(f".{path.name}.partial")
         self._root.mkdir(parents=True, exist_ok=True)
         self._lock = lock(self._root)
@@ -107,7 +128,9 @@ class Transaction:
             if time.monotonic() > deadline:
                 late = sorted(set(range(self._ranks)) - set(map(_rank_of, files)))
                 raise TimeoutError(f"{ranks_named(late)} did not finish writing to {self._path} in {patience:g} s")
-        manifest = {"format": FORMAT, "folder": self.shards.name, "files": sorted(files, key=_rank_of)}
+        manifest = {"format": format_for(self._grid), "folder": self.shards.name, "files": sorted(files, key=_rank_of)}
+        if not self._grid.is_flat:
+            manifest["mesh"] = {"shape": self._grid.shape, "ranks": self._grid.ranks}
         with (self.shards / MANIFEST).open("wb") as file:
             file.write(_sealed(json.dumps(manifest, indent=1)[2:].encode() + b"\n"))
             file.flush()
@@ -131,7 +154,7 @@ class Transaction:
 
     def _sweep(self) -> None:
         try:
-            current = read_manifest(self._root)[0].parent
+            current = read_manifest(self._root)[0][0].parent
         except FileNotFoundError:
             current = None
         except ValueError:  # Damaged or newer. Its files may yet be rescued, so they stay until a save succeeds.

@@ -3,7 +3,7 @@
 import copy
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,18 +36,13 @@ def as_loaded(model: Any, tensors: Mapping[str, Stored], names: Mapping[str, obj
 
     renamings, converters = _by_kind(get_model_conversion_mapping(model))
     prefix, wanted = model.base_model_prefix, dict(names)
-    result: dict[str, Stored] = {}
-    groups: dict[str, Members] = {}
-    for key in sorted(tensors, key=loading.dot_natural_key):
+
+    def route(key: str) -> tuple[str, str | None]:
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, wanted)
-        if name not in wanted:
-            name, pattern = loading.rename_source_key(key, [], [], prefix, wanted)
-        if pattern is None:
-            result[name] = tensors[key]
-        else:
-            groups.setdefault(name, []).append((key, pattern, tensors[key]))
-    for name, members in groups.items():
-        converter = next(c for c in converters if members[0][1] in c.source_patterns)
+        return (name, pattern) if name in wanted else loading.rename_source_key(key, [], [], prefix, wanted)
+
+    result, groups = _grouped(tensors, route, converters)
+    for name, converter, members in groups:
         likes = _convert(model, converter, name, members, is_dry=True)
         for output, like in likes.items():
             if len(likes) == 1 and _stacks_rows(converter):
@@ -66,16 +61,8 @@ def as_published(model: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored]
         forward = get_model_conversion_mapping(model, add_legacy=False)
         forward = [step for step in forward if not isinstance(step, loading.PrefixChange)]
     renamings, converters = _by_kind([step.reverse_transform() for step in reversed(forward)])
-    result: dict[str, Stored] = {}
-    groups: dict[str, Members] = {}
-    for key in sorted(tensors, key=loading.dot_natural_key):
-        name, pattern = loading.rename_source_key(key, [], converters)
-        if pattern is None:
-            result[key] = tensors[key]
-        else:
-            groups.setdefault(name, []).append((key, pattern, tensors[key]))
-    for name, members in groups.items():
-        converter = next(c for c in converters if members[0][1] in c.source_patterns)
+    result, groups = _grouped(tensors, lambda key: loading.rename_source_key(key, [], converters), converters)
+    for name, converter, members in groups:
         convert = functools.partial(_convert, model, converter, name, members)
         result |= computed_together(convert(is_dry=True), convert)
     return {loading.rename_source_key(key, renamings, [])[0]: stored for key, stored in result.items()}
@@ -127,6 +114,26 @@ def _by_kind(steps: list[Any]) -> tuple[list[Any], list[Any]]:
     from transformers.core_model_loading import WeightConverter, WeightRenaming
 
     return [s for s in steps if isinstance(s, WeightRenaming)], [s for s in steps if isinstance(s, WeightConverter)]
+
+
+def _grouped(
+    tensors: Mapping[str, Stored], route: Callable[[str], tuple[str, str | None]], converters: list[Any]
+) -> tuple[dict[str, Stored], list[tuple[str, Any, Members]]]:
+    """The tensors that need no converter, and the rest by the name that they make. `route` gives name and pattern."""
+    from transformers.core_model_loading import dot_natural_key
+
+    plain: dict[str, Stored] = {}
+    groups: dict[str, Members] = {}
+    for key in sorted(tensors, key=dot_natural_key):
+        name, pattern = route(key)
+        if pattern is None:
+            plain[name] = tensors[key]
+        else:
+            groups.setdefault(name, []).append((key, pattern, tensors[key]))
+    return plain, [
+        (name, next(c for c in converters if members[0][1] in c.source_patterns), members)
+        for name, members in groups.items()
+    ]
 
 
 def _stacks_rows(converter: Any) -> bool:

@@ -13,12 +13,13 @@ from torch.distributed.tensor import DTensor
 
 from .._control import checksum
 from .._errors import listed
+from .._grid import Axis
 from .._internals import pytree
 from .._layout import Leaf, refuse_differences, wrong_shape
 from .._optim.optimizer import OptState
 from .._params import Params, is_params
-from .._piece import Piece, adopted
-from .._sharded import retire, wrap
+from .._piece import Piece, adopted, fits
+from .._sharded import leaf_of, retire, wrap
 from .._world import World
 from . import dcp
 from .checkpoint import Checkpoint
@@ -53,14 +54,17 @@ def load(path: Location, like: Any, *, strict: bool = True, donate: bool = False
     with world.engine.together():
         folder = located(path)
         if dcp.is_dcp(folder):
-            saved, ranks, version = dcp.read_tree(folder), world.ranks, "torch.distributed.checkpoint"
+            saved, writers, version = dcp.read_tree(folder), "", "torch.distributed.checkpoint"
+            same_ranks = True
         else:
             checkpoint = Checkpoint(folder)
-            ranks, version = checkpoint.ranks, f"#{checksum([file.name for file in checkpoint.paths]):08x}"
-            saved = checkpoint.tree(world.rank if ranks == world.ranks else 0)
-            for rank in range(world.rank, ranks, world.ranks) if ranks != world.ranks else ():
+            writers = f"{checkpoint.ranks} ranks{checkpoint.grid.describe()}"
+            same_ranks = checkpoint.has_ranks_of(world.grid)
+            version = f"#{checksum([file.name for file in checkpoint.paths]):08x}"
+            saved = checkpoint.tree(world.rank if same_ranks else 0)
+            for rank in () if same_ranks else range(world.rank, checkpoint.ranks, world.ranks):
                 checkpoint.verify(rank, shards=False)
-        plan = Plan(world, ranks == world.ranks, strict, donate)
+        plan = Plan(world, same_ranks, strict, donate)
         finish = plan.restore(saved, like, "")
         plan.refuse_differences(f"the checkpoint in {folder} does not fit `like`")
     world.engine.meet(f"load of {folder.name} ({version})")
@@ -69,7 +73,8 @@ def load(path: Location, like: Any, *, strict: bool = True, donate: bool = False
         tree = finish()
     world.engine.meet("the end of a load")
     if plan.kept and world.rank == 0:
-        message = f"{ranks} ranks saved {folder}, and {world.ranks} load it, so {listed(plan.kept)} stays as in `like`"
+        readers = f"{world.ranks}{world.grid.describe()}"
+        message = f"{writers} saved {folder}, and {readers} load it, so {listed(plan.kept)} stays as in `like`"
         warnings.warn(message, stacklevel=2)
     return tree
 
@@ -87,6 +92,7 @@ class Plan:
         self._states: list[str] = []  # The paths of optimizers' states.
         self._steps: list[Tensor] = []  # Of those that are donated.
         self._spare: dict[str, Any] = {}
+        self._cuts: dict[tuple[str, tuple[int, ...]], int | None] = {}  # Of the weights, by name and shape.
 
     def refuse_differences(self, what: str) -> None:
         try:
@@ -148,6 +154,7 @@ class Plan:
 
     def _params(self, saved: SavedParams, like: Params, path: str) -> Later:
         self._compare(saved.leaves, like, path)
+        self._cuts |= {(name, leaf.shape): leaf.cut for name, leaf in like._layout.leaves.items()}
         names = [name for name in like if name in saved.leaves]
         for name in names:
             leaf, stored, old = like._layout.leaves[name], saved.leaves[name].stored, like._pieces[name]
@@ -182,11 +189,10 @@ class Plan:
             self.wrong.append(wrong_shape(path, stored.shape, like.shape))
         needs_grad = is_tensor and like.requires_grad
         if isinstance(like, DTensor) or (saved.is_sharded and not is_tensor):
-            leaf = Leaf((path,), stored.shape, is_weight=True)
 
             def sharded() -> Tensor:
-                old, out = self._spare.get(path), None
-                if isinstance(old, DTensor) and (old.shape, old.dtype) == (stored.shape, stored.dtype):
+                old, out, leaf = self._spare.get(path), None, self._leaf(saved, like, path)
+                if fits(old, leaf, self.world) and old.dtype == stored.dtype:  # type: ignore[union-attr]
                     while self._steps:
                         retire(self._steps.pop())
                     out = self._donated(adopted(old, leaf))
@@ -203,6 +209,15 @@ class Plan:
         if isinstance(like, torch.nn.Parameter):
             return lambda: torch.nn.Parameter(read(), needs_grad)
         return lambda: read().requires_grad_(needs_grad)
+
+    def _leaf(self, saved: SavedTensor, like: Any, path: str) -> Leaf:
+        """A fresh optimizer state does not say how it will be cut, so it follows the weight that it is named after."""
+        shape, cut = saved.stored.shape, None
+        if isinstance(like, DTensor) and like.shape == shape:
+            cut = leaf_of(like, path, self.world).cut
+        elif Axis.SLICE in self.world.axes:
+            cut = self._cuts.get((path.rpartition("/")[0].rpartition("/")[2], shape), saved.cut)
+        return Leaf((path,), shape, is_weight=True, cut=cut)
 
     def _device(self, kind: str) -> torch.device:
         return torch.device("cpu") if kind == "cpu" else self.world.device

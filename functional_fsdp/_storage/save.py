@@ -121,6 +121,7 @@ def save(path: Location, tree: Any, *, background: bool = False) -> PendingSave 
     with engine.together():
         target = located(path)
         description = encoder.encode(tree)
+        encoder.drop_copies()
         large = {key: encoder.tensors[key] for key in encoder.plain if encoder.tensors[key].nbytes >= COMPARED_BYTES}
         digests = {key: _digest(tensor) for key, tensor in large.items() if world.ranks > 1}
     engine.meet(
@@ -129,7 +130,7 @@ def save(path: Location, tree: Any, *, background: bool = False) -> PendingSave 
     transaction = None
     try:
         with engine.together():
-            transaction = folder.Transaction(target, world.ranks) if world.rank == 0 else None
+            transaction = folder.Transaction(target, world.grid) if world.rank == 0 else None
         engine.meet("the start of a save")
         first: Any = [os.path.relpath(transaction.shards, target.parent), digests] if transaction else None
         name, digests_of_first = world.control.collect(first).get(0, first)

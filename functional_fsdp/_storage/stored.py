@@ -2,11 +2,12 @@
 
 import abc
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from .._grid import Block
 from .._layout import Leaf
 from .._world import World
 
@@ -24,13 +25,19 @@ class Stored(abc.ABC):
     def read_into(self, out: Tensor, rows: slice | None = None) -> Tensor:
         return out.copy_(self.read(rows))
 
+    def read_block(self, out: Tensor, block: Block) -> Tensor:
+        rows = block[0] if block else None
+        if out.shape[1:] == self.shape[1:] and out.is_contiguous():
+            return self.read_into(out, rows)
+        return out.copy_(self.read(rows)[:, *block[1:]])
+
     def shard(self, leaf: Leaf, world: World, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
         """This rank's part, in memory of its own or in `out`."""
         if out is None:
-            out = torch.empty(leaf.local_shape(world.rank, world.ranks), dtype=dtype, device=world.device)
-        return (
-            self.read_into(out, leaf.rows(world.rank, world.ranks) if leaf.is_split else None) if out.numel() else out
-        )
+            out = torch.empty(world.place.local_shape(leaf), dtype=dtype, device=world.device)
+        if not out.numel():
+            return out
+        return self.read_block(out, world.place.block(leaf)) if leaf.is_split else self.read_into(out)
 
     @functools.cached_property
     def meta(self) -> Tensor:
@@ -53,6 +60,34 @@ class Computed(Stored):
 
     def read(self, rows: slice | None = None) -> Tensor:
         return self._compute() if rows is None else self._compute()[rows]
+
+
+class Tiled(Stored):
+    """Made of other tensors, each with the index of its first element. Only those that are needed are read."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, tiles: Sequence[tuple[Sequence[int], Stored]]):
+        super().__init__(shape, dtype)
+        self._tiles = tiles
+
+    def read(self, rows: slice | None = None) -> Tensor:
+        shape = self.shape if rows is None else (rows.stop - rows.start, *self.shape[1:])
+        return self.read_into(torch.empty(shape, dtype=self.dtype, device="cpu"), rows)
+
+    def read_into(self, out: Tensor, rows: slice | None = None) -> Tensor:
+        whole = tuple(slice(0, size) for size in self.shape)
+        return self.read_block(out, whole if rows is None else (rows, *whole[1:]))
+
+    def read_block(self, out: Tensor, block: Block) -> Tensor:
+        for corner, tile in self._tiles:
+            ranges = zip(block, corner, tile.shape, strict=True)
+            both = [slice(max(wanted.start, at), min(wanted.stop, at + size)) for wanted, at, size in ranges]
+            if all(span.start < span.stop for span in both):
+                tile.read_block(out[_from(both, [wanted.start for wanted in block])], _from(both, corner))
+        return out
+
+
+def _from(block: Sequence[slice], corner: Sequence[int]) -> Block:
+    return tuple(slice(span.start - at, span.stop - at) for span, at in zip(block, corner, strict=True))
 
 
 def computed_together(likes: Mapping[str, Tensor], compute: Callable[[], Mapping[str, Tensor]]) -> dict[str, Stored]:

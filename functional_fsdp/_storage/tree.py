@@ -17,7 +17,7 @@ from .._internals import pytree
 from .._layout import Leaf
 from .._optim.optimizer import OptState
 from .._params import Params, is_params
-from .._sharded import DONATED, check_alive, generation_of, placement_of
+from .._sharded import DONATED, check_alive, generation_of, leaf_of, placement_of
 from .._world import World, latest_world, world_on
 from .stored import Stored, dtype_name, dtype_named
 
@@ -29,7 +29,8 @@ SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozense
 class PerRank(Generic[T]):
     """Marks a part of a checkpoint that belongs to one rank, such as a generator's or a loader's state.
 
-    The same number of ranks get their own values back. Another number keep those in `like`, with a warning.
+    The same number of ranks, in the same tensor-parallel groups, get their own values back. Others keep those in
+    `like`, with a warning.
 
     >>> import tempfile, torch, functional_fsdp as ff
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -47,6 +48,7 @@ class SavedTensor:
     is_sharded: bool
     device: str | None  # The type of the one that it was on, if that tells where it belongs.
     is_unused: bool = False
+    cut: int | None = None
 
 
 @dataclasses.dataclass
@@ -77,6 +79,7 @@ class Encoder:
         self.tensors: dict[str, Tensor] = {}
         self.plain: dict[str, dict[str, Any]] = {}  # The description of each tensor that is not split.
         self.shared: dict[str, Any] = {}  # What all ranks must agree on.
+        self._split: dict[str, tuple[Leaf, dict[str, Any]]] = {}
 
     def encode(self, value: Any, path: str = "", is_own: bool = False) -> Any:
         kind = type(value)
@@ -88,7 +91,7 @@ class Encoder:
             return self._params(value, path)
         if isinstance(value, DTensor):
             check_alive(value)
-            leaf = Leaf((path,), tuple(value.shape), is_weight=True)
+            leaf = leaf_of(value, path, self.world)
             if value.placements != placement_of(leaf, self.world):
                 value = value.redistribute(placements=placement_of(leaf, self.world))
             return self._tensor(_internals.local_of(value), path, leaf)
@@ -126,6 +129,17 @@ class Encoder:
             else {"kind": "node", "name": kind.__name__, "items": pairs}
         )
 
+    def drop_copies(self) -> None:
+        """Leaves each row to one rank. The replicas take whole tensors in turn, so that all of them write at once."""
+        place = self.world.place
+        sizes = {key: leaf.numel * self.tensors[key].element_size() for key, (leaf, _) in self._split.items()}
+        for turn, key in enumerate(sorted(sizes, key=lambda key: (-sizes[key], key))):
+            leaf, node = self._split[key]
+            if replica := turn % place.replicas:
+                node["replica"] = replica
+            if not place.supplies(leaf, replica):
+                del self.tensors[key]
+
     def _params(self, params: Params, path: str) -> Any:
         leaves, ties = {}, dict[str, str]()
         for name in params:
@@ -146,10 +160,14 @@ class Encoder:
         shape = list(leaf.shape if leaf else local.shape)
         node = {"kind": "sharded" if leaf else "tensor", "key": key, "shape": shape, "dtype": dtype_name(local.dtype)}
         if leaf:
-            self.shared[key] = shape, node["dtype"]
+            self.shared[key] = shape, node["dtype"], leaf.cut
         elif self.world.device.type != "cpu" or not local.is_cpu:
             node["device"] = local.device.type
-        if not (leaf and leaf.is_split):
+        if leaf and leaf.cut is not None and self.world.place.slices > 1:
+            node["cut"] = leaf.cut
+        if leaf and leaf.is_split:
+            self._split[key] = leaf, node
+        else:
             self.plain[key] = node
         return node
 
@@ -160,7 +178,8 @@ def decode(node: Any, find: Callable[[dict[str, Any]], Stored]) -> Any:
         return node
     match kind := node["kind"]:
         case "sharded" | "tensor":
-            return SavedTensor(find(node), kind == "sharded", node.get("device"), node.get("unused", False))
+            is_unused = node.get("unused", False)
+            return SavedTensor(find(node), kind == "sharded", node.get("device"), is_unused, node.get("cut"))
         case "params":
             return SavedParams({name: decode(leaf, find) for name, leaf in node["leaves"].items()}, node["ties"])
         case "per_rank":
