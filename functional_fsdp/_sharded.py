@@ -88,7 +88,8 @@ class Sharded(DTensor):
                 check_alive(tensor)
             if func == Tensor.data.__set__:  # type: ignore[attr-defined]
                 func, name, args = Tensor.copy_, "copy_", (claim(args[0].detach()), args[1])
-            targets = [tensor for tensor in written_by(func, args, kwargs) if isinstance(tensor, DTensor)]
+            written = args[:1] if kwargs.get("inplace") else written_by(func, args, kwargs)
+            targets = [tensor for tensor in written if isinstance(tensor, DTensor)]
             others = [] if name in _UNMIXED else [tensor for tensor in tensors if not isinstance(tensor, DTensor)]
             is_scaling = any(t.ndim for t in ours) and not any(t.ndim or t.requires_grad for t in others)
             if targets and name.startswith(("_foreach_", "_fused_")) and _are_aligned(args, ours, others):

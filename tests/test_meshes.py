@@ -182,7 +182,7 @@ def test_a_mesh_that_does_not_fit_is_refused():
         (Net(), [0, 1], TypeError, "must be a DeviceMesh"),
         (Net(), bare([(rank() + 1) % 4]), ValueError, "is not in the mesh"),
         (Net(), bare(list(range(world_size() + 1))), ValueError, "some of the ranks 0 to 3"),
-        (Net(), bare([rank(), rank()]), ValueError, "each once"),
+        (Net(), bare([rank(), 3 - rank(), 3 - rank()]), ValueError, "each once"),
         (Net(), bare([[1, 0], [3, 2]]), ValueError, "ascending order"),
         (Net(), bare([[[0, 1]], [[2, 3]]]), ValueError, "3 dimensions to shard over"),
         (Net(), mesh_named("shard=2 replicate=2"), ValueError, "first dimension replicates"),
