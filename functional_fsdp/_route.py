@@ -71,7 +71,8 @@ class Message:
 
     @functools.cached_property
     def _sizes(self) -> list[int]:
-        return [math.prod(self.weights[0].leaf.local_shape(rank, self.ranks)) for rank in range(self.ranks)]
+        full, rest = divmod(self.weights[0].leaf.numel, self.width or 1)
+        return ([self.width] * full + [rest] + [0] * self.ranks)[: self.ranks]
 
     def _mine(self, flat: Tensor, start: int) -> list[Tensor]:
         return [flat.as_strided(shape, strides, start + column) for shape, strides, column in self.parts]

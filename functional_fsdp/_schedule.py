@@ -20,6 +20,7 @@ class Pace(NamedTuple):
 
     gathers: int = 1
     nbytes: float = 0
+    crumb: int = 0  # A unit of fewer bytes hides no latency, and is not counted.
 
 
 class Phase:
@@ -141,7 +142,7 @@ class Phase:
     def _step(self) -> Any:
         """If an event fails to start, the step can be taken again, and what it has sent is not sent twice."""
         event, at = self._queue[self._at], self._at
-        self._prefetch(is_for_gather=event.kind == GATHER)
+        self._prefetch()
         if event.kind == REDUCE:
             # One at a time is on its first leg, which bounds the memory of whole gradients.
             for flight in [flight for flight in self._reducing if flight.moved < at]:
@@ -158,12 +159,14 @@ class Phase:
         self._at += 1
         return self._started.pop(self._gathers.popleft()[0]).land() if event.kind == GATHER else None
 
-    def _prefetch(self, is_for_gather: bool) -> None:
-        least, room = self._pace
-        for ahead, (place, event) in enumerate(self._gathers, 1 - is_for_gather):
-            room -= self._size(event) if ahead and self._pace.nbytes else 0
-            if ahead > least and (room < 0 or not self._pace.nbytes):
-                break
+    def _prefetch(self) -> None:
+        wanted, room, crumb = self._pace
+        for place, event in self._gathers:
+            if place != self._at:
+                room -= (size := self._size(event))
+                if wanted <= 0 and room < 0:
+                    break
+                wanted -= size >= crumb
             if place not in self._started:
                 flight = self._started[place] = self._start(event, True)
                 flight.moved = self._at

@@ -41,7 +41,9 @@ class Supply:
         self.engine: Engine = blueprint.world.engine
         self.device, self.device_type = blueprint.wire.device, blueprint.wire.device.type
         self.budget = max(2 * blueprint.block_bytes, options.keep)
-        self.pace = Pace(blueprint.wire.legs) if options.prefetch is None else Pace(0, options.prefetch)
+        self.pace = Pace(blueprint.wire.legs, 0, blueprint.block_bytes // 256)
+        if options.prefetch is not None:
+            self.pace = Pace(0, options.prefetch)
         self.window, self.edition = self.engine.window, 0  # Where its whole units are, and under which number.
         self.is_warm = False  # An earlier call left them there.
         self.stream = torch.cuda.current_stream(self.device) if self.device_type == "cuda" else None

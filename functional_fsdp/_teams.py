@@ -24,7 +24,7 @@ NEVER = datetime.timedelta(days=7)
 _made: collections.Counter[Team] = collections.Counter()
 
 
-def new_group(teams: Sequence[Team], backend: str | None) -> Any:
+def new_group(teams: Sequence[Team], backend: str) -> Any:
     """This rank's group. All ranks of all the teams make the call."""
     mine = next(team for team in teams if dist.get_rank() in team)
     if sum(map(len, teams)) == dist.get_world_size():
@@ -48,10 +48,11 @@ def close_group(group: Any) -> None:
 class Teams:
     """All ranks of the grid must ask for the same things in the same order."""
 
-    def __init__(self, grid: Grid, hosts: dict[int, int], device: torch.device, watch: Watch) -> None:
-        self._grid, self._hosts, self._device, self._watch = grid, hosts, device, watch
-        self._rank = dist.get_rank() if dist.is_initialized() else 0
-        self._is_fake = dist.is_initialized() and dist.get_backend() == "fake"
+    def __init__(
+        self, grid: Grid, rank: int, hosts: dict[int, int], device: torch.device, backend: str, watch: Watch
+    ) -> None:
+        self._grid, self._rank, self._hosts, self._device, self._watch = grid, rank, hosts, device, watch
+        self._kind = backend
         self._groups: dict[Team, Any] = {}
         self._transports: dict[Team, Transport] = {}
 
@@ -80,22 +81,23 @@ class Teams:
 
     def disconnect(self) -> None:
         for team, transport in list(self._transports.items()):
-            if len(team) > 1 and (self._device.type == "cpu" or _internals.is_registered(self._groups[team])):
+            if len(team) > 1 and (self._kind == "gloo" or _internals.is_registered(self._groups[team])):
                 transport.disconnect()
 
     def _group(self, teams: list[Team]) -> Any:
         if (mine := self._mine(teams)) not in self._groups:
-            backend = None if self._is_fake else "gloo" if self._device.type == "cpu" else "nccl"
-            self._groups[mine] = new_group(teams, backend)
+            self._groups[mine] = new_group(teams, self._kind)
         return self._groups[mine]
 
     def _transport(self, teams: list[Team]) -> Transport:
         if (mine := self._mine(teams)) not in self._transports:
-            backend = _internals.backend_of(self._group(teams), self._device) if len(mine) > 1 else None
-            is_gloo = self._device.type == "cpu" and not self._is_fake
-            kind = PointToPoint if is_gloo or backend is None else Collectives
+            backend = self._backend(teams) if len(mine) > 1 else None
+            kind = PointToPoint if self._kind == "gloo" or backend is None else Collectives
             self._transports[mine] = kind(backend, mine.index(self._rank), [self._hosts[r] for r in mine], self._watch)
         return self._transports[mine]
+
+    def _backend(self, teams: list[Team]) -> Any:
+        return _internals.backend_of(self._group(teams), self._device)
 
     def _mine(self, teams: list[Team]) -> Team:
         return next(team for team in teams if self._rank in team)

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import re
 import statistics
 from collections.abc import Iterator, Sequence
 
@@ -13,12 +14,16 @@ LARGEST = 2**29  # Elements. A larger block is split into its children.
 SMALL = 2**16  # The message for a smaller unit costs more than its bytes do, so it shares one with its neighbours.
 
 
+class Crumbs(list[Tensor]):
+    """The norms and the like of a block that was split. They are used all through it, so they join no other unit."""
+
+
 def find_units(model: nn.Module) -> list[list[Tensor]]:
     """In module order. A tied weight belongs to the first unit that has it."""
     seen: set[int] = set()
     units = []
     for group in _split(model, _size(model), in_list=False, is_root=True):
-        fresh = list({id(weight): weight for weight in group if id(weight) not in seen}.values())
+        fresh = type(group)({id(weight): weight for weight in group if id(weight) not in seen}.values())
         seen.update(map(id, fresh))
         if fresh:
             units.append(fresh)
@@ -41,13 +46,18 @@ def name_of_unit(leaves: Sequence[Leaf]) -> str:
     common = [names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))]
     if common and (paths[0] == common or not paths[0][len(common)].isdigit()):
         return ".".join(common)
-    first, last = (".".join(path[: len(common) + 1]) for path in (paths[0], paths[-1]))
+    first, last = (re.sub(r"(?<!\w)(\d+)\..*", r"\1", ".".join(path)) for path in (paths[0], paths[-1]))
     return first if first == last else f"{first} to {last}"
 
 
 def _split(module: nn.Module, total: int, in_list: bool, is_root: bool = False) -> Iterator[list[Tensor]]:
     if not is_root and _is_unit(module, total, in_list):
         yield list(module.parameters())
+        return
+    if in_list and _size(module) > LARGEST and _is_block(module, total):
+        parts = list(_split(module, total, in_list=False, is_root=True))
+        yield Crumbs(weight for part in parts if _count(part) < LARGEST // 512 for weight in part)
+        yield from (part for part in parts if _count(part) >= LARGEST // 512)
         return
     own: list[Tensor] = list(module.parameters(recurse=False))
     if isinstance(module, nn.ParameterList | nn.ParameterDict) or _count(own) > LARGEST:
@@ -86,7 +96,9 @@ def _merge_crumbs(units: list[list[Tensor]]) -> list[list[Tensor]]:
     crumb = statistics.median_high(map(_count, units)) / 16
     merged = [units[0]]
     for unit in units[1:]:
-        if _count(merged[-1]) < crumb or (unit is units[-1] and _count(unit) < crumb):
+        if isinstance(merged[-1], Crumbs):
+            merged.append(unit)
+        elif _count(merged[-1]) < crumb or (unit is units[-1] and _count(unit) < crumb):
             merged[-1] = merged[-1] + unit
         else:
             merged.append(unit)

@@ -43,7 +43,8 @@ class World:
         self.split_groups: dict[str, Any] = {}  # The models' own, for tensor parallelism.
         self._teams: dict[torch.device, Teams] = {}
         self._offloading: dict[torch.device, Wire] = {}
-        if self.ranks == 1 or dist.get_backend() == "fake":  # There, one process plays a rank of many.
+        self._me, self._is_fake = me, dist.is_initialized() and dist.get_backend() == "fake"
+        if self.ranks == 1 or self._is_fake:  # There, one process plays a rank of many.
             self.control, self._hosts = Control(PointToPoint(None, 0, [0], self.watch)), dict.fromkeys(members, 0)
         else:
             self._connect(members)
@@ -79,7 +80,8 @@ class World:
 
     def _teams_on(self, device: torch.device) -> Teams:
         if device not in self._teams:
-            self._teams[device] = Teams(self.grid, self._hosts, device, self.watch)
+            backend = "fake" if self._is_fake else "gloo" if device.type == "cpu" else "nccl"
+            self._teams[device] = Teams(self.grid, self._me, self._hosts, device, backend, self.watch)
         return self._teams[device]
 
     def _connect(self, members: tuple[int, ...]) -> None:

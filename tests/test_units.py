@@ -46,10 +46,14 @@ def test_small_units_are_merged(widths, sizes):
     assert list(map(len, find_units(nn.Sequential(*(nn.Linear(n, n, bias=False) for n in widths))))) == sizes
 
 
-def test_a_huge_block_is_split():
+def test_a_huge_block_is_split_and_its_norms_stay_apart():
+    def block():
+        up, down = nn.Linear(2**14, 2**15, bias=False), nn.Linear(2**15, 2**14, bias=False)
+        return Net(None, up=up, down=down, before=nn.RMSNorm(2**14), after=nn.RMSNorm(2**15))
+
     with torch.device("meta"):
-        model = stack(2, lambda: Net(None, up=nn.Linear(2**14, 2**15, False), down=nn.Linear(2**15, 2**14, False)))
-    assert list(map(len, find_units(model))) == [1] * 4
+        model = stack(2, block)
+    assert [[weight.ndim for weight in unit] for unit in find_units(model)] == [[1, 1], [2], [2]] * 2
 
 
 @pytest.mark.parametrize("rows", range(12))
