@@ -4,6 +4,7 @@ from ._adopt.adopted import adopt
 from ._clip import clip_by_global_norm
 from ._collectives import all_mean, all_sum
 from ._errors import RankError, RankLost
+from ._explain import explain
 from ._optim import OptState, loss_scale, optimizer
 from ._params import Params
 from ._shard import ShardFn, shard, with_state
@@ -38,6 +39,7 @@ __all__ = [
     "all_mean",
     "all_sum",
     "clip_by_global_norm",
+    "explain",
     "export",
     "fence",
     "from_torch_state",

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from . import _internals, _precision, _recompute
 from ._arguments import DIFFERENTIATE, among, differentiate, name_of, swapped
 from ._handle import Handle, WeightHandle, plain, rebind
-from ._linear import linear
+from ._shortcuts import READS, linear, without_graph
 
 LINEAR = nn.functional.linear
 RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
@@ -24,6 +24,9 @@ class Inert(Handle):
 
 
 def intercept(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    is_read = func in READS and not kwargs and not torch.is_grad_enabled()
+    if is_read and (result := without_graph(func, args)) is not NotImplemented:
+        return result
     if len(types) > 1 and _precision.Loose in types:
         return NotImplemented  # It settles its own dtype first, and calls again.
     kwargs, is_mixed, is_altered = kwargs or {}, False, False

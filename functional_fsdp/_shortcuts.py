@@ -1,7 +1,6 @@
-"""A short way for `F.linear`, which is most of a model's uses of weights.
+"""Short ways for the commonest uses of a weight. They run the kernels that the general way would, and save the same.
 
-The general way crosses into Python four times for each layer and step, and makes two handles. This runs the same
-kernels and saves the same tensors, in one autograd node.
+The general way crosses into Python four times for each linear layer and step, and makes two handles.
 """
 
 from typing import Any
@@ -10,8 +9,33 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from . import _internals
+from . import _internals, _recompute
 from ._handle import Handle, WeightHandle, read
+
+# Functions that neither write to an operand nor return a view of one.
+READS = frozenset({functional.linear, Tensor.mul, Tensor.add, torch.mul, torch.addmm, torch.conv1d, torch.conv2d})
+
+
+def without_graph(func: Any, args: Any) -> Any:
+    """One of `READS`, while gradients are off. NotImplemented if anything is out of the ordinary."""
+    plain, dtype = [], None
+    for arg in args:
+        if type(arg) is WeightHandle:
+            source = arg._source
+            if not (supply := source.supply).running or supply.widened:
+                return NotImplemented
+            if supply.may_differentiate:
+                _recompute.prepare(supply)
+            arg = source.read()
+        elif type(arg) is not Tensor:
+            if isinstance(arg, Tensor):
+                return NotImplemented
+            plain.append(arg)
+            continue
+        if arg.dtype is not (dtype := dtype or arg.dtype) or arg.layout is not torch.strided or not arg.is_contiguous():
+            return NotImplemented
+        plain.append(arg)
+    return func(*plain)
 
 
 def linear(x: Any, weight: Any, bias: Any = None) -> Any:
@@ -25,8 +49,11 @@ def linear(x: Any, weight: Any, bias: Any = None) -> Any:
         return NotImplemented
     if x.layout is not torch.strided or x.is_nested or torch.is_autocast_enabled(device) or _internals.has_tangents():
         return NotImplemented
-    if torch.is_grad_enabled():
-        return _apply(x, weight, bias)
+    return _apply(x, weight, bias) if torch.is_grad_enabled() else _product(x, weight, bias)
+
+
+def _product(x: Tensor, weight: Handle, bias: Handle | None) -> Tensor:
+    # For a weight that requires no gradient, PyTorch would multiply a strided batch one matrix at a time.
     return functional.linear(x.contiguous(), read(weight), read(bias))
 
 
@@ -38,10 +65,8 @@ class Linear(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         source = weight._source
         ctx.is_live = source.supply.blueprint.is_live[source.weight.index]
-        if bias is None:
-            return functional.linear(x.contiguous(), read(weight))
-        # With a bias the result is a view, and a function's view could not be edited in place.
-        return functional.linear(x.contiguous(), read(weight), read(bias)).detach()
+        result = _product(x, weight, bias)
+        return result if bias is None else result.detach()  # It is a view, which could not be edited in place.
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
