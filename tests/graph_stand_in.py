@@ -63,7 +63,7 @@ class Graph(TorchDispatchMode):
         launches = (made or written) and "empty" not in op.__name__ and torch.Tag.inplace_view not in op.tags
         if launches:
             recorded = tree_map_only(Tensor, at_address, (args, kwargs, made))
-            self.actions.append(lambda: self._again(op, *recorded))
+            self.actions.append(functools.partial(self._again, op, *recorded, torch.is_grad_enabled()))
         return result
 
     def _run(self, op, args, kwargs):
@@ -74,8 +74,9 @@ class Graph(TorchDispatchMode):
             torch.ops._c10d_functional.wait_tensor(result)
         return result
 
-    def _again(self, op, args, kwargs, made):
-        leaves = tree_leaves(self._run(op, args, kwargs))
+    def _again(self, op, args, kwargs, made, is_grad_enabled):
+        with torch.set_grad_enabled(is_grad_enabled):  # It decides whether an LSTM keeps its workspace.
+            leaves = tree_leaves(self._run(op, args, kwargs))
         for at, place in made.items():
             place.copy_(leaves[at])
 
@@ -134,7 +135,9 @@ class Graphs:
 
 
 def _tolist(tensor):
-    """On a GPU, the read passes through the dispatcher."""
+    """On a GPU, the read passes through the dispatcher. Integers stand for the host's own tables of ranks."""
+    if tensor.dtype in (torch.int32, torch.int64):
+        return torch._C.TensorBase.tolist(tensor)
     return [_tolist(row) for row in tensor] if tensor.ndim else tensor.item()
 
 

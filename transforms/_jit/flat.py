@@ -1,6 +1,8 @@
 """Arguments and results as lists of plain local tensors. It makes no `DTensor`, since that is slow."""
 
 import collections
+import operator
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -49,9 +51,12 @@ class Flat:
         self.leaves: list[Leaf] = []  # As the trees hold them.
         self.wrappers: list[Wrapper] = []
         self.names: list[Any] = []  # Within Params or an optimizer's state, else None.
+        self.shapes: list[Any] = []  # With strides, dtype and device.
+        self._storages: list[int] = []
         self.donated: list[bool] = []
         self.steps: list[int] = []  # The places of optimizers' step counts.
         self.values: list[Any] = []  # The leaves that are not tensors.
+        self.states: list[Flat] = []  # Each optimizer's, without its step count.
         self.history: list[int] = []  # The weights' stamps, which are the same on all ranks.
         self.requires_grad = False
         self.forms: list[Form] = []
@@ -75,12 +80,7 @@ class Flat:
         if type(node) is Params and all(type(piece) is Piece for piece in node._pieces.values()):
             return self._add_params(node)
         if type(node) is OptState:
-            if generation_of(node.step):
-                raise RuntimeError(f"this optimizer state {DONATED}")
-            self.steps.append(len(self.tensors))
-            self._add_tensor(node.step, node.step, BARE, None)
-            states = node.leaves.items()
-            return "state", [(n, [(key, self._add(v, (n, key))) for key, v in state.items()]) for n, state in states]
+            return self._add_state(node)
         children, structure = pytree.tree_flatten(node, is_leaf=lambda child: child is not node)
         if structure.is_leaf():
             self.values.append(node)
@@ -90,25 +90,53 @@ class Flat:
     def _add_tensor(self, leaf: Tensor, local: Tensor, wrapper: Wrapper, name: Any) -> Form:
         self.requires_grad |= leaf.requires_grad
         self.leaves.append(leaf)
-        self.tensors.append(local)
+        self._add_locals([local])
         self.wrappers.append(wrapper)
         self.names.append(name)
         return ("tensor",)
+
+    def _add_locals(self, tensors: list[Tensor]) -> None:
+        self.tensors += tensors
+        self.shapes += [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors]
+        self._storages += [id(tensor.untyped_storage()) for tensor in tensors]
 
     def _add_params(self, params: Params) -> Form:
         names, leaves = list(params), params._layout.leaves
         pieces = list(map(params._piece, names))
         self.requires_grad |= any(piece.source().requires_grad for piece in pieces)
         self.leaves += pieces
-        self.tensors += [piece.local for piece in pieces]
+        self._add_locals([piece.local for piece in pieces])
         self.wrappers += [PIECES[piece.is_unused] for piece in pieces]
         self.names += names
         self.history += [piece.stamp for name, piece in zip(names, pieces, strict=True) if leaves[name].is_weight]
         return "params", params._world, params._layout, names, params._trainable
 
+    def _add_state(self, state: OptState) -> Form:
+        if generation_of(state.step):
+            raise RuntimeError(f"this optimizer state {DONATED}")
+        self.steps.append(len(self.tensors))
+        self._add_tensor(state.step, state.step, BARE, None)
+        if (inner := _FLATTENED.get(state)) is None or not inner._holds(state):
+            inner = Flat(())
+            states = state.leaves.items()
+            inner.forms = [(n, [(key, inner._add(v, (n, key))) for key, v in one.items()]) for n, one in states]
+        self.states.append(inner)
+        self.tensors += inner.tensors
+        self.leaves += inner.leaves
+        self.wrappers += inner.wrappers
+        self.names += inner.names
+        self.values += inner.values
+        self.shapes += inner.shapes
+        self._storages += inner._storages
+        return "state", inner.forms
+
+    def _holds(self, state: OptState) -> bool:
+        values = [value for one in state.leaves.values() for value in one.values()]
+        return len(values) == len(self.leaves) and all(map(operator.is_, values, self.leaves))
+
     def _spare_shared_memory(self) -> None:
         """Memory that is passed twice is not donated, as when two Params share their frozen weights."""
-        storages = [id(tensor.untyped_storage()) for tensor in self.tensors]
+        storages = self._storages
         if len(set(storages)) < len(storages):
             kept = {storage for storage, is_donated in zip(storages, self.donated, strict=True) if not is_donated}
             pairs = zip(storages, self.tensors, strict=True)
@@ -117,13 +145,17 @@ class Flat:
             self.donated = [storage not in kept for storage in storages]
 
 
-def built(forms: list[Form], leaves: Iterable[Leaf]) -> list[Any]:
-    """The reverse of `Flat`."""
+# Most of a step's tensors are the optimizer's, and a replay returns the very ones that it got.
+_FLATTENED: weakref.WeakKeyDictionary[OptState, Flat] = weakref.WeakKeyDictionary()
+
+
+def built(forms: list[Form], leaves: Iterable[Leaf], states: Sequence[Flat] = ()) -> list[Any]:
+    """The reverse of `Flat`. An optimizer's state that has the tensors of one of `states` is not flattened again."""
     remaining = iter(leaves)
-    return [_built(form, remaining) for form in forms]
+    return [_built(form, remaining, states) for form in forms]
 
 
-def _built(form: Form, leaves: Iterator[Any]) -> Any:
+def _built(form: Form, leaves: Iterator[Any], states: Sequence[Flat]) -> Any:
     kind = form[0]
     if kind == "tensor":
         return next(leaves)
@@ -131,9 +163,12 @@ def _built(form: Form, leaves: Iterator[Any]) -> Any:
         _, world, layout, names, trainable = form
         return Params(world, layout, dict(zip(names, leaves, strict=False)), trainable)
     if kind == "state":
-        return OptState(next(leaves), {name: {key: _built(v, leaves) for key, v in state} for name, state in form[1]})
+        state = OptState(next(leaves), {n: {key: _built(v, leaves, ()) for key, v in one} for n, one in form[1]})
+        if same := [inner for inner in states if inner.forms == form[1] and inner._holds(state)]:
+            _FLATTENED[state] = same[0]
+        return state
     if kind == "branch":
-        return pytree.tree_unflatten([_built(child, leaves) for child in form[2]], form[1])
+        return pytree.tree_unflatten([_built(child, leaves, states) for child in form[2]], form[1])
     return form[-1]
 
 

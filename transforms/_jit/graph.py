@@ -119,7 +119,7 @@ class Graph:
             else:
                 local = (outputs if source is Source.OUTPUT else tensors)[what]
             leaves.append(wrapper.around(local, stamp if origin is None else stamp + stamps[origin]))
-        return built(self.forms, leaves)[0]
+        return built(self.forms, leaves, arguments.states)[0]
 
 
 def _donations(storage: UntypedStorage) -> int:

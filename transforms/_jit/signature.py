@@ -49,7 +49,7 @@ class Surroundings:
         kind = device.type
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
         signature = {
-            "the arguments' shapes": [(t.shape, t.stride(), t.dtype) for t in arguments.tensors],
+            "the arguments' shapes": arguments.shapes,
             "the arguments' structure or Python values": (arguments.forms, arguments.wrappers, arguments.donated),
             "the arguments' scalars on the CPU": _host_scalars(arguments, device),
             "the grad mode or autocast": (modes, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)),
@@ -77,8 +77,8 @@ def is_constant(value: object) -> bool:
 
 def _host_scalars(arguments: Flat, device: torch.device) -> list[Any]:
     """A kernel takes such a tensor by value, as it takes a Python number."""
-    tensors = enumerate(arguments.tensors)
-    strays = [(at, tensor) for at, tensor in tensors if tensor.device != device and at not in arguments.steps]
+    places = [at for at, shape in enumerate(arguments.shapes) if shape[-1] != device]
+    strays = [(at, arguments.tensors[at]) for at in places if at not in arguments.steps]
     for _, tensor in strays:
         if tensor.ndim or not tensor.is_cpu:
             raise ValueError(
