@@ -21,6 +21,8 @@ def in_bytes(value: float) -> str:
 COLUMNS = {
     "engine": ("Engine", "`{}`".format),
     "ranks": ("Ranks", str),
+    "time_ms": ("Time", in_ms),
+    "slowdown": ("Times unsharded", "{:.2f}".format),
     "passes_ms": ("Passes", in_ms),
     "passes_speed": ("Speed", "{:.2f}".format),
     "passes_host_ms": ("Host", in_ms),
@@ -33,8 +35,6 @@ COLUMNS = {
     "sent": ("Sent", in_bytes),
     "between_hosts": ("Between hosts", in_bytes),
     "gradient_error": ("Error", lambda error: f"{error:.0e}" if error else "0"),
-    "time_ms": ("Time", in_ms),
-    "slowdown": ("Times unsharded", "{:.2f}".format),
     "size": ("Size", in_bytes),
     "rounds": ("Rounds", "{:g}".format),
     "connections": ("Connections", str),
