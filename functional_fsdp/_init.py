@@ -49,6 +49,7 @@ def init(
             raise TypeError(f"seed must be an integer, not {type(seed).__name__}")
         tree = slots.read()
         own = dict(zip(slots.names, slots.weights, strict=True))
+        own |= _parts_of_quantised(layout)
         own |= slots.buffers | {leaf: table[name] for _, table, name, leaf in tree.buffers if leaf is not None}
         unsaved = [(table, name) for _, table, name, leaf in tree.buffers if leaf is None]
         found: dict[str, dict[str, Stored]] = {}
@@ -67,13 +68,16 @@ def init(
     shapes = [(leaf, own[leaf.name].dtype, tuple(own[leaf.name].shape)) for leaf in layout.leaves.values()]
     shapes_unsaved = [(name, table[name].dtype, table[name].shape) for table, name in unsaved]
     trainable = [name for name in slots.names if own[name].requires_grad]
-    model = f"{type(slots.model).__name__} #{checksum((shapes, shapes_unsaved, trainable)):08x}"
+    settings = [weight.settings for weight in layout.quantised.values()]
+    model = f"{type(slots.model).__name__} #{checksum((shapes, shapes_unsaved, trainable, settings)):08x}"
     files = f" from files (keys #{checksum([list(tied) for tied in found.values()]):08x})" * is_files
     sharded = sum(
         (isinstance(values.get(name), DTensor) and name not in sliced) << at for at, name in enumerate(layout.leaves)
     )
     bits = offers | {"sharded": sharded, "empty": empty, "seed": (seed or 0) % 2**64 if world.rank == 0 else 0}
-    bits = engine.meet(f"init of {model} (names, shapes, dtypes and flags){files}", bits)
+    bits = engine.meet(
+        f"init of {model} (names, shapes, dtypes and flags{', quantisation' * bool(settings)}){files}", bits
+    )
     lacking = bits["lacks given"] & bits["given"] | bits["lacks own"] & ~bits["given"]
     if odd := [name for at, name in enumerate(layout.leaves) if (lacking & bits["sliced"] & ~bits["empty"]) >> at & 1]:
         raise ValueError(
@@ -84,6 +88,8 @@ def init(
     tensors = [own[name] for name in layout.leaves] + [table[name] for table, name in unsaved]
     leaves = {id(own[name]): leaf for name, leaf in layout.leaves.items()}
     empties = [tensor for at, tensor in enumerate(tensors) if bits["empty"] >> at & 1]
+    if odd := [leaf.part_of for it in empties if (leaf := leaves.get(id(it))) and leaf.part_of]:
+        raise ValueError(f"{odd[0]} is quantised and has no values, which a seed cannot give it. Pass init a source.")
     made = {}
     for tensor, whole in _from_rules(slots.model, empties, bits["seed"], world):
         made[id(tensor)] = _rows(whole, leaves[id(tensor)], world) if id(tensor) in leaves else whole
@@ -114,6 +120,17 @@ def init(
                 if world.rank and (mine.is_meta or differs(shared, mine.to(world.device)).any()):
                     slots.place(table, name, shared.to(device))
     return Params(world, layout, pieces, trainable)
+
+
+def _parts_of_quantised(layout: Layout) -> dict[str, Tensor]:
+    parts = {}
+    for name in dict.fromkeys(leaf.part_of for leaf in layout.leaves.values() if leaf.part_of):
+        weight = layout.quantised[name]
+        for part, value, like in zip(weight.names(name), weight.values(), weight.likes, strict=True):
+            if (value.shape, value.dtype) != (like.shape, like.dtype):
+                raise ValueError(f"{part} has changed its shape or dtype since shard(). Shard the model again.")
+            parts[part] = value
+    return parts
 
 
 def _slices_among(
@@ -188,8 +205,23 @@ def _find(
     tensors = naming.with_fitting_prefix(tensors, names, drop_rest=opened.is_training_state)
     ours = {name: tensors[short] for name, short in plain.items() if short in tensors and name in layout.first_names}
     ours |= {key: stored for key, stored in tensors.items() if key not in names}
+    for name, weight in layout.quantised.items():
+        entries = [tensors.get(plain.get(key, key)) for key in weight.entry_names(name)]
+        if all(entries):
+            read = [it.tensor if isinstance(it, InMemory) else it.read() for it in entries if it]
+            ours |= {part: InMemory(value) for part, value in weight.leaves_in(name, read).items()}
     may_lack, may_have = naming.matcher("missing", missing, absent), naming.matcher("unexpected", unexpected, spare)
-    return naming.match(layout, ours, lambda name: may_lack(name) or may_lack(plain[name]), may_have, what)
+    found = naming.match(layout, ours, lambda name: may_lack(name) or may_lack(plain[name]), may_have, what)
+    _check_quantised(layout, found, what)
+    return found
+
+
+def _check_quantised(layout: Layout, found: Mapping[str, Mapping[str, Stored]], what: str) -> None:
+    """Data means nothing with another weight's scales, or in another dtype."""
+    for name, weight in layout.quantised.items():
+        dtypes = [{it.dtype for it in found.get(part, {}).values()} for part in weight.names(name)]
+        if any(dtypes) and dtypes != [{like.dtype} for like in weight.likes]:
+            raise ValueError(f"{what} has only a part of the quantised weight {name}, or has it in another form")
 
 
 def _tensor_in(name: str, tied: Mapping[str, Any]) -> Tensor:

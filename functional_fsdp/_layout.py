@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from . import _internals
 from ._errors import listed
+from ._quantised import Quantised, quantised_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Leaf:
     shape: tuple[int, ...]
     is_weight: bool
     cut: int | None = None  # The dimension that tensor parallelism splits.
+    part_of: str | None = None  # The quantised weight that it holds data or scales of. It is never cast or trained.
 
     @property
     def name(self) -> str:
@@ -60,6 +62,7 @@ class Layout:
     keys: tuple[str, ...]  # Of `state_dict()`, in its order.
     extras: Callable[..., dict[str, Any]] = dataclasses.field(compare=False)  # Such as `_extra_state`.
     model: Callable[[], nn.Module | None] = dataclasses.field(default=lambda: None, compare=False)  # A weak reference.
+    quantised: dict[str, Quantised] = dataclasses.field(default_factory=dict, compare=False)  # Under each name.
 
     def __hash__(self) -> int:
         return hash(self.keys)
@@ -70,9 +73,10 @@ class Layout:
 
 
 def describe(model: nn.Module) -> tuple[Layout, dict[str, Tensor]]:
-    """The layout, and the model's own tensor for each leaf."""
+    """The layout, and the model's own tensor for each leaf. Of a quantised weight's leaves it has only the likeness."""
+    quantised = quantised_in(model)
     weights = dict(model.named_parameters())
-    _refuse_unsupported(model, weights)
+    _refuse_unsupported(model, {name: weight for name, weight in weights.items() if id(weight) not in quantised})
     state = model.state_dict(keep_vars=True)
     ours = {id(tensor): tensor for tensor in itertools.chain(weights.values(), model.buffers())}
     names: dict[int, list[str]] = {}
@@ -82,15 +86,22 @@ def describe(model: nn.Module) -> tuple[Layout, dict[str, Tensor]]:
     for name, weight in weights.items():  # A state dict hook may hide a weight, or store something else for it.
         names.setdefault(id(weight), [name])
     is_weight = {id(weight) for weight in weights.values()}
-    leaves = [
-        Leaf(tuple(tied), tuple(ours[key].shape), key in is_weight, _cut_of(tied[0], ours[key], key in is_weight))
-        for key, tied in names.items()
-    ]
-    extra = state.keys() - {name for leaf in leaves for name in leaf.names}
+    own: dict[Leaf, Tensor] = {}
+    for key, tied in names.items():
+        if it := quantised.get(key):
+            parts = zip(zip(*map(it.names, tied), strict=True), it.likes, strict=True)
+            own |= {Leaf(part, tuple(like.shape), True, part_of=tied[0]): like for part, like in parts}
+        else:
+            cut = _cut_of(tied[0], ours[key], key in is_weight)
+            own[Leaf(tuple(tied), tuple(ours[key].shape), key in is_weight, cut)] = ours[key]
+    packed = [(it, name) for key, it in quantised.items() for name in names[key]]
+    extra = state.keys() - {name for leaf in own for name in leaf.names}
+    extra -= {key for it, name in packed for key in it.entry_names(name)}
 
     tensors = [name for name in state if name in extra and isinstance(state[name], Tensor)]
-    hides_a_weight = any(leaf.name not in state for leaf in leaves)
+    hides_a_weight = any(tied[0] not in state for tied in names.values())
     derived = [name for name in tensors if hides_a_weight or state[name].grad_fn is not None]
+    plain = {key: tied[0] for key, tied in names.items() if key not in quantised}
 
     def extras(wholes: Mapping[str, Tensor] | None = None) -> dict[str, Any]:
         """What a state dict hook computes from weights must come from the `wholes`, not from the model's own."""
@@ -98,12 +109,13 @@ def describe(model: nn.Module) -> tuple[Layout, dict[str, Tensor]]:
             raise ValueError(f"a state dict hook computes {listed(derived)} from whole weights. Use full_state_dict.")
         modules = model.named_modules() if derived else ()
         slots = (slot for path, it in modules for slot in it.named_parameters(path, False, remove_duplicate=False))
-        swaps = {path: wholes[names[id(weight)][0]] for path, weight in slots if wholes and id(weight) in names}
+        swaps = {path: wholes[plain[id(weight)]] for path, weight in slots if wholes and id(weight) in plain}
         with _internals.reparametrized(model, swaps):
             return {name: value for name, value in model.state_dict().items() if name in extra}
 
-    layout = Layout({leaf.name: leaf for leaf in leaves}, tuple(state), extras if extra else _none, weakref.ref(model))
-    return layout, {tied[0]: ours[key] for key, tied in names.items()}
+    leaves, by_name = {leaf.name: leaf for leaf in own}, {name: it for it, name in packed}
+    layout = Layout(leaves, tuple(state), extras if extra else _none, weakref.ref(model), by_name)
+    return layout, {leaf.name: tensor for leaf, tensor in own.items()}
 
 
 def _none(wholes: object = None) -> dict[str, Any]:
@@ -157,7 +169,8 @@ def _refuse_unsupported(model: nn.Module, weights: Mapping[str, Tensor]) -> None
             raise ValueError(f"{name} is sparse, nested or quantized. Only dense weights can be split by rows.")
         if type(weight).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise ValueError(
-                f"{name} is a {type(weight).__name__}, which keeps its data in a form of its own. "
+                f"{name} is a {type(weight).__name__}, which keeps its data in a form of its own, and is not a frozen "
+                "weight of bitsandbytes or one with __tensor_flatten__. "
                 "Shard the plain model: one that is not already sharded, and is not inside a call."
             )
     dense = [(name, weight) for name, weight in weights.items() if weight.numel() and not weight.is_meta]

@@ -48,13 +48,17 @@ class ShardFn:
         self._shelf = Shelf(world.engine.window.annex()) if options.keep else None
         self._mark = checksum((options.prefetch, float(options.keep)))  # Plans depend on these.
         self._layout, own = describe(model)
-        leaves = {id(tensor): self._layout.leaves[name] for name, tensor in own.items()}
-        self._units = [[(leaves[id(w)], _strides(w)) for w in unit] for unit in find_units(model)]
+        layout, leaves = self._layout, collections.defaultdict(list)  # By the id of the model's own weight.
+        for name, leaf in layout.leaves.items():
+            weight = layout.quantised[leaf.part_of].own if leaf.part_of else own[name]
+            leaves[id(weight)].append((leaf, _strides(own[name])) if leaf.is_weight else (leaf, ()))
+        self._units = [[leaf for weight in unit for leaf in leaves[id(weight)]] for unit in find_units(model)]
+        self._packed = {name: own[name].dtype for name, leaf in layout.leaves.items() if leaf.part_of}
         self._slots = Slots(model, self._layout, own, [leaf.name for unit in self._units for leaf, _ in unit])
         self._dtypes: dict[str, torch.dtype] = {}
         sizes: collections.Counter[torch.dtype] = collections.Counter()
         for name, weight in zip(self._slots.names, self._slots.weights, strict=True):
-            if compute_dtype is not None and weight.is_floating_point():
+            if compute_dtype is not None and weight.is_floating_point() and name not in self._packed:
                 dtype = compute_dtype(name) if callable(compute_dtype) else compute_dtype
                 check_dtype(f"the compute dtype of {name}", dtype)
                 if dtype is not None:
@@ -175,12 +179,19 @@ class ShardFn:
 
     def _blueprint(self, stored: tuple[torch.dtype, ...], live: tuple[bool, ...]) -> Blueprint:
         if (blueprint := self._blueprints.get((stored, live))) is None:
+            self._check_packed(stored, live)
             if len(self._blueprints) >= MOST_BLUEPRINTS:
                 del self._blueprints[next(iter(self._blueprints))]
             blueprint = self._blueprints[stored, live] = Blueprint(
                 self._world, self._wire, self._units, stored, live, self._dtype_of
             )
         return blueprint
+
+    def _check_packed(self, stored: tuple[torch.dtype, ...], live: tuple[bool, ...]) -> None:
+        for name, dtype, is_live in zip(self._slots.names, stored, live, strict=True):
+            if name in self._packed and (is_live or dtype != self._packed[name]):
+                change = "be trained" if is_live else f"go from {self._packed[name]} to {dtype}"
+                raise ValueError(f"{name} is part of a quantised weight, and cannot {change}")
 
     def _dtype_of(self, leaf: Leaf, stored: torch.dtype) -> torch.dtype:
         return self._dtypes.get(leaf.name, stored)

@@ -14,7 +14,7 @@ from ._errors import listed
 from ._handle import WeightHandle
 from ._layout import Layout
 from ._split import Split
-from ._wrappers import Wrapper
+from ._wrappers import Wrapper, emptied
 
 Table = dict[str, Any]  # A module's parameters, or its buffers.
 Entry = tuple[Table, str, Tensor]
@@ -46,7 +46,14 @@ class Slots:
         self.adopter: Any = None
         self.weights = [own[name] for name in names]
         self.wrappers: dict[int, Wrapper] = {i: Split(w) for i, w in enumerate(self.weights) if type(w) is DTensor}
-        self.classes = [nn.Parameter if i in self.wrappers else type(w) for i, w in enumerate(self.weights)]
+        self.classes: list[type] = [type(weight) for weight in self.weights]
+        for index, name in enumerate(names):
+            if whole := layout.leaves[name].part_of:
+                self.weights[index], self.classes[index] = nn.Parameter(own[name], requires_grad=False), nn.Parameter
+                if name == layout.quantised[whole].names(whole)[0]:
+                    self.wrappers[index] = layout.quantised[whole]
+        for index, wrapper in self.wrappers.items():
+            self.weights[index], self.classes[index] = wrapper.own, wrapper.first_class
         self.buffers = {name: own[name] for name, leaf in layout.leaves.items() if not leaf.is_weight}
         self.views = [(view, index, _geometry(view, self.weights[index])) for view, index in self._views()]
         self.bound: Any = None  # The binding whose handles are in the model now.
@@ -126,9 +133,9 @@ class Slots:
     def free_weights(self) -> None:
         for index, weight in enumerate(self.weights):
             if wrapper := self.wrappers.get(index):
-                wrapper.fill([_emptied(value) for value in wrapper.values()])
+                wrapper.fill([emptied(value) for value in wrapper.values()])
             else:
-                _internals.become(weight, nn.Parameter(_emptied(weight), weight.requires_grad))
+                _internals.become(weight, nn.Parameter(emptied(weight), weight.requires_grad))
 
     def _views(self) -> list[tuple[Tensor, int]]:
         views = _aliases.views_of_weights(self.model, self.weights) if self.weights else []
@@ -167,6 +174,8 @@ class Slots:
         _, before = self._known.get((id(table), name), (table, index))
         if index is None and before in self._emptied and self.bound is None and not weight.is_meta:
             if wrapper := self.wrappers.get(before):
+                if type(weight) is not type(wrapper.own):
+                    return None
                 wrapper.own = weight
             # `load_state_dict(..., assign=True)` has refilled the model, and has untied what was tied.
             self._retired.append(self.weights[before])
@@ -175,10 +184,6 @@ class Slots:
             return None
         self._known[id(table), name] = table, index
         return index
-
-
-def _emptied(tensor: Tensor) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def _geometry(view: Tensor, weight: Tensor) -> tuple[Any, ...]:

@@ -22,8 +22,31 @@ _OF_THE_LEAF = {
 
 
 class Split(Wrapper):
+    def __init__(self, own: DTensor) -> None:
+        super().__init__(own)
+        self.mesh, self.placements, self._shape, self._strides = (
+            own.device_mesh,
+            own.placements,
+            own.shape,
+            own.stride(),
+        )
+        self._specs: dict[torch.dtype, Any] = {}
+
+    def of(self, local: Tensor, cls: type[DTensor] = DTensor) -> DTensor:
+        """Split as the weight is, and outside any graph."""
+        if (spec := self._specs.get(local.dtype)) is None:
+            meta = torch.empty_strided(self._shape, self._strides, dtype=local.dtype, device="meta")
+            spec = self._specs[local.dtype] = _internals.tensor_spec(self.mesh, self.placements, meta)
+        return cls(local, spec, requires_grad=False)
+
+    def local_gradient(self, grad: DTensor) -> Tensor:
+        """A replicated weight may have a partial gradient, which is summed here."""
+        if grad.placements != self.placements:
+            grad = grad.redistribute(placements=self.placements)
+        return grad.to_local() if torch.is_grad_enabled() and grad.requires_grad else _internals.local_of(grad)
+
     def around(self, handles: Sequence[Tensor]) -> tuple[Tensor, list[Patch]]:
-        weight = _Wrap.apply(handles[0], self.own)
+        weight = _Wrap.apply(handles[0], self)
         if weight.grad_fn is not None:  # Else it would wait, with its gradient, until the end of the pass.
             _internals.run_first(weight.grad_fn)
         weight._handle, weight.__dict__ = handles[0], self.own.__dict__
@@ -33,9 +56,7 @@ class Split(Wrapper):
         return [_internals.local_of(self.own).detach()]
 
     def fill(self, values: Sequence[Tensor]) -> None:
-        own = self.own
-        _internals.become(own, like(own, values[0]).requires_grad_(own.requires_grad))
-        _set_local(own, values[0])
+        become_dtensor(self.own, self.of(values[0]).requires_grad_(self.own.requires_grad))
 
 
 class SplitWeight(DTensor):
@@ -59,9 +80,10 @@ class SplitWeight(DTensor):
         if func in DIFFERENTIATE:
             return differentiate(func, _unwrapped, args, kwargs)
         if func in _OF_THE_LEAF and isinstance(weight := args[0], SplitWeight):
-            rest = [_local_gradient(arg, weight.placements) if isinstance(arg, DTensor) else arg for arg in args[1:]]
+            split = supply.owner.wrappers[weight._handle._source.weight.index]
+            rest = [split.local_gradient(arg) if type(arg) is DTensor else arg for arg in args[1:]]
             result = func(weight._handle, *rest, **kwargs)
-            return weight if result is weight._handle else like(weight, result) if type(result) is Tensor else result
+            return weight if result is weight._handle else split.of(result) if type(result) is Tensor else result
         with _internals.no_overrides():
             if func == _T.data.__set__:  # PyTorch's own would leave the local tensor as it is.
                 return _set_data(*args)
@@ -79,28 +101,14 @@ class _Wrap(torch.autograd.Function):
     """`DTensor.from_local`, for our subclass."""
 
     @staticmethod
-    def forward(ctx: Any, handle: Tensor, own: DTensor) -> DTensor:
-        ctx.placements = own.placements
+    def forward(ctx: Any, handle: Tensor, split: Split) -> DTensor:
+        ctx.split = split
         ctx.set_materialize_grads(False)
-        return like(own, handle.detach(), SplitWeight)
+        return split.of(handle.detach(), SplitWeight)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, None]:
-        return None if grads[0] is None else _local_gradient(grads[0], ctx.placements), None
-
-
-def like(weight: DTensor, local: Tensor, cls: type[DTensor] = DTensor) -> DTensor:
-    """Split as the weight is, and outside any graph."""
-    with _internals.no_overrides():
-        meta = torch.empty_strided(weight.shape, weight.stride(), dtype=local.dtype, device="meta")
-        return cls(local, _internals.tensor_spec(weight.device_mesh, weight.placements, meta), requires_grad=False)
-
-
-def _local_gradient(grad: DTensor, placements: Any) -> Tensor:
-    """A replicated weight may have a partial gradient, which is summed here."""
-    if grad.placements != placements:
-        grad = grad.redistribute(placements=placements)
-    return grad.to_local() if torch.is_grad_enabled() and grad.requires_grad else _internals.local_of(grad)
+        return None if grads[0] is None else ctx.split.local_gradient(grads[0]), None
 
 
 def _unwrapped(tensor: Tensor) -> Tensor:
@@ -126,6 +134,7 @@ def _brought_up_to_date(tensor: Tensor) -> Tensor:
 # ---- Private PyTorch calls
 
 
-def _set_local(tensor: DTensor, local: Tensor) -> None:
-    """`.data` does not reach it, and the model's own Parameter must stay the same object."""
-    tensor._local_tensor = local
+def become_dtensor(tensor: DTensor, other: DTensor) -> None:
+    """The model's own Parameter must stay the same object, and `.data` does not reach its local tensor."""
+    tensor._local_tensor, tensor._spec = other._local_tensor, other._spec
+    _internals.become(tensor, other)

@@ -22,7 +22,7 @@ def full_state_dict(params: Params, *, rank0_only: bool = False, dtype: torch.dt
     """Plain CPU tensors that the unsharded model loads with `strict=True`. Collective.
 
     Tied names share one tensor, and buffers are rank 0's. With `rank0_only`, the other ranks get an empty dict.
-    Floating tensors have their stored dtype, or `dtype`.
+    Floating tensors have their stored dtype, or `dtype`. A quantised weight stays as it is, in its library's form.
 
     >>> import torch, functional_fsdp as ff
     >>> model = torch.nn.Linear(4, 3)
@@ -40,6 +40,8 @@ def full_state_dict(params: Params, *, rank0_only: bool = False, dtype: torch.dt
     if not keeps or len(params) < len(layout.leaves):  # Gradients, say, are only some of a state dict.
         return state
     state |= layout.extras(state)
+    for name, weight in layout.quantised.items():
+        state |= zip(weight.entry_names(name), weight.entries([state[n] for n in weight.names(name)]), strict=True)
     return {name: state[name] for name in layout.keys if name in state}
 
 
@@ -50,7 +52,7 @@ def whole_leaves(params: Params, dtype: torch.dtype | None, doing: str) -> Itera
         pieces = {name: params._piece(name) for name in params}
     shards = [piece.local.detach() for piece in pieces.values()]
     metas = [
-        torch.empty(leaves[name].shape, dtype=stored_as(shard, dtype), device="meta")
+        torch.empty(leaves[name].shape, dtype=stored_as(shard, None if leaves[name].part_of else dtype), device="meta")
         for name, shard in zip(pieces, shards, strict=True)
     ]
     stamps = [

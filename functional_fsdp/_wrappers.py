@@ -4,7 +4,8 @@ import abc
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 Patch = tuple[dict[str, Any], str, Any]  # An object's attributes, a name, and its value while a call is bound.
 
@@ -13,6 +14,7 @@ class Wrapper(abc.ABC):
     """Its leaves have consecutive indices, and the model's own tensor stands for the first."""
 
     leaves = 1
+    first_class: type = nn.Parameter  # What the first leaf's handle passes for.
 
     def __init__(self, own: Any) -> None:
         self.own = own
@@ -28,3 +30,7 @@ class Wrapper(abc.ABC):
     @abc.abstractmethod
     def fill(self, values: Sequence[Tensor]) -> None:
         """Makes the model's own weight out of these, which may be on another device."""
+
+
+def emptied(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

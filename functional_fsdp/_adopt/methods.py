@@ -99,10 +99,16 @@ def _plain_state(module: nn.Module, _: str, get_state: Callable[[], Any], args: 
     return plain
 
 
+def _device_of_calls(weight: torch.Tensor) -> torch.device:
+    """Under offload the shards are elsewhere, and the buffers must stay here."""
+    adopter = vars(weight).get("_adopter")
+    return weight.device if adopter is None else adopter.shard_fn.device
+
+
 def _convert_buffers(module: nn.Module, _: str, convert: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """`model.to(...)` is welcome where it leaves the weights as they are."""
     table, change = _internals.tables(module)[0], args[0] if args else kwargs["fn"]
-    for dtype, device in {(weight.dtype, weight.device) for weight in module.parameters()}:
+    for dtype, device in {(weight.dtype, _device_of_calls(weight)) for weight in module.parameters()}:
         probe = change(torch.empty(0, dtype=dtype, device=device))
         if (probe.dtype, probe.device) != (dtype, device):
             raise RuntimeError(

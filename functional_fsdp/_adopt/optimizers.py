@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -47,14 +46,14 @@ def keep_sharded(optimizer: Optimizer) -> None:
             state.update(_split(weight, state))
 
 
-def make_whole(weights: list[Any], device: torch.device | str) -> None:
-    """The state of these weights, in the optimizers that are known. Collective."""
-    ours = set(map(id, weights))
+def make_whole(weights: list[Any], whole: Callable[[int, DTensor], Tensor]) -> None:
+    """The state of these weights, in the optimizers that are known. `whole` gets a weight's index. Collective."""
+    ours = {id(weight): index for index, weight in enumerate(weights)}
     for optimizer in list(_optimizers):
-        for state in (state for weight, state in optimizer.state.items() if id(weight) in ours):
-            for key, value in state.items():
+        for weight, state in optimizer.state.items():
+            for key, value in state.items() if id(weight) in ours else ():
                 if isinstance(value, DTensor):
-                    state[key] = value.full_tensor().to(device, copy=True)
+                    state[key] = whole(ours[id(weight)], value)
 
 
 def _adopter(weight: object) -> Adopter | None:

@@ -10,6 +10,8 @@ from torch.distributed.tensor import DTensor
 from .. import _aliases, _internals, _recompute
 from .._arguments import DIFFERENTIATE, among, name_of, swapped, written_by
 from .._piece import converted
+from .._sharded import Sharded
+from .._split import become_dtensor
 
 # What asks about a weight, and computes nothing from its values that a loss could use.
 _BOOKKEEPING = frozenset(
@@ -68,9 +70,13 @@ class Adoptee:
 
 
 def hollow_out(weight: Tensor, name: str, shard: DTensor, adopter: Any) -> None:
-    nothing = float("nan") if weight.is_floating_point() or weight.is_complex() else 0
-    data = torch.full((), nothing, dtype=shard.dtype, device=shard.device).expand(shard.shape)
-    refill(weight, data, weight.requires_grad)
+    if isinstance(weight, DTensor):  # It cannot stop being one, so it is what its shard is.
+        weight.grad = None
+        become_dtensor(weight, shard.detach().requires_grad_(weight.requires_grad))
+    else:
+        nothing = float("nan") if weight.is_floating_point() or weight.is_complex() else 0
+        data = torch.full((), nothing, dtype=shard.dtype, device=shard.device).expand(shard.shape)
+        refill(weight, data, weight.requires_grad)
     vars(weight).update(_leaf_name=name, _shard=shard, _adopter=adopter)
     weight.__class__ = _adopted_class(type(weight))
 
@@ -99,15 +105,23 @@ def refill(weight: Tensor, data: Tensor, requires_grad: bool) -> None:
 @functools.cache
 def _adopted_class(cls: type) -> type:
     members = {name: member for name, member in vars(Adoptee).items() if name not in ("__module__", "__doc__")}
+    if cls is DTensor:  # A subclass's `__torch_function__` goes first, so a shard will not take this for another.
+        cls = Sharded
+        members |= {name: _method_of_stand_in(name) for name in ("to_local", "full_tensor", "redistribute")}
     adopted = type(cls.__name__, (cls, Adoptee), members)  # A class can be swapped only for one with its first base.
     _internals.allow_foreach(adopted)
     return adopted
 
 
+def _method_of_stand_in(name: str) -> Any:
+    return lambda weight, *args, **kwargs: getattr(_stand_in(weight), name)(*args, **kwargs)
+
+
 def _computes(func: Any, name: str, args: Any, kwargs: Any) -> bool:
     if func in DIFFERENTIATE or name.startswith(("is_", "new_")) or name.endswith("_like"):
         return False
-    return not among(DTensor, args, kwargs) and not written_by(func, args, kwargs)
+    has_shards = any(not isinstance(tensor, Adoptee) for tensor in among(DTensor, args, kwargs))
+    return not has_shards and not written_by(func, args, kwargs)
 
 
 def _is_arithmetic(name: str, args: Any, kwargs: Any) -> bool:
