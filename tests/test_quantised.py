@@ -1,6 +1,8 @@
 """QLoRA with bitsandbytes' and torchao's weights, against the unsharded quantised model."""
 
 import functools
+import importlib
+import weakref
 
 import pytest
 import torch
@@ -9,9 +11,11 @@ from reference import assert_same, average_gradients, seed
 from torch import nn
 
 import functional_fsdp as ff
+from benchmarks.meters import peak_bytes
 
 WIDTH, RATE = 64, 0.05
 KINDS = ["nf4 twice", "fp4", "nf4 in bfloat16", "llm.int8", "ao nf4", "ao int8"]
+FAMILIES = ["nf4 twice", "llm.int8", "ao nf4", "ao int8"]
 
 
 def quantised(kind, inputs=WIDTH, outputs=WIDTH):
@@ -123,7 +127,7 @@ def test_training_matches_the_unsharded_model_on_cuda(kind):
     training_matches(kind)
 
 
-@pytest.mark.parametrize("kind", ["nf4 twice", "llm.int8", "ao nf4", "ao int8"])
+@pytest.mark.parametrize("kind", FAMILIES)
 @on_ranks(3)
 def test_adopt(kind):
     plain, model = build(kind), build(kind, start=rank())
@@ -144,3 +148,160 @@ def test_adopt(kind):
     assert bytes_of(model[1].base.state_dict()) == bytes_of(plain[1].base.state_dict())
     x = torch.randn(5, WIDTH)
     torch.testing.assert_close(model(x), plain(x))
+
+
+def llama(library):
+    from peft import LoraConfig, get_peft_model
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    if library == "bitsandbytes":
+        model = importlib.import_module("examples.qlora").base_model()
+    else:
+        from torchao.quantization import to_nf4
+
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+        model = LlamaForCausalLM(LlamaConfig(vocab_size=32, **sizes))
+        for layer in (module for module in model.model.modules() if isinstance(module, nn.Linear)):
+            layer.weight = nn.Parameter(to_nf4(layer.weight.detach(), 32, 16), requires_grad=False)
+    return get_peft_model(model, LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)).train()
+
+
+@pytest.mark.parametrize("library", ["bitsandbytes", "torchao"])
+@on_ranks(3)
+def test_peft_on_llama(library):
+    def loss(model):
+        tokens = torch.randint(32, (2, 6))
+        return model(input_ids=tokens, labels=tokens, use_cache=False).loss
+
+    plain, shard_fn = llama(library), ff.shard(llama(library))
+    assert_trains_alike(plain, shard_fn, shard_fn.init(donate=True), loss)
+
+
+@on_ranks(2)
+def test_the_example_learns_and_exports_its_adapter(tmp_path):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RANK", str(rank()))
+        losses = importlib.import_module("examples.qlora").main(tmp_path, steps=6)  # It compares the logits itself.
+    assert losses[-1] < 0.8 * losses[0]
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+@on_ranks(2)
+def test_weights_are_stored_and_sent_quantised_and_none_is_held(kind):
+    width, depth = 256, 12
+    model = build(kind, width=width, depth=depth)
+    layer = sum(len(data) for _, _, data in bytes_of(model[0].state_dict()).values())
+    dense = 4 * width**2
+    assert layer < dense / (6 if "nf4" in kind else 3.5)
+    shard_fn = ff.shard(model)
+    weight = model[0].base.weight
+    inner = getattr(weight, weight.__tensor_flatten__()[0][0]) if kind.startswith("ao") else weight
+    memory = weakref.ref(inner.untyped_storage())
+    del inner
+    params = shard_fn.init(donate=True)
+    assert memory() is None
+    assert all(value.is_meta or value.numel() < 256 for value in model.state_dict().values())
+    assert sum(leaf.to_local().nbytes for leaf in params.values()) == pytest.approx(depth * layer / 2, rel=0.02)
+
+    before, x = shard_fn.counters().bytes_sent, torch.randn(1, width, requires_grad=True)
+    with torch.no_grad():
+        shard_fn(params, x)
+    assert shard_fn.counters().bytes_sent - before == pytest.approx(depth * layer / 2, rel=0.02)
+
+    def held(after):
+        """The peak of a run that ends by taking more memory than all that it has freed."""
+        kept = []
+        return peak_bytes(lambda: kept.extend([after(), torch.empty(2**25, dtype=torch.uint8)]), x.device) - 2**25
+
+    assert held(lambda: shard_fn(params, x)) < 4 * layer  # The window, and small activations.
+
+
+@pytest.mark.parametrize("kind", ["nf4 in bfloat16", *FAMILIES])
+@on_ranks(2)
+def test_no_dtype_option_casts_data_or_scales(kind):
+    plain, shard_fn = build(kind), ff.shard(build(kind), compute_dtype=torch.float16)
+    params, x = shard_fn.init(), torch.randn(5, WIDTH)
+    for layer in plain:
+        layer.a.half(), layer.b.half()
+        layer.base.bias.data = layer.base.bias.data.half()
+    torch.testing.assert_close(shard_fn(params, x), plain(x.half()), atol=0, rtol=0)
+    assert bytes_of(ff.full_state_dict(params, dtype=torch.float16)) == bytes_of(plain.state_dict())
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+@on_ranks(3)
+def test_state_dicts_and_checkpoints(kind, tmp_path):
+    plain, x = build(kind), torch.randn(5, WIDTH)
+    plain(x)  # An 8-bit layer moves its scales when it first runs.
+    source = ff.shard(plain).init()
+    state, other = ff.full_state_dict(source), build(kind, start=1)
+    if kind != "nf4 twice":  # Linear4bit refuses its own state dict.
+        other.load_state_dict(state, strict=True)
+        assert torch.equal(other(x), plain(x))
+    else:
+        layer = other[0].base
+        stats = {key: value for key, value in state.items() if key.startswith("0.base.weight.")}
+        layer.weight = type(layer.weight).from_prequantized(state["0.base.weight"], stats, device="cpu", module=layer)
+        layer.bias.copy_(state["0.base.bias"])
+        assert torch.equal(layer(x), plain[0].base(x))
+    shard_fn = ff.shard(build(kind, start=2))
+    like = shard_fn.init(donate=True)
+    ff.save(tmp_path / "saved", source)
+    loaded = ff.load(tmp_path / "saved", like), shard_fn.init(tmp_path / "saved")
+    for params in (*loaded, shard_fn.init(state if rank() == 0 else {})):
+        assert torch.equal(shard_fn(params, x), plain(x))
+
+
+@on_ranks(2)
+def test_ranks_that_quantise_in_other_ways_are_refused():
+    shard_fn = ff.shard(build(["nf4", "fp4"][rank()]))
+    with pytest.raises(ff.RankError, match="quantisation"):
+        shard_fn.init()
+
+
+class Opaque(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return torch.Tensor._make_wrapper_subclass(cls, args[0].shape)
+
+
+@on_ranks(1)
+def test_what_cannot_work_is_refused():
+    import bitsandbytes as bnb
+    from bitsandbytes.nn.parametrize import replace_parameter_4bit
+
+    unknown, parametrized = nn.Linear(8, 8), nn.Linear(8, 8)
+    unknown.weight = nn.Parameter(torch.Tensor._make_wrapper_subclass(Opaque, (8, 8)), requires_grad=False)
+    replace_parameter_4bit(parametrized, "weight")
+    for model, words in [
+        (quantised("ao nf4").requires_grad_(), "weight is a NF4Tensor and requires a gradient"),
+        (unknown, "weight is a Opaque"),
+        (bnb.nn.Linear4bit(8, 8), "not quantised yet"),
+        (bnb.nn.Linear8bitLt(8, 8, has_fp16_weights=False), "not quantised yet"),
+        (parametrized, "belongs to no Params4bit"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            ff.shard(model)
+
+    shard_fn, x = ff.shard(quantised("nf4")), torch.randn(WIDTH)
+    params = shard_fn.init(donate=True)
+    with pytest.raises(ValueError, match="a seed cannot give it"):
+        shard_fn.init(seed=0)
+    with pytest.raises(ValueError, match=r"missing: weight\.nf4"):
+        shard_fn.init(quantised("fp4").state_dict())
+    with pytest.raises(ValueError, match="cannot be trained"):
+        shard_fn(params | {"weight.absmax": params["weight.absmax"].detach().requires_grad_()}, x)
+    with pytest.raises(ValueError, match="cannot go from"):
+        shard_fn(params | {"weight.absmax": params["weight.absmax"].half()}, x)
+    with pytest.raises(ValueError, match="has only a part of the quantised weight"):
+        ff.shard(quantised("llm.int8")).init(nn.Linear(WIDTH, WIDTH).state_dict(), missing=["SCB"])
+    with pytest.raises(ValueError, match=r"quantised as a plain torch\.float32 tensor"):
+        ff.shard(quantised("ao int8")).init(nn.Linear(WIDTH, WIDTH).state_dict())
+
+
+@pytest.mark.parametrize("kind", ["nf4 twice", "llm.int8"])
+@on_ranks(1)
+def test_with_compile_and_offload(kind):
+    shard_fn = ff.shard(build(kind), compile={"backend": "aot_eager"}, offload=True)
+    assert_trains_alike(build(kind), shard_fn, shard_fn.init(donate=True))

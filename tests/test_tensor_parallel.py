@@ -2,17 +2,20 @@
 
 import copy
 import functools
+import time
 
 import pytest
 import torch
-from ranks import on_ranks, rank
+from ranks import Pool, on_ranks, rank
 from reference import assert_same
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
 import functional_fsdp as ff
+from benchmarks.meters import peak_bytes
 
 WORDS, WIDTH, RATE = 11, 6, 0.1
 
@@ -151,3 +154,191 @@ def test_a_seed_gives_the_values_that_it_gives_the_plain_model():
     parallelize_module(split, mesh_of()["tp"], PLANS["uneven"]())
     got, want = (ff.full_state_dict(ff.shard(model).init(seed=3)) for model in (split, plain))
     assert_same(got, want, 0)
+
+
+@on_ranks(4, cuda=True)
+def test_training_matches_the_plain_model_on_cuda():
+    assert_trains_alike(*pair("sequence"), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("options", [{"remat": True}, {"remat": "selective"}, {"offload": True}], ids=str)
+@on_ranks(4)
+def test_options(options):
+    assert_trains_alike(*pair("sequence"), steps=2, **options)
+
+
+@on_ranks(4)
+def test_compute_dtype():
+    plain, split = pair("sequence")
+    assert_trains_alike(plain, split, steps=1, tolerance=2e-2, compute_dtype=torch.bfloat16)
+    shard_fn = ff.shard(pair()[1], compute_dtype=torch.bfloat16)
+    x = torch.randn(3, WIDTH, generator=torch.Generator().manual_seed(0))
+    out = shard_fn.method(lambda model: model.head(x))(shard_fn.init())  # A float32 activation meets the weight.
+    assert out.dtype == torch.bfloat16
+
+
+@on_ranks(4)
+def test_a_loss_that_is_no_output_recomputes_with_the_calls_weights():
+    plain, split = pair("sequence")
+    shard_fn, found = ff.shard(split, remat=True), []
+    params, x = shard_fn.init(donate=True), torch.randn(3, 4, WIDTH, generator=torch.Generator().manual_seed(0))
+    mine = x.chunk(2, 1)[mesh_of().get_local_rank("tp")].clone().requires_grad_()
+    shard_fn.method(lambda model: found.append(model.blocks[0](mine)))(params)
+    found[0].square().sum().backward()
+    plain.blocks[0](x.requires_grad_()).square().sum().backward()
+    assert_same({"x": mine.grad}, {"x": x.grad.chunk(2, 1)[mesh_of().get_local_rank("tp")]})
+
+
+@on_ranks(4)
+def test_a_split_weight_behaves_as_the_parameter():
+    plain, split = pair()
+    alias, kept, seen = split.head.weight, [], []
+    alias.register_hook(lambda grad: seen.append(grad.placements))
+    shard_fn = ff.shard(split)
+    params = shard_fn.init()
+    doubled, want = params | {"head.weight": 2 * params["head.weight"]}, 2 * plain.head.weight
+
+    def look(model):
+        weight = model.head.weight
+        kept.append(weight)
+        assert isinstance(weight, nn.Parameter) and weight.is_leaf and weight.requires_grad
+        assert (weight.device_mesh, weight.placements) == (mesh_of()["tp"], (Shard(0),))
+        return {"slot": weight, "alias": alias.full_tensor(), "kept": kept[0] * 1}
+
+    shard_fn.method(look)(params)
+    out = shard_fn.method(look)(doubled)
+    assert type(out["slot"].to_local()) is torch.Tensor
+    assert_same(out, dict.fromkeys(out, want))
+    grads = ff.grad(lambda p: shard_fn.method(lambda model: alias.square())(p).full_tensor().sum())(params)
+    assert_same({"": ff.full_state_dict(grads)["head.weight"]}, {"": want})
+    assert seen == [(Shard(0),)]
+
+
+@on_ranks(4)
+def test_with_state():
+    def write(model, amount=1):
+        with torch.no_grad():
+            model.head.weight.mul_(3)
+            model.blocks[0].down.weight.data = model.blocks[0].down.weight + amount
+
+    plain, split = pair()
+    shard_fn = ff.shard(split)
+    params, writing = shard_fn.init(), ff.with_state(shard_fn.method(write))
+    write(plain)
+    assert_same(ff.full_state_dict(writing(params)[1]), plain.state_dict())
+    with pytest.raises(RuntimeError, match="wrote different values to blocks"):
+        writing(params, int(rank() == 3))
+    with pytest.raises(RuntimeError, match="the call wrote to"):
+        shard_fn.method(write)(params)
+
+
+@on_ranks(4)
+def test_adopt():
+    plain, split = pair()
+    optimizers = [torch.optim.AdamW(model.parameters(), 0.01, eps=1e-4) for model in (plain, split)]
+    adopted, data_rank = ff.adopt(split), mesh_of().get_local_rank("dp")
+    for step in range(3):
+        if step == 2:  # The gradients of one data rank are then no longer averaged.
+            adopted.release()
+            assert split.head.weight.placements == split.head.weight.grad.placements == (Shard(0),)
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        ((loss_of(plain, step, 0) + loss_of(plain, step, int(step < 2))) / 2).backward()
+        loss_of(split, step, data_rank * (step < 2)).backward()
+        if step < 2:
+            norms = [nn.utils.clip_grad_norm_(model.parameters(), 0.5).item() for model in (plain, split)]
+            assert norms[0] == pytest.approx(norms[1], rel=1e-4)
+        for optimizer in optimizers:
+            optimizer.step()
+        assert_same(ff.full_state_dict(adopted.params) if step < 2 else split.state_dict(), plain.state_dict(), 1e-4)
+
+
+@on_ranks(4)
+def test_peak_is_a_few_slices_of_blocks_above_the_shards():
+    depth, width = 24, 128
+    shard_fn = ff.shard(pair("columns and rows", hidden=width, width=width, depth=depth)[1])
+    params, x = shard_fn.init(donate=True), tokens(0, 0)[:1, :1]
+    step = functools.partial(ff.grad(lambda params: shard_fn(params, x).square().mean()), params)
+    step()
+    slices = peak_bytes(step, shard_fn.device) / (4 * width**2)
+    assert depth / 2 <= slices <= depth / 2 + 9  # The first term is this rank's gradients.
+
+
+@on_ranks(4)
+def test_llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def loss(model, step, data_rank):
+        ids = tokens(step, data_rank)
+        return model(input_ids=ids, labels=ids, use_cache=False).loss
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
+    plain = LlamaForCausalLM(LlamaConfig(vocab_size=WORDS, num_key_value_heads=2, **sizes))
+    plan = {f"model.layers.*.self_attn.{name}_proj": ColwiseParallel() for name in "qkv"}
+    plan |= {f"model.layers.*.mlp.{name}_proj": ColwiseParallel() for name in ("gate", "up")}
+    plan |= {f"model.layers.*.{name}_proj": RowwiseParallel() for name in ("self_attn.o", "mlp.down")}
+    plan |= {"model.embed_tokens": RowwiseParallel(input_layouts=Replicate())}
+    plan |= {"lm_head": ColwiseParallel(output_layouts=Replicate())}
+    assert_trains_alike(plain, parallelize_module(copy.deepcopy(plain), mesh_of()["tp"], plan), loss, steps=2)
+
+
+@on_ranks(4)
+def test_three_dimensions_and_no_dimension_to_shard_over():
+    hybrid = mesh_of((2, 1, 2), ("replicate", "shard", "tp"))
+    assert_trains_alike(*pair(mesh=hybrid), data=(hybrid.get_local_rank("replicate"), 2), steps=1)
+    assert_trains_alike(*pair(mesh=mesh_of((4,), ("tp",)), hidden=5), data=(0, 1), steps=1)  # One slice is empty.
+
+
+@on_ranks(4)
+def test_what_cannot_be_followed_is_refused():
+    mesh, models = mesh_of()["tp"], [nn.Linear(4, 4, bias=False) for _ in range(4)]
+    models[0].weight = nn.Parameter(DTensor.from_local(torch.ones(4, 4), mesh, [Partial()]))
+    models[1].register_buffer("table", DTensor.from_local(torch.ones(4), mesh))
+    parallelize_module(models[2], mesh, ColwiseParallel())
+    models[2].transposed = models[2].weight.t()
+    fully_shard(models[3], mesh=mesh)
+    for model, words in zip(models, ["is placed as", "buffer table", "keeps a view", "already sharded"], strict=True):
+        with pytest.raises(ValueError, match=words):
+            ff.shard(model)
+
+
+def fails(model, culprits):
+    x = model.embed(tokens(0, 0))
+    if rank() in culprits:
+        raise KeyError("a bad batch")
+    return model.head(model.blocks[0](x))
+
+
+@on_ranks(4)
+def test_an_exception_on_one_data_rank_reaches_all_and_the_next_call_works():
+    plain, split = pair()
+    shard_fn = ff.shard(split)
+    params = shard_fn.init()
+    with pytest.raises(KeyError, match="a bad batch"):
+        shard_fn.method(fails)(params, (2, 3))
+    assert_same({"": shard_fn(params, tokens(0, 0))}, {"": plain(tokens(0, 0))})
+
+
+def one_rank_fails():
+    shard_fn = ff.shard(pair()[1])
+    try:
+        shard_fn.method(fails)(shard_fn.init(), (3,))
+    except Exception as error:
+        return str(error)
+
+
+def one_data_rank_is_slow():
+    def run(model):
+        for _ in range(1 + 2 * mesh_of().get_local_rank("dp")):
+            model(tokens(0, 0))
+        time.sleep(7 * mesh_of().get_local_rank("dp"))
+
+    shard_fn = ff.shard(pair()[1])
+    shard_fn.method(run)(shard_fn.init())
+
+
+def test_a_slow_team_is_waited_for_and_a_failed_partner_is_not():
+    with Pool(4) as pool:
+        pool.run(one_data_rank_is_slow)
+        messages = pool.run(one_rank_fails)  # Rank 2 is then in a collective of the model's own.
+    assert all(messages.values()) and "a bad batch" in messages[3], messages

@@ -15,6 +15,7 @@ def quantised_in(model: nn.Module) -> dict[int, Quantised]:
     """By the id of the model's own weight."""
     found: dict[int, Quantised] = {}
     for path, module in model.named_modules():
+        _refuse_stray_scales(path, module)
         for key, weight in _internals.tables(module)[0].items():
             if weight is None or type(weight) is nn.Parameter or not (kind := _kind_of(weight)):
                 continue
@@ -32,12 +33,22 @@ def quantised_in(model: nn.Module) -> dict[int, Quantised]:
     return found
 
 
+def _refuse_stray_scales(path: str, module: nn.Module) -> None:
+    """Each rank would use its own, with rank 0's data."""
+    is_theirs = type(vars(module).get("quant_state")).__module__.startswith("bitsandbytes.")
+    if is_theirs and not any(hasattr(weight, "quant_state") for weight in _internals.tables(module)[0].values()):
+        raise ValueError(
+            f"{path or 'the model'} is a {type(module).__name__} with a quant_state that belongs to no Params4bit, "
+            "so its scales cannot be sharded with their data. Quantise with Linear4bit."
+        )
+
+
 def _kind_of(weight: Tensor) -> type[Quantised] | None:
-    if hasattr(weight, "_adopter") or hasattr(weight, "_source") or isinstance(weight, DTensor):
+    if hasattr(weight, "_adopter") or isinstance(weight, DTensor):
         return None
+    if type(weight).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return Flattened if hasattr(weight, "__tensor_flatten__") else None
     names = {cls.__name__ for cls in type(weight).__mro__ if cls.__module__.startswith("bitsandbytes.")}
     if "Params4bit" in names:
         return FourBit
-    if "Int8Params" in names and not vars(weight)["has_fp16_weights"]:
-        return EightBit
-    return Flattened if hasattr(weight, "__tensor_flatten__") else None
+    return EightBit if "Int8Params" in names and not vars(weight)["has_fp16_weights"] else None
