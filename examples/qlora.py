@@ -25,10 +25,9 @@ def base_model():
         torch.manual_seed(0)
         sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
         config = LlamaConfig(vocab_size=VOCABULARY, initializer_range=0.2, **sizes)
+        config.to_json_file(f"{folder}/config.json")
         save_model(LlamaForCausalLM(config), f"{folder}/model.safetensors", {"format": "pt"})
-        return LlamaForCausalLM.from_pretrained(
-            folder, config=config, quantization_config=in_4_bits, device_map={"": device}
-        )
+        return LlamaForCausalLM.from_pretrained(folder, quantization_config=in_4_bits, device_map={"": device})
 
 
 def counting(count, device):

@@ -46,7 +46,7 @@ class Split(Wrapper):
         return grad.to_local() if torch.is_grad_enabled() and grad.requires_grad else _internals.local_of(grad)
 
     def around(self, handles: Sequence[Tensor]) -> tuple[Tensor, list[Patch]]:
-        weight = _Wrap.apply(handles[0], self)
+        weight = Rewrap.apply(handles[0], self)
         if weight.grad_fn is not None:  # Else it would wait, with its gradient, until the end of the pass.
             _internals.run_first(weight.grad_fn)
         weight._handle, weight.__dict__ = handles[0], self.own.__dict__
@@ -77,6 +77,8 @@ class SplitWeight(DTensor):
             elif _parameter._is_from_an_earlier_call(handle):
                 args, kwargs = swapped(_brought_up_to_date, args, kwargs)
                 return func(*args, **kwargs)
+        if func is torch.autograd.backward and among(SplitWeight, [kwargs.get("inputs")], None):
+            return func(*args, **swapped(_handle_of, (), kwargs)[1])  # It is the handles' `.grad` that it must fill.
         if func in DIFFERENTIATE:
             return differentiate(func, _unwrapped, args, kwargs)
         if func in _OF_THE_LEAF and isinstance(weight := args[0], SplitWeight):
@@ -87,17 +89,31 @@ class SplitWeight(DTensor):
         with _internals.no_overrides():
             if func == _T.data.__set__:  # PyTorch's own would leave the local tensor as it is.
                 return _set_data(*args)
+            if supply.frozen:
+                args, kwargs = swapped(_as_altered, args, kwargs)
             # The extra argument tells it which dtype is the weight's.
             if not supply.is_mixed or (cast := _precision.aligned(func, (*args, handle), kwargs)) is None:
                 return func(*args, **kwargs)
             result = func(*cast[0][:-1], **cast[1])
             return result.to(among(Tensor, args, kwargs)[0].dtype) if name_of(func) in _precision.NORMS else result
 
+    # No `__torch_function__` hears of these two.
+
+    def to_local(self, **options: Any) -> Tensor:
+        weight: Any = _brought_up_to_date(self)
+        return DTensor.to_local(_as_altered(self), **options) if weight is self else weight.to_local(**options)
+
+    def redistribute(self, *args: Any, **options: Any) -> DTensor:
+        weight: Any = _brought_up_to_date(self)
+        if weight is self:
+            return DTensor.redistribute(_as_altered(self), *args, **options)
+        return weight.redistribute(*args, **options)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return memo.setdefault(id(self), torch.nn.Parameter(self.detach().clone(), self.requires_grad))
 
 
-class _Wrap(torch.autograd.Function):
+class Rewrap(torch.autograd.Function):
     """`DTensor.from_local`, for our subclass."""
 
     @staticmethod
@@ -119,6 +135,21 @@ def _set_data(weight: Tensor, value: Tensor) -> None:
     if not isinstance(value, DTensor) or (value.shape, value.dtype) != (weight.shape, weight.dtype):
         raise RuntimeError("inside a call, a split weight's data can only become a DTensor of the same shape and dtype")
     weight.detach().copy_(value.detach())
+
+
+def _handle_of(tensor: Tensor) -> Tensor:
+    return tensor._handle if isinstance(tensor, SplitWeight) else tensor
+
+
+def _as_altered(tensor: Tensor) -> Tensor:
+    """The model may have frozen the weight during the call."""
+    if (
+        not isinstance(tensor, SplitWeight)
+        or (source := tensor._handle._source).weight.index not in source.supply.frozen
+    ):
+        return tensor
+    with _internals.no_overrides():
+        return _recompute.in_place_of(tensor, tensor.detach)
 
 
 def _brought_up_to_date(tensor: Tensor) -> Tensor:

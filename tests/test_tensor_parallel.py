@@ -215,6 +215,22 @@ def test_a_split_weight_behaves_as_the_parameter():
 
 
 @on_ranks(4)
+def test_freezing_for_a_while_and_a_loss_that_is_a_dtensor():
+    def loss(model, x):
+        model.head.requires_grad_(False)
+        first = model.head(x)
+        model.head.requires_grad_(True)
+        return (first.square() + model.head(x)).sum()
+
+    plain, split = pair("sequence")
+    shard_fn, x = ff.shard(split), torch.randn(3, 4, WIDTH, generator=torch.Generator().manual_seed(0))
+    value, grads = ff.value_and_grad(shard_fn.method(loss))(shard_fn.init(), x.chunk(2, 1)[rank() % 2])
+    (want := loss(plain, x)).backward()
+    got = {"loss": value, "head": ff.full_state_dict(grads)["head.weight"]}
+    assert_same(got, {"loss": want, "head": plain.head.weight.grad})
+
+
+@on_ranks(4)
 def test_with_state():
     def write(model, amount=1):
         with torch.no_grad():
@@ -253,15 +269,18 @@ def test_adopt():
         assert_same(ff.full_state_dict(adopted.params) if step < 2 else split.state_dict(), plain.state_dict(), 1e-4)
 
 
+@pytest.mark.parametrize("passes", [1, 2])
 @on_ranks(4)
-def test_peak_is_a_few_slices_of_blocks_above_the_shards():
-    depth, width = 24, 128
+def test_peak_is_a_few_slices_of_blocks_above_the_shards(passes):
+    depth, width = 24, 256
     shard_fn = ff.shard(pair("columns and rows", hidden=width, width=width, depth=depth)[1])
     params, x = shard_fn.init(donate=True), tokens(0, 0)[:1, :1]
-    step = functools.partial(ff.grad(lambda params: shard_fn(params, x).square().mean()), params)
+    step = functools.partial(
+        ff.grad(shard_fn.method(lambda model: sum(model(x).square().mean() for _ in range(passes)))), params
+    )
     step()
     slices = peak_bytes(step, shard_fn.device) / (4 * width**2)
-    assert depth / 2 <= slices <= depth / 2 + 9  # The first term is this rank's gradients.
+    assert depth / 2 <= slices <= depth / 2 + 9, slices  # The first term is this rank's gradients.
 
 
 @on_ranks(4)
