@@ -173,6 +173,7 @@ def _write(op: Any, args: Any, kwargs: Any, targets: list[tuple[int, str]] | Non
         if data[id(handle)].shape != handle._view.meta.shape:
             raise RuntimeError(f"{op} resized {handle._source.weight.leaf.name}, which cannot change its shape")
     back = {id(data[id(handle)]): handle for handle in handles}
+    data.clear()  # `resolve` refers to itself, and would hold the data until the garbage collector ran.
     return tuple(back.get(id(one), one) for one in result) if type(result) is tuple else back.get(id(result), result)
 
 

@@ -90,7 +90,7 @@ def rehearse(shard_fn: ShardFn, params: Params, uses: Sequence[tuple[int, bool]]
                 supply.fetch(weight)
             if blueprint.is_live[index]:
                 grads = held.setdefault(weight.unit, {})
-                grads[index] = grads[index] + _like(weight.meta) if index in grads else _like(weight.meta)
+                grads[index] = grads[index].add_(_like(weight.meta)) if index in grads else _like(weight.meta)
                 if first[weight.unit] == at:
                     del grads
                     supply.receive(weight.unit, held.pop(weight.unit), is_complete=True)

@@ -150,7 +150,7 @@ class PointToPoint(Transport):
         first = int(self.rank == 0)  # One of the first two terms is a buffer of ours, and can hold the sum.
         total = parts.pop(first).to(dtype)
         for part in parts:
-            total.add_(part)
+            total.add_(part.to(dtype))
         return total.div_(self.ranks)
 
 

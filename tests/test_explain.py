@@ -51,7 +51,7 @@ def compare(ranks, per_host, tied=False, frozen=0, **options):
         moments = (value for leaf in state.leaves.values() for value in leaf.values() if value.ndim)
         assert said.shards == sum(leaf.to_local().nbytes for leaf in params.values())
         assert said.optimizer == sum(value.to_local().nbytes for value in moments)
-        assert said.gradients + said.window == pytest.approx(peak, rel=0.1)
+        assert said.gradients + said.window == pytest.approx(peak, rel=0.1), (said, peak)
         assert (said.sent, said.between_hosts) == pytest.approx((spent.bytes_sent, spent.bytes_between_hosts), rel=0.1)
     return said, lambda: step(params)
 

@@ -35,10 +35,11 @@ class Meeting:
 class Call(Activity):
     """Both the forward activity and the server of a call. It only writes down what it is asked to send."""
 
-    got, pace = 0, Pace()
+    got = 0
 
-    def __init__(self, engine):
+    def __init__(self, engine, legs):
         super().__init__("call")
+        self.pace, self.legs = Pace(legs), legs
         self.issued, self.gathered = [], []
         engine.register(self)
         self.pinned[self.number] = self
@@ -56,22 +57,26 @@ class Call(Activity):
         return Flight(self._legs(event))
 
     def _legs(self, event):
-        self.issued.append((event.kind, event.unit))
-        yield False
+        for leg in range(self.legs):
+            self.issued.append((event.kind, event.unit, leg))
+            yield leg + 1 < self.legs
         return event.unit
+
+    def size(self, unit):
+        return 1
 
     def settle(self, got):
         pass
 
 
-def simulate(ranks, steps, path, backward=True):
+def simulate(ranks, steps, path, backward=True, legs=1):
     """Returns, for each step, the gathers of the call, those of its backward pass, and the negotiations."""
     meeting, logs = Meeting(ranks), {}
 
     def run(rank):
         engine, log = Engine(rank, meeting, Watch(rank, ranks, 60)), []
         for step in range(steps):
-            call, units, before = Call(engine), path(rank, step), engine.watch.counters.negotiations
+            call, units, before = Call(engine, legs), path(rank, step), engine.watch.counters.negotiations
             with engine.inside(call):
                 assert [engine.need(call, Event(GATHER, call.number, unit)) for unit in units] == list(units)
                 engine.meet("end")
@@ -90,7 +95,7 @@ def simulate(ranks, steps, path, backward=True):
     for thread in threads:
         thread.join()
     assert len(logs) == ranks and all(log == logs[0] for log in logs.values()), "all ranks must issue the same events"
-    return [(len(ahead), sum(kind == GATHER for kind, _ in back), asked) for ahead, back, asked in logs[0]]
+    return [(len(ahead), sum(kind == GATHER for kind, *_ in back), asked) for ahead, back, asked in logs[0]]
 
 
 def dropping(rank, step):
@@ -122,13 +127,14 @@ def test_a_decoding_loop_replays_one_pass_and_its_plan_is_bounded():
     assert counts[1][0] <= _plans.VISITS * BLOCKS and counts[4][0] == BLOCKS
 
 
+@pytest.mark.parametrize("legs", [1, 3])
 @pytest.mark.parametrize("seed", range(5))
-def test_any_paths_agree(seed):
+def test_any_paths_agree(seed, legs):
     def path(rank, step):
         chance = random.Random(f"{seed} {rank} {step}")
         return chance.choices(range(6), k=chance.randrange(12))
 
-    assert len(simulate(2 + seed, 6, path)) == 6
+    assert len(simulate(2 + seed, 6, path, legs=legs)) == 6
 
 
 def test_old_plans_are_forgotten():

@@ -59,8 +59,9 @@ class _Lost(torch.autograd.Function):
 def _explain(function: Any) -> str:
     if is_dtensors(function):
         return (
-            "the gradient of an operation on a sharded leaf is not itself differentiable, to this order and in this "
-            "version of PyTorch. Read the weight inside a call, with shard_fn.method, or use tree_dot."
+            "the gradient of an operation on a sharded leaf, or of a tensor-parallel layer, is not itself "
+            "differentiable, to this order and in this version of PyTorch. Read a leaf inside a call, with "
+            "shard_fn.method, or use tree_dot."
         )
     return (
         f"the backward of the custom function {function.__name__} is not itself differentiable, which jvp and a "
