@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from . import _internals
-from ._compile.options import Compile, Options, choose, compiled_by_user, parts_of
+from ._compile.options import Compile, Options, choose, compiled_by_user, parts_of, unwrapped
 from ._remat import Choice, Remat, checkpointed
 from ._remat import choose as choose_remat
 
@@ -90,5 +90,5 @@ class Wrappers:
 
 
 def _uncompiled(module: nn.Module) -> tuple[str, Any]:
-    inner = _internals.children(module).get("_orig_mod")
-    return (_internals.CALL_SLOT, None) if inner is None else ("forward", inner.__call__)
+    inner = unwrapped(module)
+    return (_internals.CALL_SLOT, None) if inner is module else ("forward", inner.__call__)

@@ -31,6 +31,7 @@ from reference import (
 )
 from test_memory import BLOCK, DEPTH, LOSSES, Deep, row
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from weight_habits import HABITS
 
 import functional_fsdp as ff
@@ -397,6 +398,40 @@ def test_an_adopted_model(remat):
 # ---- Transforms and errors
 
 
+@pytest.mark.parametrize("sees_inside", [True, False])
+@on_ranks(1)
+def test_under_a_dispatch_mode(sees_inside):
+    class Mode(TorchDispatchMode):
+        @classmethod
+        def ignore_compile_internals(cls):
+            return not sees_inside  # As the one that watches `jit` capture a step.
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            return op(*args, **kwargs or {}) if set(types) <= {torch.Tensor} else NotImplemented
+
+    model, backend = build(Tower), Counting()
+    shard_fn = ff.shard(model, compile=backend.options)
+    for context in (contextlib.nullcontext(), Mode()):
+        with context:
+            assert_gradients_match(model, shard_fn, squared)
+    assert (backend.compilations, backend.runs) == (1, 4 if sees_inside else 8)
+
+
+@on_ranks(1)
+def test_a_write_that_the_trace_does_not_show_raises():
+    def backend(graph, inputs):
+        def run(*args):
+            next(arg for arg in args if isinstance(arg, nn.Parameter)).detach().zero_()
+            return graph(*args)
+
+        return run
+
+    shard_fn = ff.shard(Tower(), compile={"backend": backend})
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"wrote to blocks\.0\.0\.weight"):
+            shard_fn(shard_fn.init(), batch())
+
+
 @on_ranks(2)
 def test_derivatives_of_derivatives():
     x, results = batch(), []
@@ -410,7 +445,7 @@ def test_derivatives_of_derivatives():
         penalty = ff.grad(lambda params, loss=loss: ff.grad(loss, argnums=1)(params, x).square().sum())(params)
         value, pull = ff.vjp(loss, params)
         pulled = [ff.full_state_dict(pull(torch.ones_like(value))[0]) for _ in range(2)]
-        results.append((ff.full_state_dict(penalty), pulled))
+        results.append((ff.full_state_dict(penalty), pulled, ff.jvp(loss, (params,), (params,))))
     torch.testing.assert_close(*results)
 
 

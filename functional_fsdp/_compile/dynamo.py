@@ -5,6 +5,7 @@
 
 import contextlib
 import itertools
+import operator
 import os
 import types
 from collections.abc import Callable, Iterator
@@ -21,16 +22,19 @@ from torch._dynamo.variables import ConstantVariable, ListVariable, TensorVariab
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dispatch_modes
 
 from .. import _internals
 
 _C: Any = torch._C
+_IS_OFF = os.environ.get("TORCHDYNAMO_DISABLE") == "1"
 _numbers = itertools.count()
 
 # ---- Running
 
 make_subclass: Callable[[type, Tensor, bool], Tensor] = Tensor._make_subclass  # type: ignore[assignment]
 NO_TORCH_DISPATCH = _C._disabled_torch_dispatch_impl
+version: Callable[[Tensor], int] = operator.attrgetter("_version")  # Not for inference tensors.
 push_hooks = _C._autograd._push_saved_tensors_default_hooks  # The inside of `saved_tensors_hooks`.
 pop_hooks = _C._autograd._pop_saved_tensors_default_hooks
 without_compiling: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._dynamo.run
@@ -42,7 +46,8 @@ def call_module(module: nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 def count_hooks(module: nn.Module) -> int:
-    return len(module._forward_hooks) + len(module._forward_pre_hooks) + len(module._backward_hooks)
+    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
+    return forward + len(module._backward_hooks) + len(module._backward_pre_hooks)
 
 
 def needs_eager() -> bool:
@@ -50,9 +55,11 @@ def needs_eager() -> bool:
     return bool(
         _internals.under_transforms()
         or forward_ad._current_level >= 0
-        or _C._len_torch_dispatch_stack()
+        or (_C._len_torch_dispatch_stack() and not all(mode.ignore_compile_internals() for mode in dispatch_modes()))
         or eval_frame._stance.stance == "force_eager"
         or _C._get_tracing_state()
+        or torch._dynamo.config.disable
+        or _IS_OFF
     )
 
 
@@ -89,8 +96,7 @@ def has_compiled(function: Any) -> bool:
 
 
 def recompile_limit() -> int:
-    is_off = torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
-    return 0 if is_off else int(torch._dynamo.config.recompile_limit)
+    return int(torch._dynamo.config.recompile_limit)
 
 
 @contextlib.contextmanager

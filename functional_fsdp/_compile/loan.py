@@ -1,6 +1,6 @@
 """Lends a module plain weights for one run of its compiled code, and keeps autograd from holding on to them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ TWICE = (
 
 
 class Loan:
-    """Read from the live module at every run. Inside `with`, its slots hold plain tensors and no wrappers."""
+    """Read from the live module at every run. From `open` to `close`, its slots hold plain tensors and no wrappers."""
 
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = list(args), dict(kwargs)
@@ -50,7 +50,7 @@ class Loan:
                 elif type(value) is Loose or (type(value) is tuple and Loose in map(type, value)):
                     self._loose_slots.append((given, key, value))
         self.loose: dict[int, bool] = {}  # By the id of the plain tensor: whether it is a part.
-        self.lent: dict[Any, Handle] = {}  # By the storage of the plain tensor.
+        self.lent: dict[Any, Lent] = {}  # By the storage of the plain tensor.
         self._undo: list[tuple[Any, Any, Any]] = []
         self._modes: list[Any] = []
         self._has_hooks = False
@@ -96,6 +96,10 @@ class Loan:
             container[key] = value
         vars(self).clear()  # Autograd keeps `_pack`, and so this object, until the backward pass.
 
+    def versions(self) -> dict[str, int]:
+        """Of the plain weights, by name."""
+        return {handle._source.weight.leaf.name: dynamo.version(table[key]) for table, key, handle in self.slots}
+
     def _hide_own(self, modes: list[Any]) -> None:
         """`grad` watches a recomputation for the leaves that it uses. It gets to see the arguments, and no more."""
         for tensor in among(Tensor, self.args, self.kwargs):
@@ -116,12 +120,12 @@ class Loan:
         for key, handle in handles.items():
             source = handle._source
             index, whole = source.weight.index, source.read()
-            self.lent[whole.untyped_storage()] = handle
+            self.lent[whole.untyped_storage()] = Lent(handle, source, whole.dtype, dynamo.version(handle))
             is_weight = isinstance(handle, WeightHandle)
             cls = supply.owner.classes[index] if is_weight else Tensor
             flag = is_weight and not is_enabled and supply.flags[index] and whole.is_floating_point()
             plain[key] = dynamo.make_subclass(cls, handle._view.of(whole), flag)
-            if is_weight:
+            if is_weight and handle.__dict__:
                 plain[key].__dict__.update(handle.__dict__)
             if is_enabled and handle.requires_grad and not (is_weight and index in supply.frozen):
                 live.append(key)
@@ -137,31 +141,36 @@ class Loan:
                 attributes[name] = plain
 
     def _pack(self, tensor: Tensor) -> Any:
-        if type(tensor) in _ORDINARY or isinstance(tensor, nn.Parameter):
-            with _internals.no_overrides():
-                handle = self.lent.get(tensor.untyped_storage()) if tensor.layout is torch.strided else None
-                if handle is not None and tensor.dtype is handle.dtype and not tensor.is_complex():
-                    return Borrowed(handle, tensor)
+        if (type(tensor) is Tensor or isinstance(tensor, nn.Parameter)) and tensor.layout is torch.strided:
+            lent = self.lent.get(tensor.untyped_storage())
+            if lent and tensor.dtype is lent.dtype and not (tensor.is_conj() or tensor.is_neg()):
+                return Borrowed(lent, tensor.shape, tensor.stride(), tensor.storage_offset())
         if self._outer:
             return self._outer[0](tensor)
-        return tensor.detach(), _internals.version(tensor)
+        return tensor if tensor.grad_fn is None else tensor.detach(), dynamo.version(tensor)  # Else a cycle.
 
 
-class Borrowed:
+class Lent(NamedTuple):
+    handle: Handle
+    source: Source
+    dtype: torch.dtype
+    version: int
+
+
+class Borrowed(NamedTuple):
     """What autograd saves in place of a weight, or a view of one."""
 
-    __slots__ = ("geometry", "handle", "source", "version")
-
-    def __init__(self, handle: Handle, tensor: Tensor) -> None:
-        self.handle, self.version = handle, _internals.version(handle)
-        self.source: Source = handle._source
-        self.geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+    lent: Lent
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int | torch.SymInt
 
     def read(self) -> Tensor:
-        if self.source.copy is not None:
+        handle, source, _, version = self.lent
+        if source.copy is not None:
             with _internals.no_overrides():
-                _check_version(self.handle, self.version, self.source.weight.leaf.name)
-        return self.source.read().as_strided(*self.geometry)
+                _check_version(handle, version, source.weight.leaf.name)
+        return source.read().as_strided(self.shape, self.strides, self.offset)
 
 
 class Unpack:
@@ -201,7 +210,7 @@ def storage_of(tensor: Any) -> Any:
 
 
 def _check_version(tensor: Tensor, version: int, name: str) -> None:
-    if _internals.version(tensor) != version:
+    if dynamo.version(tensor) != version:
         raise RuntimeError(
             f"{name} of shape {tuple(tensor.shape)}, which a compiled block needs for its backward pass, has been "
             "modified by an inplace operation since that block ran"

@@ -23,7 +23,8 @@ def choose(model: nn.Module, compile: Compile, users: Mapping[nn.Module, Options
     chosen: dict[nn.Module, Options] = {}
     for outer, options in wanted.items():
         inner = [module for module in outer.modules() if module in blocks]
-        chosen |= dict.fromkeys(inner or _pieces(outer, max(SMALL, _size(model) // 8), outer is model), options)
+        inner = inner or _pieces(unwrapped(outer), max(SMALL, _size(model) // 8), outer is model)
+        chosen |= dict.fromkeys(map(unwrapped, inner), options)
     return chosen
 
 
@@ -54,7 +55,7 @@ def parts_of(module: nn.Module) -> Iterator[nn.Module]:
         if isinstance(child, nn.ModuleList | nn.ModuleDict):
             yield from parts_of(child)
         elif _size(child) and not (is_builtin and next(child.children(), None) is None):
-            yield child
+            yield unwrapped(child)
 
 
 def _pieces(module: nn.Module, most: int, is_root: bool) -> list[nn.Module]:
@@ -109,6 +110,12 @@ def options_for(compiler: object) -> Options | None:
 
 
 compiler_in_force: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_frame_callback  # None if there is none.
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """What `torch.compile` was given. A trace of the wrapper would skip the wrapper's own hooks."""
+    inner: nn.Module | None = _internals.children(module).get("_orig_mod")
+    return module if inner is None or is_excluded(module) else inner
 
 
 def is_excluded(module: nn.Module) -> bool:

@@ -65,9 +65,17 @@ def _attempt(
     inspection = Inspection(loan, needs_one_dtype)
     entry = dynamo.fresh_function(_entry, name)
     compiled = torch.compile(entry, **copied(options) | {"fullgraph": True})
+    versions = loan.versions()
     try:
         with dynamo.configured(inspection.recompute_casts), inspection.active():
-            return compiled(call, remat, module, loan.args, loan.kwargs)
+            result = compiled(call, remat, module, loan.args, loan.kwargs)
+        if written := [name for name, version in loan.versions().items() if version != versions[name]]:
+            inspection.has_passed = False  # The backend knows what a Triton kernel writes, and the trace does not.
+            raise RuntimeError(
+                f"a kernel in a compiled block wrote to {written[0]}, which a call cannot follow. "
+                "Have the kernel write to a clone, and copy_() that into the weight, under with_state."
+            )
+        return result
     except Exception as error:
         if inspection.reason or dynamo.is_failure_to_trace(error):
             inspection.has_passed = False
