@@ -129,7 +129,7 @@ class Block:
 
 def _may_compile(supply: Any, loan: Loan) -> bool:
     tapes = _tape.running
-    if supply.running and tapes and (len(tapes) > 1 or getattr(tapes[0], "name", "") == "jvp"):
+    if supply.running and tapes and (len(tapes) > 1 or tapes[0].name == "jvp"):
         _nested.add(supply)
     bound = supply.owner.bound
     if bound is None or bound.supply is not supply or supply in _nested or not loan.can_be_made(supply):
