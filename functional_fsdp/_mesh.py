@@ -54,16 +54,21 @@ def _check_members(mesh: DeviceMesh) -> None:
 def _stacked(mesh: DeviceMesh | None, split: DeviceMesh) -> tuple[torch.Tensor, tuple[str, ...]]:
     """The ranks, with tensor parallelism's dimension first, and the names of the other dimensions."""
     root = _internals.root_mesh(split)
-    names, (along, *_) = list(root.mesh_dim_names or [""]), split.mesh_dim_names or [""]
-    wanted = names if mesh is None else list(mesh.mesh_dim_names or [""])
-    if (mesh is not None and _internals.root_mesh(mesh) != root) or not {along, *wanted} <= set(names):
+    given, (along,) = root if mesh is None else mesh, split.mesh_dim_names or [""]
+    if _internals.root_mesh(given) != root:
         raise ValueError(
-            f"the model is split over {split}, and {mesh or root} is not made of the same mesh's dimensions. Make one "
+            f"the model is split over {split}, and {given} is not made of the same mesh's dimensions. Make one "
             "mesh with named dimensions, and pass mesh['tp'] to parallelize_module and the rest to shard."
         )
-    if mesh is not None and wanted == [along]:
+    names, others = list(given.mesh_dim_names or [""]), given.mesh
+    if along in names and (mesh is None or len(names) > 1):
+        others = others.select(names.index(along), split.get_local_rank())
+        names.remove(along)
+    # Both are lattices in the root mesh that meet at this rank, so their offsets add, even if one was flattened.
+    order = root.mesh.flatten().tolist()
+    where = {rank: at for at, rank in enumerate(order)}
+    offsets = [where[rank] - where[dist.get_rank()] for rank in others.flatten().tolist()]
+    places = [where[rank] + offset for rank in split.mesh.tolist() for offset in offsets]
+    if along in names or len(set(places) & set(where.values())) < len(places):
         raise ValueError(f"the model is split over {split} already. Shard it over another dimension of the mesh.")
-    kept = [name for name in names if name in wanted or name == along]
-    here = zip(names, root.get_coordinate() or (), strict=True)
-    ranks = root.mesh[tuple(slice(None) if name in kept else at for name, at in here)]
-    return ranks.movedim(kept.index(along), 0), tuple(name for name in kept if name != along)
+    return torch.tensor([order[at] for at in places], device="cpu").view(-1, *others.shape), tuple(names)

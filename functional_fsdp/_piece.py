@@ -90,7 +90,7 @@ def converted(value: object, leaf: Leaf, world: "World") -> Piece:
     if value.shape != leaf.shape:
         raise ValueError(wrong_shape(leaf.name, value.shape, leaf.shape))
     if isinstance(value, DTensor) and _is_on_slices(value, world):  # As in the model's own state dict.
-        value = DTensor.full_tensor(value)
+        value = DTensor.full_tensor(value.detach() if isinstance(value, torch.nn.Parameter) else value)
     if isinstance(value, DTensor):
         check_alive(value)
         if not _same_mesh(value, world):

@@ -12,6 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard
 
 import functional_fsdp as ff
+from functional_fsdp._grid import Axis
+from functional_fsdp._mesh import grid_for
 
 HYBRID = "replicate=2 shard=2"
 
@@ -169,6 +171,21 @@ def test_params_show_their_mesh():
     assert params["up.weight"].device_mesh.mesh.tolist() == [[0, 1], [2, 3]]
     assert torch.equal(params["up.weight"].to_local(), build(Net).up.weight.chunk(2)[rank() % 2])
     assert f"on rank {rank()} of 4 (2 replicas x 2 shards), cpu" in repr(params)
+
+
+@on_ranks(4)
+def test_a_split_model_takes_the_rest_of_its_mesh_in_any_form():
+    mesh, setup = mesh_named(name := "outer=2 tp=2 inner=1"), set_up(name)
+    for given, shape in [
+        (None, (2, 2, 1)),
+        (mesh, (2, 2, 1)),
+        (mesh["outer"], (1, 2, 2)),
+        (mesh["outer", "inner"]._flatten("both"), (1, 2, 2)),
+    ]:
+        grid = grid_for(given, mesh["tp"])
+        assert grid.shape == shape and sorted(grid.teams(Axis.SLICE)) == [(0, 1), (2, 3)]
+    setup.mesh = given
+    assert_same(used(ff.grad(setup.loss)(setup.shard_fn.init())), setup.plain_grads(setup.plain_loss()))
 
 
 @on_ranks(4)
