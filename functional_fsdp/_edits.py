@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from . import _internals
-from ._arguments import among, swapped
+from ._arguments import among, name_of, swapped
 from ._averaging import copied_along, equalize
 from ._grid import share
 
@@ -22,9 +22,10 @@ _UNTAGGED = frozenset(
     "copy_ zero_ fill_ constant_ zeros_ ones_ masked_fill_ multiply_ divide_ subtract_ floor_divide_ detach_ "
     "share_memory_ rename_".split()
 )
-VIEWS = frozenset(
-    "__getitem__ select narrow view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze diagonal "
-    "chunk split split_with_sizes tensor_split unbind t transpose permute detach".split()
+_RESHAPES = frozenset("view view_as reshape reshape_as flatten unflatten ravel".split())
+VIEWS = _RESHAPES | frozenset(
+    "__getitem__ select narrow squeeze unsqueeze diagonal chunk split split_with_sizes tensor_split unbind t transpose "
+    "permute detach".split()
 )
 
 
@@ -76,18 +77,36 @@ def is_random(name: str) -> bool:
 
 def view(func: Any, args: Any, kwargs: Any) -> Any:
     """A result that is a copy remembers how it was made, so that a write to it can reach the shards."""
-    base = args[0]
-    try:
-        result = func(*args, **kwargs)
-    except RuntimeError as error:
-        if not isinstance(base, DTensor) or not _is_refusal(error):
-            raise
+    if not isinstance(base := args[0], DTensor):
+        return func(*args, **kwargs)
+    if (result := _view_of_shards(func, args, kwargs)) is None:
         result = func(DTensor.redistribute(base, placements=[Replicate()] * base.device_mesh.ndim), *args[1:], **kwargs)
-    for place, part in enumerate(among(DTensor, [result], None) if isinstance(base, DTensor) else ()):
+    for place, part in enumerate(among(DTensor, [result], None)):
         is_copy = _internals.local_of(part).untyped_storage() is not _internals.local_of(base).untyped_storage()
         if part is not base and (is_copy or hasattr(base, "_origin")):
             part._origin = func, args, kwargs, place  # type: ignore[attr-defined]
     return result
+
+
+def _view_of_shards(func: Any, args: Any, kwargs: Any) -> Any:
+    """None if it must be taken of the whole. That depends on shapes and placements alone, so all ranks agree."""
+    if name_of(func) in _RESHAPES and sum(not placement.is_replicate() for placement in args[0].placements) > 1:
+        # `DTensor` checks that each mesh dimension divides the rows, not that both together do.
+        given, named = swapped(lambda like: torch.empty(like.shape, dtype=like.dtype, device="meta"), args, kwargs)
+        if func(*given, **named).shape != args[0].shape:
+            return None
+    try:
+        result = func(*args, **kwargs)
+    except RuntimeError as error:
+        if not _is_refusal(error):
+            raise
+        return None
+    is_strided = any(_is_strided(part) for part in among(DTensor, [result], None))
+    return None if is_strided and not _is_strided(args[0]) else result
+
+
+def _is_strided(tensor: DTensor) -> bool:
+    return not all(type(p) in (Shard, Replicate) or p.is_partial() for p in tensor.placements)
 
 
 @functools.cache
@@ -145,11 +164,13 @@ def _whole(tensor: Any) -> Tensor:
 
 def _keep_rows(target: DTensor, whole: Tensor) -> None:
     mesh = target.device_mesh
-    for axis, placement in enumerate(target.placements):
-        if placement.is_shard() and mesh.size(axis) > 1:
-            dim = placement.dim  # type: ignore[attr-defined]
-            span = share(whole.shape[dim], mesh.get_local_rank(axis), mesh.size(axis))
-            whole = whole.narrow(dim, span.start, span.stop - span.start)
+    if any(type(placement) not in (Shard, Replicate) for placement in target.placements):
+        whole = _internals.local_of(_shared(whole.detach(), target).redistribute(placements=target.placements))
+    else:  # Without moving the whole to the device.
+        for axis, placement in enumerate(target.placements):
+            if isinstance(placement, Shard) and mesh.size(axis) > 1:
+                span = share(whole.shape[placement.dim], mesh.get_local_rank(axis), mesh.size(axis))
+                whole = whole.narrow(placement.dim, span.start, span.stop - span.start)
     with torch.no_grad():
         _internals.local_of(target).copy_(whole)
     if not target.is_inference():

@@ -78,10 +78,9 @@ def test_norms_and_products_and_their_derivatives(mesh):
     assert_copies_agree(grads)
 
 
-@MESHES
 @on_ranks(4)
-def test_higher_derivatives(mesh):
-    setup = set_up(mesh)
+def test_higher_derivatives():
+    setup = set_up("replicate=2 shard=2")
     params = setup.shard_fn.init()
     first = setup.plain_grads(setup.plain_loss(), create_graph=True)
     norm = torch.cat([grad.flatten() for grad in first.values()]).norm()
@@ -91,6 +90,20 @@ def test_higher_derivatives(mesh):
     _, slope = ff.jvp(setup.loss, (params,), (params.trainable(),))
     own = setup.plain_grads(setup.plain(batch_of(setup.number)))
     torch.testing.assert_close(slope, sum((grad * setup.plain.get_parameter(name)).sum() for name, grad in own.items()))
+
+
+@on_ranks(4)
+def test_a_second_derivative_of_a_split_model_is_right_or_refused():
+    """In PyTorch 2.13, the backward pass of a tensor-parallel layer's input leaves the graph."""
+    setup = set_up("shard=2 tp=2")
+    params = setup.shard_fn.init()
+    first = setup.plain_grads(setup.plain_loss(), create_graph=True)
+    want = setup.plain_grads(torch.cat([grad.flatten() for grad in first.values()]).norm())
+    try:
+        assert_same(used(ff.grad(lambda params: ff.global_norm(ff.grad(setup.loss)(params)))(params)), want, 1e-4)
+    except RuntimeError as error:
+        assert "not itself differentiable" in str(error)
+    assert_same(used(ff.grad(setup.loss)(params)), first)
 
 
 @MESHES
