@@ -53,20 +53,21 @@ def _check_members(mesh: DeviceMesh) -> None:
 
 def _stacked(mesh: DeviceMesh | None, split: DeviceMesh) -> tuple[torch.Tensor, tuple[str, ...]]:
     """The ranks, with tensor parallelism's dimension first, and the names of the other dimensions."""
-    root = _internals.root_mesh(split)
+    # Not the root of `split`, if that can be helped: PyTorch's caches give a weight an equal mesh from an older root.
+    root = _internals.root_mesh(split if mesh is None else mesh)
     given, (along,) = root if mesh is None else mesh, split.mesh_dim_names or [""]
-    if _internals.root_mesh(given) != root:
+    order = root.mesh.flatten().tolist()
+    where = {rank: at for at, rank in enumerate(order)}
+    if not where.keys() >= set(split.mesh.tolist()):
         raise ValueError(
             f"the model is split over {split}, and {given} is not made of the same mesh's dimensions. Make one "
             "mesh with named dimensions, and pass mesh['tp'] to parallelize_module and the rest to shard."
         )
     names, others = list(given.mesh_dim_names or [""]), given.mesh
     if along in names and (mesh is None or len(names) > 1):
-        others = others.select(names.index(along), split.get_local_rank())
+        others = others.select(names.index(along), given.get_local_rank(names.index(along)))
         names.remove(along)
     # Both are lattices in the root mesh that meet at this rank, so their offsets add, even if one was flattened.
-    order = root.mesh.flatten().tolist()
-    where = {rank: at for at, rank in enumerate(order)}
     offsets = [where[rank] - where[dist.get_rank()] for rank in others.flatten().tolist()]
     places = [where[rank] + offset for rank in split.mesh.tolist() for offset in offsets]
     if along in names or len(set(places) & set(where.values())) < len(places):

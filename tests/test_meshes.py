@@ -205,7 +205,8 @@ def test_a_mesh_that_does_not_fit_is_refused():
         (Net(), mesh_named("shard=2 replicate=2"), ValueError, "first dimension replicates"),
         (Net(), mesh_named("shard=2 tp=2"), ValueError, "no weight of the model is split over 'tp'"),
         (split, mesh_named("shard=2 tp=2")["tp"], ValueError, "split over .* already"),
-        (split, mesh_named(HYBRID), ValueError, "not made of the same mesh's dimensions"),
+        (split, mesh_named(HYBRID), ValueError, "split over .* already"),
+        (split, bare([rank() % 2, rank() % 2 + 2]), ValueError, "not made of the same mesh's dimensions"),
         (mixed, None, ValueError, "split over different meshes"),
     ]:
         with pytest.raises(error, match=words):
