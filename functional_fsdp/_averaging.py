@@ -33,10 +33,10 @@ def copied_along(tensor: DTensor) -> list[int]:
 def equalize(tensor: DTensor, axes: Sequence[int]) -> None:
     """In place. For copies that were computed apart, and may differ: all take the first one's bits."""
     local = _internals.local_of(tensor).detach()
-    for axis in axes if local.numel() else ():
+    for axis in axes:  # A rank without rows takes part too, since all ranks meet before a collective.
         first = local.clone(memory_format=torch.contiguous_format)
         group = tensor.device_mesh.get_group(axis)
-        torch.distributed.broadcast(first.view(-1).view(torch.uint8), group=group, group_src=0)
+        torch.distributed.broadcast(first.as_strided((first.numel(),), (1,)).view(torch.uint8), group=group, group_src=0)
         local.copy_(first)
 
 
