@@ -72,7 +72,7 @@ def on_nccl(size: str, ranks: int) -> Job:
 
 JOBS = {
     # To fit in memory, it has one FSDP2.
-    "135m": Job("step.py 135m 128 --repeats 5 --engines unsharded fsdp1 fsdp2-prefetch functional", 2, gibibytes=19),
+    "135m": Job("step.py 135m 128 --repeats 5 --engines unsharded fsdp1 fsdp2-prefetch functional", 2, gibibytes=18),
     "tiny": Job(f"step.py tiny 16 --repeats 31 --engines {EAGER} functional-same_paths adopt", 2),
     "link": Job(f"step.py 6m 8 --dtype bfloat16 --repeats 5 --engines {EAGER} {KEPT}", 2, megabits=200),
     "two-hosts": Job(f"step.py 6m 8 --dtype bfloat16 --repeats 3 --engines {HYBRID}", 4, megabits=200),

@@ -38,7 +38,6 @@ def launch(folder, *arguments):
 
         log = stack.enter_context((folder / "log").open("w"))
         variables = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-        variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         agents = []
         for host, address in enumerate(addresses):
             options = (
