@@ -36,7 +36,9 @@ def equalize(tensor: DTensor, axes: Sequence[int]) -> None:
     for axis in axes:  # A rank without rows takes part too, since all ranks meet before a collective.
         first = local.clone(memory_format=torch.contiguous_format)
         group = tensor.device_mesh.get_group(axis)
-        torch.distributed.broadcast(first.as_strided((first.numel(),), (1,)).view(torch.uint8), group=group, group_src=0)
+        torch.distributed.broadcast(
+            first.as_strided((first.numel(),), (1,)).view(torch.uint8), group=group, group_src=0
+        )
         local.copy_(first)
 
 

@@ -82,6 +82,7 @@ class Params(Mapping[str, Tensor]):
     def unfreeze(self, *patterns: str) -> "Params":
         """The same values, with the matching floating weights trainable."""
         names = {name for name in self._matching(patterns) if is_inexact(self._piece(name).local)}
+        names -= {name for name in names if self._layout.leaves[name].part_of}
         return self._replace({}, self._trainable | names)
 
     def copy(self, dtype: torch.dtype | None = None) -> "Params":
@@ -90,7 +91,7 @@ class Params(Mapping[str, Tensor]):
         pieces = {}
         for name in self._pieces:
             piece = self._piece(name)
-            local = piece.local.detach().to(stored_as(piece.local, dtype), copy=True)
+            local = piece.local.detach().to(self._cast(name, dtype), copy=True)
             pieces[name] = Piece(local, piece.stamp, piece.is_unused)
         return self._replace(pieces)
 
@@ -160,6 +161,10 @@ class Params(Mapping[str, Tensor]):
         if piece.is_donated:
             raise RuntimeError(f"{name} of these Params {DONATED} To keep an old value, take params.copy() first.")
         return piece
+
+    def _cast(self, name: str, dtype: torch.dtype | None) -> torch.dtype:
+        """What a cast makes of a leaf. The data and scales of a quantised weight stay as they are."""
+        return stored_as(self._piece(name).local, None if self._layout.leaves[name].part_of else dtype)
 
     def _replace(self, pieces: Mapping[str, Piece | Other], trainable: Iterable[str] | None = None) -> "Params":
         trainable = self._trainable if trainable is None else trainable

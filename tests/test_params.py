@@ -282,3 +282,17 @@ def test_alone_it_starts_nothing():
     params = shard_fn.init()
     ff.grad(shard_fn.method(squared))(params)
     assert not torch.distributed.is_initialized() and params._world.watch.counters.bytes_sent == 0
+
+
+@on_ranks(1)
+def test_the_parts_of_a_quantised_weight_stay_as_they_are(tmp_path):
+    from test_quantised import Lora
+
+    params = ff.shard(model := Lora("fp4", 64)).init()
+    parts = {name: params[name].dtype for name in params if name.startswith("base.weight")}
+    assert torch.float32 in parts.values()
+    for cast in (params.copy(torch.bfloat16), ff.tree_cast(params, torch.bfloat16)):
+        assert {name: cast[name].dtype for name in parts} == parts and cast["a.weight"].dtype == torch.bfloat16
+    assert list(params.unfreeze("*").trainable()) == [n for n, _ in model.named_parameters() if n != "base.weight"]
+    with pytest.raises(ValueError, match="a quantised model cannot be exported"):
+        ff.export(params, tmp_path / "out")

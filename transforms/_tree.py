@@ -56,7 +56,7 @@ def tree_cast(tree: Any, dtype: torch.dtype) -> Any:
         if not isinstance(node, Params):
             return node.to(stored_as(node, dtype)) if isinstance(node, Tensor) else node
         pieces = {name: node._piece(name) for name in node}
-        changed = {name: p for name, p in pieces.items() if stored_as(p.local, dtype) != p.local.dtype}
+        changed = {name: p for name, p in pieces.items() if node._cast(name, dtype) != p.local.dtype}
         return node._replace({name: Piece(p.tracked().to(dtype), p.stamp, p.is_unused) for name, p in changed.items()})
 
     return _map_nodes(of_node, tree)

@@ -167,6 +167,10 @@ def _contents(
     tensors = naming.renamed(tensors, naming.unwrapped)
     if merge and not (adapters.is_peft(model) and is_whole):
         raise ValueError(f"merge needs all the Params of a peft model, and these are from {type(model).__name__}")
+    if any(params._layout.leaves[name].part_of for name in params) and (merge or not adapters.is_peft(model)):
+        raise ValueError(
+            "a quantised model cannot be exported or merged, only its peft adapter. Use ff.save, or ff.full_state_dict."
+        )
     if merge:
         model, tensors = adapters.merged(model, tensors)
     elif adapters.is_peft(model):
