@@ -17,6 +17,7 @@ from ._supply import PENDING_UNITS, Supply
 
 # Nodes of a view or a cast. They save nothing, so each contribution can pass through them on its own.
 VIEWS = frozenset(f"{name}Backward0" for name in "T Transpose Permute View Alias Squeeze Unsqueeze ToCopy".split())
+VIEWS |= {"RewrapBackward"}  # From a split weight's gradient to its slice's.
 Grads = tuple[Tensor | None, ...]
 
 
@@ -74,7 +75,7 @@ def _take(contributions: list[Contribution], results: Grads, _: Grads) -> Grads:
             continue
         if weight.index not in supply.frozen and (backward := join_backward(supply)):
             for view in views:
-                grad = view(grad)
+                grad = view.apply(grad)[0] if isinstance(view, _internals.FunctionNode) else view(grad)
             left[place] = None
             send(backward, supply, weight.unit, {weight.index: plain(grad)}, is_complete=False)
     return tuple(left)
