@@ -43,9 +43,9 @@ class Graph(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if any(cls is not Tensor for cls in types):
+        if any(cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ for cls in types):
             return NotImplemented
-        if any(str(getattr(leaf, "device", leaf)) == "meta" for leaf in [*args[:1], kwargs.get("device")]):
+        if torch.device("meta") in (kwargs.get("device"), *(getattr(arg, "device", None) for arg in args)):
             return op(*args, **kwargs)
         assert op is not torch.ops.aten._local_scalar_dense.default, "CUDA would fail here, with a cryptic error"
         given = {leaf.untyped_storage() for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}

@@ -159,6 +159,7 @@ class Odd(Tower):
     def forward(self, x):
         x = (x + self.shift) * self.gain * torch.tensor([1.0, 2, 3, 4, 5, 6], device=x.device)
         x[x > 2] = 0
+        x = x + nn.Parameter(self.shift.clone(), False).data
         return super().forward(x[[0, 2, 3]])
 
 
@@ -453,6 +454,8 @@ def test_what_the_signature_holds(graphs):
     factor = 3.0
     check(params, x, 1)
     model[1].p = 0.25
+    check(params, x, 1)
+    model[0].head.weight.note = 1
     check(params, x, 1)
     model.eval()
     check(params, x, 1)

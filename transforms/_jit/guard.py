@@ -80,7 +80,7 @@ class Guard(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(cls is not Tensor for cls in types):
+        if any(cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ for cls in types):
             return NotImplemented  # A handle or a `DTensor` comes back here with plain tensors.
         if not hasattr(op, "overloadpacket"):
             return op(*args, **kwargs)

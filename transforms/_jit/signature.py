@@ -90,14 +90,18 @@ def _host_scalars(arguments: Flat, device: torch.device) -> list[Any]:
 
 def _state_of(model: nn.Module, device: torch.device) -> tuple[list[Any], ...]:
     """`training` is one of the attributes. A buffer on another device is read through a copy."""
-    modules, seen, buffers = [model], {id(model), id(None)}, []
+    modules, seen, weights, buffers = [model], {id(model), id(None)}, [], []
     for module in modules:
-        buffers += [buffer for buffer in _internals.tables(module)[1].values() if buffer is not None]
+        own_weights, own_buffers = _internals.tables(module)
+        if own_weights:
+            weights += [weight for weight in own_weights.values() if weight is not None]
+        if own_buffers:
+            buffers += [buffer for buffer in own_buffers.values() if buffer is not None]
         for child in _internals.children(module).values():
             if id(child) not in seen:
                 seen.add(id(child))
                 modules.append(child)
-    attributes = [value for module in modules for value in vars(module).values() if type(value) in SCALARS]
+    attributes = [value for owner in modules + weights for value in vars(owner).values() if type(value) in SCALARS]
     versions = [(id(buffer), buffer.device != device and _internals.version(buffer)) for buffer in buffers]
     return list(map(id, modules)), attributes, versions
 
