@@ -35,10 +35,11 @@ def agree_on_a_new_name(store: Store, rank: int, ranks: int) -> str:
         name = store.get(f"ticket/{store.add('tickets', 1)}").decode()
         store.add(f"{name}/heard", 1)
         return name
-    name, answered, deadline = secrets.token_hex(8), 0, time.monotonic() + store.timeout.total_seconds()
+    timeout = store.timeout  # type: ignore[attr-defined]
+    name, answered, deadline = secrets.token_hex(8), 0, time.monotonic() + timeout.total_seconds()
     while (heard := store.add(f"{name}/heard", 0)) < ranks - 1:
         if time.monotonic() > deadline:
-            raise TimeoutError(f"only {heard + 1} of {ranks} ranks started within {store.timeout}")
+            raise TimeoutError(f"only {heard + 1} of {ranks} ranks started within {timeout}")
         drawn = store.add("tickets", 0)
         for ticket in range(answered + 1, drawn + 1):
             store.set(f"ticket/{ticket}", name)
