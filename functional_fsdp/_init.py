@@ -263,7 +263,7 @@ def _from_rules(model: nn.Module, empty: list[Tensor], seed: int, world: World) 
         for it in weights.values()
         if isinstance(it, DTensor)
     }
-    swaps = {name: wholes[id(weight)] for name, weight in weights.items() if id(weight) in wholes}
+    swaps: dict[str, Tensor] = {name: wholes[id(weight)] for name, weight in weights.items() if id(weight) in wholes}
     with world.engine.together(), _internals.reparametrized(model, swaps):
         rules = Rules(model, seed)
     for start in range(0, len(units), world.ranks):

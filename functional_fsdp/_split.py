@@ -107,7 +107,7 @@ class SplitWeight(DTensor):
         weight: Any = _brought_up_to_date(self)
         if weight is self:
             return DTensor.redistribute(_as_altered(self), *args, **options)
-        return weight.redistribute(*args, **options)
+        return weight.redistribute(*args, **options)  # type: ignore[no-any-return]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return memo.setdefault(id(self), torch.nn.Parameter(self.detach().clone(), self.requires_grad))
@@ -141,7 +141,7 @@ def _handle_of(tensor: Tensor) -> Tensor:
     return tensor._handle if isinstance(tensor, SplitWeight) else tensor
 
 
-def _as_altered(tensor: Tensor) -> Tensor:
+def _as_altered(tensor: Tensor) -> Any:
     """The model may have frozen the weight during the call."""
     if (
         not isinstance(tensor, SplitWeight)
@@ -165,7 +165,7 @@ def _brought_up_to_date(tensor: Tensor) -> Tensor:
 # ---- Private PyTorch calls
 
 
-def become_dtensor(tensor: DTensor, other: DTensor) -> None:
+def become_dtensor(tensor: DTensor, other: Any) -> None:
     """The model's own Parameter must stay the same object, and `.data` does not reach its local tensor."""
     tensor._local_tensor, tensor._spec = other._local_tensor, other._spec
     _internals.become(tensor, other)

@@ -227,6 +227,7 @@ def test_no_dtype_option_casts_data_or_scales(kind):
         layer.base.bias.data = layer.base.bias.data.half()
     torch.testing.assert_close(shard_fn(params, x), plain(x.half()), atol=0, rtol=0)
     assert bytes_of(ff.full_state_dict(params, dtype=torch.float16)) == bytes_of(plain.state_dict())
+    assert bytes_of(ff.full_state_dict(params.copy(torch.float16))) == bytes_of(plain.state_dict())
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
@@ -267,7 +268,7 @@ class Opaque(torch.Tensor):
 
 
 @on_ranks(1)
-def test_what_cannot_work_is_refused():
+def test_what_cannot_work_is_refused(tmp_path):
     import bitsandbytes as bnb
     from bitsandbytes.nn.parametrize import replace_parameter_4bit
 
@@ -286,6 +287,9 @@ def test_what_cannot_work_is_refused():
 
     shard_fn, x = ff.shard(quantised("nf4")), torch.randn(WIDTH)
     params = shard_fn.init(donate=True)
+    assert list(params.unfreeze("*").trainable()) == ["bias"]
+    with pytest.raises(ValueError, match="quantised"):
+        ff.export(params, tmp_path)
     with pytest.raises(ValueError, match="a seed cannot give it"):
         shard_fn.init(seed=0)
     with pytest.raises(ValueError, match=r"missing: weight\.nf4"):
