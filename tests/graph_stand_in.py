@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from functional_fsdp import _world
+from functional_fsdp import _internals, _world
 from functional_fsdp.transforms._jit import cuda, guard
 
 CAPTURABLE = "adadelta adam adamax asgd nadam radam rmsprop rprop".split()
@@ -25,11 +25,15 @@ CAPTURABLE = "adadelta adam adamax asgd nadam radam rmsprop rprop".split()
 
 def at_address(tensor):
     """The same memory, which the result does not keep alive."""
+    if tensor._is_zerotensor():  # Forward-mode differentiation makes these, and they have no memory.
+        return torch.zeros(tensor.shape, dtype=tensor.dtype)
     storage = tensor.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
     with torch.inference_mode(False):
         empty = torch.empty(0, dtype=tensor.dtype)
-        return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+        alias = empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    _internals.copy_lazy_bits(alias, tensor)
+    return alias
 
 
 def as_bytes(storage):
@@ -59,6 +63,7 @@ class Graph(TorchDispatchMode):
             return result
         leaves = enumerate(tree_leaves(result))
         made = {at: leaf for at, leaf in leaves if type(leaf) is Tensor and leaf.untyped_storage() not in given}
+        made = {at: tensor for at, tensor in made.items() if not tensor._is_zerotensor()}
         self.pool |= {tensor.untyped_storage() for tensor in made.values()}
         launches = (made or written) and "empty" not in op.__name__ and torch.Tag.inplace_view not in op.tags
         if launches:

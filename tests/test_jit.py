@@ -177,6 +177,7 @@ VARIANTS = {
     "kept weights": lambda: training(Tower(), keep=float("inf")),
     "compiled blocks": lambda: training(Tower(), compile={"backend": "aot_eager"}),
     "the same paths": lambda: training(Tower(), same_paths=True),
+    "forward mode": lambda: training(Tower(), loss=lambda model, x: sum(torch.func.jvp(model, (x,), (x,))).mean()),
     "a path per rank": lambda: training(Tower(), loss=lambda model, x: model(x, [2, rank() % 2]).square().mean()),
     "the model's own collective": lambda: training(Tower(), loss=own_collective),
 }

@@ -108,9 +108,9 @@ class Guard(TorchDispatchMode):
 
     def _note(self, used: list[Tensor], written: list[Tensor]) -> None:
         for tensor in used:
-            if tensor.layout is torch.strided and self._is_older(storage := tensor.untyped_storage()):
+            if _has_memory(tensor) and self._is_older(storage := tensor.untyped_storage()):
                 self.older.setdefault(storage, generation_of(tensor))
-        for storage in (tensor.untyped_storage() for tensor in written if tensor.layout is torch.strided):
+        for storage in (tensor.untyped_storage() for tensor in written if _has_memory(tensor)):
             self.written.add(storage)
             if script := _trace.script():
                 script.seals.pop(storage, None)
@@ -166,6 +166,11 @@ def _host_generators() -> Any:
 
 
 # ---- Private PyTorch calls. `TorchDispatchMode` is one too: it alone sees the operations of a backward pass.
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """Autograd makes zeros that have a storage without an address."""
+    return tensor.layout is torch.strided and not tensor._is_zerotensor()
 
 
 @functools.cache
