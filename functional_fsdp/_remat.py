@@ -28,7 +28,8 @@ def choose(model: nn.Module, remat: Remat) -> dict[nn.Module, Choice]:
     for choice in (*choices.values(), *([] if callable(remat) else [remat])):
         if choice not in (True, False, None, "selective"):
             raise ValueError(f'remat must be True, False, "selective" or a function that returns those, not {choice!r}')
-    if not (chosen := {module: choice for module, choice in choices.items() if choice}):
+    chosen: dict[nn.Module, Choice] = {module: choice for module, choice in choices.items() if choice}
+    if not chosen:
         raise ValueError("remat found no block. Choose modules with a function: remat=lambda name, module: ...")
     return chosen
 

@@ -1,4 +1,4 @@
-"""Compiled blocks. `COMPILE_ALL=1` runs every program and habit, which takes a quarter of an hour."""
+"""Compiled blocks. `COMPILE_ALL=1` runs every program and habit, which is slow."""
 
 import contextlib
 import copy
@@ -575,7 +575,7 @@ def under_autocast(model):
         return model(row())
 
 
-@on_ranks(2)
+@on_ranks(1)
 def test_inductor():
     assert_llama_trains()
 

@@ -32,7 +32,7 @@ _numbers = itertools.count()
 
 # ---- Running
 
-make_subclass: Callable[[type, Tensor, bool], Tensor] = Tensor._make_subclass  # type: ignore[assignment]
+make_subclass: Callable[[type, Tensor, bool], Tensor] = Tensor._make_subclass
 NO_TORCH_DISPATCH = _C._disabled_torch_dispatch_impl
 version: Callable[[Tensor], int] = operator.attrgetter("_version")  # Not for inference tensors.
 push_hooks = _C._autograd._push_saved_tensors_default_hooks  # The inside of `saved_tensors_hooks`.
@@ -208,7 +208,7 @@ def real_value(node: fx.Node) -> Any:
 
 def example_shape(fake: Tensor) -> list[int]:
     """Adds no guard. A size that depends on data counts as large."""
-    hints = (size if isinstance(size, int) else size.node.hint for size in fake.shape)  # type: ignore[attr-defined]
+    hints = (size if isinstance(size, int) else size.node.hint for size in fake.shape)
     return [1024 if hint is None else hint for hint in hints]
 
 
@@ -221,7 +221,7 @@ def joint_inputs(joint: fx.GraphModule) -> Iterator[tuple[fx.Node, Any]]:
     given = InstructionTranslator.current_tx().output.graphargs
     for node in joint.graph.find_nodes(op="placeholder"):
         if type(origin := node.meta.get("desc")).__name__ == "PlainAOTInput":
-            yield node, given[origin.idx].example  # type: ignore[union-attr]
+            yield node, given[origin.idx].example
 
 
 def set_policy(node: fx.Node, policy: object) -> None:

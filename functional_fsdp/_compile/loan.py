@@ -186,7 +186,7 @@ class Unpack:
             return packed.read()
         if self._outer:
             return self._outer(packed)  # type: ignore[no-any-return]
-        _check_version(*packed, "a tensor")
+        _check_version(packed[0], packed[1], "a tensor")
         return packed[0]  # type: ignore[no-any-return]
 
 

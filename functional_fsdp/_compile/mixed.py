@@ -37,7 +37,7 @@ class _Casting(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        operation = name_of(func), args, list(kwargs.items())  # noqa: F841  The two steps below read it.
+        operation = func, args, list(kwargs.items())  # noqa: F841  The two steps below read it.
         plan: Plan | None = None
         dynamo.while_tracing(_make_plan)
         if plan is not None:
@@ -52,12 +52,14 @@ class _Casting(TorchFunctionMode):
 
 def _make_plan(context: Any) -> None:
     frame = dynamo.Frame(context)
-    frame.assign("plan", running[-1].plan(*frame.read("operation")))
+    func, args, pairs = frame.read("operation")
+    frame.assign("plan", running[-1].plan(name_of(func), args, pairs))
 
 
 def _note_roles(context: Any) -> None:
     frame = dynamo.Frame(context)
-    running[-1].note(*frame.read("operation"), frame.read("result"))
+    func, args, pairs = frame.read("operation")
+    running[-1].note(name_of(func), args, pairs, frame.read("result"))
 
 
 class Rehearsal:

@@ -64,7 +64,7 @@ def _attempt(
 ) -> Any:
     inspection = Inspection(loan, needs_one_dtype)
     entry = dynamo.fresh_function(_entry, name)
-    compiled = torch.compile(entry, **copied(options) | {"fullgraph": True})
+    compiled = torch.compile(entry, **copied({**options, "fullgraph": True}))
     versions = loan.versions()
     try:
         with dynamo.configured(inspection.recompute_casts), inspection.active():

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate.utils import DynamoBackend
+from accelerate.utils import DynamoBackend  # type: ignore[import-untyped]
 from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
