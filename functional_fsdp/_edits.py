@@ -80,7 +80,10 @@ def view(func: Any, args: Any, kwargs: Any) -> Any:
     if not isinstance(base := args[0], DTensor):
         return func(*args, **kwargs)
     if (result := _view_of_shards(func, args, kwargs)) is None:
-        result = func(DTensor.redistribute(base, placements=[Replicate()] * base.device_mesh.ndim), *args[1:], **kwargs)
+        whole = DTensor.redistribute(base, placements=[Replicate()] * base.device_mesh.ndim)
+        if not _internals.local_of(whole).is_contiguous():  # 2.11 leaves the padding of uneven columns in it.
+            whole = whole.clone(memory_format=torch.contiguous_format)  # type: ignore[assignment]
+        result = func(whole, *args[1:], **kwargs)
     for place, part in enumerate(among(DTensor, [result], None)):
         is_copy = _internals.local_of(part).untyped_storage() is not _internals.local_of(base).untyped_storage()
         if part is not base and (is_copy or hasattr(base, "_origin")):

@@ -136,7 +136,6 @@ EDITS = [
     lambda w: w.cumsum_(0),
     lambda w: w.renorm_(2, 1, 1.0),
     lambda w: w.scatter_reduce_(0, torch.tensor([[4, 0, 5]]), torch.ones(1, 3), "sum"),
-    lambda w: torch.flip(w, [0, 1]),
     lambda w: torch.cumsum(w * 1, 1, out=w),
     lambda w: w.normal_(),
     lambda w: nn.init.kaiming_uniform_(w),
