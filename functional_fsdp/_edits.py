@@ -61,7 +61,7 @@ def draw(func: Any, name: str, args: Any, kwargs: Any, like: DTensor) -> Any:
         is_unread = name.endswith("_like") and tensor is like
         return torch.empty(like.shape, dtype=like.dtype, device=like.device) if is_unread else _whole(tensor)
 
-    def sharded(tensor: Tensor) -> DTensor:
+    def sharded(tensor: Tensor) -> Tensor:
         placements = like.placements if tensor.shape == like.shape else [Replicate()] * mesh.ndim
         drawn = _shared(tensor.detach(), like).redistribute(placements=placements)
         equalize(drawn, copied_along(drawn))

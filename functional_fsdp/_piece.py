@@ -90,7 +90,8 @@ def converted(value: object, leaf: Leaf, world: "World") -> Piece:
     if value.shape != leaf.shape:
         raise ValueError(wrong_shape(leaf.name, value.shape, leaf.shape))
     if isinstance(value, DTensor) and _is_on_slices(value, world):  # As in the model's own state dict.
-        value = DTensor.full_tensor(value.detach() if isinstance(value, torch.nn.Parameter) else value)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not isinstance(value, torch.nn.Parameter)):
+            value = DTensor.full_tensor(value)
     if isinstance(value, DTensor):
         check_alive(value)
         if not _same_mesh(value, world):

@@ -158,7 +158,8 @@ class Encoder:
             key += "'"
         self.tensors[key] = local.detach()
         shape = list(leaf.shape if leaf else local.shape)
-        node = {"kind": "sharded" if leaf else "tensor", "key": key, "shape": shape, "dtype": dtype_name(local.dtype)}
+        kind = "sharded" if leaf else "tensor"
+        node: dict[str, Any] = {"kind": kind, "key": key, "shape": shape, "dtype": dtype_name(local.dtype)}
         if leaf:
             self.shared[key] = shape, node["dtype"], leaf.cut
         elif self.world.device.type != "cpu" or not local.is_cpu:
