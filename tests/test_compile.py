@@ -29,7 +29,7 @@ from reference import (
     squared,
     used,
 )
-from test_memory import BLOCK, DEPTH, LOSSES, Deep, row
+from test_memory import BLOCK, DEPTH, LOSSES, WIDE, Deep, row
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from weight_habits import HABITS
@@ -527,10 +527,10 @@ def test_remat_saves_activations():
     def peak(remat):
         model = Deep()
         for block in model.blocks:
-            block.extend([nn.Tanh(), nn.Linear(128, 128), nn.Tanh()])
+            block.extend([nn.Tanh(), nn.Linear(WIDE, WIDE), nn.Tanh()])
         shard_fn, x = (
             ff.shard(model, remat=remat, compile={"backend": "aot_eager"}),
-            torch.randn(1024, 128).requires_grad_(),
+            torch.randn(1024, WIDE).requires_grad_(),
         )
         params, step = shard_fn.init(), ff.grad(shard_fn)
         step(params, x)

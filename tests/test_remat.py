@@ -7,7 +7,7 @@ import torch
 from programs import PROGRAMS
 from ranks import on_ranks
 from reference import Tower, assert_trains_alike, squared
-from test_memory import Deep
+from test_memory import WIDE, Deep
 from torch import nn
 
 import functional_fsdp as ff
@@ -29,7 +29,7 @@ def test_it_saves_activations_and_costs_no_gather():
         model = Deep()
         for block in model.blocks:
             block.extend([nn.Tanh(), nn.Tanh(), nn.Tanh()])
-        shard_fn, x = ff.shard(model, remat=remat), torch.randn(1024, 128)
+        shard_fn, x = ff.shard(model, remat=remat), torch.randn(1024, WIDE)
         params, step = shard_fn.init(), ff.grad(shard_fn)
         peak = peak_bytes(lambda: step(params, x), shard_fn.device)
         before = params._world.watch.counters.bytes_sent
