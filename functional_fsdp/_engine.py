@@ -143,6 +143,7 @@ class Engine:
                     activity.pinned.clear()
                     activity.gathering = None
 
+    @_internals.never_compiled
     def need(self, call: Server, event: Event, bits: Callable[[], dict[str, int]] = dict) -> Any:
         """Runs an event, asking the other ranks for it if the plan does not have it. `bits` choose a backward plan."""
         with self._working():
@@ -174,6 +175,7 @@ class Engine:
         """Votes name a call by how many came after it, so that they are the same from step to step."""
         return self.newest - call.number
 
+    @_internals.never_compiled
     def _until(self, wish: list[int], bits: dict[str, int], doing: str, is_routine: bool) -> Vote:
         with self._working():
             for call in list(self.current.touched.values()):

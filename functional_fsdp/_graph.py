@@ -75,7 +75,7 @@ def _take(contributions: list[Contribution], results: Grads, _: Grads) -> Grads:
             continue
         if weight.index not in supply.frozen and (backward := join_backward(supply)):
             for view in views:
-                grad = view.apply(grad)[0] if isinstance(view, _internals.FunctionNode) else view(grad)
+                grad = view.apply(grad)[0] if hasattr(view, "apply") else view(grad)  # The first is a custom function.
             left[place] = None
             send(backward, supply, weight.unit, {weight.index: plain(grad)}, is_complete=False)
     return tuple(left)

@@ -28,6 +28,7 @@ __all__ = ["TorchDispatchMode", "pytree"]
 
 _C: Any = torch._C
 T = TypeVar("T", bound=Tensor)
+F = TypeVar("F", bound=Callable[..., Any])
 
 # ---- Tensor subclasses
 
@@ -141,6 +142,14 @@ under_transforms: Callable[[], bool] = _C._are_functorch_transforms_active
 FLATTEN_RNN_WEIGHTS = torch._cudnn_rnn_flatten_weight
 
 
+def never_compiled(function: F) -> F:
+    """Keeps `torch.compile` out of a function and all that it calls. `torch.compiler.disable` takes seconds to load."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 # ---- Modules. The tables are read directly, since `named_parameters` costs more than the rest of a call.
 
 
@@ -167,6 +176,11 @@ def module_call(module: nn.Module) -> Callable[..., Any]:
     """What calling the module runs now."""
     call: Callable[..., Any] = vars(module).get(CALL_SLOT) or module._call_impl
     return call
+
+
+def uncompiled_call(module: nn.Module) -> Callable[..., Any]:
+    """The hooks and `forward`."""
+    return module._call_impl
 
 
 def forget_flat_weights(rnn: nn.RNNBase) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from . import _internals
+from . import _internals, _trace
 from ._window import Window
 
 
@@ -56,6 +56,9 @@ def _forget(reference: Callable[[], Window | None], edition: int, _: object) -> 
 def _seal_of(shard: Tensor) -> Seal | None:
     """A version counter misses a write through `.data`. The mark for copy-on-write does not."""
     storage: Any = shard.untyped_storage()
+    if script := _trace.script():  # A capture sees every write, and cannot copy on write.
+        captured: Seal = script.seals.setdefault(storage, Seal())
+        return captured
     if not storage.resizable():  # NumPy has its address.
         return None
     if not (_internals.still_shared(shard) and hasattr(storage, "_seal")):

@@ -21,7 +21,7 @@ from ._layout import Leaf
 if TYPE_CHECKING:
     from ._world import World
 
-DONATED = "was donated to an optimizer step, which reused its memory. Use the value that the step returned."
+DONATED = "was donated to an optimizer step or to jit, which reused its memory. Use the value that the step returned."
 # What reads a tensor into Python, and would see one rank's rows or partial sum.
 _READS = frozenset(
     "item tolist numpy __array__ __float__ __int__ __bool__ __complex__ __index__ equal allclose".split()

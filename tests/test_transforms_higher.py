@@ -69,7 +69,7 @@ def test_hessian_of_a_loss_that_reads_weights_outside_a_call(read, product):
     try:
         got = product(loss, params, params | direction)
     except RuntimeError as error:  # How often DTensor can be differentiated depends on the version of PyTorch.
-        assert read == "full_tensor" and "Read the weight inside a call" in str(error)
+        assert read == "full_tensor" and "Read a leaf inside a call" in str(error)
     else:
         assert_same(ff.full_state_dict(got), want, 1e-10)
 

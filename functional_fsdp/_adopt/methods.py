@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from .. import _internals
+from .._compile.options import options_of
 from .adopter import pause_all
 
 _OF_EVERY_MODULE = frozenset(dir(nn.Module)) - {"forward"}
@@ -53,7 +54,9 @@ def route_methods(model: nn.Module, route: Callable[..., Any]) -> Callable[[], N
     for module in model.modules():
         if next(module.parameters(), None) is None:
             continue
-        put(module, _internals.CALL_SLOT, Routed(route, module, "forward", _internals.module_call(module)))
+        # If the user compiled the module, a call compiles its blocks in its place.
+        call = _internals.uncompiled_call(module) if options_of(module) else _internals.module_call(module)
+        put(module, _internals.CALL_SLOT, Routed(route, module, "forward", call))
         put(module, "_apply", Routed(_convert_buffers, module, "_apply", module._apply))
         put(module, "__getstate__", Routed(_plain_state, module, "__getstate__", module.__getstate__))
         for name in ("state_dict", "_load_from_state_dict"):

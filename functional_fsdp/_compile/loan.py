@@ -60,9 +60,10 @@ class Loan:
         return tuple((key, *(it._is_part for it in among(Loose, [value], None))) for _, key, value in self._loose_slots)
 
     def can_be_made(self, supply: Any) -> bool:
-        """Handles from other calls, and weights that the model has cast, follow rules that only they know."""
+        """Handles from other calls, and weights that are cast or quantised, follow rules that only they know."""
+        special = supply.widened.keys() | supply.owner.wrappers.keys()
         return self.is_ordinary and all(
-            handle._source.supply is supply and handle._source.weight.index not in supply.widened
+            handle._source.supply is supply and handle._source.weight.index not in special
             for _, _, handle in self.slots
         )
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _internals
-from .._clip import sum_over
+from .._clip import on_any_rank
 from .._errors import listed
 from .._sharded import DONATED, generation_of, retire
 from .._world import World, latest_world
@@ -107,7 +107,7 @@ def _on_any_rank(skip: Tensor | bool, targets: list[Target]) -> Tensor:
     with world.engine.together():
         if not (isinstance(skip, bool) or (isinstance(skip, Tensor) and skip.numel() == 1)):
             raise TypeError(f"skip must be a bool, or a tensor with one element, not {skip!r}")
-    return sum_over(world, torch.as_tensor(skip, device=world.device).reshape(()).bool().float()) > 0
+    return on_any_rank(world, torch.as_tensor(skip, device=world.device).reshape(()).bool())
 
 
 def _run(

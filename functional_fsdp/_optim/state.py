@@ -11,7 +11,8 @@ from .. import _internals
 from .._errors import listed
 from .._internals import pytree
 from .._layout import refuse_differences, wrong_shape
-from .._sharded import check_alive, wrap
+from .._piece import converted
+from .._sharded import check_alive, placement_of, wrap
 from .targets import Target
 
 
@@ -44,7 +45,14 @@ def local_state(target: Target, state: dict[str, Any]) -> tuple[dict[str, Any], 
     refuse_differences("the optimizer state is for other Params", (), (), wrong)
     for value in split.values():
         check_alive(value)
-    return state | {key: _internals.local_of(value) for key, value in split.items()}, set(split)
+    return state | {key: _local(value, target) for key, value in split.items()}, set(split)
+
+
+def _local(value: DTensor, target: Target) -> Tensor:
+    """State from a checkpoint of another mesh may be cut otherwise than its weight."""
+    if target.world and target.leaf.is_split and value.placements != placement_of(target.leaf, target.world):
+        return converted(value, target.leaf, target.world).local
+    return _internals.local_of(value)
 
 
 def shown_state(target: Target, local: dict[str, Any], split: set[str], old: dict[str, Any]) -> dict[str, Any]:
