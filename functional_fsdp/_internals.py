@@ -392,9 +392,20 @@ def make_dtensor(local: Tensor, spec: DTensorSpec) -> DTensor:
     return DTensor(local, spec, requires_grad=False)
 
 
+def become_dtensor(tensor: DTensor, other: Any) -> None:
+    """The model's own Parameter must stay the same object, and `.data` does not reach its local tensor."""
+    tensor._local_tensor, tensor._spec = other._local_tensor, other._spec
+    become(tensor, other)
+
+
 def local_of(tensor: DTensor) -> Tensor:
     local = tensor._local_tensor
     return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
+
+
+def allow_uncaptured_steps(optimizer: Any) -> None:
+    """A capturable optimizer warns once if it runs uncaptured, as in a warm-up, and each step makes a new one."""
+    optimizer._warned_capturable_if_run_uncaptured = True
 
 
 def allow_foreach(cls: type[Tensor]) -> None:

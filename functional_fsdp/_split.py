@@ -56,7 +56,7 @@ class Split(Wrapper):
         return [_internals.local_of(self.own).detach()]
 
     def fill(self, values: Sequence[Tensor]) -> None:
-        become_dtensor(self.own, self.of(values[0]).requires_grad_(self.own.requires_grad))
+        _internals.become_dtensor(self.own, self.of(values[0]).requires_grad_(self.own.requires_grad))
 
 
 class SplitWeight(DTensor):
@@ -160,12 +160,3 @@ def _brought_up_to_date(tensor: Tensor) -> Tensor:
     return _recompute.in_place_of(
         tensor, lambda: (owner.bound.seen if owner.bound else owner.weights)[source.weight.index]
     )
-
-
-# ---- Private PyTorch calls
-
-
-def become_dtensor(tensor: DTensor, other: Any) -> None:
-    """The model's own Parameter must stay the same object, and `.data` does not reach its local tensor."""
-    tensor._local_tensor, tensor._spec = other._local_tensor, other._spec
-    _internals.become(tensor, other)

@@ -155,3 +155,28 @@ def test_backends():
         work.wait()
     assert (whole.tolist(), part.item()) == ([1, 2], 2 + 2 * rank())
     assert it.is_registered(dist.group.WORLD) and it.default_timeout().total_seconds() == PATIENCE_S - 20
+
+
+def test_a_write_by_any_route_clears_the_mark_of_sharing_and_copies_nothing():
+    tensor = torch.ones(4)
+    address = tensor.data_ptr()
+    assert it.mark_as_shared(tensor) and (tensor + 1).sum() == 8 and it.still_shared(tensor)
+    tensor.data.mul_(2)
+    assert not it.still_shared(tensor) and tensor.data_ptr() == address
+
+
+def test_a_bare_apply_makes_the_functions_node():
+    class Twice(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+    x = torch.ones((), requires_grad=True)
+    it.bare_apply(Twice)(x).backward()
+    assert x.grad == 2 and not it.has_tangents()
+    with torch.autograd.forward_ad.dual_level():
+        assert it.has_tangents()
+
+
+def test_the_profiler_says_when_it_is_on():
+    with torch.autograd.profiler.profile():
+        assert it.is_profiling()
+    assert not it.is_profiling()

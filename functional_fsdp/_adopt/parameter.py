@@ -11,7 +11,6 @@ from .. import _aliases, _internals, _recompute
 from .._arguments import DIFFERENTIATE, among, name_of, swapped, written_by
 from .._piece import converted
 from .._sharded import Sharded
-from .._split import become_dtensor
 
 # What asks about a weight, and computes nothing from its values that a loss could use.
 _BOOKKEEPING = frozenset(
@@ -72,7 +71,7 @@ class Adoptee:
 def hollow_out(weight: Tensor, name: str, shard: DTensor, adopter: Any) -> None:
     if isinstance(weight, DTensor):  # It cannot stop being one, so it is what its shard is.
         weight.grad = None
-        become_dtensor(weight, shard.detach().requires_grad_(weight.requires_grad))
+        _internals.become_dtensor(weight, shard.detach().requires_grad_(weight.requires_grad))
     else:
         nothing = float("nan") if weight.is_floating_point() or weight.is_complex() else 0
         data = torch.full((), nothing, dtype=shard.dtype, device=shard.device).expand(shard.shape)

@@ -41,8 +41,8 @@ def local_state(target: Target, state: dict[str, Any]) -> tuple[dict[str, Any], 
     """This rank's part of a leaf's state, and the keys of what is split."""
     split = {key: value for key, value in state.items() if isinstance(value, DTensor)}
     shape = target.leaf.shape
-    wrong = (wrong_shape(f"{target.name}'s {key}", t.shape, shape) for key, t in split.items() if t.shape != shape)
-    refuse_differences("the optimizer state is for other Params", (), (), wrong)
+    if wrong := [wrong_shape(f"{target.name}'s {key}", t.shape, shape) for key, t in split.items() if t.shape != shape]:
+        refuse_differences("the optimizer state is for other Params", (), (), wrong)
     for value in split.values():
         check_alive(value)
     return state | {key: _local(value, target) for key, value in split.items()}, set(split)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _trace
+from .. import _internals, _trace
 from .schedules import Rate
 
 CARRIED = "param_group."  # Marks state that an optimizer keeps in its group, such as a step count.
@@ -68,7 +68,7 @@ class Update:
         group, first = self._optimizer.param_groups[0], self._jobs[0]
         if "capturable" in group:
             group["capturable"] = self._on_device = True
-            _allow_uncaptured_steps(self._optimizer)
+            _internals.allow_uncaptured_steps(self._optimizer)
         counts = [value for key, value in first.state.items() if key.removeprefix(CARRIED) == "step"]
         if not self._on_device and any(getattr(count, "device", None) != first.value.device for count in counts):
             raise NotImplementedError(
@@ -90,8 +90,10 @@ class Update:
 
 def updates_for(cls: Any, jobs: Sequence[Job], skip: Tensor | None = None) -> list[Update]:
     batches: list[tuple[Any, list[Job]]] = []
+    shared = {id(job.options): job.options for job in jobs}  # Most leaves have the very same dict.
+    options = {number: _comparable(one) for number, one in shared.items()}
     for job in jobs:
-        key = _comparable((job.options, carried_in(job.state), bool(job.state), job.value.is_complex()))
+        key = options[id(job.options)], _comparable(carried_in(job.state)), bool(job.state), job.value.is_complex()
         if (batch := next((batch for known, batch in batches if known == key), None)) is None:
             batches.append((key, batch := []))
         batch.append(job)
@@ -127,11 +129,3 @@ def _should_fuse(cls: Any, options: dict[str, Any], jobs: Sequence[Job]) -> bool
     kernels = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
     has_kernel = cls in kernels or (cls is torch.optim.Adagrad and jobs[0].value.is_cpu)
     return has_kernel and jobs[0].value.is_floating_point()
-
-
-# ---- Private PyTorch calls
-
-
-def _allow_uncaptured_steps(optimizer: Any) -> None:
-    """A capturable optimizer warns once if it runs uncaptured, as in a warm-up, and each step makes a new one."""
-    optimizer._warned_capturable_if_run_uncaptured = True
