@@ -22,7 +22,7 @@ def without_graph(func: Any, args: Any) -> Any:
     for arg in args:
         if type(arg) is WeightHandle:
             source = arg._source
-            if not (supply := source.supply).running or supply.widened:
+            if not (supply := source.supply).running or supply.widened or supply.frozen:
                 return NotImplemented
             if supply.may_differentiate:
                 _recompute.prepare(supply)
