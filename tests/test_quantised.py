@@ -189,7 +189,7 @@ def test_the_example_learns_and_exports_its_adapter(tmp_path):
 @pytest.mark.parametrize("kind", FAMILIES)
 @on_ranks(2)
 def test_weights_are_stored_and_sent_quantised_and_none_is_held(kind):
-    width, depth = 256, 12
+    width, depth = 384, 12  # Narrower layers would be merged.
     model = build(kind, width=width, depth=depth)
     layer = sum(len(data) for _, _, data in bytes_of(model[0].state_dict()).values())
     dense = 4 * width**2
