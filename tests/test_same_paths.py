@@ -1,5 +1,8 @@
 """`same_paths=True` saves the handshakes, and a broken promise ends in an error, never in a wrong number."""
 
+import inspect
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -88,8 +91,8 @@ def test_a_broken_promise_is_an_error_on_every_rank(how, words):
     assert "same_paths" in messages[0]
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", [name for name, make in PROGRAMS.items() if "rank()" not in inspect.getsource(make)])
 @on_ranks(2)
 def test_programs_on_one_path_train_alike(name):
-    program = with_options(PROGRAMS[name], same_paths=True)
-    assert_trains_alike(program, by_grad=(True,))
+    with mock.patch("reference.seed", torch.manual_seed):  # The same data, since a path may depend on it.
+        assert_trains_alike(with_options(PROGRAMS[name], same_paths=True), by_grad=(True,))

@@ -202,7 +202,7 @@ def test_what_has_no_second_derivative_raises(kind, product):
     assert ff.global_norm(ff.grad(loss)(params)) > 0
 
 
-WIDE, DEPTH = 160, 18
+WIDE, DEPTH = 258, 18  # Narrower blocks would be merged.
 # Whole blocks, and copies of this rank's shards, that a transform may hold at its peak.
 MEMORY = {"vjp": (8, 1), "accumulate": (8, 2), "vmap": (8, 1), "jvp": (8, 1), "by_grad": (10, 2), "by_jvp": (10, 4)}
 
