@@ -84,8 +84,7 @@ TARGETS = [
     Target("tiny", SPEED, speed, at_least=1.5),
     *on_either(""),
     Target("two-hosts", "Bytes between hosts, over FSDP2's", share("between_hosts", "fsdp2"), at_most=1),
-    # Both send each gradient once, and TCP's acknowledgements vary from run to run.
-    Target("two-hosts", "The same, both hybrid", share("between_hosts", "fsdp2", "hybrid"), at_most=1.01),
+    Target("two-hosts", "The same, both hybrid", share("between_hosts", "fsdp2", "hybrid"), at_most=1),
     Target("two-hosts", SPEED, speed, at_least=1),
     Target("two-hosts", "The same, both hybrid", hybrid_speed, at_least=1),
     Target("gpu-8b-8192", EXCESS, excess_share("passes_ms"), at_most=1 / 3),
