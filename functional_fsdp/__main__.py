@@ -1,11 +1,12 @@
-"""`python -m functional_fsdp`: inspects, verifies and exports a checkpoint, with no process group and no model."""
+"""`python -m functional_fsdp`: checks a cluster, or inspects, verifies or exports a checkpoint without its model."""
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from ._check.run import check
 from ._errors import in_bytes, listed
 from ._params import stored_as
 from ._storage import folder, weights_folder
@@ -16,24 +17,44 @@ from ._storage.tree import PerRank, SavedGenerator, SavedParams, SavedTensor, jo
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("python -m functional_fsdp", description="Works on a folder that ff.save wrote.")
-    commands = parser.add_subparsers(required=True, metavar="command")
-    for run in (inspect, verify, export):
-        command = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
-        command.add_argument("checkpoint", type=Path)
-        command.set_defaults(run=run)
-    command.add_argument("output", type=Path, help="a folder, or a file that ends in .safetensors")
-    command.add_argument("--key", help="which Params, as inspect names them, if there are several")
-    command.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="for the floating weights")
-    options = vars(parser.parse_args(arguments))
+    options = vars(_parser().parse_args(arguments))
+    run = options.pop("run")
+    is_check = run is check
     try:
-        options.pop("run")(Checkpoint(options.pop("checkpoint")), **options)
+        if is_check:
+            return check(**options)
+        run(Checkpoint(options.pop("checkpoint")), **options)
     except BrokenPipeError:  # As under `| head`.
         sys.stdout = None
+        return int(is_check)  # It has no verdict.
     except (OSError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    description = "Checks the library on a cluster, or works on a folder that ff.save wrote."
+    parser = argparse.ArgumentParser("python -m functional_fsdp", description=description)
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    def add(run: Callable[..., object]) -> argparse.ArgumentParser:
+        command = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
+        command.set_defaults(run=run)
+        return command
+
+    command = add(check)
+    command.add_argument("--device", choices=["cpu", "cuda"], help="by default cuda, if there is a GPU")
+    command.add_argument("--folder", type=Path, help="for a checkpoint that is then removed; all hosts must share it")
+    command.add_argument("--small", action="store_true", help="time small sizes on GPUs too")
+    command.add_argument("--timeout", type=float, default=120, metavar="SECONDS", help="for each check; 120 by default")
+    for run in (inspect, verify, export):
+        command = add(run)
+        command.add_argument("checkpoint", type=Path)
+    command.add_argument("output", type=Path, help="a folder, or a file that ends in .safetensors")
+    command.add_argument("--key", help="which Params, as inspect names them, if there are several")
+    command.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="for the floating weights")
+    return parser
 
 
 def inspect(checkpoint: Checkpoint) -> None:

@@ -1,0 +1,1 @@
+"""`python -m functional_fsdp check`, which tries the library on the ranks that it is started on."""

@@ -1,0 +1,35 @@
+"""Times what all ranks do together."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+from .setting import Setting
+
+FEWEST, MOST = 3, 10  # Repeats.
+
+
+def median_seconds(run: Callable[[], object], setting: Setting, budget: float) -> float:
+    """Of the slowest rank, in as many repeats as fit in about `budget` seconds. Warm `run` up first."""
+    times: list[float] = []
+    while len(times) < FEWEST or (len(times) < MOST and sum(times) < budget):
+        _wait_for(setting.device)
+        setting.world.engine.meet("a timing")
+        start = time.perf_counter()
+        run()
+        _wait_for(setting.device)
+        seconds = time.perf_counter() - start
+        setting.world.engine.meet("the end of a timing")  # Where the ranks hear if `run` raised on one.
+        times.append(max(setting.world.control.collect(seconds).values()))
+    return statistics.median(times)
+
+
+def in_ms(seconds: float) -> str:
+    return f"{seconds * 1e3:,.{2 if seconds < 0.01 else 1}f} ms"
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

@@ -1,0 +1,86 @@
+"""The page that rank 0 prints, and the verdict at its end."""
+
+import contextlib
+import enum
+import faulthandler
+import os
+import sys
+import textwrap
+import threading
+import time
+from collections.abc import Iterator
+
+FACT_WIDTH, NAME_WIDTH = 11, 36
+LAST_WORDS_S = 2  # torchrun kills all ranks when one exits, so none exits before all have had time to speak.
+
+
+class Outcome(enum.StrEnum):
+    OK = "ok"
+    FAILED = "FAILED"
+    SKIPPED = "skipped"
+    PEER_FAILED = "failed, in FSDP2 and not in this library"
+
+
+class Page:
+    """All ranks keep one, so that all know the verdict."""
+
+    def __init__(self, is_shown: bool) -> None:
+        self._is_shown = is_shown
+        self._outcomes: list[tuple[str, Outcome]] = []
+        self._name = ""
+        self._start = time.monotonic()
+
+    @property
+    def status(self) -> int:
+        return int(bool(self._named(Outcome.FAILED)))
+
+    def say(self, text: str = "", end: str = "\n") -> None:
+        if self._is_shown:
+            print(text, end=end, flush=True)
+
+    def state(self, facts: dict[str, str]) -> None:
+        for name, value in facts.items():
+            self.say(f"{name:{FACT_WIDTH}}{value}")
+
+    @contextlib.contextmanager
+    def line(self, name: str, seconds: float, stalled: Outcome) -> Iterator[None]:
+        """The name comes first, so that a crash leaves it. A block that outlasts `seconds` ends the process."""
+        self._name = name
+        self.say(f"{name:{NAME_WIDTH}}", end="")
+        timer = threading.Timer(seconds, self._give_up, (seconds, stalled))
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    def finish_line(self, outcome: Outcome, text: str) -> None:
+        self._outcomes.append((self._name, outcome))
+        first, _, rest = text.partition("\n")
+        self.say(f"{outcome}: {first}" if first else outcome)
+        if rest:
+            self.say(textwrap.indent(rest, "    "))
+
+    def give_verdict(self, is_whole: bool = True) -> None:
+        passed, failed, skipped = map(self._named, (Outcome.OK, Outcome.FAILED, Outcome.SKIPPED))
+        seconds = time.monotonic() - self._start
+        self.say(f"\nVerdict: {'FAILED' if failed else 'PASSED'}. {len(passed)} ok in {seconds:.0f} s.")
+        for heading, names in ("Failed", failed), ("Skipped", skipped):
+            if names:
+                self.say(f"{heading}: {'; '.join(names)}.")
+        if self._named(Outcome.PEER_FAILED):
+            self.say("FSDP2 did not run here, so there is no comparison. That does not count against this library.")
+        elif not is_whole:
+            self.say("The ranks could not go on, so any later checks did not run.")
+
+    def _named(self, wanted: Outcome) -> list[str]:
+        return [name for name, outcome in self._outcomes if outcome == wanted]
+
+    def _give_up(self, seconds: float, outcome: Outcome) -> None:
+        self.finish_line(outcome, f"no result after {seconds:g} s. Each rank's stack follows on stderr")
+        self.give_verdict(is_whole=False)
+        print(f"Rank {os.environ.get('RANK', '0')} is at:", file=sys.stderr, flush=True)
+        faulthandler.dump_traceback(sys.__stderr__ or 2)
+        time.sleep(LAST_WORDS_S)
+        os._exit(self.status)  # The main thread may be in a wait that no exception reaches.

@@ -1,0 +1,76 @@
+"""Saves in the middle of a run, and resumes from the checkpoint."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+import functional_fsdp as ff
+
+from .._errors import ranks_named
+from .errors import Mismatch, Skip
+from .models import Transformer, seeded
+from .setting import Setting
+from .training import Trainer
+from .unsharded import batch_for
+
+
+def resumes(setting: Setting, folder: Path | None) -> str:
+    """The state is compared where it is loaded. After more steps, a GPU's kernels need not give the same bits."""
+    model = seeded(Transformer)
+    trainer = Trainer(model, setting, {})
+    first, second, third = (batch_for(model, setting.device, step, setting.rank) for step in range(3))
+    with _shared_folder(setting, folder) as shared:
+        params, state, _, _ = trainer.step(*trainer.init(), first)
+        saved = _contents(params, state)
+        pending = ff.save(shared / "checkpoint", (params, state), background=True)
+        unbroken = _loss_after(trainer, params, state, second, third)  # It overwrites what is being saved.
+        pending.wait()
+        params, state = ff.load(shared / "checkpoint", trainer.init())
+        loaded = _contents(params, state)
+        resumed = _loss_after(trainer, params, state, second, third)
+    for name, value in saved.items():
+        if name not in loaded or not torch.equal(loaded[name], value):
+            raise Mismatch(f"{name} was not loaded as it was saved")
+    if not torch.isclose(resumed, unbroken, rtol=1e-5):
+        raise Mismatch(f"the resumed run's loss is {resumed:.6f}, and the unbroken one's {unbroken:.6f}")
+    return f"bit for bit, in {shared.parent}"
+
+
+def _loss_after(trainer: Trainer, params: ff.Params, state: ff.OptState, *batches: Any) -> Tensor:
+    for batch in batches:
+        params, state, loss, _ = trainer.step(params, state, batch)
+    return loss
+
+
+def _contents(params: ff.Params, state: ff.OptState) -> dict[str, Tensor]:
+    """Copies of this rank's shards."""
+    values = {**params, "the step count": state.step}
+    values |= {f"{key} of {name}": value for name, leaf in state.leaves.items() for key, value in leaf.items()}
+    local = {name: value.to_local() if isinstance(value, DTensor) else value for name, value in values.items()}
+    return {name: value.detach().to("cpu", copy=True) for name, value in local.items()}
+
+
+@contextlib.contextmanager
+def _shared_folder(setting: Setting, chosen: Path | None) -> Iterator[Path]:
+    """Hosts seldom share their temporary folders, and often the one that a job starts in."""
+    world = setting.world
+    parent = chosen or (Path.cwd() if setting.hosts > 1 else Path(tempfile.gettempdir()))
+    with contextlib.ExitStack() as stack:
+        name = None
+        with world.engine.together():
+            if setting.rank == 0:
+                made = tempfile.TemporaryDirectory(prefix="functional_fsdp-check-", dir=parent)
+                name = Path(stack.enter_context(made)).name
+        world.engine.meet("the making of the check's folder")
+        folder = parent / world.control.collect(name)[0]
+        if blind := world.control.collect(None if folder.is_dir() else True):
+            problem = f"{parent} is not shared with {ranks_named(blind)}. Name a folder that is, with --folder"
+            raise OSError(problem) if chosen else Skip(problem)
+        yield folder
+        world.engine.meet("the end of the check's folder")
