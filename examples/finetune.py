@@ -18,10 +18,12 @@ from pydoc_data.topics import topics
 import torch
 from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.logging import disable_progress_bar
 
 import functional_fsdp as ff
 
 HELD_OUT = 8  # Sequences.
+DTYPES = {"float32": None, "bfloat16": torch.bfloat16}  # The shards are float32, and need no cast for it.
 
 
 def parse(argv):
@@ -33,6 +35,8 @@ def parse(argv):
     parser.add_argument("--length", type=int, default=128, help="tokens per sequence")
     parser.add_argument("--batch", type=int, default=1, help="sequences per rank and step")
     parser.add_argument("--lr", type=float, default=1e-4)
+    default = "bfloat16" if torch.cuda.is_available() else "float32"
+    parser.add_argument("--dtype", choices=DTYPES, default=default, help=f"of compute; {default} by default here")
     parser.add_argument("--save-every", type=int, default=10, help="steps between checkpoints")
     parser.add_argument("--prompt", default='The "with" statement')
     options = parser.parse_args(argv)
@@ -74,12 +78,16 @@ def main(argv=None):
     options, text = parse(argv)
     rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
     say = tqdm.write if rank == 0 else lambda line: None
+    # Bars are for one rank and a terminal. Other ranks would draw over them, and a log would get every frame.
+    has_bars = rank == 0 and sys.stderr.isatty()
+    if not has_bars:
+        disable_progress_bar()  # The hub's too.
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     train, held_out = sequences(text, tokenizer, options.length)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model), dtype=torch.float32)
 
-    compute_dtype = torch.bfloat16 if torch.cuda.is_available() else None
+    compute_dtype = DTYPES[options.dtype]
     shard_fn = ff.shard(model, compute_dtype=compute_dtype)
     params, device = shard_fn.init(options.model), shard_fn.device
     say(repr(params).splitlines()[0])
@@ -97,9 +105,9 @@ def main(argv=None):
         return ff.all_sum(total).item() / len(held_out)
 
     before = evaluate(params)
-    say(f"held-out loss before: {before:.3f}")
+    say(f"held-out loss before: {before:.4f}")
     # A checkpoint belongs to one job, so that other options start afresh.
-    job = repr((options.model, text, options.steps, options.length, options.batch, options.lr))
+    job = repr((options.model, text, options.steps, options.length, options.batch, options.lr, options.dtype))
     checkpoint = options.out / f"checkpoint-{hashlib.sha256(job.encode()).hexdigest()[:8]}"
     if ff.all_sum(checkpoint.exists()):
         params, state = ff.load(checkpoint, (params, state), donate=True)
@@ -107,7 +115,7 @@ def main(argv=None):
 
     model.train()
     gradients, first, seconds = ff.value_and_grad(shard_fn.method(next_token_loss)), int(state.step), 0.0
-    with tqdm(range(first, options.steps), initial=first, total=options.steps, disable=rank > 0) as steps:
+    with tqdm(range(first, options.steps), initial=first, total=options.steps, disable=not has_bars) as steps:
         for step in steps:
             start = time.perf_counter()
             torch.manual_seed(step * ranks + rank)  # For dropout, so that a resumed run is the unbroken one.
@@ -116,12 +124,15 @@ def main(argv=None):
             grads, norm = ff.clip_by_global_norm(grads, 1.0)
             params, state = optimizer.step(params, grads, state, donate=True)
             del grads
-            steps.set_postfix(loss=ff.all_mean(loss).item(), norm=norm.item(), refresh=False)
+            figures = f"loss {ff.all_mean(loss).item():.4f}, norm {norm.item():.2f}"
+            steps.set_postfix_str(figures, refresh=False)
+            if not has_bars:
+                say(f"step {step + 1} of {options.steps}: {figures}")
             seconds += time.perf_counter() - start
             if (step + 1) % options.save_every == 0 and step + 1 < options.steps:
                 ff.save(checkpoint, (params, state))
     after = evaluate(params)
-    say(f"held-out loss after:  {after:.3f}")
+    say(f"held-out loss after:  {after:.4f}")
     speed = (options.steps - first) * ranks * options.batch * options.length / seconds
     say(f"{speed:,.0f} tokens per second in all, and a peak of {ff.all_mean(peak_mib(device)):,.0f} MiB per rank")
 
@@ -130,7 +141,7 @@ def main(argv=None):
     say(f"sample: {tokenizer.decode(sample[0])!r}" if rank == 0 else "")
 
     folder = options.out / "model"
-    ff.export(params, folder)
+    ff.export(params, folder, progress=has_bars)
     logits = shard_fn(params, **prompt).logits
     if rank == 0:
         tokenizer.save_pretrained(folder)
@@ -146,4 +157,7 @@ def main(argv=None):
 
 
 if __name__ == "__main__":
+    # transformers imports torchao wherever it is installed, and torchao then logs each of its kernels that does not
+    # fit this PyTorch. Nothing here is quantised, so the import is refused, and every logger stays as it is.
+    sys.modules.setdefault("torchao", None)
     main()
