@@ -1,31 +1,7 @@
 """JAX-style fully sharded training for PyTorch."""
 
-from ._adopt.adopted import adopt
-from ._clip import clip_by_global_norm
-from ._collectives import all_mean, all_sum
+from . import _releases
 from ._errors import RankError, RankLost
-from ._explain import explain
-from ._optim import OptState, loss_scale, optimizer
-from ._params import Params
-from ._shard import ShardFn, shard, with_state
-from ._state_dict import full_state_dict
-from ._storage import PerRank, export, from_torch_state, load, save, to_torch_state
-from ._world import fence
-from .transforms import (
-    accumulate,
-    global_norm,
-    grad,
-    jit,
-    jvp,
-    moving_average,
-    remat,
-    tree_cast,
-    tree_dot,
-    tree_map,
-    value_and_grad,
-    vjp,
-    vmap,
-)
 
 __all__ = [
     "OptState",
@@ -64,3 +40,35 @@ __all__ = [
     "vmap",
     "with_state",
 ]
+
+try:
+    from ._adopt.adopted import adopt
+    from ._clip import clip_by_global_norm
+    from ._collectives import all_mean, all_sum
+    from ._explain import explain
+    from ._optim import OptState, loss_scale, optimizer
+    from ._params import Params
+    from ._shard import ShardFn, shard, with_state
+    from ._state_dict import full_state_dict
+    from ._storage import PerRank, export, from_torch_state, load, save, to_torch_state
+    from ._world import fence
+    from .transforms import (
+        accumulate,
+        global_norm,
+        grad,
+        jit,
+        jvp,
+        moving_average,
+        remat,
+        tree_cast,
+        tree_dot,
+        tree_map,
+        value_and_grad,
+        vjp,
+        vmap,
+    )
+except (ImportError, AttributeError):
+    if not _releases.missing():
+        raise
+    # A program that imports the package and does not use it keeps working.
+    globals().update({name: _releases.refuse for name in __all__ if name not in globals()})

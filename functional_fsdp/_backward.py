@@ -1,6 +1,7 @@
 """A backward pass, from the first node of a call that it reaches to autograd's last callback."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -43,12 +44,19 @@ class Backward(Activity):
             if supply.got:
                 self.engine.collect(supply)
         self.engine.check("the end of the pass")
+        calls: dict[int, Any] = self.pinned | self.touched
+        for supply in calls.values():  # The caller may next write to shards that a gather is still reading.
+            supply.home.give()
         return [supply for supply in self.touched.values() if supply.settled]
 
     def end(self, error: BaseException | None) -> None:
         with self.engine.lock:
             if self not in self.engine.stack:
                 return
+            if not self.is_managed:
+                _unmanaged.remove(self)
+            if error is not None and self.task is not None:
+                self.engine.failed_task = self.task
             calls: dict[int, Any] = self.pinned | self.touched
             self._unbind.close()
             self.engine.leave(self, error)
@@ -82,25 +90,34 @@ class Backward(Activity):
         self.end(RuntimeError("an exception in a backward pass"))
 
 
-class Callback:
-    """Autograd calls this when the pass is done, and drops it uncalled if the pass fails."""
+_unmanaged: list[Backward] = []  # The open passes that the user's code started.
 
-    def __init__(self, backward: Backward) -> None:
-        self._backward: Backward | None = backward
 
-    def __call__(self) -> None:
-        backward, self._backward = self._backward, None
-        if backward:
-            backward.conclude()
+class Run:
+    """One run of autograd. If it fails, so do the passes that began in it."""
 
-    def __del__(self) -> None:
-        if backward := self._backward:
-            _internals.when_backward_raises(lambda error: backward.end(error) if error else backward.abandon())
+    __slots__ = ("_older",)
+
+    @_internals.never_compiled
+    def __enter__(self) -> None:
+        self._older = tuple(_unmanaged)
+
+    @_internals.never_compiled
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        for backward in reversed(_unmanaged.copy()) if error else ():
+            if backward not in self._older:
+                backward.end(error)
+
+
+@functools.cache
+def watch_autograd() -> None:
+    _internals.around_backward(Run)
 
 
 def join_backward(supply: "Supply") -> Backward | None:
     """The pass that is going through this call, if one is. A pass inside the call is part of the call."""
     engine, task = supply.engine, _internals.backward_id()
+    engine.refuse_stragglers()
     engine.current.reap()
     if supply.running and supply.owner.adopter and task != -1:
         supply.owner.adopter.notice_backward()
@@ -111,7 +128,8 @@ def join_backward(supply: "Supply") -> Backward | None:
         return None
     backward = Backward(engine, is_managed=False)
     engine.stack.append(backward)
-    _internals.after_backward(Callback(backward))
+    _unmanaged.append(backward)
+    _internals.after_backward(backward.conclude)
     return backward
 
 

@@ -53,9 +53,8 @@ class Binding:
         def as_seen(buffer: Tensor) -> Tensor:
             return buffer if compute_dtype in (None, buffer.dtype) else _precision.loosened(buffer)
 
-        copies = {
-            name: as_seen(_internals.copy_on_write(buffer.to(self.supply.device))) for name, buffer in stored.items()
-        }
+        device = self.supply.device
+        copies = {name: as_seen(buffer.to(device, non_blocking=True, copy=True)) for name, buffer in stored.items()}
         for name, copy in copies.items():
             self._redirect(self.slots.buffers[name], copy)
         views = {id(view) for view, _, _ in self.slots.views}

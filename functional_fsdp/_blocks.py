@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from . import _internals
+from . import _internals, _releases
 from ._compile.options import Compile, Options, choose, compiled_by_user, parts_of, unwrapped
 from ._remat import Choice, Remat, checkpointed
 from ._remat import choose as choose_remat
@@ -58,6 +58,7 @@ class Wrappers:
                     attributes[name] = before
 
     def _compile(self, module: nn.Module, options: Options) -> None:
+        _releases.require(compiler=True)
         from ._compile.block import Block  # It imports the compiler, which takes seconds.
 
         if module in self._compiled:

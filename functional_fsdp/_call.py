@@ -69,15 +69,17 @@ class Call:
         engine, slots = shard_fn._world.engine, shard_fn._slots
         _tape.join(engine)
         with engine.together(), _internals.outside_transforms():
+            shard_fn._audit.raise_if_late()
             tree = slots.read()
             supply, buffers, stamp = shard_fn._open(self._params, self._method)
             _trace.note(shard_fn, supply.shards)
             shelf, options = shard_fn._shelf, supply.options
-            seen = shelf.look(supply.shards) if shelf else None
+            seen = shelf.look(supply) if shelf else None
+            news = {"changed": 1} if shelf and not shelf.has(seen, supply) else {}
         # A step must look like the last one to skip its handshakes, so it cannot say how many steps the Params took.
         label = f"the call {supply.key} " + ("on the same paths" if options.same_paths else f"with Params #{stamp:04x}")
         engine.trusts = options.same_paths
-        is_changed = engine.check(label, {"changed": 1} if shelf and not shelf.has(seen) else {}).get("changed")
+        is_changed = engine.check(label, news).get("changed")
         engine.register(supply)
         supply.edition = supply.number
         if shelf:
@@ -95,7 +97,7 @@ class Call:
                         binding.add_buffers(buffers, shard_fn._activation_dtype)
                 sources = [handle._source for handle in handles]
                 yield binding
-                self.writes = Writes(binding, sources, self._params)
+                self.writes = Writes(binding, sources, self._params, shard_fn._audit)
                 self.writes.look_at_flags(flags)
                 self.writes.look_at_buffers(buffers, exactly=not returns_state)
                 if not returns_state:

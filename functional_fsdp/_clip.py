@@ -12,6 +12,7 @@ from . import _internals, _tape
 from ._collectives import _Sum
 from ._dtypes import wide
 from ._internals import pytree
+from ._offload import moved_to
 from ._params import Params, is_inexact, is_params
 from ._piece import Piece
 from ._sharded import Sharded, check_alive, claim, placement_of
@@ -81,7 +82,7 @@ def scaled(tree: Any, factor: Tensor) -> Any:
 
     def of_node(node: Any) -> Any:
         if not isinstance(node, Params):
-            return node * factor.to(node.device) if node is not None and is_inexact(node) else node
+            return node * moved_to(node.device, factor) if node is not None and is_inexact(node) else node
         pieces = {name: p for name in node if not (p := node._piece(name)).is_unused and is_inexact(p.local)}
         tensors = [piece.tracked() for piece in pieces.values()]
         if factor.requires_grad and torch.is_grad_enabled():
@@ -89,7 +90,7 @@ def scaled(tree: Any, factor: Tensor) -> Any:
             factors = _spread(node._world, factor, sorted({node._world.ranks, *copies}))
             products = [tensor * factors[count] for tensor, count in zip(tensors, copies, strict=True)]
         else:
-            products = list(_internals.foreach_mul(tensors, factor.to(node._world.device))) if tensors else []
+            products = list(_internals.foreach_mul(tensors, moved_to(node._world.device, factor))) if tensors else []
         triples = zip(pieces, tensors, products, strict=True)
         return node._replace({name: Piece(product.to(old.dtype)) for name, old, product in triples})
 
@@ -99,13 +100,17 @@ def scaled(tree: Any, factor: Tensor) -> Any:
 def sum_over(world: World, tensor: Tensor) -> Tensor:
     """`all_sum` of one tensor, over these ranks."""
     world.engine.check("a sum over ranks")
-    total: Tensor = _Sum.apply(world, tensor)[0]
+    total: Tensor = _Sum.apply(world, moved_to(world.device, tensor))[0].to(tensor.device)
     return total
 
 
-def on_any_rank(world: World, flag: Tensor) -> Tensor:
-    """Unlike a sum, this hears every rank of a tensor-parallel group."""
-    return _total(world, "a flag of any rank", {1: flag.float()}) > 0
+def on_any_rank(world: World, flag: Tensor | bool) -> Tensor:
+    """Unlike a sum, this hears every rank of a tensor-parallel group. It is on the host if every rank's flag is."""
+    count = (flag if isinstance(flag, Tensor) else torch.full((), flag, device="cpu")).reshape(()).bool().float()
+    if world.engine.check("a flag of any rank", {"device": int(not count.is_cpu)})["device"]:
+        count = moved_to(world.device, count)
+    world.transport_for(count).sum(count)
+    return count > 0
 
 
 def _world_of(tree: Any) -> World:
@@ -131,7 +136,7 @@ def _local_parts(tree: Any, world: World) -> list[Local]:
         elif isinstance(node, DTensor):
             parts.append(_part_of(node, world))
         elif isinstance(node, Tensor):
-            parts.append(Local(node.to(world.device), world.ranks))
+            parts.append(Local(moved_to(world.device, node), world.ranks))
         elif node is not None:
             raise TypeError(f"the tree must hold Params and tensors, not {type(node).__name__}")
     return [part for part in parts if is_inexact(part.tensor)]

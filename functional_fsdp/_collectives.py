@@ -12,8 +12,9 @@ from ._control import checksum
 from ._dtypes import wide
 from ._handle import plain
 from ._internals import pytree
+from ._offload import moved_to
 from ._params import is_params
-from ._world import World, latest_world
+from ._world import CPU, World, latest_world
 
 
 def all_sum(tree: Any) -> Any:
@@ -44,17 +45,20 @@ def _reduce(tree: Any, name: str) -> Any:
     order = sorted((at for at, value in enumerate(values) if value is not None), key=paths.__getitem__)
     tensors = [value for at in order if (value := values[at]) is not None]
     shapes = [(paths[at], tuple(tensor.shape)) for at, tensor in zip(order, tensors, strict=True)]
-    dtypes: dict[str, int] = {}  # A rank without batches has a 0 where the others have a float.
+    kinds: dict[str, int] = {}  # A rank without batches has a 0 where the others have a float on the device.
     for place, tensor in enumerate(tensors):
-        dtypes[str(tensor.dtype)] = dtypes.get(str(tensor.dtype), 0) | 1 << place
-    dtypes = world.engine.check(f"{name} of {len(shapes)} values (names and shapes #{checksum(shapes):08x})", dtypes)
+        for kind in (str(tensor.dtype), tensor.device.type):
+            kinds[kind] = kinds.get(kind, 0) | 1 << place
+    kinds = world.engine.check(f"{name} of {len(shapes)} values (names and shapes #{checksum(shapes):08x})", kinds)
     masks = {
-        getattr(torch, key.removeprefix("torch.")): mask for key, mask in dtypes.items() if key.startswith("torch.")
+        getattr(torch, key.removeprefix("torch.")): bits for key, bits in kinds.items() if key.startswith("torch.")
     }
-    agreed = [
-        tensor.to(functools.reduce(torch.promote_types, (dtype for dtype, mask in masks.items() if mask >> place & 1)))
-        for place, tensor in enumerate(tensors)
-    ]
+    agreed = []
+    for place, tensor in enumerate(tensors):
+        if tensor.is_cpu and kinds.get(world.device.type, 0) >> place & 1:
+            tensor = moved_to(world.device, tensor)
+        dtypes = (dtype for dtype, mask in masks.items() if mask >> place & 1)
+        agreed.append(tensor.to(functools.reduce(torch.promote_types, dtypes)))
     for at, tensor, total in zip(order, agreed, _Sum.apply(world, *agreed) if agreed else (), strict=True):
         result = total / world.data.ranks if name == "all_mean" else total
         values[at] = result.to(tensor.dtype) if tensor.is_floating_point() else result
@@ -67,7 +71,7 @@ def _as_tensor(value: object, what: str) -> Tensor | None:
     if value is None or isinstance(value, Tensor):
         return value if value is None else plain(value)
     try:
-        return torch.as_tensor(value)
+        return torch.as_tensor(value, device="cpu")
     except (TypeError, RuntimeError):
         raise TypeError(f"{what} must be a tensor or a number, not {type(value).__name__}") from None
 
@@ -77,17 +81,21 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 class _Sum(torch.autograd.Function):
-    """One message for each dtype, widened so that counts do not wrap and halves do not overflow."""
+    """One message for each dtype, widened so that counts do not wrap and halves do not overflow.
+
+    What is on the host is summed there, so that reading the result does not wait for the device.
+    """
 
     @staticmethod
     def forward(ctx: Any, world: World, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.world, totals = world, list(tensors)
         with _internals.plain_mode():
-            for dtype in dict.fromkeys(_wide(tensor.dtype) for tensor in tensors):
-                places = [place for place, tensor in enumerate(tensors) if _wide(tensor.dtype) == dtype]
-                flat = torch.cat([tensors[place].to(world.device, dtype).reshape(-1) for place in places])
+            kinds = [(CPU if tensor.is_cpu else world.device, _wide(tensor.dtype)) for tensor in tensors]
+            for kind in dict.fromkeys(kinds):
+                places = [place for place, other in enumerate(kinds) if other == kind]
+                flat = torch.cat([tensors[place].to(*kind).reshape(-1) for place in places])
                 # One sum for all ranks, since a sum for each slice might not give them the same bits.
-                world.transport.sum(flat.zero_() if world.place.slice else flat)
+                world.transport_for(flat).sum(flat.zero_() if world.place.slice else flat)
                 for place, part in zip(places, flat.split([tensors[place].numel() for place in places]), strict=True):
                     totals[place] = part.view(tensors[place].shape).to(tensors[place].device, copy=True)
         ctx.mark_non_differentiable(*(total for total, t in zip(totals, tensors, strict=True) if not t.requires_grad))

@@ -67,7 +67,7 @@ def agree(joined: int) -> bool:
 
 class Control:
     def __init__(self, link: PointToPoint) -> None:
-        self._link, self._watch, self._partners = link, link.watch, partners(link.rank, link.ranks)
+        self.link, self._watch, self._partners = link, link.watch, partners(link.rank, link.ranks)
         self._habits: dict[int, int] = {}  # From a history of votes to the vote that all ranks cast after it.
         self._history = 0
 
@@ -110,11 +110,15 @@ class Control:
         self._history = 0
 
     def disconnect(self) -> None:
-        self._link.disconnect([peer for pair in self._partners for peer in pair])
+        self.link.disconnect([peer for pair in self._partners for peer in pair])
+
+    def has_hung_up(self, rank: int) -> bool:
+        """Only a partner has a connection to tell by."""
+        return any(rank in pair for pair in self._partners) and self.link.has_hung_up(rank)
 
     def collect(self, mine: Any) -> dict[int, Any]:
         """A JSON value from each rank that has one. Its size grows with the ranks, so it is not for the hot path."""
-        known = {} if mine is None else {str(self._link.rank): mine}
+        known = {} if mine is None else {str(self.link.rank): mine}
         known = self._reduce(known, lambda known, heard: known | heard, lambda known: known)
         return dict(sorted((int(rank), value) for rank, value in known.items()))
 
@@ -125,11 +129,11 @@ class Control:
 
     def _swap(self, text: bytes, to: int, source: int) -> bytearray:
         sent, got = bytearray((LENGTH.pack(len(text)) + text).ljust(FRAME)), bytearray(FRAME)
-        self._link.swap(_tensor(sent[:FRAME]), to, _tensor(got), source)
+        self.link.swap(_tensor(sent[:FRAME]), to, _tensor(got), source)
         end = LENGTH.size + LENGTH.unpack_from(got)[0]
         rest = bytearray(max(0, end - FRAME))
         if rest or len(sent) > FRAME:
-            self._link.swap(_tensor(sent[FRAME:]), to, _tensor(rest), source)
+            self.link.swap(_tensor(sent[FRAME:]), to, _tensor(rest), source)
         return (got + rest)[LENGTH.size : end]
 
 

@@ -88,6 +88,7 @@ class Engine:
         self.newest = 0
         self.trusts = False  # The latest call promised that all ranks take the same path.
         self.lock = threading.RLock()  # Autograd has a thread for each device.
+        self.failed_task: int | None = None  # The last backward pass that ended in an exception.
         self._outside = Activity("")
         self._phase: Phase | None = None
 
@@ -104,6 +105,11 @@ class Engine:
         if not self.stack or (self.current is self._outside and not or_under_grad):
             return False
         return self.stack[-1].thread == threading.get_ident() or _internals.backward_id() != -1
+
+    def refuse_stragglers(self) -> None:
+        """Autograd reports a failure while its other threads are still in their nodes. It ignores what those raise."""
+        if self.failed_task == _internals.backward_id():
+            raise RuntimeError("this backward pass has failed")
 
     def register(self, call: Server) -> None:
         """Right after a meeting, so that a call has the same number on all ranks."""
@@ -187,6 +193,7 @@ class Engine:
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
         with self.lock, _internals.plain_mode():
+            self.refuse_stragglers()
             if self.stack and (failure := self.stack[-1].failure):
                 raise failure  # The model caught it, but the other ranks have left.
             try:

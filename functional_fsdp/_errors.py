@@ -3,6 +3,8 @@
 import builtins
 import functools
 import os
+import sys
+import threading
 import traceback
 import types
 from collections.abc import Iterable
@@ -69,9 +71,10 @@ def in_bytes(count: float) -> str:
 
 
 def user_line(frame: types.FrameType | None) -> str:
-    """The innermost line that belongs to neither PyTorch nor this package."""
+    """The innermost line that belongs to neither PyTorch nor this package. Autograd's own threads may have none."""
     ours = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
-    for caller, line in traceback.walk_stack(frame) if frame else ():
+    main = sys._current_frames().get(threading.main_thread().ident or 0)
+    for caller, line in (entry for start in (frame, main) if start for entry in traceback.walk_stack(start)):
         file = caller.f_code.co_filename
         if not file.startswith(ours) and os.path.basename(file) != "contextlib.py":
             return f"{os.path.basename(file)}:{line}"

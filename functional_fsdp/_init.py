@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from . import _internals
+from ._audit import differs
 from ._control import checksum
 from ._errors import listed
 from ._layout import Layout, Leaf
@@ -20,7 +21,6 @@ from ._storage._internals import ignored_on_load
 from ._storage.save import finish_pending
 from ._storage.seeded import Rules
 from ._storage.stored import InMemory, Stored
-from ._supply import differs
 from ._transport import Transport
 from ._units import find_units
 from ._world import World

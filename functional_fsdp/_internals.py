@@ -4,8 +4,10 @@
 """
 
 import contextlib
+import ctypes
 import datetime
 import sys
+import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -88,19 +90,8 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def copy_on_write(tensor: Tensor) -> Tensor:
-    """A copy that costs nothing until it is written, by any route, `.data` included."""
-    # The late copy would be on CUDA's default stream, which no other stream waits for, and no graph records.
-    if tensor.is_cuda and torch.cuda.current_stream(tensor.device) != torch.cuda.default_stream(tensor.device):
-        return tensor.clone()
-    try:
-        return torch._lazy_clone(tensor)
-    except RuntimeError:  # Memory that NumPy or a file owns cannot be shared this way.
-        return tensor.clone()
-
-
 def mark_as_shared(tensor: Tensor) -> bool:
-    """Makes `still_shared` true until the next write, which costs no copy. False if this memory cannot be marked."""
+    """Marks memory as copy-on-write, which costs no copy. False if it cannot be marked, as pinned memory cannot."""
     try:
         torch._lazy_clone(tensor)
     except RuntimeError:
@@ -108,9 +99,14 @@ def mark_as_shared(tensor: Tensor) -> bool:
     return True
 
 
-def still_shared(copy: Tensor) -> bool:
-    """True if nothing can have written to a `copy_on_write`."""
-    return bool(_C._is_cow_tensor(copy))
+def still_shared(tensor: Tensor) -> bool:
+    """Most writes clear the mark, even through `.data`. CUDA's `_foreach_` and fused kernels do not."""
+    return bool(_C._is_cow_tensor(tensor))
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The public methods refuse a tensor that is not coalesced, as a gradient is not."""
+    return tensor._indices(), tensor._values()
 
 
 class plain_mode:
@@ -142,11 +138,12 @@ under_transforms: Callable[[], bool] = _C._are_functorch_transforms_active
 FLATTEN_RNN_WEIGHTS = torch._cudnn_rnn_flatten_weight
 
 
-def never_compiled(function: F) -> F:
-    """Keeps `torch.compile` out of a function and all that it calls. `torch.compiler.disable` takes seconds to load."""
+def never_compiled(function: F, nor_its_callees: bool = True) -> F:
+    """Keeps `torch.compile` out of a function. `torch.compiler.disable` takes seconds to load."""
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    callees = skip if nor_its_callees else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, callees))
     return function
 
 
@@ -261,25 +258,19 @@ def replace_saved_tensor_hooks(pack: Any, unpack: Any) -> None:
     _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
 
 
-def when_backward_raises(report: Callable[[BaseException | None], None]) -> None:
-    """For the destructor of a callback that a failed `.backward()` dropped.
+def around_backward(context: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+    """Runs every later `.backward()` and `autograd.grad` in a context, which sees an exception before the user does.
 
-    The exception is still in C++ then. A one-shot trace function sees it arrive in Python, before any `except`
-    of the user's. On one of autograd's own threads there is no such frame, and `report` gets None.
+    Autograd has no callback for a failure, and on a GPU the failure is on a thread that the user's code is not.
     """
-    frame = sys._getframe(1).f_back
-    if frame is None or frame.f_code.co_name != "_engine_run_backward":
-        report(None)
-        return
-    outer, local = sys.gettrace(), frame.f_trace
+    autograd: Any = torch.autograd
+    run = autograd._engine_run_backward
 
-    def arrived(frame: types.FrameType, event: str, details: Any) -> None:
-        frame.f_trace = local
-        sys.settrace(outer)
-        report(details[1] if event == "exception" else None)
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return run(*args, **kwargs)
 
-    frame.f_trace = arrived
-    sys.settrace(lambda *_: None)
+    autograd._engine_run_backward = never_compiled(run_backward, nor_its_callees=False)
 
 
 def callers() -> Iterator[types.FrameType]:
@@ -291,6 +282,19 @@ def callers() -> Iterator[types.FrameType]:
 
 def frame_of(thread: int) -> types.FrameType | None:
     return sys._current_frames().get(thread)
+
+
+# ---- CUDA
+
+
+def ignore_captures_of_other_threads() -> None:
+    """Otherwise asking about an event would break a CUDA graph that another thread is capturing in the default mode.
+
+    PyTorch's own watchdog does the same, in C++.
+    """
+    if torch.version.cuda:
+        thread_local = ctypes.c_int(1)  # CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(thread_local))
 
 
 # ---- torch.distributed
@@ -323,6 +327,39 @@ def naming_groups(name: str) -> Iterator[None]:
         c10d._hash_ranks_to_str = original
 
 
+@contextlib.contextmanager
+def without_splitting() -> Iterator[None]:
+    """If the default group has a device, a new group is split from its communicator, and that takes all ranks."""
+    world: Any = dist.group.WORLD
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        yield
+    finally:
+        world.bound_device_id = bound
+
+
+def before_shutdown(notify: Callable[[], None]) -> None:
+    """`destroy_process_group` has no hook."""
+    groups: Any = dist.ProcessGroup
+    shutdown = groups.shutdown
+
+    def notified(group: Any) -> None:
+        notify()
+        shutdown(group)
+
+    groups.shutdown = notified
+
+
+def abort_process_groups() -> None:
+    """All of them, without waiting for other ranks."""
+    dist.distributed_c10d._abort_process_group()
+
+
+def is_destroying_groups(frame: types.FrameType | None) -> bool:
+    stack = traceback.walk_stack(frame) if frame else ()
+    return any(caller.f_code is dist.destroy_process_group.__code__ for caller, _ in stack)
+
+
 def all_gather_into(backend: Any, whole: Tensor, part: Tensor) -> Any:
     return backend._allgather_base(whole, part)
 
@@ -335,13 +372,14 @@ def launch_together(backend: Any, launches: Sequence[Callable[[], Any]]) -> list
     """One NCCL launch for several collectives. `_coalescing_manager` would not clean up after an exception."""
     if len(launches) == 1 or not backend.supports_coalescing:
         return [launch() for launch in launches]
+    works = []  # One backend returns a work for each, and another one for all.
     backend._start_coalescing()
     try:
         for launch in launches:
-            launch()
+            works.append(launch())
     finally:
-        work = backend._end_coalescing()
-    return [work]
+        works.append(backend._end_coalescing())
+    return [work for work in works if work is not None]
 
 
 def before_collectives(notify: Callable[[str, Any], None]) -> torch.library.Library:

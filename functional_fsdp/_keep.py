@@ -2,12 +2,15 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from . import _internals, _trace
+from ._audit import changes
+from ._sharded import edits_of, is_exposed
+from ._supply import Supply
 from ._window import Window
 
 
@@ -23,16 +26,22 @@ class Shelf:
         self._seen: list[Any] | None = None
         self._latest: Callable[[], Any] = lambda: None  # A weak reference to the last call.
 
-    def look(self, shards: Sequence[Tensor]) -> list[Any] | None:
+    def look(self, supply: Supply) -> list[Any] | None:
         """Describes the shards' values. None if a change to them could go unnoticed."""
         with _internals.plain_mode():
-            seals = [(_seal_of(shard), shard) for shard in shards if shard.numel()]
+            seals = [(_seal_of(shard), shard) for shard in supply.shards if shard.numel()]
         if any(seal is None for seal, _ in seals):
             return None
-        return [(weakref.ref(seal), t.storage_offset(), t.stride(), _internals.version(t)) for seal, t in seals]
+        stream = supply.home.stream  # Kept units are safe to use only on the stream that made them.
+        return [
+            (weakref.ref(seal), t.storage_offset(), t.stride(), _internals.version(t), edits_of(t), stream)
+            for seal, t in seals
+        ]
 
-    def has(self, seen: list[Any] | None) -> bool:
-        return seen is not None and seen == self._seen and self.window.lasting is not None
+    def has(self, seen: list[Any] | None, supply: Supply) -> bool:
+        if seen is None or seen != self._seen or self.window.lasting is None:
+            return False
+        return bool(_trace.script()) or not self._differs_from(supply, self.window.lasting)
 
     def edition_for(self, call: Any, seen: list[Any] | None, is_same: bool) -> int:
         """`is_same` if no rank's shards have changed since the last call."""
@@ -46,6 +55,15 @@ class Shelf:
         self._alarms = [weakref.ref(seal(), forget) for seal, *_ in seen or ()]
         return int(call.number)
 
+    def _differs_from(self, supply: Supply, edition: int) -> bool:
+        """Whoever has a shard as a plain tensor can write to it without a trace, so only its values can tell."""
+        pairs = []
+        with _internals.plain_mode():
+            for weight, shard in zip(supply.blueprint.weights, supply.shards, strict=True):
+                if is_exposed(shard) and (unit := self.window.peek((edition, weight.unit))):
+                    pairs.append(supply.rows_of(weight, unit[weight.index]))
+            return any(changes(pairs))
+
 
 def _forget(reference: Callable[[], Window | None], edition: int, _: object) -> None:
     if (window := reference()) is not None and window.lasting == edition:
@@ -54,14 +72,14 @@ def _forget(reference: Callable[[], Window | None], edition: int, _: object) -> 
 
 
 def _seal_of(shard: Tensor) -> Seal | None:
-    """A version counter misses a write through `.data`. The mark for copy-on-write does not."""
     storage: Any = shard.untyped_storage()
-    if script := _trace.script():  # A capture sees every write, and cannot copy on write.
+    if script := _trace.script():  # A capture sees every write.
         captured: Seal = script.seals.setdefault(storage, Seal())
         return captured
     if not storage.resizable():  # NumPy has its address.
         return None
-    if not (_internals.still_shared(shard) and hasattr(storage, "_seal")):
-        storage._seal = Seal() if _internals.mark_as_shared(shard) else None
-    seal: Seal | None = storage._seal
+    # The mark adds most writes through `DTensor`'s private attributes. Its absence proves a write, never the reverse.
+    if not hasattr(storage, "_seal") or (storage._is_marked and not _internals.still_shared(shard)):
+        storage._seal, storage._is_marked = Seal(), _internals.mark_as_shared(shard)
+    seal: Seal = storage._seal
     return seal

@@ -51,7 +51,7 @@ def intercept(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = No
     with _internals.no_overrides():
         if func is LINEAR and not kwargs and (result := linear(*args)) is not NotImplemented:
             return result
-        if supply.stream is not None and name_of(func) in RECURRENT:  # cuDNN reads its weights' storage.
+        if supply.device_type == "cuda" and name_of(func) in RECURRENT:  # cuDNN reads its weights' storage.
             args, kwargs = swapped(plain, args, kwargs)
         return _precision.run(func, args, kwargs) if is_mixed else func(*args, **kwargs)
 

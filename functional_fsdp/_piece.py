@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from . import _internals
 from ._grid import Axis
 from ._layout import Leaf, wrong_shape
-from ._sharded import check_alive, claim, generation_of, placement_of, wrap
+from ._sharded import check_alive, claim, expose, generation_of, placement_of, wrap
 
 if TYPE_CHECKING:
     from ._world import World
@@ -70,6 +70,8 @@ def adopted(value: Any, leaf: Leaf) -> Piece:
     if not leaf.is_weight:
         return Piece(value)
     local = _internals.local_of(value)
+    if type(value) is DTensor:  # It was made from a tensor that the user may still have.
+        expose(local)
     # `from_local` keeps a view that says it requires a gradient, but is not in the graph. The DTensor is.
     return Piece(local.detach() if local.requires_grad else local, shown=claim(value))
 

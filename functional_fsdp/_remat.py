@@ -1,7 +1,6 @@
 """Activation checkpointing of a model's blocks, for the length of a call, without editing the model."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -51,7 +50,17 @@ def checkpointed(module: nn.Module, choice: Choice, call: Callable[..., Any], /,
             first, again = selective_contexts()
         return first, _Replay(before, again)
 
-    return checkpoint(functools.partial(call, **kwargs), *args, use_reentrant=False, context_fn=contexts)
+    count = len(args)  # The closure must not keep the arguments, which an outer checkpoint may drop.
+
+    def run(*given: Any) -> Any:
+        return call(*given[:count], **kwargs)
+
+    return checkpoint(run, *args, *on_the_gpu(), use_reentrant=False, context_fn=contexts)
+
+
+def on_the_gpu() -> list[torch.Tensor]:
+    """An extra argument for `checkpoint`, which restores the generator only of a device that an argument is on."""
+    return [torch.empty(0, device="cuda")] if torch.cuda.is_initialized() else []
 
 
 class _Replay:

@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from . import _init, _internals
+from . import _init, _internals, _releases
+from ._audit import Audit
+from ._backward import watch_autograd
 from ._blocks import wrapping
 from ._blueprint import Blueprint
 from ._call import Method, call
@@ -46,6 +48,7 @@ class ShardFn:
     ) -> None:
         self._world, self._wire, self._options = world, wire, options
         self._shelf = Shelf(world.engine.window.annex()) if options.keep else None
+        self._audit = Audit()
         self._mark = checksum((options.prefetch, float(options.keep)))  # Plans depend on these.
         self._layout, own = describe(model)
         layout, leaves = self._layout, collections.defaultdict(list)  # By the id of the model's own weight.
@@ -254,6 +257,7 @@ def shard(
     >>> params["weight"].dtype, shard_fn(params, torch.ones(4)).dtype
     (torch.float32, torch.bfloat16)
     """
+    _releases.require()
     if not isinstance(model, nn.Module):
         raise TypeError(f"shard takes an nn.Module, not {type(model).__name__}")
     if not callable(compute_dtype):
@@ -262,11 +266,12 @@ def shard(
     seconds = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
     if seconds is not None and not 0 < seconds <= math.inf:
         raise ValueError(f"timeout must be positive, not {timeout}")
+    watch_autograd()
     split = split_mesh_of(model)
     device = device_for(device, split if mesh is None else mesh)
     world = world_for(CPU if offload else device, mesh, split)
     if seconds is not None:
-        world.watch.timeout = seconds
+        world.set_timeout(seconds)
     shard_fn = ShardFn(model, world, world.offloading(device) if offload else world.wire, compute_dtype, options)
     shard_fn._slots.wrapped = wrapping(model, remat, compile)
     return shard_fn

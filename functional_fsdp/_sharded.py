@@ -48,12 +48,15 @@ class Sharded(DTensor):
     def to_local(self, *, grad_placements: Any = None) -> Tensor:
         check_alive(self)
         local = DTensor.to_local(self, grad_placements=grad_placements)
+        expose(_internals.local_of(self))
         is_shared = grad_placements is None and local.requires_grad and not self._is_own
         return averaging(local, self.device_mesh, copied_along(self)) if is_shared else local
 
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         check_alive(self)
         whole = DTensor.full_tensor(self, grad_placements=grad_placements)
+        if self.device_mesh.size() == 1 or _is_replicated(self):  # Then it is the local tensor.
+            expose(_internals.local_of(self))
         is_shared = grad_placements is None and not self._is_own
         return averaging(whole, self.device_mesh) if is_shared else whole
 
@@ -102,9 +105,10 @@ class Sharded(DTensor):
                     result = _edits.edit(func, name, args, kwargs, targets)
                 else:
                     result = _computed(func, args, kwargs, ours)
-                _mark(name, args, ours, targets, _claim_all(result))
-                return result
-        # The other operands are this rank's own, so the result is too.
+                if not _has_left_its_mesh(result):
+                    _mark(name, args, ours, targets, _claim_all(result))
+                    return result
+        # The other operands are this rank's own, so the result is too. So is one on another kind of device.
         args, kwargs = swapped(_whole, args, kwargs)
         return func(*args, **kwargs)
 
@@ -152,7 +156,29 @@ def generation_of(local: Tensor) -> int:
 
 def retire(local: Tensor) -> None:
     local.untyped_storage()._donations = generation_of(local) + 1  # type: ignore[attr-defined]
-    torch.autograd.graph.increment_version(local)
+    note_edit(local)
+
+
+def note_edit(local: Tensor) -> None:
+    """The storage has a count of its own, since an alias from `.data` does not share the tensor's version."""
+    if local.layout == torch.strided:
+        local.untyped_storage()._edits = edits_of(local) + 1  # type: ignore[attr-defined]
+    if not local.is_inference():
+        torch.autograd.graph.increment_version(local)
+
+
+def edits_of(local: Tensor) -> int:
+    return getattr(local.untyped_storage(), "_edits", 0)
+
+
+def expose(local: Tensor) -> None:
+    """Notes that the user has this memory as a plain tensor, whose edits nobody counts."""
+    if local.layout == torch.strided:
+        local.untyped_storage()._is_exposed = True  # type: ignore[attr-defined]
+
+
+def is_exposed(local: Tensor) -> bool:
+    return hasattr(local.untyped_storage(), "_is_exposed")
 
 
 def check_alive(tensor: DTensor) -> None:
@@ -167,6 +193,11 @@ def _spec(mesh: DeviceMesh, placements: tuple[Placement, ...], shape: tuple[int,
 
 def _whole(tensor: Tensor) -> Tensor:
     return claim(tensor).full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _has_left_its_mesh(result: Any) -> bool:
+    """As the result of `.cpu()` has. The mesh's group could not gather its rows."""
+    return isinstance(result, DTensor) and result.device.type not in (result.device_mesh.device_type, "meta")
 
 
 def _are_aligned(args: Any, ours: list[DTensor], others: list[Tensor]) -> bool:
@@ -234,8 +265,7 @@ def _claim_all(result: Any) -> Any:
 
 def _mark(name: str, args: Any, ours: list[DTensor], targets: list[DTensor], result: Any) -> None:
     for target in targets:  # `_foreach_` operations skip a subclass's version, and the rest skip its local tensor's.
-        if not (local := _internals.local_of(target)).is_inference():
-            torch.autograd.graph.increment_version(local)
+        note_edit(_internals.local_of(target))
     unused = [getattr(tensor, "_unused", False) for tensor in ours]
     if any(unused):
         kind = name.removeprefix("_foreach_").removesuffix("_")

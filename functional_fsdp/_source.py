@@ -13,18 +13,18 @@ from ._views import View
 class Source:
     """The gathered weight, until the call writes to it. From then on it is a copy that belongs to this rank."""
 
-    __slots__ = ("cast", "copy", "is_read_only", "is_weight", "supply", "unless_still", "weight")
+    __slots__ = ("cast", "copy", "is_read_only", "is_weight", "original", "supply", "weight")
 
     def __init__(self, supply: Supply, weight: Weight, is_weight: bool = True) -> None:
         self.supply, self.weight, self.is_weight = supply, weight, is_weight
         self.is_read_only = False
         self.copy: Tensor | None = None
         self.cast: tuple[Source, View, Tensor] | None = None  # Of what, and to which dtype and strides.
-        self.unless_still: int | None = None  # The copy was only exposed, and had this checksum.
+        self.original: Tensor | None = None  # The copy was only exposed, and had these values.
 
     def read(self) -> Tensor:
         if self.copy is not None:
-            return self.copy
+            return self._own_copy()
         if self.cast is None:
             return self.supply.fetch(self.weight)
         source, view, meta = self.cast
@@ -41,13 +41,14 @@ class Source:
                 f"{self.weight.leaf.name} was written to after its call ended, in a backward pass or through a handle "
                 "that was kept. The write would be lost: change the Params instead, or write inside the call."
             )
-        self.unless_still = None
+        self.original = None
         return self._own_copy()
 
     def expose(self) -> Tensor:
         """For NumPy and others that can write unseen. Whether they did is found out at the end of the call."""
         if self.copy is None:
-            self.unless_still = digest(self._own_copy())
+            with self.supply.home.entered():
+                self.original = self.read()
         return self._own_copy()
 
     def lend(self) -> Tensor:
@@ -55,11 +56,6 @@ class Source:
         whole = self.read() if self.cast is None else self._own_copy()
         self.supply.lend(whole, self.weight if self.copy is None else None)
         return whole
-
-    def was_written(self) -> bool:
-        if self.copy is not None and self.unless_still is not None and digest(self.copy) == self.unless_still:
-            self.copy = None
-        return self.copy is not None
 
     def casted(self, view: View, meta: Tensor) -> "Source":
         """A cast is a copy, so it reads through a source of its own, which later writes do not reach."""
@@ -79,9 +75,11 @@ class Source:
 
     def _own_copy(self) -> Tensor:
         if self.copy is None:
-            whole = self.read()
-            with torch.inference_mode(False):
-                self.copy = laid_out(whole, self.cast[2] if self.cast else self.weight.meta)
+            with self.supply.home.entered():
+                whole = self.read()
+                with torch.inference_mode(False):
+                    self.copy = laid_out(whole, self.cast[2] if self.cast else self.weight.meta)
+        self.supply.home.give([self.copy])
         return self.copy
 
 

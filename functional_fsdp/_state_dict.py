@@ -37,6 +37,7 @@ def full_state_dict(params: Params, *, rank0_only: bool = False, dtype: torch.dt
         if keeps:
             is_padded = whole.untyped_storage().nbytes() != whole.nbytes
             state |= dict.fromkeys(layout.leaves[name].names, whole.to("cpu", copy=is_padded))
+    params._world.watch.raise_if_lost()
     if not keeps or len(params) < len(layout.leaves):  # Gradients, say, are only some of a state dict.
         return state
     state |= layout.extras(state)

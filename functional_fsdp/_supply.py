@@ -7,14 +7,15 @@ garbage collector.
 import collections
 import contextlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 
-from . import _internals, _plans
+from . import _internals, _plans, _trace
+from ._audit import changes
 from ._backward import join_backward
 from ._blueprint import Blueprint
 from ._control import checksum
@@ -25,6 +26,7 @@ from ._plans import GATHER, REDUCE, Event, Plan
 from ._route import Weight
 from ._schedule import Pace
 from ._sharded import wrap
+from ._streams import CallStream
 
 PENDING_UNITS = 2  # Units whose whole gradients autograd may hold while it waits for more, as for a tied embedding.
 _NO_RANGE = contextlib.nullcontext()
@@ -33,6 +35,12 @@ LENT_WEIGHTS = 8  # Weights kept alive because a kernel has their pointer.
 
 def nobody() -> None:
     """A weak reference to nothing."""
+
+
+class Lent(NamedTuple):
+    whole: Tensor
+    weight: Weight | None
+    stream: torch.cuda.Stream | None  # The kernel's, if that is a side stream.
 
 
 class Supply:
@@ -46,7 +54,7 @@ class Supply:
             self.pace = Pace(0, options.prefetch)
         self.window, self.edition = self.engine.window, 0  # Where its whole units are, and under which number.
         self.is_warm = False  # An earlier call left them there.
-        self.stream = torch.cuda.current_stream(self.device) if self.device_type == "cuda" else None
+        self.home = CallStream(self.device)
         self.versions = [_internals.version(shard) for shard in shards]
         self.number = 0
         self.running = False
@@ -64,7 +72,7 @@ class Supply:
         self.widened: dict[int, torch.dtype] = {}  # Weights that the model cast, as by `module.float()`.
         self.hooked: set[int] = set()  # Weights with a hook that runs once `.grad` is there.
         self.held: dict[int, Callable[[Tensor], None]] = {}  # Takers of whole gradients that are reduced later.
-        self.lent: collections.deque[tuple[Tensor, Weight | None]] = collections.deque()
+        self.lent: collections.deque[Lent] = collections.deque()
         self.scribbled: list[tuple[Weight, Tensor]] = []  # With a flag, still on the device.
         self.passes = 0
         self.kept: dict[int, Tensor] = {}  # Whole gradients from a backward pass inside the call.
@@ -83,11 +91,10 @@ class Supply:
                 f"{weight.leaf.name} is needed by an earlier call or its backward pass, but was modified by an "
                 "inplace operation, or donated, since that call. Run backward first, or step without donate=True."
             )
-        if self.stream is not None and (side := torch.cuda.current_stream(self.device)) != self.stream:
-            with torch.cuda.stream(self.stream):  # Units are allocated, filled and freed on the call's stream.
+        if self.home.side() is not None:
+            with self.home.entered():
                 whole = self.fetch(weight)
-            side.wait_stream(self.stream)
-            whole.record_stream(side)
+            self.home.give([whole])
             return whole
         unit = self.window.get((self.edition, weight.unit))
         if unit is None or not (self.running or self.engine.current.label):
@@ -119,23 +126,34 @@ class Supply:
     def release(self) -> None:
         self.window.drop(self.edition)
 
+    def rows_of(self, weight: Weight, whole: Tensor) -> tuple[Tensor, Tensor]:
+        """This rank's rows of a gathered weight, and what they should be."""
+        wire = self.blueprint.wire
+        mine = weight.leaf.part(whole, wire.rank, wire.ranks)
+        return mine, self.shards[weight.index].detach().to(mine)
+
     def lend(self, whole: Tensor, weight: Weight | None) -> None:
         """Keeps a tensor alive while a kernel may have its pointer. A write to a gathered `weight` would be lost."""
-        if not any(whole is lent for lent, _ in self.lent):
-            self.lent.append((whole, weight))
+        side = self.home.side()
+        if not any(whole is lent.whole and side == lent.stream for lent in self.lent):
+            self.lent.append(Lent(whole, weight, side))
             self.recall(but=LENT_WEIGHTS)
 
     def recall(self, but: int = 0) -> None:
-        wire = self.blueprint.wire
         while len(self.lent) > but:
-            whole, weight = self.lent.popleft()
-            if weight and self.running:
-                mine, shard = weight.leaf.part(whole, wire.rank, wire.ranks), self.shards[weight.index]
-                self.scribbled.append((weight, differs(mine, shard.to(mine)).any()))
+            whole, weight, stream = self.lent.popleft()
+            if weight and self.running and not _trace.script():
+                self.home.take((), stream)
+                with self.home.entered():
+                    self.scribbled += [(weight, flag) for flag in changes([self.rows_of(weight, whole)])]
 
     # ---- Gradients
 
     def receive(self, unit: int, grads: Mapping[int, Tensor], is_complete: bool) -> None:
+        if (side := self.home.side()) is not None:
+            self.home.take(grads.values(), side)
+            with self.home.entered():
+                return self.receive(unit, grads, is_complete)
         self.engine.current.touched[self.number] = self
         for index, grad in grads.items():
             if self.options.check_finite:
@@ -155,7 +173,9 @@ class Supply:
         while self.pending:
             self._reduce(next(iter(self.pending)))
         suspects, self.suspects = self.suspects, []
-        if weight := first_flagged(suspects):
+        with self.home.entered() if suspects else _NO_RANGE:
+            weight = first_flagged(suspects)
+        if weight:
             raise FloatingPointError(f"the gradient of {weight.leaf.name} is not finite")
 
     def settle(self, got: int) -> None:
@@ -164,6 +184,7 @@ class Supply:
     def take_gradients(self) -> list[Tensor | None]:
         """This rank's part of the mean gradient of each live weight, or None if no rank had one."""
         means, settled, self.means, self.settled = self.means, self.settled, {}, 0
+        self.home.give(means.values())
         return [means[weight.index] if settled >> weight.index & 1 else None for weight in self.blueprint.live]
 
     def for_inputs(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -195,10 +216,10 @@ class Supply:
         unit, counters = event.unit, self.engine.watch.counters
         with self._range("gather" if event.kind == GATHER else "reduce", unit):
             if event.kind == GATHER:
-                flight: Flight[Any] = Flight(self.blueprint.gathers[unit].gather(self.shards))
+                flight: Flight[Any] = Flight(self.home.carry(self.blueprint.gathers[unit].gather(self.shards)))
                 counters.gathers += 1
             else:
-                flight = Flight(self._reduction(unit, is_last))
+                flight = Flight(self.home.carry(self._reduction(unit, is_last)))
                 self.pending.pop(unit, None)
                 counters.reductions += 1
         return flight
@@ -246,10 +267,6 @@ class Afterwards(Activity):
 
     def next_phase(self) -> tuple[Hashable, Plan, int]:
         return None, (), 0
-
-
-def differs(first: Tensor, second: Tensor) -> Tensor:
-    return (first != second) & ~(first.isnan() & second.isnan())
 
 
 def first_flagged(flags: list[tuple[Weight, Tensor]]) -> Weight | None:

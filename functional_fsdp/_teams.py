@@ -2,7 +2,10 @@
 
 import collections
 import datetime
-from collections.abc import Sequence
+import functools
+import threading
+import time
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,32 +20,44 @@ from ._transport import Collectives, PointToPoint, Transport
 from ._watch import Watch
 from ._wire import Wire
 
-# The watch enforces the timeout, and can name a rank. The backends' own timeouts must not come first.
-NEVER = datetime.timedelta(days=7)
-
+NEVER = datetime.timedelta(
+    days=7
+)  # The watch enforces the timeout, and can name a rank. A backend must not come first.
+ABORT_S = 3.0
 
 _made: collections.Counter[Team] = collections.Counter()
 
 
-def new_group(teams: Sequence[Team], backend: str) -> Any:
-    """This rank's group. All ranks of all the teams make the call."""
+def new_group(teams: Sequence[Team], backend: str, device: torch.device | None = None) -> Any:
+    """This rank's group. All ranks of all the teams make the call. With a `device`, NCCL's communicator is made now."""
     mine = next(team for team in teams if dist.get_rank() in team)
-    if sum(map(len, teams)) == dist.get_world_size():
-        return {team: dist.new_group(list(team), NEVER, backend) for team in teams}[mine]
-    _made[mine] += 1
-    with _internals.naming_groups(f"functional_fsdp_{checksum(mine):08x}_{_made[mine]}"):
-        return dist.new_group(list(mine), NEVER, backend, use_local_synchronization=True)
+    make = functools.partial(dist.new_group, timeout=NEVER, backend=backend, device_id=device)
+    with _internals.without_splitting():
+        if sum(map(len, teams)) == dist.get_world_size():
+            return {team: make(list(team)) for team in teams}[mine]
+        _made[mine] += 1
+        with _internals.naming_groups(f"functional_fsdp_{checksum(mine):08x}_{_made[mine]}"):
+            return make(list(mine), use_local_synchronization=True)
 
 
-def close_group(group: Any) -> None:
-    """Makes every operation that is waiting fail."""
-    if not _internals.is_registered(group):
-        return
-    if "nccl" in dist.get_backend(group):
-        group.abort()
-    else:
-        backend = _internals.backend_of(group, torch.device("cpu"))
-        PointToPoint(backend, group.rank(), [0] * group.size(), Watch(0, 1, 0)).disconnect()
+def is_nccl(group: Any) -> bool:
+    return _internals.is_registered(group) and "nccl" in dist.get_backend(group)
+
+
+def close_groups(groups: Iterable[Any]) -> None:
+    """Makes every operation that is waiting on them end."""
+    aborts = []
+    for group in dict.fromkeys(groups):
+        if is_nccl(group):
+            # An abort releases its own kernels at once, and then waits for the device, where another's may be stuck.
+            aborts.append(threading.Thread(target=group.abort, name="functional_fsdp abort", daemon=True))
+            aborts[-1].start()
+        elif _internals.is_registered(group):
+            backend = _internals.backend_of(group, torch.device("cpu"))
+            PointToPoint(backend, group.rank(), [0] * group.size(), Watch(0, 1, 0)).disconnect()
+    deadline = time.monotonic() + ABORT_S
+    for abort in aborts:
+        abort.join(max(0.0, deadline - time.monotonic()))
 
 
 class Teams:
@@ -79,21 +94,30 @@ class Teams:
             [self.group(axis) for axis in axes], self._device.type, ranks, mesh_dim_names=names
         )
 
-    def disconnect(self) -> None:
-        for team, transport in list(self._transports.items()):
-            if len(team) > 1 and (self._kind == "gloo" or _internals.is_registered(self._groups[team])):
-                transport.disconnect()
+    def groups(self) -> list[Any]:
+        return list(self._groups.values())
+
+    def follow_timeout(self) -> None:
+        """For a stall that the watch cannot see, NCCL's own watchdog ends the process, well after the timeout."""
+        seconds = min(2 * self._watch.timeout + 60, NEVER.total_seconds())
+        for group in filter(is_nccl, self.groups()):
+            group.set_timeout(datetime.timedelta(seconds=seconds))
 
     def _group(self, teams: list[Team]) -> Any:
         if (mine := self._mine(teams)) not in self._groups:
-            self._groups[mine] = new_group(teams, self._kind)
+            self._groups[mine] = new_group(teams, self._kind, self._device if self._kind == "nccl" else None)
+            self.follow_timeout()
         return self._groups[mine]
 
     def _transport(self, teams: list[Team]) -> Transport:
         if (mine := self._mine(teams)) not in self._transports:
             backend = self._backend(teams) if len(mine) > 1 else None
             kind = PointToPoint if self._kind == "gloo" or backend is None else Collectives
-            self._transports[mine] = kind(backend, mine.index(self._rank), [self._hosts[r] for r in mine], self._watch)
+            transport = kind(backend, mine.index(self._rank), [self._hosts[r] for r in mine], self._watch)
+            if isinstance(transport, Collectives) and is_nccl(self._groups.get(mine)):
+                self._watch.stalls.device = self._device
+                transport.connect(self._device)
+            self._transports[mine] = transport
         return self._transports[mine]
 
     def _backend(self, teams: list[Team]) -> Any:

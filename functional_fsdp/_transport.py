@@ -48,10 +48,6 @@ class Transport(abc.ABC):
     def start_average(self, parcels: Sequence[Parcel]) -> Callable[[], list[Tensor]]:
         """The mean over ranks of this rank's part of each parcel."""
 
-    @abc.abstractmethod
-    def disconnect(self) -> None:
-        """Makes every operation that is waiting fail. Called from another thread."""
-
     def start_sum(self, tensors: Sequence[Tensor]) -> Wait:
         """In place. All ranks get the same bits."""
         tensors = [_real(tensor) for tensor in tensors if tensor.numel() and self.ranks > 1]
@@ -65,7 +61,8 @@ class Transport(abc.ABC):
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         if self.ranks > 1 and tensor.numel():
             with self.watch:
-                self.backend.broadcast(_bytes(tensor), source).wait()
+                work = self.backend.broadcast(_bytes(tensor), source)
+            self._wait([work])
 
     def exchange(self, sent: Tensor, sent_sizes: list[int], received_sizes: list[int]) -> Tensor:
         """An all-to-all of bytes."""
@@ -74,7 +71,8 @@ class Transport(abc.ABC):
         received = sent.new_empty(sum(received_sizes))
         self._count(sent_sizes, 1)
         with self.watch:
-            self.backend.alltoall_base(received, sent, received_sizes, sent_sizes).wait()
+            work = self.backend.alltoall_base(received, sent, received_sizes, sent_sizes)
+        self._wait([work])
         return received
 
     def _wait(self, works: list[Any]) -> None:
@@ -98,6 +96,10 @@ class PointToPoint(Transport):
     """For gloo, whose collectives copy through buffers of their own. With one rank it sends nothing."""
 
     direct_bytes = 2**20
+
+    def __init__(self, backend: Any, rank: int, hosts: Sequence[int], watch: Watch) -> None:
+        super().__init__(backend, rank, hosts, watch)
+        self._probes: list[Any] = []
 
     def start_gather(self, tables: Sequence[Tensor]) -> Wait:
         tables = [table for table in tables if table.numel()]
@@ -138,10 +140,18 @@ class PointToPoint(Transport):
         return works
 
     def disconnect(self, peers: Sequence[int] | None = None) -> None:
-        # gloo has no abort, but a timeout closes all of a group's connections.
+        """Makes every operation that is waiting fail. gloo has no abort, but a timeout closes all its connections."""
         for peer in self._peers if peers is None else peers:
             with contextlib.suppress(RuntimeError):
                 self.backend.recv([torch.empty(1, device="cpu")], peer, 1).wait(datetime.timedelta(milliseconds=1))
+
+    def has_hung_up(self, peer: int) -> bool:
+        """A receive from a closed connection fails at once. Nothing is ever sent with this tag."""
+        try:
+            self._probes.append(self.backend.recv([torch.empty(1, device="cpu")], peer, 2))
+        except RuntimeError:
+            return True
+        return False
 
     def _mean(self, parts: list[Tensor], dtype: torch.dtype) -> Tensor:
         """Adds in rank order, so that a replicated scalar gets the same bits everywhere."""
@@ -155,13 +165,14 @@ class PointToPoint(Transport):
 
 
 class Collectives(Transport):
-    """For NCCL: one launch per unit."""
+    """For NCCL."""
 
     most_peers = 8  # For an all-to-all between hosts, which needs a connection to each.
 
     def __init__(self, backend: Any, rank: int, hosts: Sequence[int], watch: Watch) -> None:
         super().__init__(backend, rank, hosts, watch)
         self.direct_bytes = 2**26 if self.spans_hosts else 2**24  # A slower link has more latency to spread.
+        self._is_near = not self.spans_hosts or (len(self._remote) == len(self._peers) < self.most_peers)
 
     def start_gather(self, tables: Sequence[Tensor]) -> Wait:
         rows = [table.view(torch.uint8) for table in tables if table.numel()]
@@ -182,13 +193,33 @@ class Collectives(Transport):
 
         return finish
 
-    def disconnect(self) -> None:
-        self.backend.abort()
+    def connect(self, device: torch.device) -> None:
+        """NCCL allocates an algorithm's buffers at its first use, which could be at the peak of a backward pass.
+
+        It chooses the algorithm by the size of the message.
+        """
+        counters = dataclasses.replace(self.watch.counters)
+        with _internals.plain_mode():
+            for nbytes in (2**10, 2**17, 2**24):
+                width = -(-nbytes // (4 * self.ranks))
+                table = torch.zeros((self.ranks, width), dtype=torch.float32, device=device)
+                self.start_gather([table])()
+                self.start_average([Parcel(table.view(-1), [width] * self.ranks, table.dtype)])()
+                self.sum(table)
+            row = torch.zeros(self.ranks, dtype=torch.uint8, device=device)
+            self.broadcast(row)
+            if self._is_near:
+                self.exchange(row, [1] * self.ranks, [1] * self.ranks)
+        self.watch.counters = counters
+
+    def _wait(self, works: list[Any]) -> None:
+        super()._wait(works)
+        if works:
+            self.watch.stalls.mark()
 
     def _suits_all_to_all(self, parcel: Parcel) -> bool:
         """It sends narrow gradients as they are. A reduce-scatter must widen them, but needs no buffer to receive."""
-        is_near = not self.spans_hosts or (len(self._remote) == len(self._peers) < self.most_peers)
-        return parcel.is_exact or (is_near and parcel.flat.dtype != parcel.dtype)
+        return parcel.is_exact or (self._is_near and parcel.flat.dtype != parcel.dtype)
 
     def _all_to_all(self, parcel: Parcel) -> tuple[Callable[[], Any], Callable[[], Tensor]]:
         mine, size = parcel.sizes[self.rank], parcel.flat.element_size()

@@ -2,12 +2,14 @@
 
 A thread on each rank reads a numbered feed in the process group's store. A rank that has waited too long, or whose
 connection broke, posts a roll call there, reads the answers, and posts a verdict if it finds a culprit. A verdict
-closes every rank's connections, which wakes whatever was waiting on them.
+closes every rank's connections, which wakes whatever was waiting on them, on the host or on the device.
 """
 
 import atexit
 import json
 import logging
+import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +21,7 @@ import torch
 from . import _internals
 from ._counters import Counters
 from ._errors import RankLost, listed, ranks_named, user_line
+from ._stalls import Stalls
 
 POLL_S = 0.25
 ANSWER_S = 2.5  # How long a live rank may take to answer a roll call.
@@ -36,7 +39,10 @@ class Watch:
         self.counters = Counters()
         self.skipped, self.surprise = 0, ""  # Handshakes, under `same_paths`, and why the last one was not.
         self.thread = threading.get_ident()  # The one that makes the calls.
+        self.stalls = Stalls()
         self._since: float | None = None
+        self._is_spoilt = False  # The device went on with rubbish after a verdict, and nothing has raised since.
+        self._is_exiting = False
         self._asked_after = 0.0
         self._broken: str | None = None
         self._resignation: str | None = None
@@ -44,15 +50,20 @@ class Watch:
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def start(self, store: Any, is_open: Callable[[], bool], disconnect: Callable[[], None]) -> None:
-        self._store, self._is_open, self._disconnect = store, is_open, disconnect
+    def start(
+        self,
+        store: Any,
+        is_open: Callable[[], bool],
+        has_hung_up: Callable[[int], bool],
+        disconnect: Callable[[], None],
+    ) -> None:
+        self._store, self._is_open, self._has_hung_up, self._disconnect = store, is_open, has_hung_up, disconnect
         self._thread = threading.Thread(target=self._run, name="functional_fsdp watch", daemon=True)
         self._thread.start()
         atexit.register(self._finish)  # A thread that is inside C++ when Python exits aborts the process.
 
     def __enter__(self) -> None:
-        if self.verdict:
-            raise RankLost(self.verdict)
+        self.raise_if_lost()
         self._asked_after, self._since = 0.0, time.monotonic()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
@@ -61,10 +72,17 @@ class Watch:
                 self._broken = str(error)
                 self._thread.join(6 * ANSWER_S)
                 self.verdict = self.verdict or f"communication failed on rank {self.rank}: {error}"
+                self._is_spoilt = False
                 raise RankLost(self.verdict) from error
         finally:
-            self.counters.seconds_waiting += self._waited()
+            self.counters.seconds_waiting += self._waited_on_host()
             self._since = None
+
+    def raise_if_lost(self) -> None:
+        """An aborted collective ends with rubbish and no error, so this must also follow reading its result."""
+        if self.verdict:
+            self._is_spoilt = False
+            raise RankLost(self.verdict)
 
     def note_collective(self, what: str, among_partners: bool) -> None:
         self.collectives[among_partners] += 1
@@ -77,9 +95,18 @@ class Watch:
             self._thread.join(2 * ANSWER_S)
 
     def _finish(self) -> None:
+        """The other ranks may still need this one's queued collectives, unless it is leaving with an exception."""
+        self._is_exiting, has_failed = True, hasattr(sys, "last_value")
+        if self._thread and self._thread.is_alive() and not (has_failed or self.verdict):
+            self.stalls.mark()
+            while self._thread.is_alive() and not self.stalls.is_over():
+                self._thread.join(POLL_S / 5)
         self._stop.set()
         if self._thread:
             self._thread.join(2 * ANSWER_S)
+        if self._is_spoilt and not has_failed:  # An exit handler has no other way to set the status.
+            sys.stdout.flush()
+            os._exit(1)
 
     def _run(self) -> None:
         try:
@@ -90,14 +117,19 @@ class Watch:
             while not (self._broken or self._waited() > ANSWER_S):
                 if self._stop.wait(POLL_S) or not self._is_open():
                     return
-            self.verdict = "rank 0 has died or exited, or the launcher has: the process group's store is gone"
+            self._conclude("rank 0 has died or exited, or the launcher has: the process group's store is gone")
         if self.verdict:
             if self._since is None:
                 logging.getLogger("functional_fsdp").error("rank %d: %s", self.rank, self.verdict)
-            self._disconnect()
+            if not (self._is_exiting and self._is_spoilt):
+                self._disconnect()
         elif not self._stop.wait(ANSWER_S):  # The group was destroyed, and a rank that still waits must hear of it.
             self.verdict = "the process group was destroyed"
             self._disconnect()
+
+    def _conclude(self, verdict: str) -> None:
+        self._is_spoilt = self.stalls.seconds() > 0
+        self.verdict = verdict
 
     def _poll(self) -> None:
         self._catch_up()
@@ -123,12 +155,14 @@ class Watch:
     def _take(self, entry: str) -> None:
         kind, _, text = entry.partition(" ")
         if kind == "verdict":
-            self.verdict = text
+            self._conclude(text)
         else:
             self._asked_after = self._waited()
+            frame = _internals.frame_of(self.thread)
             answer = {
-                "waiting": self._since is not None,
-                "line": user_line(_internals.frame_of(self.thread)),
+                "waiting": self._since is not None or self.stalls.seconds() > 0,
+                "leaving": _internals.is_destroying_groups(frame),
+                "line": user_line(frame),
                 "collectives": self.collectives,
                 "handshakes": self.counters.handshakes,
                 "skipped": self.skipped,
@@ -156,6 +190,11 @@ class Watch:
             return f"communication failed on rank {self.rank}: {self._broken}"
         if self._waited() < min(FIRST_ROLL_S, self.timeout):  # The wait ended during the roll call.
             return None
+        # NCCL does not notice a dead peer, and closing a communicator waits for the other ranks.
+        gone = absent.copy() if any(map(self._has_hung_up, absent)) else []
+        gone += [rank for rank, it in away.items() if it["leaving"] and it["handshakes"] < self.counters.handshakes]
+        if gone:
+            return f"{ranks_named(gone)} died or exited while {here}"
         furthest = max(answers.values(), key=lambda answer: answer["skipped"])
         for rank, it in answers.items():
             if it["skipped"] < furthest["skipped"] and it["handshakes"] > furthest["handshakes"]:
@@ -176,6 +215,9 @@ class Watch:
         return with_all > self.collectives[0] or (rank in self.partners and with_partners > self.collectives[1])
 
     def _waited(self) -> float:
+        return max(self._waited_on_host(), self.stalls.seconds())
+
+    def _waited_on_host(self) -> float:
         since = self._since
         return 0.0 if since is None else time.monotonic() - since
 

@@ -25,6 +25,10 @@ class Window:
         self._units.move_to_end(key)
         return entry[0]
 
+    def peek(self, key: Key) -> dict[int, Tensor] | None:
+        """Unlike `get`, this does not count as a use."""
+        return self._units.get(key, (None,))[0]
+
     def make_room(self, nbytes: int, budget: float, looping: int | None = None) -> None:
         """Whatever the budget, the last unit stays beside the new one: an operation may need both.
 

@@ -21,8 +21,8 @@ from ._grid import Axis, Grid
 from ._launch import start_process_group
 from ._mesh import grid_for
 from ._offload import Courier
-from ._teams import Teams, close_group, new_group
-from ._transport import PointToPoint
+from ._teams import Teams, close_groups, is_nccl, new_group
+from ._transport import PointToPoint, Transport
 from ._watch import Watch
 from ._wire import Wire
 
@@ -40,6 +40,9 @@ class World:
         self.parent = dist.group.WORLD
         self.watch = Watch(self.rank, self.ranks, float("inf"))
         self.watch.partners = [members.index(rank) for team in grid.teams(Axis.SLICE) if me in team for rank in team]
+        self._borrowed = mesh.get_all_groups() if mesh is not None and self.ranks > 1 else []  # The user's groups.
+        if self.ranks > 1 and self.ranks == dist.get_world_size():
+            self._borrowed.append(self.parent)
         self.split_groups: dict[str, Any] = {}  # The models' own, for tensor parallelism.
         self._teams: dict[torch.device, Teams] = {}
         self._offloading: dict[torch.device, Wire] = {}
@@ -66,6 +69,15 @@ class World:
         if device not in self._offloading:
             self._offloading[device] = self._teams_on(device).wire(Courier(device))
         return self._offloading[device]
+
+    def set_timeout(self, seconds: float) -> None:
+        self.watch.timeout = seconds
+        for teams in self._teams.values():
+            teams.follow_timeout()
+
+    def transport_for(self, tensor: torch.Tensor) -> Transport:
+        """To all ranks. A tensor on the host stays there, so that it never waits for the device."""
+        return self.transport if tensor.device == self.device else self.control.link
 
     @property
     def fastest_wire(self) -> Wire:
@@ -97,15 +109,15 @@ class World:
 
         def disconnect() -> None:
             self.control.disconnect()
-            for teams in list(self._teams.values()):
-                teams.disconnect()
-            for split in list(self.split_groups.values()):  # A rank may be waiting there for one that raised.
-                close_group(split)
+            groups = [group for teams in list(self._teams.values()) for group in teams.groups()]
+            groups += self.split_groups.values()  # A rank may be waiting there for one that raised.
+            groups += filter(is_nccl, self._borrowed)  # What is stuck there holds up the device.
+            close_groups(groups)
 
         # A restarted job may get the same store, and must not read the last run's verdict.
         store = PrefixStore(f"functional_fsdp/{said[0][2]}", group.get_group_store().clone())
         self.watch.timeout = _internals.default_timeout().total_seconds()
-        self.watch.start(store, lambda: _internals.is_registered(group), disconnect)
+        self.watch.start(store, lambda: _internals.is_registered(group), self.control.has_hung_up, disconnect)
         _intercept_collectives()
 
 
@@ -129,8 +141,13 @@ def device_for(device: torch.device | str | int | None, mesh: DeviceMesh | None)
     device = _pick_device(kind if device is None else device)
     if kind not in (None, device.type):
         raise ValueError(f"mesh is on {kind}, but device is {device}")
-    start_process_group(device)
+    start_process_group(device, _hang_up)
     return device
+
+
+def _hang_up() -> None:
+    for world in list(_worlds.values()):
+        world.control.disconnect()
 
 
 def world_for(device: torch.device, mesh: DeviceMesh | None, split: DeviceMesh | None = None) -> World:

@@ -6,36 +6,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _internals, _precision, _trace
+from . import _internals, _precision
+from ._audit import Audit, changes, differs
 from ._binding import Binding
 from ._control import agree, both_ways, checksum
 from ._errors import listed
 from ._params import Params
 from ._piece import Piece
 from ._source import Source, digest
-from ._supply import differs, first_flagged
+from ._supply import first_flagged
 
 
 class Writes:
-    def __init__(self, binding: Binding, sources: list[Source], params: Params) -> None:
+    def __init__(self, binding: Binding, sources: list[Source], params: Params, audit: Audit) -> None:
         """`sources` are those that the handles began with."""
-        self._binding, self._params, self._supply = binding, params, binding.supply
+        self._binding, self._params, self._supply, self._audit = binding, params, binding.supply, audit
         self._names = binding.slots.names
         if binding.added:
             raise RuntimeError(
                 f"{binding.slots.names_of(binding.added)} joined the model during the call, so no Params holds it. "
                 "Run the model once before shard(), so that it makes all of its parameters."
             )
-        self._supply.recall()
-        if weight := first_flagged(self._supply.scribbled):
-            raise RuntimeError(
-                f"{weight.leaf.name} was written to through its data_ptr(), which a call cannot follow. "
-                "Have the kernel write to a clone, and copy_() that into the weight, under with_state."
-            )
-        self._supply.scribbled.clear()
+        self._look_at_pointers()
+        self._drop_unwritten_copies(sources)
         self.weights: dict[int, Tensor] = {}
         for index, (handle, source) in enumerate(zip(binding.handles, sources, strict=True)):
-            if handle._source is not source or (source.copy is not None and source.was_written()):
+            if handle._source is not source or source.copy is not None:
                 self.weights[index] = handle.detach().clone() if handle._source.copy is None else handle._source.copy
         self.weights |= {index: self._assigned(index, value) for index, value in binding.assigned.items()}
         self.buffers: dict[str, Tensor] = {}
@@ -55,21 +51,20 @@ class Writes:
                 )
 
     def look_at_buffers(self, stored: Mapping[str, Tensor], exactly: bool) -> None:
-        """Unless `exactly`, a buffer that may have changed counts as changed, which saves a wait for the device."""
+        """Unless `exactly`, every buffer counts as changed, since some kernels write without a trace."""
         bound = {id(buffer) for buffer in self._binding.buffers.values()}
+        unproven: dict[str, tuple[Tensor, Tensor]] = {}
         for name, now in self._binding.left.items():
             if now is None:
                 raise RuntimeError(f"the call removed the buffer {name}, which is part of its Params")
-            if id(now) in bound and _internals.still_shared(now):
-                continue
-            if exactly and id(now) in bound and _trace.script() and not _internals.version(now):
-                continue  # A capture cannot read the device. Its warm-up made the exact comparison.
-            old, is_edited = stored[name], id(now) in bound and _internals.version(now) > 0
-            new = _precision.tightened(now).detach().clone() if id(now) not in bound else _precision.tightened(now)
-            if exactly and not is_edited and new.shape == old.shape and not differs(new, old.to(new)).any():
-                continue
-            is_cast = self._supply.is_mixed and new.is_floating_point() and old.is_floating_point()
-            self.buffers[name] = new.detach().to(old.device, old.dtype if is_cast else new.dtype)
+            old, new, is_bound = stored[name], _precision.tightened(now).detach(), id(now) in bound
+            if exactly and new.shape == old.shape and not (is_bound and _internals.version(now)):
+                unproven[name] = new.to(self._supply.device), old.to(self._supply.device, new.dtype, non_blocking=True)
+            else:
+                is_cast = self._supply.is_mixed and new.is_floating_point() and old.is_floating_point()
+                self.buffers[name] = new.to(old.device, old.dtype if is_cast else new.dtype, copy=not is_bound)
+        if self.buffers or self._finds(changes(list(unproven.values())), "a buffer"):
+            self.buffers |= {name: pair[0] for name, pair in unproven.items() if any(changes([pair]))}
 
     def refuse(self) -> None:
         written = [*(self._names[index] for index in self.weights), *self.buffers]
@@ -117,6 +112,28 @@ class Writes:
                 rows = _Overwritten.apply(tracked, rows)
             pieces[name] = Piece(rows.contiguous(), stamp=old.stamp + 1)
         return self._params._replace(pieces, trainable=self._params._trainable - self.frozen)
+
+    def _look_at_pointers(self) -> None:
+        self._supply.recall()
+        scribbled, self._supply.scribbled = self._supply.scribbled, []
+        if self._finds([flag for _, flag in scribbled], "a weight through its data_ptr()") and (
+            weight := first_flagged(scribbled)
+        ):
+            raise RuntimeError(
+                f"{weight.leaf.name} was written to through its data_ptr(), which a call cannot follow. "
+                "Have the kernel write to a clone, and copy_() that into the weight, under with_state."
+            )
+
+    def _drop_unwritten_copies(self, sources: list[Source]) -> None:
+        exposed = {it: (it.copy, it.original) for it in sources if it.copy is not None and it.original is not None}
+        is_any_written = self._finds(changes(list(exposed.values())), "a weight through its storage")
+        for source, pair in exposed.items():
+            source.original = None
+            if not (is_any_written and any(changes([pair]))):
+                source.copy = None
+
+    def _finds(self, flags: list[Tensor], what: str) -> bool:
+        return self._audit.finds(flags, (self._supply.key, self._binding.slots.model.training), what)
 
     def _key(self, index: int, slice_number: int) -> str:
         """Only ranks with the same slice of a split weight must write the same."""

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from functional_fsdp import _internals, _tape
 from functional_fsdp._internals import pytree
 from functional_fsdp._params import is_params
+from functional_fsdp._remat import on_the_gpu
 from functional_fsdp._world import is_inside_a_call
 from functional_fsdp.transforms._scope import params_in, require_function
 
@@ -56,11 +57,9 @@ def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
             args, kwargs = pytree.tree_unflatten([found.get(at, leaf) for at, leaf in enumerate(others)], structure)
             return fn(*args, **kwargs), _Recompute.apply(*anchors) if anchors else None
 
-        # `checkpoint` replays the random generators of the devices that its arguments are on.
-        tensors += [shard.new_empty(0) for shard in shards[:1]]
         # Around calls, ranks would stop at different points, and a rank that stops early leaves out calls.
         with set_checkpoint_early_stop(not is_outside):
-            result, token = checkpoint(run, *tensors, use_reentrant=False)
+            result, token = checkpoint(run, *tensors, *on_the_gpu(), use_reentrant=False)
         for tape in tapes:
             tape.calls.append((None, token))
         return result

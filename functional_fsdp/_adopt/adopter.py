@@ -19,6 +19,7 @@ from .._engine import Activity
 from .._outputs import Outputs
 from .._params import Params
 from .._shard import ShardFn
+from .._sharded import note_edit
 from .._supply import Supply
 
 
@@ -185,7 +186,7 @@ class Adopter:
                 written = it.call.writes.new_params()
                 for index in it.call.writes.weights:
                     name = self._slots.names[index]
-                    self.params._piece(name).local.data.copy_(written._piece(name).local)
+                    note_edit(self.params._piece(name).local.data.copy_(written._piece(name).local))
         return True
 
     def _is_open(self) -> bool:

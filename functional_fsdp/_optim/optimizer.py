@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import _internals
 from .._clip import on_any_rank
 from .._errors import listed
+from .._offload import empty_as
 from .._sharded import DONATED, generation_of, retire
 from .._world import World, latest_world
 from .probe import Needs
@@ -62,7 +63,7 @@ class Optimizer:
             for target, recipe, old in zip(targets, recipes, olds, strict=True):
                 value, (local, split) = target.piece.local.detach(), local_state(target, old)
                 if not donate:
-                    value, local = value.clone(), copied(local)
+                    value, local = empty_as(value).copy_(value), copied(local)
                 job = Job(value.contiguous(), found[target.name], local, recipe.options)
                 tasks.append(Task(target.leaf, recipe.cls, job, split))
             _run(targets, recipes, tasks, state if donate else None, flag)
@@ -102,12 +103,12 @@ def optimizer(cls: Any, *, groups: Groups | None = None, **options: Any) -> Opti
 
 
 def _on_any_rank(skip: Tensor | bool, targets: list[Target]) -> Tensor:
-    """Stays on the device. Ranks that disagreed would each keep their own rows of a different step."""
+    """Ranks that disagreed would each keep their own rows of a different step."""
     world = next((target.world for target in targets if target.world), None) or latest_world()
     with world.engine.together():
         if not (isinstance(skip, bool) or (isinstance(skip, Tensor) and skip.numel() == 1)):
             raise TypeError(f"skip must be a bool, or a tensor with one element, not {skip!r}")
-    return on_any_rank(world, torch.as_tensor(skip, device=world.device).reshape(()).bool())
+    return on_any_rank(world, skip)
 
 
 def _run(

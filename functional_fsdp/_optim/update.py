@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _internals, _trace
+from .._offload import moved_to
 from .schedules import Rate
 
 CARRIED = "param_group."  # Marks state that an optimizer keeps in its group, such as a step count.
@@ -44,7 +45,8 @@ class Update:
         optimizer, first = self._optimizer, self._jobs[0]
         if self._skip is not None:
             if self._is_fused and self._can_skip_on_device():
-                optimizer.grad_scale, optimizer.found_inf = None, self._skip.to(first.value.device, torch.float32)
+                optimizer.grad_scale = None
+                optimizer.found_inf = moved_to(first.value.device, self._skip.float())
             elif self._skip.item():
                 return
         group = optimizer.param_groups[0]

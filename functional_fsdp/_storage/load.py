@@ -16,6 +16,7 @@ from .._errors import listed
 from .._grid import Axis
 from .._internals import pytree
 from .._layout import Leaf, refuse_differences, wrong_shape
+from .._offload import empty_as
 from .._optim.optimizer import OptState
 from .._params import Params, is_params
 from .._piece import Piece, adopted, fits
@@ -169,6 +170,8 @@ class Plan:
         if not leaf.is_weight:
             return Piece(_whole(saved, world.device), world.inits << 32)
         out = self._donated(old) if self.donate and isinstance(old, Piece) else None
+        if out is None and isinstance(old, Piece) and old.local.is_pinned():
+            out = empty_as(old.local)
         piece = Piece(saved.stored.shard(leaf, world, saved.stored.dtype, out), world.inits << 32, saved.is_unused)
         if isinstance(old, Piece) and old.source().requires_grad:
             piece.shown(leaf, world).requires_grad_()

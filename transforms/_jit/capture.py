@@ -32,7 +32,7 @@ class Capture:
 
     def __init__(self, arguments: Flat, adopted: set[int], device: torch.device) -> None:
         self._arguments, self._device = arguments, device
-        self._adopted = {at: arguments.tensors[at].data_ptr() for at in adopted}  # Ends any lazy sharing, too.
+        self._adopted = {at: arguments.tensors[at].data_ptr() for at in adopted}
         self._constants = Constants(device)
         self._script = Script([int(arguments.tensors[at]) for at in arguments.steps], self._constants.reserve)
         self._aliases: dict[UntypedStorage, UntypedStorage] = {}

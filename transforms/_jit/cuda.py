@@ -11,10 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import UntypedStorage
 
+from functional_fsdp import _internals
+
 
 class Recording(NamedTuple):
     replay: Callable[[], None]
     is_older: Callable[[UntypedStorage], bool]  # Whether the memory was allocated before the capture.
+    is_reset: Callable[[], bool] = lambda: False
 
 
 class Graphs:
@@ -23,8 +26,9 @@ class Graphs:
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
         self._living: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
-        # NCCL will not close a communicator that a graph refers to. This runs before the handler that closes ours.
+        # NCCL will not close a communicator that a graph refers to. At exit this runs before our own handler.
         atexit.register(self._reset)
+        _internals.before_shutdown(self._reset)
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
@@ -46,11 +50,12 @@ class Graphs:
         blocks = (block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"])
         older = {block["address"] for block in blocks if block["state"] == "active_allocated"}
         graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._living), None)  # A pool ends with its last graph.
+        living = self._living
         with self.aside():
             # Other threads, such as the one that pins a loader's batches, may go on using CUDA.
             graph.capture_begin(pool=sibling.pool() if sibling else None, capture_error_mode="thread_local")
             try:
-                yield Recording(graph.replay, lambda storage: storage.data_ptr() in older)
+                yield Recording(graph.replay, lambda storage: storage.data_ptr() in older, lambda: graph not in living)
             except BaseException:
                 with contextlib.suppress(RuntimeError, Warning):  # The step's own error says more.
                     graph.capture_end()
@@ -61,6 +66,7 @@ class Graphs:
     def _reset(self) -> None:
         for graph in self._living:
             graph.reset()
+        self._living.clear()
 
 
 @functools.cache

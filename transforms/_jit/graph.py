@@ -12,6 +12,7 @@ from torch import Tensor, UntypedStorage
 from functional_fsdp import _internals
 from functional_fsdp._sharded import retire
 from functional_fsdp._trace import Script
+from functional_fsdp._watch import Watch
 from functional_fsdp.transforms._jit.cuda import Recording
 from functional_fsdp.transforms._jit.flat import Flat, Form, Leaf, Wrapper, built
 
@@ -78,6 +79,8 @@ class Graph:
 
     def misfit(self, arguments: Flat) -> str | None:
         """Why a call with the right signature cannot replay this graph, if it cannot."""
+        if self.recording.is_reset():
+            return "the process groups"
         if self.moved(arguments):
             return "the memory of an argument"
         for reference, address, generation in self.borrowed:
@@ -95,13 +98,15 @@ class Graph:
         counts = _counts(arguments)
         return [value(counts) for _, value in self.script.feeds.values()]
 
-    def replay(self, arguments: Flat, feed: list[float]) -> Any:
+    def replay(self, arguments: Flat, feed: list[float], watch: Watch) -> Any:
         tensors, counts, stamps = arguments.tensors, _counts(arguments), arguments.stamps()
         with torch.no_grad():
             self.inputs.fill([tensors[at] for at in self.copied])
             for (scalar, _), value in zip(self.script.feeds.values(), feed, strict=True):
                 scalar.fill_(value)
-            self.recording.replay()
+            with watch:  # Its collectives are launched and waited for in here.
+                self.recording.replay()
+            watch.stalls.mark()
             self.replays += 1
             for at in self.retired:
                 retire(tensors[at])

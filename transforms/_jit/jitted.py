@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from functional_fsdp import _internals, _tape, _trace
 from functional_fsdp._internals import pytree
@@ -106,9 +105,7 @@ class Jitted:
                 if arguments.donated[at]:
                     donated.append((tensor, generation_of(tensor)))
                 else:
-                    leaves[at] = arguments.wrappers[at].around(_copy(tensor, arguments.names[at] is not None), stamp)
-            if any(name and not given for name, given in zip(arguments.names, arguments.donated, strict=True)):
-                world.engine.window.clear()  # A late copy renews the mark by which kept units notice a write.
+                    leaves[at] = arguments.wrappers[at].around(tensor.detach().clone(), stamp)
             result = self._run(built(arguments.forms, leaves))
             returned = {tensor.untyped_storage() for tensor in Flat([result]).tensors} if donated else set()
             for tensor, generation in donated:
@@ -138,7 +135,7 @@ class Jitted:
         self._eager_calls = 0
         world.engine.window.clear()  # The graph may write to shards unseen.
         with world.engine.together():
-            return slot.graph and slot.graph.replay(arguments, feed)
+            return slot.graph and slot.graph.replay(arguments, feed, world.watch)
 
     def _world_of(self, tree: Any) -> World:
         nodes = pytree.tree_leaves(tree, is_leaf=lambda node: isinstance(node, Params | OptState))
@@ -152,8 +149,3 @@ def _is_nested() -> bool:
     if _trace.running or _tape.running or _internals.under_transforms():
         return True
     return _internals.backward_id() != -1 or is_inside_a_call()
-
-
-def _copy(tensor: Tensor, is_state: bool) -> Tensor:
-    """A late copy is of the whole storage, which for a batch may be a whole data set."""
-    return _internals.copy_on_write(tensor.detach()) if is_state else tensor.detach().clone()

@@ -23,7 +23,7 @@ from functional_fsdp.transforms._jit.flat import Flat
 
 Signature = dict[str, Any]  # By what a message calls each part.
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
-LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+STANDARD, INSTALLED = sysconfig.get_path("stdlib"), ("site-packages", "dist-packages")
 
 
 class Surroundings:
@@ -126,17 +126,22 @@ def _variables_of(fn: Any, seen: set[int]) -> Iterator[tuple[str, Callable[[], A
     elif isinstance(fn, functools.partial | types.MethodType):
         yield from _variables_of(fn.func if isinstance(fn, functools.partial) else fn.__func__, seen)
     elif isinstance(fn, types.FunctionType):
-        code, module = fn.__code__, fn.__globals__.get("__name__", "")
-        is_users = not (code.co_filename.startswith(LIBRARIES) or module.startswith("functional_fsdp."))
+        code, package = fn.__code__, fn.__globals__.get("__name__", "").partition(".")[0]
+        is_users = package not in ("torch", "functional_fsdp") and not _is_standard(code.co_filename)
         cells = zip(code.co_freevars, fn.__closure__ or (), strict=True)
         variables = [(name, functools.partial(_contents, cell)) for name, cell in cells]
         if is_users:
             variables += [(name, functools.partial(fn.__globals__.get, name)) for name in _globals_in(code)]
             yield from variables
-        if is_users or module.startswith("functional_fsdp."):
+        if is_users or package == "functional_fsdp":
             for _, read in variables:
                 yield from _variables_of(read(), seen)
         yield from _variables_of(getattr(fn, "__wrapped__", None), seen)
+
+
+def _is_standard(file: str) -> bool:
+    """Packages may be installed below the standard library's folder, and any of them may be the user's own."""
+    return file.startswith((STANDARD, "<frozen ")) and not any(folder in file for folder in INSTALLED)
 
 
 @functools.lru_cache(1024)
