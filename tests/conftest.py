@@ -1,6 +1,8 @@
 import pytest
 import ranks
 
+collect_ignore = ["pretend_cuda"]  # It cannot be imported after PyTorch.
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _stop_workers():

@@ -64,7 +64,7 @@ class HostPool(ranks.Pool):
         for number, host in enumerate([0] * counts[0] + [1] * counts[1]):
             ours, theirs = ranks.CONTEXT.Pipe()
             variables = namespaces.variables(host) | {"GROUP_RANK": str(host), "LOCAL_WORLD_SIZE": str(counts[host])}
-            serving = number, sum(counts), False, f"file://{self._folder.name}/store", theirs
+            serving = number, sum(counts), "cpu", f"file://{self._folder.name}/store", theirs
             arguments = self.hosts.pids[host], variables, serving
             self.workers.append(ranks.CONTEXT.Process(target=_serve, args=arguments, daemon=True))
             self.workers[-1].start()

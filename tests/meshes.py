@@ -5,7 +5,7 @@ import functools
 
 import torch
 import torch.distributed as dist
-from ranks import rank, world_size
+from ranks import device, rank, world_size
 from reference import WIDTH, build
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -34,11 +34,11 @@ class Net(nn.Module):
 def mesh_named(name):
     """`name` is such as "replicate=2 shard=2"."""
     names, sizes = zip(*(part.split("=") for part in name.split()), strict=True)
-    return init_device_mesh("cpu", tuple(map(int, sizes)), mesh_dim_names=names)
+    return init_device_mesh(device(), tuple(map(int, sizes)), mesh_dim_names=names)
 
 
 def batch_of(number, step=0):
-    return torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(100 * step + number))
+    return torch.randn(4, WIDTH, generator=torch.Generator(device()).manual_seed(100 * step + number))
 
 
 @dataclasses.dataclass

@@ -2,7 +2,11 @@
 
     @on_ranks(1, 2, 3)
     def test_something():
-        ...  # runs on every rank, with a gloo group; one rank runs with no group at all
+        ...  # runs on every rank, with a process group; one rank runs with no group at all
+
+The body runs on the CPU with each number of ranks, and on CUDA, as the default device, with the last. `device="cpu"`,
+`device="cuda"` and `device=BOTH` run each number on just what they name. Without a GPU, CUDA is the stand-in. A
+module that sets `MOVES_ITS_TENSORS`, as one that tests a framework does, keeps the CPU as its default device.
 
 A test's arguments are pickled, so parametrize by names and numbers. `tmp_path` is the same on all ranks.
 """
@@ -14,23 +18,43 @@ import importlib
 import inspect
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
+import sys
 import tempfile
 import time
 import traceback
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
-PATIENCE_S = 240
+PATIENCE_S = int(os.environ.get("PATIENCE_S", "240"))
+BOTH = ("cpu", "cuda")
+IS_PRETEND = "pretend_cuda" in sys.modules  # In this process.
+HAS_GPU = torch.version.cuda is not None and torch.cuda.device_count() > 0
 CONTEXT = multiprocessing.get_context("forkserver")
 # Imported once, and not by every worker.
-CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", "functional_fsdp", "pytest", "transformers.models.llama.modeling_llama", "peft"]
-)
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+PRELOADED = ["torch._dynamo", "functional_fsdp", "pytest", "transformers.models.llama.modeling_llama", "peft"]
+CONTEXT.set_forkserver_preload(PRELOADED)
+# The stand-in must be loaded before PyTorch, so its workers come from a server of their own.
+PRETEND_SERVER = multiprocessing.forkserver.ForkServer()
+PRETEND_SERVER.set_forkserver_preload(["pretend_cuda", *PRELOADED])
+os.environ["USE_HUB_KERNELS"] = "NO"  # On CUDA, transformers would otherwise download kernels.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
+
+NO_CUDA = torch.version.cuda is not None and not HAS_GPU
+CUDA = pytest.mark.cuda, pytest.mark.skipif(NO_CUDA, reason="needs a GPU, or PyTorch's CPU build for the stand-in")
+DEVICES = ["cpu", pytest.param("cuda", marks=CUDA)]  # For `parametrize`, in a test that starts its own processes.
+
+
+def needs_gpu(feature):
+    return pytest.mark.skipif(not HAS_GPU, reason=f"needs a real GPU, for {feature}")
+
+
+needs_stand_in = pytest.mark.skipif(HAS_GPU, reason="uses a control of the stand-in's, which a GPU lacks")
 
 
 def rank():
@@ -41,35 +65,61 @@ def world_size():
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def on_ranks(*counts, cuda=False):
+def device():
+    """In a test's body, "cpu" or "cuda"."""
+    return "cuda" if torch.cuda.is_initialized() else "cpu"
+
+
+def python(device):
+    """What must stand between the interpreter, or `torchrun`'s options, and a script that is to run on `device`."""
+    return ["-m", "pretend_cuda"] if device == "cuda" and not HAS_GPU else []
+
+
+def sharing_a_gpu(number, ranks):
+    """A rank's variables, where there are too few GPUs. NCCL shares one only between ranks of different hosts."""
+    if not HAS_GPU or ranks <= torch.cuda.device_count():
+        return {}
+    return {"NCCL_HOSTID": f"host{number}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
+def on_ranks(*counts, device=None):
+    if device is None:
+        cases = [*(("cpu", count) for count in counts), ("cuda", counts[-1])]
+    else:
+        cases = [(kind, count) for kind in BOTH if kind in device for count in counts]
+    places = [pytest.param(case, id="{}-{}ranks".format(*case), marks=CUDA * (case[0] == "cuda")) for case in cases]
+
     def decorate(body):
         @functools.wraps(body)
-        def test(ranks, **arguments):
-            if (ranks, cuda) not in POOLS or not POOLS[ranks, cuda].workers:
-                POOLS[ranks, cuda] = Pool(ranks, cuda)
-            POOLS[ranks, cuda].run(body, **arguments)
+        def test(place, **arguments):
+            shared_pool(place[1], place[0]).run(body, **arguments)
 
-        own = inspect.signature(body).parameters.values()
-        test.__signature__ = inspect.Signature(
-            [inspect.Parameter("ranks", inspect.Parameter.POSITIONAL_OR_KEYWORD), *own]
-        )
-        test = pytest.mark.parametrize("ranks", counts, ids=lambda count: f"{count}ranks")(test)
-        return needs_gpu(test) if cuda else test
+        first = inspect.Parameter("place", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        test.__signature__ = inspect.Signature([first, *inspect.signature(body).parameters.values()])
+        return pytest.mark.parametrize("place", places)(test)
 
     return decorate
+
+
+def shared_pool(ranks, device="cpu"):
+    if (ranks, device) not in POOLS or not POOLS[ranks, device].workers:
+        POOLS[ranks, device] = Pool(ranks, device)
+    return POOLS[ranks, device]
 
 
 class Pool:
     """A test that ends ranks or their group makes a pool of its own, in a `with` block."""
 
-    def __init__(self, ranks, cuda=False, init_method=None):
+    def __init__(self, ranks, device="cpu", init_method=None):
         self._folder = tempfile.TemporaryDirectory()
         self.workers, self._pipes = [], []
+        connect = (PRETEND_SERVER if python(device) else multiprocessing.forkserver).connect_to_new_process
         for number in range(ranks):
             ours, theirs = CONTEXT.Pipe()
-            arguments = number, ranks, cuda, init_method or f"file://{self._folder.name}/store", theirs
+            arguments = number, ranks, device, init_method or f"file://{self._folder.name}/store", theirs
             self.workers.append(CONTEXT.Process(target=_serve, args=arguments, daemon=True))
-            self.workers[-1].start()
+            with mock.patch.object(multiprocessing.forkserver, "connect_to_new_process", connect):
+                self.workers[-1].start()
             self._pipes.append(ours)
             theirs.close()
 
@@ -112,31 +162,35 @@ class Pool:
 POOLS = {}
 
 
-def _serve(number, ranks, cuda, init_method, pipe):
+def _serve(number, ranks, device, init_method, pipe):
     torch.set_num_threads(1)
     gc.freeze()  # A full collection would otherwise walk, and so copy, all that was imported.
     if hasattr(os, "SCHED_BATCH"):  # On few cores, gloo's thread otherwise preempts ours and spins on its lock.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.environ["LOCAL_RANK"] = str(number)
-    if cuda:
-        if ranks > torch.cuda.device_count():  # NCCL shares a GPU only between ranks of different hosts.
-            os.environ |= {"NCCL_HOSTID": f"host{number}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    if device == "cuda":
+        os.environ |= sharing_a_gpu(number, ranks)
         torch.cuda.set_device(number % torch.cuda.device_count())
-        torch.set_default_device("cuda")
         torch.backends.cudnn.allow_tf32 = False
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if ranks > 1:
         timeout = datetime.timedelta(seconds=PATIENCE_S - 20)
-        dist.init_process_group("nccl" if cuda else "gloo", init_method, timeout, ranks, number)
+        dist.init_process_group("nccl" if device == "cuda" else "gloo", init_method, timeout, ranks, number)
     while True:
         module, name, arguments = pipe.recv()
         try:
-            body = inspect.unwrap(getattr(importlib.import_module(module), name))
+            torch.set_default_device(None)
+            module = importlib.import_module(module)
+            body = inspect.unwrap(getattr(module, name))
+            torch.set_default_device("cuda" if device == "cuda" and not hasattr(module, "MOVES_ITS_TENSORS") else None)
             torch.manual_seed(0)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Model libraries warn of much. What this package causes is an error.
                 warnings.filterwarnings("error", module=r"functional_fsdp\b")
-                pipe.send((True, body(**arguments)))
+                result = body(**arguments)
+            if IS_PRETEND:
+                assert not (early := sys.modules["pretend_cuda"].take_early_frees()), early
+            pipe.send((True, result))
         except BaseException:
             pipe.send((False, traceback.format_exc()))

@@ -15,7 +15,7 @@ from unittest import mock
 import pytest
 import torch
 from programs import PROGRAMS, Net, normed
-from ranks import on_ranks, rank
+from ranks import device, on_ranks, rank
 from reference import (
     RATE,
     STEPS,
@@ -93,7 +93,7 @@ def test_ordinary_loop(kind, optimizer_first):
     def loop(model, tools):
         optimizer = optimizer_first and OPTIMIZERS[kind](model.parameters())
         tools.adopt(model)
-        optimizer = optimizer or OPTIMIZERS[kind](model.to("cpu").parameters())
+        optimizer = optimizer or OPTIMIZERS[kind](model.to(device()).parameters())
         schedule, seen = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8), []
         for step in range(3):
             optimizer.zero_grad()
@@ -116,7 +116,7 @@ def test_grad_scaler_skips_the_step_on_every_rank(fused):
     def loop(model, tools):
         tools.adopt(model)
         optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=fused)
-        scaler, scales = torch.amp.GradScaler("cpu", 256), []
+        scaler, scales = torch.amp.GradScaler(device(), 256), []
         for step in range(4):
             optimizer.zero_grad()
             # The last row belongs to the last rank, so only that rank's shard overflows.

@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from ranks import on_ranks
+from ranks import BOTH, on_ranks
 from reference import WIDTH, Tower, assert_same, average_gradients, batch, mlp, seed
 from torch import nn
 
@@ -19,7 +19,8 @@ class Shifted(nn.BatchNorm1d):
         return super().forward(x) + self.shift
 
 
-def trains_alike():
+@on_ranks(1, 3, device=BOTH)
+def test_training_loading_and_release():
     plain = Tower(lambda: nn.Sequential(Shifted(), mlp()))
     model, device = copy.deepcopy(plain).cpu(), plain.head.weight.device
     adopted = ff.adopt(model, offload=True)
@@ -41,13 +42,3 @@ def trains_alike():
     adopted.load(start)
     assert_same(adopted.release().state_dict(), first, 0)
     assert {value.device.type for value in model.state_dict().values()} == {"cpu"}
-
-
-@on_ranks(3)
-def test_training_loading_and_release():
-    trains_alike()
-
-
-@on_ranks(1, 2, cuda=True)
-def test_training_loading_and_release_on_cuda():
-    trains_alike()

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from programs import PROGRAMS, Net, llama, next_token, non_reentrant, normed, reentrant
-from ranks import on_ranks, rank, world_size
+from ranks import needs_gpu, on_ranks, rank, world_size
 from reference import (
     WIDTH,
     Program,
@@ -588,17 +588,13 @@ def test_inductor_with_remat_and_autocast():
 
 
 @pytest.mark.parametrize("remat", [False, True, "selective"])
-@on_ranks(1, 2, cuda=True)
+@needs_gpu("Triton")
+@on_ranks(1, 2, device="cuda")
 def test_inductor_on_gpus(remat):
     assert_llama_trains(remat=remat)
 
 
-@on_ranks(2, cuda=True)
+@needs_gpu("Triton")
+@on_ranks(2, device="cuda")
 def test_memory_on_gpus():
     assert_within_the_window(under_autocast, {"mode": "reduce-overhead"})
-
-
-@pytest.mark.parametrize("name", QUICK)
-@on_ranks(2, cuda=True)
-def test_programs_on_gpus(name):
-    trained(CASES[name])

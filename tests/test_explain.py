@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from hosts import bytes_crossing, on_hosts
-from ranks import on_ranks, rank
+from ranks import device, on_ranks, rank
 from torch.distributed.device_mesh import init_device_mesh
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -38,8 +38,8 @@ def llama(tied=False, frozen=0):
 
 def compare(ranks, per_host, tied=False, frozen=0, **options):
     with torch.device("meta"), contextlib.redirect_stdout(io.StringIO()):
-        said = ff.explain(llama(tied, frozen), ranks=ranks, ranks_per_host=per_host, device="cpu", **options)
-    mesh = None if type(ranks) is int else init_device_mesh("cpu", ranks, mesh_dim_names=("replicate", "shard"))
+        said = ff.explain(llama(tied, frozen), ranks=ranks, ranks_per_host=per_host, device=device(), **options)
+    mesh = None if type(ranks) is int else init_device_mesh(device(), ranks, mesh_dim_names=("replicate", "shard"))
     shard_fn, tokens = ff.shard(llama(tied, frozen), mesh=mesh, **options), torch.ones(1, 2, dtype=torch.int64)
     optimizer, params = ff.optimizer(torch.optim.AdamW), shard_fn.init()
     step, state = ff.grad(shard_fn.method(lambda model: model(tokens, labels=tokens).loss)), optimizer.init(params)

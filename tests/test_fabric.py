@@ -5,27 +5,39 @@ import torch
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import FSDPPrecision
 from lightning.fabric.strategies import DDPStrategy
-from ranks import on_ranks, rank, world_size
+from ranks import device, on_ranks, rank, world_size
 from reference import WIDTH, Tower, assert_same, batch, mlp, seed
 from test_compile import Counting
-from test_lightning import RunningRanks
+from test_lightning import RunningRanks, settled
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 import functional_fsdp as ff
 from functional_fsdp.integrations.fabric import FunctionalFSDPStrategy
 
+MOVES_ITS_TENSORS = True
+
+
+class SettledDDP(DDPStrategy):
+    """Fabric sets up DDP on a new stream, which waits for no other."""
+
+    def setup_module(self, module):
+        settled()
+        module = super().setup_module(module)
+        settled()
+        return module
+
 
 def launched(strategy, plugins=(), **options):
     fabric = Fabric(
-        accelerator="cpu", strategy=strategy, devices=world_size(), plugins=[RunningRanks(), *plugins], **options
+        accelerator=device(), strategy=strategy, devices=world_size(), plugins=[RunningRanks(), *plugins], **options
     )
     fabric.launch()
     return fabric
 
 
 def ddp():
-    return DDPStrategy(find_unused_parameters=True)
+    return SettledDDP(find_unused_parameters=True)
 
 
 def normed_tower():

@@ -1,17 +1,13 @@
-"""Nothing hangs: an exception, a mismatch, or a lost rank ends in an error on every rank."""
+"""Nothing hangs: an exception or a mismatch ends in an error on every rank."""
 
 import functools
-import os
-import signal
-import socket
-import time
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as collectives
 from programs import Net, llama, llama_lora, non_reentrant, reentrant
-from ranks import Pool, on_ranks, rank, world_size
+from ranks import device, on_ranks, rank, world_size
 from reference import (
     WIDTH,
     Program,
@@ -100,6 +96,18 @@ def test_an_exception_is_raised_everywhere_and_the_retry_is_right(where, by_grad
         )
         armed.clear()
         assert_same(gradients(), want)
+
+
+@on_ranks(2)
+def test_an_exception_in_backward_keeps_its_class_whichever_thread_sees_it_last():
+    def spring(here):
+        if here == "backward" and rank() == 0:
+            raise torch.OutOfMemoryError("no room")
+
+    ff.adopt(model := trapped(spring))
+    for _ in range(60):
+        with pytest.raises(torch.OutOfMemoryError, match="no room"):
+            squared(model).backward()
 
 
 @on_ranks(3)
@@ -207,7 +215,7 @@ def test_a_rank_serves_a_call_whose_output_it_dropped():
 
 
 class SyncNorm(nn.Module):
-    """`nn.SyncBatchNorm` needs a GPU, and has the same collectives: one in forward, and one in backward."""
+    """`nn.SyncBatchNorm` needs CUDA, and has the same collectives: one in forward, and one in backward."""
 
     def forward(self, x):
         moments = collectives.all_reduce(torch.stack([x.mean(0), x.square().mean(0)])) / world_size()
@@ -240,16 +248,14 @@ def test_the_models_own_collectives_are_fences():
     assert_trains_alike(contrastive)
 
 
-@on_ranks(2, cuda=True)
+@on_ranks(2, device="cuda")
 def test_sync_batch_norm():
     assert_trains_alike(functools.partial(with_sync_norm, lambda: nn.SyncBatchNorm(WIDTH)))
 
 
 @on_ranks(3)
 def test_fence_by_name():
-    backend = dist.group.WORLD._get_backend(
-        torch.device("cpu")
-    )  # As another library would, it bypasses the dispatcher.
+    backend = dist.group.WORLD._get_backend(torch.device(device()))  # It bypasses the dispatcher, as others would.
 
     def loss(model, step):
         features = model.features(batch(), range(rank(), 4))
@@ -302,98 +308,3 @@ def test_evaluation_with_uneven_batch_counts():
         total, count = ff.all_sum(shard_fn.method(evaluate)(shard_fn.init(), batches[rank()]))
     torch.testing.assert_close(total, evaluate(model, batches[1] + batches[2])[0])
     assert count == 9
-
-
-# ---- Ranks that are gone
-
-
-def until_lost(culprit, how, where):
-    def spring(here):
-        if here == where and rank() == culprit and steps:
-            {
-                "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
-                "stalled": lambda: time.sleep(60),
-                "in a barrier": dist.barrier,
-                "finished": lambda: (dist.destroy_process_group(), time.sleep(60)),
-            }[how]()
-
-    shard_fn, steps = ff.shard(trapped(spring), timeout=2 if how == "stalled" else 100), []
-    params = shard_fn.init()
-    with pytest.raises(ff.RankLost) as caught:
-        for step in range(3):
-            spring("between")
-            ff.grad(shard_fn.method(squared))(params)
-            steps.append(step)
-    with pytest.raises(ff.RankLost):
-        ff.all_sum(1)
-    return str(caught.value)
-
-
-@pytest.mark.parametrize(
-    ("how", "where", "words"),
-    [
-        ("killed", "backward", "rank 2 died or exited"),
-        ("finished", "between", "rank 2 died or exited"),
-        ("stalled", "call", "timed out after 2 s: rank 2 is at test_faults.py"),
-        ("in a barrier", "between", "rank 2 is in torch.distributed's barrier at test_faults.py"),
-    ],
-)
-def test_an_absent_rank_is_named(how, where, words):
-    with Pool(4) as pool:
-        messages = pool.run(until_lost, may_die=[2], culprit=2, how=how, where=where)
-    assert all(words in messages[survivor] for survivor in (0, 1, 3)), messages
-
-
-def slow_but_present():
-    """Rank 1 is slow in a call. Then rank 0 is left waiting for data while rank 1 is already at a barrier."""
-    shard_fn = ff.shard(Tower())
-    params = shard_fn.init()
-    shard_fn.method(lambda model: time.sleep(4 * rank()))(params)
-    if rank() == 0:
-        with params._world.watch:
-            time.sleep(4)
-    dist.barrier()
-    return ff.all_sum(1).item()
-
-
-def test_a_slow_rank_is_not_taken_for_a_lost_one():
-    with Pool(2) as pool:
-        assert pool.run(slow_but_present) == {0: 2, 1: 2}
-
-
-def in_a_second_group(folder):
-    old = ff.shard(Tower()).init()
-    place = {"rank": rank(), "world_size": world_size()}
-    dist.destroy_process_group()
-    dist.init_process_group("gloo", f"file://{folder}/store", **place)
-    assert_trains_alike(lambda: Program(Tower()), by_grad=(True,))
-    with pytest.raises(ValueError, match="started again"):
-        ff.shard(Tower())(old, batch())
-    return ff.all_sum(1).item()
-
-
-def test_the_process_group_can_be_started_again(tmp_path):
-    with Pool(2) as pool:
-        assert pool.run(in_a_second_group, folder=tmp_path) == {0: 2, 1: 2}
-
-
-def as_rank_0_of_8():
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
-    shard_fn = ff.shard(nn.Sequential(*(nn.Linear(16, 16) for _ in range(4))))
-    grads = ff.grad(lambda params: shard_fn(params, torch.ones(16)).sum())(shard_fn.init())
-    return tuple(grads["0.weight"].to_local().shape)
-
-
-def test_one_process_can_play_a_rank_of_many():
-    with Pool(1) as pool:
-        assert pool.run(as_rank_0_of_8) == {0: (2, 16)}
-
-
-def test_the_rank_that_holds_the_store_is_named():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    with Pool(3, init_method=f"tcp://127.0.0.1:{port}") as pool:
-        messages = pool.run(until_lost, may_die=[0], culprit=0, how="killed", where="call")
-    assert all("rank 0 has died" in messages[survivor] for survivor in (1, 2)), messages

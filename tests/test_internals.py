@@ -1,11 +1,11 @@
 """What the package assumes of PyTorch's private calls, without the rest of the package in the way."""
 
-import sys
+import contextlib
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import PATIENCE_S, on_ranks, rank
+from ranks import PATIENCE_S, device, on_ranks, rank
 from torch import nn
 from torch.distributed.tensor import Shard
 from torch.utils import _pytree as theirs
@@ -34,12 +34,8 @@ def test_a_hollow_tensor_has_a_geometry_and_no_pointer():
 
 def test_writes_can_be_seen():
     assert it.written_arguments(torch.ops.aten.add.out) == [(3, "out")]
-    original = torch.zeros(2)
-    copy = it.copy_on_write(original)
-    assert copy.sum() == 0 and it.still_shared(copy)
-    copy.data.add_(1)
-    assert not it.still_shared(copy) and original.sum() == 0
-    assert (it.version(copy), it.version(copy.add_(1))) == (0, 1)
+    tensor = torch.zeros(2)
+    assert (it.version(tensor), it.version(tensor.add_(1))) == (0, 1)
 
 
 def test_an_object_can_become_a_meta_tensor():
@@ -110,27 +106,25 @@ def test_autograd():
     assert seen == [("early", True), ("late", True), "end", "end", ("late", False), "end"] and it.backward_id() == -1
 
 
-def test_a_dropped_callback_learns_the_exception_before_the_user_does():
-    seen, tracer = [], sys.gettrace()
+def test_a_context_sees_each_run_of_autograd_and_its_exception(monkeypatch):
+    seen = []
 
-    class Callback:
-        def __call__(self):
-            seen.append("called")
+    @contextlib.contextmanager
+    def noting():
+        try:
+            yield seen.append("run")
+        except KeyError as error:
+            seen.append(error)
+            raise
 
-        def __del__(self):
-            it.when_backward_raises(seen.append)
-
-    def hook(grad):
-        it.after_backward(Callback())
-        raise KeyError("in backward")
-
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", torch.autograd._engine_run_backward)
+    it.around_backward(noting)
     x = torch.ones((), requires_grad=True)
-    x.register_hook(hook)
-    try:
+    assert torch.autograd.grad(2 * x, x) == (2,)
+    x.register_hook(lambda grad: {}["in backward"])
+    with pytest.raises(KeyError) as caught:
         x.backward()
-    except KeyError as error:
-        assert seen == [error]
-    assert len(seen) == 1 and sys.gettrace() is tracer
+    assert seen == ["run", "run", caught.value]
 
 
 def test_a_dtensor_without_a_process_group():
@@ -148,7 +142,7 @@ def test_our_flatten_is_pytorchs():
 
 @on_ranks(2)
 def test_backends():
-    backend, whole, part = it.backend_of(dist.group.WORLD, torch.device("cpu")), torch.zeros(2), torch.zeros(1)
+    backend, whole, part = it.backend_of(dist.group.WORLD, torch.device(device())), torch.zeros(2), torch.zeros(1)
     launches = [lambda: it.all_gather_into(backend, whole, torch.ones(1) + rank())]
     launches.append(lambda: it.reduce_scatter_into(backend, part, torch.tensor([1.0, 2.0])))
     for work in it.launch_together(backend, launches):
@@ -157,7 +151,7 @@ def test_backends():
     assert it.is_registered(dist.group.WORLD) and it.default_timeout().total_seconds() == PATIENCE_S - 20
 
 
-def test_a_write_by_any_route_clears_the_mark_of_sharing_and_copies_nothing():
+def test_a_write_through_data_clears_the_mark_of_sharing_and_copies_nothing():
     tensor = torch.ones(4)
     address = tensor.data_ptr()
     assert it.mark_as_shared(tensor) and (tensor + 1).sum() == 8 and it.still_shared(tensor)

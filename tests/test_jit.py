@@ -1,10 +1,9 @@
-"""`jit`, on CPU ranks with a stand-in for CUDA's graphs. `test_on_gpus` runs the same bodies on real ones."""
+"""`jit`, on CUDA's graphs, and on CPU ranks with a stand-in for them."""
 
 import copy
 import gc
 import inspect
 import random
-import types
 import weakref
 
 import graph_stand_in
@@ -12,13 +11,12 @@ import numpy
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks, rank, world_size
+from ranks import device, on_ranks, rank, world_size
 from reference import WIDTH, Tower, assert_same, average_gradients, batch, mlp, seed, shards, total
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import functional_fsdp as ff
-from functional_fsdp import _trace
 from functional_fsdp.transforms._jit import cache, flat, guard
 
 STEPS = 7
@@ -195,7 +193,7 @@ def test_models(graphs, name):
 
 @on_ranks(4)
 def test_replicas_of_shards():
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    mesh = init_device_mesh(device(), (2, 2), mesh_dim_names=("replicate", "shard"))
     with graph_stand_in.graphs() as graphs:
         assert_jit_changes_nothing(*training(Tower(depth=1), mesh=mesh))
     assert graphs.replays == STEPS - 3
@@ -613,14 +611,8 @@ def test_an_exception_at_the_end_of_an_eager_step_reaches_all_ranks():
     assert step(params, state, batch(), -1)[0][1].step == 1
 
 
+@on_ranks(1, device="cuda")
 def test_offloaded_params_are_refused():
-    on_a_gpu = types.SimpleNamespace(device=torch.device("cuda", 0))
-    with pytest.raises(NotImplementedError, match="whose Params are offloaded"):
-        ff.jit(lambda: _trace.note(on_a_gpu, [torch.ones(2)]))()
-
-
-@on_ranks(1, cuda=True)
-def test_offload_is_refused_on_a_gpu():
     shard_fn = ff.shard(Tower(), offload=True)
     with pytest.raises(NotImplementedError, match="whose Params are offloaded"):
         ff.jit(shard_fn)(shard_fn.init(), batch())
@@ -689,9 +681,3 @@ def test_only_operators_without_a_kernel_are_taken_apart():
 
 def test_pytorch_still_reads_the_flag_that_quiets_a_capturable_optimizer():
     assert "_warned_capturable_if_run_uncaptured" in inspect.getsource(torch.optim.Optimizer)
-
-
-@pytest.mark.parametrize(("name", "case"), [(name, case) for name, (_, cases) in BODIES.items() for case in cases])
-@on_ranks(3, cuda=True)
-def test_on_gpus(name, case):
-    run(name, case)

@@ -49,12 +49,21 @@ def test_a_decoding_loop_gathers_only_what_does_not_fit(keep, most):
         assert DEPTH <= gathers(shard_fn, lambda: by_hand(params.copy())) <= most
 
 
+def fused_step(rows):
+    weight = torch.nn.Parameter(rows.data)
+    weight.grad = torch.ones_like(rows)
+    torch.optim.SGD([weight], lr=0.1, fused=True).step()
+
+
 EDITS = {
     "in place": lambda leaf: leaf.mul_(2),
     "through .data": lambda leaf: leaf.to_local().data.mul_(2),
     "on one rank": lambda leaf: leaf.to_local().data.mul_(1 + (rank() == 1)),
-    "through NumPy": lambda leaf: leaf.to_local().numpy().__imul__(2),
+    "through NumPy": lambda leaf: (leaf.to_local().numpy() if leaf.is_cpu else leaf).__imul__(2),
     "by a foreach kernel": lambda leaf: torch._foreach_mul_([leaf], 2),
+    "by a foreach kernel, through .data": lambda leaf: torch._foreach_mul_([leaf.data], 2),
+    "by a foreach kernel, on the rows": lambda leaf: torch._foreach_mul_([leaf.to_local().data], 1 + (rank() == 1)),
+    "by a fused kernel, on the rows": lambda leaf: fused_step(leaf.to_local()),
 }
 
 
@@ -69,6 +78,18 @@ def test_a_kept_unit_is_never_stale(edit):
         EDITS[edit](params["blocks.1.0.weight"])
         other(params, x)  # It sees the change first.
         assert torch.equal(keeping(params, x), plain(params, x)) and not torch.equal(before, plain(params, x))
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@on_ranks(2)
+def test_rows_that_the_user_holds_are_kept_until_they_change(offload):
+    model = build(Tower)
+    keeping, plain = ff.shard(model, keep=math.inf, offload=offload), ff.shard(model, offload=offload)
+    params, x = keeping.init(), batch()
+    rows = params["head.weight"].to_local().data
+    assert gathers(keeping, lambda: keeping(params, x)) == 0
+    torch._foreach_mul_([rows], 2)
+    assert torch.equal(keeping(params, x), plain(params, x))
 
 
 @on_ranks(2)

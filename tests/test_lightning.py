@@ -21,7 +21,7 @@ from lightning.pytorch.plugins import FSDPPrecision, MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import grad_norm
-from ranks import on_ranks, rank, world_size
+from ranks import device, on_ranks, rank, world_size
 from reference import WIDTH, Tower, assert_same, mlp
 from test_adopt import run_example
 from test_compile import Counting
@@ -34,6 +34,23 @@ from torchmetrics import MeanMetric
 
 import functional_fsdp as ff
 from functional_fsdp.integrations.lightning import FunctionalFSDPStrategy
+
+MOVES_ITS_TENSORS = True
+
+
+def settled():
+    if device() == "cuda":
+        torch.cuda.synchronize()
+
+
+class SettledDDP(DDPStrategy):
+    """Lightning sets up DDP on a new stream, which waits for no other."""
+
+    def _setup_model(self, model):
+        settled()
+        model = super()._setup_model(model)
+        settled()
+        return model
 
 
 class RunningRanks(LightningEnvironment):
@@ -53,7 +70,7 @@ def data(rows=24):
 def trainer_for(strategy, plugins=(), **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False, "max_epochs": 2}
     plugins = [RunningRanks(), *plugins]
-    return pl.Trainer(accelerator="cpu", devices=world_size(), strategy=strategy, plugins=plugins, **quiet | options)
+    return pl.Trainer(accelerator=device(), devices=world_size(), strategy=strategy, plugins=plugins, **quiet | options)
 
 
 def fit(make, strategy, options=dict, ckpt_path=None):
@@ -65,7 +82,7 @@ def fit(make, strategy, options=dict, ckpt_path=None):
 
 def fit_both(make, options=dict, tolerance=1e-5, ckpt_path=None, **ours):
     """`options()` are the Trainer's. Compares the weights, the buffers, the metrics and what the module saw."""
-    want, ddp = fit(make, DDPStrategy(find_unused_parameters=True), options, ckpt_path)
+    want, ddp = fit(make, SettledDDP(find_unused_parameters=True), options, ckpt_path)
     got, trainer = fit(make, FunctionalFSDPStrategy(**ours), options, ckpt_path)
     assert got.was_sharded and all(type(weight) is nn.Parameter for weight in got.parameters())
     assert_same(got.state_dict(), want.state_dict(), tolerance)
@@ -275,7 +292,7 @@ def fit_and_save(precision, folder):
         saving = {"callbacks": [ModelCheckpoint(folder, "end", enable_version_counter=False)]}
         saving |= {"enable_checkpointing": True, "gradient_clip_val": 0.1}
         if precision == "16-mixed":  # On the CPU, Lightning takes the name for bf16. This scale overflows at first.
-            return saving | {"plugins": [MixedPrecision(precision, "cpu", torch.amp.GradScaler("cpu", 2.0**20))]}
+            return saving | {"plugins": [MixedPrecision(precision, device(), torch.amp.GradScaler(device(), 2.0**20))]}
         return saving | {"precision": precision}
 
     model, trainer = fit_both(Late, options, PRECISIONS[precision])
@@ -312,7 +329,7 @@ def begin_both(folder):
 @on_ranks(3)
 def resume_both(folder):
     options = lambda: averaging() | {"max_epochs": 3}  # noqa: E731
-    want, _ = fit(Automatic, DDPStrategy(find_unused_parameters=True), options, folder / "DDPStrategy.ckpt")
+    want, _ = fit(Automatic, SettledDDP(find_unused_parameters=True), options, folder / "DDPStrategy.ckpt")
     got, _ = fit_both(Automatic, options, ckpt_path=folder / "FunctionalFSDPStrategy.ckpt")
     assert_same(got.state_dict(), want.state_dict())
 
@@ -427,7 +444,7 @@ def test_a_module_that_adopts_itself_from_meta_resumes_and_stays_sharded(tmp_pat
                 self.net = Tower()
             self.adopted = ff.adopt(self, source=source)
 
-    want, _ = fit(Automatic, DDPStrategy(find_unused_parameters=True))
+    want, _ = fit(Automatic, SettledDDP(find_unused_parameters=True))
     _, trainer = fit(Large, "functional_fsdp", lambda: {"max_epochs": 1})
     trainer.save_checkpoint(tmp_path / "half.ckpt")
     got, _ = fit(Large, "functional_fsdp", ckpt_path=tmp_path / "half.ckpt")
@@ -463,7 +480,7 @@ def test_an_exception_reaches_every_rank_and_the_next_fit_works():
         trainer_for("functional_fsdp").fit(model, data())
     model.fails = False
     trainer_for("functional_fsdp").fit(model, data(), data(16))
-    want, _ = fit(Automatic, DDPStrategy(find_unused_parameters=True))
+    want, _ = fit(Automatic, SettledDDP(find_unused_parameters=True))
     assert_same(model.state_dict(), want.state_dict())
 
 

@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 from programs import non_reentrant, reentrant
-from ranks import on_ranks, rank
+from ranks import device, on_ranks, rank
 from reference import Tower, batch, squared
 from torch import nn
 
@@ -35,7 +35,7 @@ def row():
 
 
 def under_autocast(model):
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(device(), torch.bfloat16):
         return model(row())
 
 

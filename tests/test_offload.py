@@ -3,8 +3,9 @@
 import pytest
 import torch
 from programs import PROGRAMS
-from ranks import on_ranks
-from reference import Tower, assert_same, assert_trains_alike, batch, build, seed, with_options
+from ranks import BOTH, on_ranks
+from reference import Tower, assert_same, assert_trains_alike, batch, build, seed, squared, with_options
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import functional_fsdp as ff
 
@@ -15,7 +16,9 @@ def test_programs_train_alike(name):
     assert_trains_alike(with_options(PROGRAMS[name], offload=True), by_grad=(True,))
 
 
-def check_a_whole_run(folder, reduce_once):
+@pytest.mark.parametrize("reduce_once", [False, True])
+@on_ranks(1, 3, device=BOTH)
+def test_clipping_optimizers_and_checkpoints(tmp_path, reduce_once):
     def train(offload):
         shard_fn = ff.shard(build(Tower), offload=offload, compute_dtype=torch.bfloat16)
         optimizer, params = ff.optimizer(torch.optim.AdamW, lr=0.01), shard_fn.init()
@@ -26,28 +29,45 @@ def check_a_whole_run(folder, reduce_once):
             grads = ff.accumulate(loss, reduce_once=reduce_once)(params, [batch(), batch()])
             grads, norm = ff.clip_by_global_norm(grads, 0.1)
             params, state = optimizer.step(params, grads, state, donate=True)
-            ff.save(folder / str(offload), (params, state))
-            params, state = ff.load(folder / str(offload), (params, state), donate=True)
+            ff.save(tmp_path / str(offload), (params, state))
+            params, state = ff.load(tmp_path / str(offload), (params, state), donate=True)
             norms.append(norm.cpu())
         if offload:
             held = [params["head.weight"], grads["head.weight"], state.leaves["head.weight"]["exp_avg"]]
             assert all(tensor.to_local().is_cpu for tensor in held)
-            assert held[0].to_local().is_pinned() == (shard_fn.device.type == "cuda")
         return ff.full_state_dict(params) | {"norms": torch.stack(norms)}
 
     assert_same(train(offload=True), train(offload=False), tolerance=1e-3 if torch.cuda.is_available() else 0)
 
 
-@pytest.mark.parametrize("reduce_once", [False, True])
-@on_ranks(1, 3)
-def test_clipping_optimizers_and_checkpoints(tmp_path, reduce_once):
-    check_a_whole_run(tmp_path, reduce_once)
+@on_ranks(2, device="cuda")
+def test_shards_stay_pinned(tmp_path):
+    shard_fn, optimizer = ff.shard(Tower(), offload=True), ff.optimizer(torch.optim.AdamW)
+    params = shard_fn.init()
+    ff.save(tmp_path, params)
+    grads = ff.grad(shard_fn.method(squared))(params)
+    for donate in (False, True):
+        loaded = ff.load(tmp_path, shard_fn.init(), donate=donate)
+        stepped, _ = optimizer.step(shard_fn.init(), grads, optimizer.init(params), donate=donate)
+        assert all(leaf.to_local().is_pinned() for it in (params, loaded, stepped) for leaf in it.values())
 
 
-@pytest.mark.parametrize("reduce_once", [False, True])
-@on_ranks(1, 2, cuda=True)
-def test_clipping_optimizers_and_checkpoints_beside_a_gpu(tmp_path, reduce_once):
-    check_a_whole_run(tmp_path, reduce_once)
+@on_ranks(2, device="cuda")
+def test_uploads_and_downloads_have_a_stream_each_and_pinned_memory():
+    shard_fn, copies = ff.shard(Tower(), offload=True), set()
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op is torch.ops.aten.copy_.default and args[0].device != args[1].device:
+                is_pinned = args[0].is_pinned() or args[1].is_pinned()
+                copies.add((args[0].device.type, torch.cuda.current_stream(), is_pinned))
+            return NotImplemented if types else op(*args, **kwargs or {})
+
+    params = shard_fn.init().copy()
+    with Spy():
+        ff.grad(shard_fn.method(squared))(params)
+    assert sorted((target, is_pinned) for target, _, is_pinned in copies) == [("cpu", True), ("cuda", True)]
+    assert len({torch.cuda.current_stream(), *(stream for _, stream, _ in copies)}) == 3
 
 
 @on_ranks(2)

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from ranks import on_ranks, rank, world_size
+from ranks import device, on_ranks, rank, world_size
 from reference import Tower, assert_same, average_gradients, batch, seed, shards, total
 from torch import nn
 from torch.utils import _pytree as pytree
@@ -410,11 +410,14 @@ def test_loss_scaling_follows_grad_scaler(tmp_path):
     model = Tower(depth=1)
     shard_fn = ff.shard(copy.deepcopy(model))
     params, optimizer, scale = shard_fn.init(), ff.optimizer(torch.optim.SGD, lr=0.1), ff.loss_scale(2.0**20, 2)
-    plain, scaler = torch.optim.SGD(model.parameters(), lr=0.1), torch.amp.GradScaler("cpu", 2.0**20, growth_interval=2)
+    plain, scaler = (
+        torch.optim.SGD(model.parameters(), lr=0.1),
+        torch.amp.GradScaler(device(), 2.0**20, growth_interval=2),
+    )
     state, skips = optimizer.init(params), []
 
     def loss(call, x):
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(device(), torch.float16):
             return call(x).float().square().mean()
 
     for step in range(10):

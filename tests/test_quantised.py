@@ -121,12 +121,6 @@ def test_training_matches_the_unsharded_model(kind):
     training_matches(kind)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@on_ranks(1, 2, cuda=True)
-def test_training_matches_the_unsharded_model_on_cuda(kind):
-    training_matches(kind)
-
-
 @pytest.mark.parametrize("kind", FAMILIES)
 @on_ranks(3)
 def test_adopt(kind):

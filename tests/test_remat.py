@@ -6,7 +6,7 @@ import pytest
 import torch
 from programs import PROGRAMS
 from ranks import on_ranks
-from reference import Tower, assert_trains_alike, squared
+from reference import WIDTH, Program, Tower, assert_same, assert_trains_alike, seed, squared, used
 from test_memory import WIDE, Deep
 from torch import nn
 
@@ -21,6 +21,35 @@ CHOICES = {"all": True, "selective": "selective", "by name": lambda name, module
 @on_ranks(3)
 def test_the_numbers_are_those_without_it(name, choice):
     assert_trains_alike(lambda: dataclasses.replace(PROGRAMS[name](), options={"remat": CHOICES[choice]}), (True,))
+
+
+class ByKeyword(nn.Sequential):
+    def forward(self, *, x):
+        return super().forward(x)
+
+
+def dropping():
+    return ByKeyword(nn.Linear(WIDTH, WIDTH), nn.Dropout(), nn.Linear(WIDTH, WIDTH))
+
+
+@pytest.mark.parametrize(
+    "options", [{"remat": True}, {"remat": "selective"}, {"remat": True, "offload": True}], ids=str
+)
+@on_ranks(2)
+def test_dropout_is_replayed_in_a_block_that_gets_only_keywords(options):
+    assert_trains_alike(lambda: Program(Tower(dropping, run=lambda block, x: block(x=x)), options=options), (True,))
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@on_ranks(2)
+def test_the_transform_replays_dropout_in_a_function_without_tensors_on_the_device(offload):
+    shard_fn = ff.shard(Tower(dropping, run=lambda block, x: block(x=x)), offload=offload)
+    params, loss, grads = shard_fn.init(), shard_fn.method(squared), []
+    for fn in (loss, ff.remat(loss), shard_fn.method(lambda model: ff.remat(lambda: squared(model))())):
+        seed(0)
+        grads.append(used(ff.grad(fn)(params)))
+    assert_same(grads[1], grads[0])
+    assert_same(grads[2], grads[0])
 
 
 @on_ranks(2)

@@ -6,7 +6,7 @@ import time
 
 import pytest
 import torch
-from ranks import Pool, on_ranks, rank
+from ranks import Pool, device, on_ranks, rank
 from reference import assert_same
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -156,11 +156,6 @@ def test_a_seed_gives_the_values_that_it_gives_the_plain_model():
     assert_same(got, want, 0)
 
 
-@on_ranks(4, cuda=True)
-def test_training_matches_the_plain_model_on_cuda():
-    assert_trains_alike(*pair("sequence"), tolerance=1e-4)
-
-
 @pytest.mark.parametrize("options", [{"remat": True}, {"remat": "selective"}, {"offload": True}], ids=str)
 @on_ranks(4)
 def test_options(options):
@@ -172,7 +167,7 @@ def test_compute_dtype():
     plain, split = pair("sequence")
     assert_trains_alike(plain, split, steps=1, tolerance=2e-2, compute_dtype=torch.bfloat16)
     shard_fn = ff.shard(pair()[1], compute_dtype=torch.bfloat16)
-    x = torch.randn(3, WIDTH, generator=torch.Generator().manual_seed(0))
+    x = torch.randn(3, WIDTH, generator=torch.Generator(device()).manual_seed(0))
     out = shard_fn.method(lambda model: model.head(x))(shard_fn.init())  # A float32 activation meets the weight.
     assert out.dtype == torch.bfloat16
 
@@ -181,7 +176,7 @@ def test_compute_dtype():
 def test_a_loss_that_is_no_output_recomputes_with_the_calls_weights():
     plain, split = pair("sequence")
     shard_fn, found = ff.shard(split, remat=True), []
-    params, x = shard_fn.init(donate=True), torch.randn(3, 4, WIDTH, generator=torch.Generator().manual_seed(0))
+    params, x = shard_fn.init(donate=True), torch.randn(3, 4, WIDTH, generator=torch.Generator(device()).manual_seed(0))
     mine = x.chunk(2, 1)[mesh_of().get_local_rank("tp")].clone().requires_grad_()
     shard_fn.method(lambda model: found.append(model.blocks[0](mine)))(params)
     found[0].square().sum().backward()
@@ -223,7 +218,7 @@ def test_freezing_for_a_while_and_a_loss_that_is_a_dtensor():
         return (first.square() + model.head(x)).sum()
 
     plain, split = pair("sequence")
-    shard_fn, x = ff.shard(split), torch.randn(3, 4, WIDTH, generator=torch.Generator().manual_seed(0))
+    shard_fn, x = ff.shard(split), torch.randn(3, 4, WIDTH, generator=torch.Generator(device()).manual_seed(0))
     value, grads = ff.value_and_grad(shard_fn.method(loss))(shard_fn.init(), x.chunk(2, 1)[rank() % 2])
     (want := loss(plain, x)).backward()
     got = {"loss": value, "head": ff.full_state_dict(grads)["head.weight"]}

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from accelerate.state import AcceleratorState
-from ranks import on_ranks, rank, world_size
+from ranks import device, on_ranks, rank, world_size
 from reference import assert_same
 from safetensors.torch import load_file
 from test_adopt import run_example
@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 import functional_fsdp as ff
 from functional_fsdp.integrations.transformers import Seq2SeqTrainer, Trainer
 
+MOVES_ITS_TENSORS = True
 WORDS = 31
 
 
@@ -72,7 +73,8 @@ def rows(count):
 
 def trainer_for(cls, model, folder, extra=None, **changes):
     options = {
-        **{"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no", "logging_steps": 1},
+        "use_cpu": device() == "cpu",
+        **{"report_to": [], "disable_tqdm": True, "save_strategy": "no", "logging_steps": 1},
         "data_seed": 0,
         **{"max_steps": 4, "per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "max_grad_norm": 0.5},
         **{"learning_rate": 0.01, "weight_decay": 0.1, "adam_epsilon": 1e-4, "gradient_accumulation_steps": 2},

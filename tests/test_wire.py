@@ -1,4 +1,4 @@
-"""Each transport, with packed and with direct messages. NCCL's runs on gloo here, and on NCCL in test_cuda.py."""
+"""Each transport, with packed and with direct messages. NCCL's runs on gloo too."""
 
 import pytest
 import torch
@@ -14,6 +14,13 @@ from functional_fsdp._wire import Wire
 
 SHAPES = [(), (0, 3), (3, 0), (1,), (2, 5), (7, 3, 2), (12, 4)]
 KINDS = ["point to point", "collectives", "collectives between hosts"]
+
+
+@pytest.mark.parametrize("direct_bytes", [0, 64, 2**20])
+@pytest.mark.parametrize("kind", KINDS[1:])
+@on_ranks(2, 3, device="cuda")
+def test_round_trip_over_nccl(kind, direct_bytes):
+    check_round_trip(kind, direct_bytes)
 
 
 def check_round_trip(kind, direct_bytes):
@@ -56,7 +63,7 @@ def check_wire(wire, direct_bytes):
 
 @pytest.mark.parametrize("direct_bytes", [0, 64, 2**20])
 @pytest.mark.parametrize("kind", KINDS)
-@on_ranks(3)
+@on_ranks(3, device="cpu")
 def test_round_trip(kind, direct_bytes):
     check_round_trip(kind, direct_bytes)
 

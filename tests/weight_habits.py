@@ -353,6 +353,8 @@ def compiled_by_the_user(net, x):
     return net.layer(x)
 
 
-@in_block(lambda net: setattr(net, "layer", torch.jit.script(net.layer)))
-def scripted(net, x):
-    return net.layer(x)
+if torch.__version__ < "2.16":  # It has no TorchScript.
+
+    @in_block(lambda net: setattr(net, "layer", torch.jit.script(net.layer)))
+    def scripted(net, x):
+        return net.layer(x)

@@ -18,7 +18,7 @@ def built():
     with open(library.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # All ranks come here at once.
         if not library.exists():
-            flags = ["-std=c++20", "-w", "-shared", "-fPIC", f"-I{torch}/include"]
+            flags = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", f"-I{torch}/include"]
             linked = [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-lc10", "-ltorch_cpu"]
             subprocess.run(["g++", HERE / "device.cpp", *flags, *linked, "-o", library.with_suffix(".new")], check=True)
             library.with_suffix(".new").rename(library)

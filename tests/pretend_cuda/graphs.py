@@ -1,9 +1,11 @@
 """`torch.cuda.CUDAGraph`. The device records the kernels, and this file the collectives between them."""
 
+import weakref
+
 import torch
 
 ops = torch.ops.pretend
-_capturing = []
+_capturing, _living = [], weakref.WeakSet()
 
 
 class CUDAGraph:
@@ -13,6 +15,7 @@ class CUDAGraph:
     def capture_begin(self, pool=None, capture_error_mode="global"):
         self._graph = ops.begin_capture()
         _capturing.append(self)
+        _living.add(self)
 
     def capture_end(self):
         _capturing.remove(self)
@@ -22,7 +25,7 @@ class CUDAGraph:
         ops.check_memory(self._graph)
         done = 0
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            for after, collective in self._collectives:
+            for after, _, collective in self._collectives:
                 ops.replay(self._graph, done, after)
                 collective()
                 done = after
@@ -40,9 +43,13 @@ class CUDAGraph:
         self.reset()
 
 
-def record(collective, *args):
+def is_captured(communicator):
+    return any(user is communicator for graph in _living for _, user, _ in graph._collectives)
+
+
+def record(communicator, collective, *args):
     """During a capture: makes each replay call `collective(*args)` at this point, on the same addresses."""
     if ops.is_capturing():
         (graph,) = _capturing
         args = torch.utils._pytree.tree_map_only(torch.Tensor, ops.at_address, args)
-        graph._collectives.append((ops.launches(graph._graph), lambda: collective(*args)))
+        graph._collectives.append((ops.launches(graph._graph), communicator, lambda: collective(*args)))

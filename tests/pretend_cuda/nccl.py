@@ -121,6 +121,8 @@ class Communicator:
 
     def destroy(self):
         """It returns once the other ranks have come here too, or have aborted."""
+        if graphs.is_captured(self):
+            raise RuntimeError("NCCL would wait for ever to destroy a communicator that a living graph has captured")
         if self.connected and not self._is_aborted.is_set():
             self.drain()
             with contextlib.suppress(RuntimeError):
@@ -141,7 +143,7 @@ class Communicator:
             if name not in self.connected and ops.is_capturing():
                 raise RuntimeError("operation not permitted when stream is capturing: a new connection of NCCL's")
             self.connected.add(name)
-            graphs.record(lambda *again: self._issue(name, send, *again).wait(), *tensors)
+            graphs.record(self, lambda *again: self._issue(name, send, *again).wait(), *tensors)
             for tensor in inputs:
                 tensor.data_ptr()  # NCCL takes it of inputs too, which ends copy-on-write.
             self._stream.wait_stream(torch.cuda.current_stream())
@@ -221,6 +223,7 @@ def _pass_through_the_host(name):
 
         def seen(tensor):
             alias = ops.on_host(tensor.detach(), True, name) if name != "barrier" else torch.zeros(1, device="cpu")
+            alias = alias.view(-1) if name in ("_allgather_base_", "_reduce_scatter_base_") else alias
             on_device[id(alias)] = tensor
             return alias
 
@@ -229,7 +232,7 @@ def _pass_through_the_host(name):
             if communicator := _communicator_of(dist.ProcessGroup.unbox(args[at])):
                 communicator.drain()
                 communicator.connected.add(name)
-            graphs.record(lambda *again: kernel(keys, *again, **kwargs), *args)
+            graphs.record(communicator, lambda *again: kernel(keys, *again, **kwargs), *args)
             given = tree_map_only(torch.Tensor, seen, args)
             result = original.call_boxed(keys, *given, **kwargs)
             _recent.append(result)

@@ -67,7 +67,8 @@ def _set_device(device):
 
 def _properties(device=None):
     sizes = {"total_memory": MEMORY, "multi_processor_count": 1, "major": 7, "minor": 5}
-    return types.SimpleNamespace(name=NAME, uuid="", gcnArchName=NAME, **sizes)
+    speeds = {"clock_rate": 2**20, "memory_clock_rate": 2**20, "memory_bus_width": 256}
+    return types.SimpleNamespace(name=NAME, uuid="", gcnArchName=NAME, **sizes, **speeds)
 
 
 def _plainly(op):
@@ -99,6 +100,13 @@ def _resize_storage(storage, size, original=torch.UntypedStorage.resize_):
     with torch._C._DisableTorchDispatch(), torch.cuda.device(storage.device):
         ops.resize_storage(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage), size)
     return storage
+
+
+def _new_storage(cls, *args, device=None, original=torch.UntypedStorage.__new__, **kwargs):
+    if device is None or torch.device(device).type != "cuda":
+        return original(cls, *args, **kwargs | ({} if device is None else {"device": device}))
+    with torch._C._DisableTorchDispatch():
+        return torch.empty(args or 0, dtype=torch.uint8, device=device).untyped_storage()
 
 
 def install():
@@ -141,4 +149,6 @@ def install():
     torch._C._cuda_getCurrentRawStream = lambda index: _stream().stream_id
     torch._C._cuda_clearCublasWorkspaces = lambda: None
     torch._C._host_emptyCache = lambda: None
-    torch.UntypedStorage.resize_ = _resize_storage
+    torch._C._nccl_version = lambda: 0
+    torch._C._nccl_version_suffix = lambda: b""
+    torch.UntypedStorage.resize_, torch.UntypedStorage.__new__ = _resize_storage, _new_storage
