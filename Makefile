@@ -6,10 +6,13 @@ RANKS = $$($(BIN)/python -c 'import torch; print(torch.cuda.device_count() or 2)
 TORCHRUN = $(BIN)/torchrun --standalone --nproc-per-node $(RANKS)
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: test lint demo bench sweep
+.PHONY: test test-releases lint demo bench sweep gpu-check
 
 test: $(READY)
 	$(BIN)/pytest -q
+
+test-releases:
+	$(PYTHON) tests/releases.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -25,6 +28,10 @@ bench: $(READY)
 
 sweep: $(READY)
 	SWEEP=all $(BIN)/pytest -q tests/test_architectures.py
+
+# It installs nothing, and uses $(PYTHON) as it is. `make gpu-check ARGS=--help` shows its options.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 $(READY): pyproject.toml tests/requirements.txt
 	$(PYTHON) -m venv .venv

@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
+from functional_fsdp._check.setting import is_stand_in
+
 # Nominal dense bfloat16 TFLOP/s. The first name that is part of the device's name counts.
 PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 BYTES_SENT = struct.Struct("200xQ")  # `tcpi_bytes_sent` in Linux's `struct tcp_info`.
@@ -29,7 +31,7 @@ def milliseconds(stages: list[Callable[[], object]], device: torch.device) -> li
             stage()
             marks.append((1e3 * time.perf_counter(), 1e3 * time.process_time()))
         return [(wall - marks[0][0], host - marks[0][1]) for wall, host in marks[1:]]
-    events, issued = [torch.cuda.Event(enable_timing=True) for _ in range(len(stages) + 1)], []
+    events, issued = [torch.Event(device, enable_timing=True) for _ in range(len(stages) + 1)], []
     torch.cuda.synchronize()
     for stage, event in zip((lambda: None, *stages), events, strict=True):
         stage()
@@ -45,7 +47,8 @@ def peak_flops(device: torch.device, dtype: torch.dtype, sharers: float) -> tupl
         for name, peak in PEAKS.items():
             if name in torch.cuda.get_device_name(device):
                 return peak * 1e12 / sharers, "the GPU's nominal rate"
-    size = 8192 if device.type == "cuda" else 1024 if dtype == torch.float32 else 256
+    is_gpu = device.type == "cuda" and not is_stand_in(device.type)
+    size = 8192 if is_gpu else 1024 if dtype == torch.float32 else 256
     matrix = torch.randn(size, size, dtype=dtype, device=device)
     best = min(milliseconds([lambda: matrix @ matrix.T], device)[0][0] for _ in range(10))
     return 2e3 * size**3 / best, "a measured matrix product"

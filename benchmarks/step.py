@@ -7,7 +7,6 @@ Shards are fp32, and gradients are averaged in fp32. Ranks may outnumber GPUs, a
 exit status is 1 if any gradient differs from the unsharded model's.
 """
 
-import copy
 import functools
 import math
 import statistics
@@ -53,7 +52,7 @@ def averaged(grad: torch.Tensor, where: setting.Setting) -> torch.Tensor:
 
 
 def expected_gradients(model, tokens, where: setting.Setting) -> dict[str, torch.Tensor]:
-    plain = engines.build("unsharded", copy.deepcopy(model), where.device, where.dtype)
+    plain = engines.build("unsharded", model, where.device, where.dtype)
     plain.backward(tokens)
     return {name: averaged(grad, where).cpu() for name, grad in plain.gradients()}
 
@@ -124,15 +123,19 @@ def main() -> None:
     parser.add_argument("--simulate", type=setting.positive, metavar="RANKS", help="play rank 0 of so many")
     options = parser.parse_args()
     where = setting.join(options, options.simulate)
-    model = jobs.llama(options.size, where.device, options.blocks)
-    if where.is_simulated:
-        simulated.tile(model, options.simulate)
+
+    def fresh():
+        """The same weights each time, so that no spare copy need be kept on the device."""
+        model = jobs.llama(options.size, where.device, options.blocks)
+        return simulated.tile(model, options.simulate) if where.is_simulated else model
+
+    model = fresh()
     torch.manual_seed(dist.get_rank())
     tokens = torch.randint(model.config.vocab_size, (1, options.tokens), device=where.device)
     flops = jobs.flops(model, options.tokens)
     expected = expected_gradients(model, tokens, where)
-    built = {name: engines.build(name, copy.deepcopy(model), where.device, where.dtype) for name in options.engines}
     del model
+    built = {name: engines.build(name, fresh(), where.device, where.dtype) for name in options.engines}
 
     runs = {name: functools.partial(time_once, engine, tokens) for name, engine in built.items()}
     times = setting.interleave(runs, options.repeats, warm_up=WARM_UP[where.device.type])

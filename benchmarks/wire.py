@@ -101,12 +101,15 @@ def compare(operation, moves: dict, inputs: list[Tensor], expected: list[Tensor]
 def main() -> None:
     parser = setting.parser(__doc__, repeats=9)
     parser.add_argument("--sizes", nargs="+", type=setting.positive, metavar="BYTES", help="of a whole weight")
+    parser.add_argument("--no-sends", action="store_true", help="only collectives, which is all that we use of NCCL")
     options = parser.parse_args()
     where = setting.join(options)
     wire, rows = Primitives(where.device), []
-    gathers = {"All-gather": wire.gather_by_collective, "Sends": wire.gather_by_sends}
+    gathers = {"All-gather": wire.gather_by_collective}
     averages = {"All-to-all": wire.average_by_all_to_all, "Reduce-scatter": wire.average_by_reduce_scatter}
-    averages["Sends"] = wire.average_by_sends
+    if not options.no_sends:
+        gathers["Sends"] = wire.gather_by_sends
+        averages["Sends"] = wire.average_by_sends
     for size in options.sizes or SIZES[where.device.type]:
         torch.manual_seed(0)
         shape = wire.ranks, max(1, size // where.dtype.itemsize // wire.ranks)
