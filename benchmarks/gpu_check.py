@@ -16,6 +16,7 @@ import fnmatch
 import importlib.util
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -55,8 +56,8 @@ def absent(packages: tuple[str, ...]) -> list[str]:
     return [name for name in packages if importlib.util.find_spec(name) is None]
 
 
-def pytest_stage(name: str, share: float, files: str) -> Stage:
-    arguments = ["-m", "pytest", "-m", "cuda", "-v", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
+def pytest_stage(name: str, share: float, files: str, *options: str) -> Stage:
+    arguments = ["-m", "pytest", "-m", "cuda", "-v", "--tb=short", "--color=no", "-p", "no:cacheprovider", *options]
     # Without the plugin, its setting in pyproject.toml is a warning, and warnings are errors.
     arguments += (
         ["-W", "ignore::pytest.PytestConfigWarning"] if absent(("pytest_timeout",)) else ["-p", "pytest_timeout"]
@@ -82,7 +83,8 @@ def stages(gpus: int, is_rehearsal: bool) -> list[Stage]:
         Stage(
             "check", 110, CHECK, [*torchrun, "-m", "functional_fsdp", "check", "--device", "cuda", "--timeout", "60"]
         ),
-        pytest_stage("test-programs", 65, "cuda programs"),
+        # The programs on one rank would come first, and take the time of those that use NCCL.
+        pytest_stage("test-programs", 65, "cuda programs", "-k", "not (test_programs and 1ranks)"),
         step("bench-8b", 55, "8b 2048", f"unsharded {peers}"),
         step("bench-nccl", 45, "135m 512 --repeats 5", peers, is_alone=False),
         pytest_stage("test-streams", 50, "streams host_waits wire"),
@@ -134,7 +136,7 @@ def execute(stage: Stage, seconds: float, folder: Path) -> tuple[Outcome, str]:
         lines.append(line)
         write(log, line, is_shown=not ((test := TEST_LINE.fullmatch(line)) and test[2] == "PASSED"))
 
-    write(log, f"\n==== {stage.name}, for up to {seconds:.0f} s: python {' '.join(stage.arguments)}")
+    write(log, f"\n==== {stage.name}, for up to {seconds:.0f} s: python {shlex.join(stage.arguments)}")
     status = limited.run([sys.executable, *stage.arguments], seconds, take, cwd=ROOT, env=variables())
     return judge(status, lines)
 

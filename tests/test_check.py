@@ -133,6 +133,15 @@ def test_a_failure_of_fsdp2_is_not_ours():
         assert_page({HANDSHAKE: "ok", PEER: "failed, in FSDP2 .*a planted fault"}, status=0)
 
 
+@on_ranks(1, device="cuda")
+def test_ranks_that_outnumber_the_devices_pass_for_hosts():
+    for ranks, is_shared in (torch.cuda.device_count(), False), (torch.cuda.device_count() + 1, True):
+        # With no address to meet at, no process group starts.
+        with mock.patch.dict(os.environ, RANK="0", WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks)), only():
+            _, page = page_of()
+            assert ("NCCL_HOSTID" in os.environ) == ("Ranks share a device" in page) == is_shared, page
+
+
 @on_hosts(1)
 def test_hosts_use_the_working_folder_if_they_share_it(tmp_path):
     with contextlib.chdir(tmp_path):

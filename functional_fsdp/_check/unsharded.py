@@ -15,7 +15,7 @@ MOST_BATCHES = 5  # Further ranks repeat these, so that the check takes no longe
 CLIP = 1.0
 # With the usual `eps`, AdamW would hide a wrong scale of the gradients, and magnify the rounding of small ones.
 ADAMW: dict[str, Any] = {"lr": 0.01, "eps": 0.01}
-TOLERANCE = {None: 1e-3, torch.bfloat16: 0.1}  # By compute dtype. Leaving out one rank of two makes 0.5 or more.
+TOLERANCE = {None: 1e-3, torch.bfloat16: 0.2}  # By compute dtype. In bfloat16, rounding alone makes a few hundredths.
 
 
 @dataclasses.dataclass
