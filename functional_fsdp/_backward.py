@@ -5,8 +5,11 @@ import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from . import _internals
 from ._engine import Activity, Engine
+from ._world import is_inside_a_call
 
 if TYPE_CHECKING:
     from ._supply import Supply
@@ -94,16 +97,24 @@ _unmanaged: list[Backward] = []  # The open passes that the user's code started.
 
 
 class Run:
-    """One run of autograd. If it fails, so do the passes that began in it."""
+    """One run of autograd. If it fails, so do the passes that began in it.
 
-    __slots__ = ("_older",)
+    Inside a call it stays on the call's thread. A device's thread numbers the nodes that it makes from a count of its
+    own, and those numbers decide both the order of a later pass and which nodes belong to the call.
+    """
+
+    __slots__ = ("_older", "_threads")
 
     @_internals.never_compiled
     def __enter__(self) -> None:
         self._older = tuple(_unmanaged)
+        is_nested = _internals.backward_id() == -1 and is_inside_a_call()
+        self._threads = torch.autograd.set_multithreading_enabled(False) if is_nested else None
 
     @_internals.never_compiled
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if self._threads:
+            self._threads.__exit__(None, None, None)
         for backward in reversed(_unmanaged.copy()) if error else ():
             if backward not in self._older:
                 backward.end(error)

@@ -40,7 +40,9 @@ class World:
         self.parent = dist.group.WORLD
         self.watch = Watch(self.rank, self.ranks, float("inf"))
         self.watch.partners = [members.index(rank) for team in grid.teams(Axis.SLICE) if me in team for rank in team]
-        self._borrowed = mesh.get_all_groups() if mesh is not None and self.ranks > 1 else []  # The user's groups.
+        self._borrowed: list[Any] = (
+            mesh.get_all_groups() if mesh is not None and self.ranks > 1 else []
+        )  # The user's groups.
         if self.ranks > 1 and self.ranks == dist.get_world_size():
             self._borrowed.append(self.parent)
         self.split_groups: dict[str, Any] = {}  # The models' own, for tensor parallelism.

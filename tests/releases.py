@@ -11,8 +11,8 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-CORE = """releases internals programs handles faults grad wire adopt optimizers params precision keep remat offload meshes
-checkpoint transforms transforms_higher jit compile""".split()
+CORE = """releases internals programs handles faults grad wire adopt optimizers params precision keep remat offload
+meshes checkpoint transforms transforms_higher jit compile""".split()
 
 
 def passes(version):

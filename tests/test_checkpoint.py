@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from ranks import POOLS, Pool, on_ranks, rank, world_size
+from ranks import device, on_ranks, rank, shared_pool, world_size
 from reference import assert_same, average_gradients, shards, whole
 from safetensors.torch import load_file
 from torch import nn
@@ -46,10 +46,12 @@ class Net(nn.Module):
         return self.head(x * self.gate(x) * self.scale).square().mean()
 
 
-def run_on(ranks, body, **arguments):
-    if (ranks, False) not in POOLS or not POOLS[ranks, False].workers:
-        POOLS[ranks, False] = Pool(ranks)
-    return POOLS[ranks, False].run(body, **arguments)
+def generators():
+    return torch.cuda if device() == "cuda" else torch
+
+
+def run_on(ranks, body, on="cpu", **arguments):
+    return shared_pool(ranks, on).run(body, **arguments)
 
 
 def start(kind="AdamW", seed=0):
@@ -61,17 +63,17 @@ def start(kind="AdamW", seed=0):
     return (
         shard_fn,
         optimizer,
-        {"params": params, "opt": optimizer.init(params), "rng": ff.PerRank(torch.get_rng_state())},
+        {"params": params, "opt": optimizer.init(params), "rng": ff.PerRank(generators().get_rng_state())},
     )
 
 
 def train(shard_fn, optimizer, state, steps):
     params, opt = state["params"], state["opt"]
-    torch.set_rng_state(state["rng"].value)
+    generators().set_rng_state(state["rng"].value)
     for _ in range(steps):
         (_, params), grads = ff.value_and_grad(ff.with_state(shard_fn), has_aux=True)(params, torch.randint(7, (5,)))
         params, opt = optimizer.step(params, grads, opt, donate=True)
-    return {"params": params, "opt": opt, "rng": ff.PerRank(torch.get_rng_state())}
+    return {"params": params, "opt": opt, "rng": ff.PerRank(generators().get_rng_state())}
 
 
 def moments(opt):
@@ -167,7 +169,7 @@ def test_python_values_and_odd_tensors_come_back_as_they_were(tmp_path):
     base = torch.arange(6.0).view(2, 3)
     kinds = torch.bool, torch.uint16, torch.bfloat16, torch.float8_e4m3fn, torch.complex128, torch.float8_e5m2fnuz
     tensors = [base.T, base[:, 1], base[0, 0].expand(1), base[:0], (base * 1j).conj(), *map(base.to, kinds)]
-    generator = torch.Generator().manual_seed(rank())
+    generator = torch.Generator(device()).manual_seed(rank())
     ff.save(tmp_path, {"a/b": tensors, "a": {"b": [np.eye(2)]}, "generator": generator, "nan": math.nan})
     got = ff.load(tmp_path, None)
     assert [(t.dtype, t.shape, t.tolist()) for t in got["a/b"]] == [(t.dtype, t.shape, t.tolist()) for t in tensors]
@@ -256,7 +258,7 @@ def test_state_goes_to_a_plain_optimizer_and_back(kind):
     with pytest.raises(ValueError, match="several groups and no names"):
         ff.from_torch_state(plain.state_dict(), state["params"])
     state["opt"] = ff.from_torch_state(plain.state_dict(), state["params"], names=[n for g in groups for n, _ in g])
-    torch.set_rng_state(state["rng"].value)
+    generators().set_rng_state(state["rng"].value)
     model(torch.randint(7, (5,))).backward()
     average_gradients(model)
     plain.step()
@@ -268,7 +270,7 @@ def write_with_fsdp2(path):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 1))
     plain = copy.deepcopy(model)
-    fully_shard(model, mesh=init_device_mesh("cpu", (world_size(),)))
+    fully_shard(model, mesh=init_device_mesh(device(), (world_size(),)))
     optimizers = [torch.optim.AdamW(it.parameters()) for it in (model, plain)]
     for step in range(3):
         if step == 2:

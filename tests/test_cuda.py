@@ -74,8 +74,8 @@ def test_a_write_whose_check_is_not_waited_for_is_reported_by_a_later_call():
 @on_ranks(2)
 def test_jit_leaves_an_argument_that_is_not_donated(write):
     params, x = ff.shard(Averaging()).init(), torch.ones(4)
-    step = ff.jit(lambda params: WRITES[write](params["average"], x) or params["average"] + 0)
-    assert [step(params)[0].item() for _ in range(5)] == [0.5] * 5 and not params["average"].any()
+    step = ff.jit(lambda params: (WRITES[write](params["average"], x), params["average"][0] + 0)[1])
+    assert [step(params).item() for _ in range(5)] == [0.5] * 5 and not params["average"].any()
 
 
 MOVES = {

@@ -107,7 +107,8 @@ def test_one_error_lists_all_that_does_not_fit_and_options_mend_it(tmp_path):
     }
     assert_same(ff.full_state_dict(ff.shard(model).init(path, **options)), want, tolerance=0)
     seeded = ff.full_state_dict(ff.shard(on_meta(Net)).init(path, **options))
-    assert torch.equal(seeded["gate.bias"], state["gate.bias"]) and 0 < seeded["gate.weight"].abs().max() <= 0.5
+    assert torch.equal(seeded["gate.bias"], state["gate.bias"].cpu())
+    assert 0 < seeded["gate.weight"].abs().max() <= 0.5
 
 
 @on_ranks(2)
@@ -209,7 +210,7 @@ TOKENS = torch.arange(2, 12).view(2, 5)
 
 def assert_same_logits(shard_fn, params, model):
     with torch.no_grad():
-        torch.testing.assert_close(shard_fn(params, TOKENS).logits, model(TOKENS).logits)
+        torch.testing.assert_close(shard_fn(params, tokens := TOKENS.to(shard_fn.device)).logits, model(tokens).logits)
 
 
 @on_ranks(3)

@@ -25,6 +25,7 @@ def test_faults_are_noticed():
     with pytest.raises(RuntimeError, match="race: add on stream 0 does not wait"):
         y + 1
     del x
+    torch.ones(3)
     assert len(pretend_cuda.take_early_frees()) == 1
     torch.cuda.synchronize()
     torch.cuda.set_sync_debug_mode("error")

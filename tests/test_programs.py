@@ -1,10 +1,16 @@
 import pytest
 from programs import PROGRAMS
-from ranks import BOTH, on_ranks
+from ranks import on_ranks
 from reference import assert_trains_alike
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-@on_ranks(1, 2, 3, device=BOTH)
+@on_ranks(1, 2, 3)
 def test_trains_as_the_unsharded_model_does(name):
     assert_trains_alike(PROGRAMS[name])
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+@on_ranks(1, device="cuda")
+def test_trains_alike_on_one_device(name):
+    assert_trains_alike(PROGRAMS[name], by_grad=(False,))

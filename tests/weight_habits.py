@@ -109,7 +109,8 @@ def hook_after_accumulation(net, x):
 def read_into_python(net, x):
     weight, bias = net.layer.weight, net.layer.bias
     numbers = [bias[0].item(), float(bias[1]), *bias.tolist(), *(row.sum().item() for row in weight), len(weight)]
-    numbers += [weight.detach().numpy().sum(), np.asarray(bias.data).max(), float(f"{bias[2]:.2f}"), bool(bias[0] > 0)]
+    numbers += [weight.detach().cpu().numpy().sum(), np.asarray(bias.data.cpu()).max()]
+    numbers += [float(f"{bias[2]:.2f}"), bool(bias[0] > 0)]
     numbers += [torch.from_dlpack(weight.detach().t())[0, 1].item(), torch.tensor(bias.tolist()).min().item()]
     return net.layer(x) * sum(map(float, numbers)) / 10
 
@@ -169,7 +170,7 @@ def written_by_many_routes(net, x):
         torch.clamp(weight, -0.3, 0.3, out=weight)
         torch._foreach_mul_([weight, bias], 0.9)
         nn.init.constant_(bias[:2], 0.1)
-    bias.detach().numpy()[5] += 1
+    (bias.detach().numpy() if bias.is_cpu else torch.from_dlpack(bias.detach()))[5] += 1
     return net.layer(x)
 
 

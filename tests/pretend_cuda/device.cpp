@@ -50,6 +50,8 @@ TORCH_LIBRARY_IMPL(aten, CUDA, m) {
   // These have one kernel for all devices, which would look for CUDA's inner loop.
   for (auto name : {"copy_", "convolution", "convolution_backward", "native_group_norm", "native_layer_norm"})
     m.impl(name, kernel());
+  // These would call their own `out=` form with a result of the wrong shape, which it then resizes with a warning.
+  for (auto name : {"mse_loss", "smooth_l1_loss"}) m.impl(name, kernel());
   // These would loop over plain kernels, which end copy-on-write sharing.
   for (auto& op : Dispatcher::singleton().getAllOpNames())
     if (op.name.starts_with("aten::_foreach_") && op.name.ends_with("_") && !op.name.starts_with("aten::_foreach_addc"))

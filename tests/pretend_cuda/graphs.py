@@ -12,7 +12,7 @@ class CUDAGraph:
     def __init__(self, keep_graph=False):
         self._graph, self._collectives = None, []
 
-    def capture_begin(self, pool=None, capture_error_mode="global"):
+    def capture_begin(self, pool=None, **options):
         self._graph = ops.begin_capture()
         _capturing.append(self)
         _living.add(self)

@@ -138,7 +138,7 @@ class Kernel {
       }
       arguments[i] = mapped(arguments[i], [&](const Tensor& tensor) {
         check_device(tensor, i, writes, arguments);
-        Tensor seen = on_host(tensor, writes, name_);
+        Tensor seen = on_host(read_.emplace_back(tensor), writes, name_);
         if (writes) written_.emplace_back(tensor, seen);
         return seen;
       });
@@ -153,7 +153,9 @@ class Kernel {
       TORCH_CHECK(is_copy || !device_ || *device_ == tensor.device(), name_, " got tensors on ", *device_, " and ",
                   tensor.device());
       device_ = tensor.device();
-      waits_ |= takes_host_indices && position == 1 && tensor.scalar_type() == kBool;
+      bool is_mask = takes_host_indices && position == 1 && tensor.scalar_type() == kBool;
+      bool is_masked_fill = is_mask && name_.starts_with("_index_put") && arguments[2].toTensor().is_cpu();
+      waits_ |= is_mask && !is_masked_fill;
     } else if (is_copy) {
       waits_ |= !arguments[2].toBool();
     } else if (takes_host_indices && position > 0) {
@@ -203,6 +205,7 @@ class Kernel {
   std::string name_;
   DispatchKey key_;  // Of the CPU's kernel.
   Stack* stack_;
+  std::vector<Tensor> read_;  // The stack may have had the last reference.
   std::vector<std::pair<Tensor, Tensor>> written_;
   std::optional<Device> device_;
   std::optional<at::Generator> random_;

@@ -1,5 +1,5 @@
 // Device memory and pinned memory, both the host's own, with a record of which streams have used them.
-// New memory is full of NaN. Freed memory counts as reused at once by the stream that allocated it.
+// New memory is full of NaN. Freed memory counts as reused by the next allocation of the stream that it came from.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -37,6 +37,7 @@ struct Block {
 };
 
 auto& blocks = *new std::map<char*, Block>;
+auto& reusable = *new std::map<StreamId, std::vector<std::pair<int64_t, Use>>>;  // Unfinished uses of freed memory.
 auto& early_frees = *new std::vector<std::string>;
 auto& awaiting_collectives = *new std::vector<std::pair<void*, Clock>>;  // Freed, but a collective has yet to run.
 auto& pool_now = *new std::shared_ptr<Pool>;
@@ -53,6 +54,17 @@ bool is_over(const Use& use, StreamId on) {
   return covers(clocks[on], use.stream, use.time) || covers(host, use.stream, use.time);
 }
 
+// A block may be the very memory that its stream freed before allocating it.
+void note_reuse(const Block& block) {
+  std::erase_if(reusable[block.home], [&](auto& it) {
+    auto& [serial, use] = it;
+    if (serial >= block.serial) return false;
+    if (!is_over(use, stream_now))
+      early_frees.push_back(str("memory of stream ", block.home, " reused under ", use.op, " on stream ", use.stream));
+    return true;
+  });
+}
+
 // Raises if an earlier use conflicts with this one, and the current stream has not waited for it.
 void note_use(const Tensor& tensor, bool writes, const std::string& op) {
   Lock lock(mutex);
@@ -62,6 +74,7 @@ void note_use(const Tensor& tensor, bool writes, const std::string& op) {
   size_t to = from + tensor.itemsize();
   for (int d = 0; d < tensor.dim(); d++) to += (tensor.size(d) - 1) * tensor.stride(d) * tensor.itemsize();
   auto& uses = it->second.uses;
+  if (uses.empty() && !it->second.is_pinned && it->second.pool.expired()) note_reuse(it->second);
   for (auto& use : uses) {
     bool conflicts = (writes || use.writes) && from < use.to && use.from < to;
     TORCH_CHECK(!conflicts || is_over(use, stream_now), "race: ", op, " on stream ", stream_now,
@@ -97,10 +110,9 @@ void release(void* address) {
   if (!address) return;
   Lock lock(mutex);
   auto& block = blocks.at((char*)address);
-  auto is_early = [&](Use& use) { return !block.recorded.count(use.stream) && !is_over(use, block.home); };
-  // The allocator of pinned memory waits for the copies by itself.
-  if (auto use = std::ranges::find_if(block.uses, is_early); !block.is_pinned && use != block.uses.end())
-    early_frees.push_back(str("memory of stream ", block.home, " freed under ", use->op, " on stream ", use->stream));
+  for (auto& use : block.uses)  // The allocator of pinned memory waits for the copies by itself.
+    if (!block.is_pinned && block.pool.expired() && !block.recorded.count(use.stream) && !is_over(use, block.home))
+      reusable[block.home].emplace_back(serials, use);
   if (!block.is_pinned) allocated -= block.size;
   if (auto pool = block.pool.lock()) return pool->freed.push_back(address);
   give_back(address);

@@ -69,8 +69,11 @@ class Communicator:
         self._unwaited = []  # PyTorch's watchdog keeps these until it has seen them end.
         threading.Thread(target=self._work, daemon=True).start()
 
-    def __getattr__(self, name):
-        return getattr(self.gloo, name)
+    def rank(self):
+        return self.gloo.rank()
+
+    def size(self):
+        return self.gloo.size()
 
     def _allgather_base(self, whole, part):
         return self._issue("all-gather", self.gloo._allgather_base, whole, part)
@@ -162,7 +165,8 @@ class Communicator:
 
     def _run(self, send, output, inputs):
         with torch.inference_mode():  # The tensors may have been made in it.
-            send(output, *(tensor.clone() for tensor in inputs)).wait()  # gloo does not work in place.
+            _recent.append(work := send(output, *(tensor.clone() for tensor in inputs)))  # gloo does not work in place.
+            work.wait()
 
     def _work(self):
         for ticket, job, is_cut in iter(self._jobs.get, None):

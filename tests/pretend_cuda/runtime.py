@@ -1,5 +1,6 @@
 """`torch.cuda`, whose bindings a CPU build lacks, on top of the device's own."""
 
+import time
 import types
 
 import torch
@@ -18,7 +19,7 @@ def counts():
 
 
 def take_early_frees():
-    """A line for each time since the last call that memory was freed while another stream might be using it."""
+    """A line for each time since the last call that memory was reused while another stream might still be using it."""
     return ops.take_early_frees()
 
 
@@ -42,6 +43,13 @@ class Stream(torch.Stream):
 class Event(torch.Event):
     def __new__(cls, enable_timing=False, blocking=False, interprocess=False, external=False):
         return super().__new__(cls, "cuda", enable_timing=enable_timing)
+
+    def record(self, stream=None):
+        super().record(stream)
+        self._recorded = time.perf_counter()
+
+    def elapsed_time(self, end):
+        return 1e3 * (end._recorded - self._recorded)
 
 
 def _stream(number=None):
