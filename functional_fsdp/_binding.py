@@ -21,6 +21,8 @@ class Binding:
         self.slots, self.tree, self.supply, self.handles = slots, tree, supply, handles
         self.task = _internals.backward_id()
         self.buffers: dict[str, Tensor] = {}  # By name under the tree's root.
+        self.versions: dict[int, int] = {}  # Of the copies of the buffers in Params, by id, when the call began.
+        self.offloaded: list[tuple[Tensor, Tensor]] = []  # Buffers that it returned on the host, and its own.
         self.assigned: dict[int, Tensor] = {}  # What the call put into a weight's slot.
         self.added: list[tuple[Table, str]] = []  # Parameters that it made.
         self.left: dict[str, Tensor | None] = {}  # What it left in the slot of each buffer of its Params.
@@ -55,6 +57,7 @@ class Binding:
 
         device = self.supply.device
         copies = {name: as_seen(buffer.to(device, non_blocking=True, copy=True)) for name, buffer in stored.items()}
+        self.versions = {id(copy): _internals.version(copy) for copy in copies.values()}
         for name, copy in copies.items():
             self._redirect(self.slots.buffers[name], copy)
         views = {id(view) for view, _, _ in self.slots.views}
@@ -92,6 +95,8 @@ class Binding:
                 table[name] = value
             for rnn in self.tree.rnns:
                 _internals.forget_flat_weights(rnn)
+            for returned, own in self.offloaded:  # A checkpoint may have written to them again.
+                returned.data.copy_(own)
 
     # ---- Hooks on the model's own Parameters see this rank's whole gradient, as they do under DDP.
 

@@ -52,17 +52,19 @@ class Writes:
 
     def look_at_buffers(self, stored: Mapping[str, Tensor], exactly: bool) -> None:
         """Unless `exactly`, every buffer counts as changed, since some kernels write without a trace."""
-        bound = {id(buffer) for buffer in self._binding.buffers.values()}
+        versions = self._binding.versions
         unproven: dict[str, tuple[Tensor, Tensor]] = {}
         for name, now in self._binding.left.items():
             if now is None:
                 raise RuntimeError(f"the call removed the buffer {name}, which is part of its Params")
-            old, new, is_bound = stored[name], _precision.tightened(now).detach(), id(now) in bound
-            if exactly and new.shape == old.shape and not (is_bound and _internals.version(now)):
+            old, new, is_bound = stored[name], _precision.tightened(now).detach(), id(now) in versions
+            if exactly and new.shape == old.shape and not (is_bound and _internals.version(now) != versions[id(now)]):
                 unproven[name] = new.to(self._supply.device), old.to(self._supply.device, new.dtype, non_blocking=True)
             else:
                 is_cast = self._supply.is_mixed and new.is_floating_point() and old.is_floating_point()
                 self.buffers[name] = new.to(old.device, old.dtype if is_cast else new.dtype, copy=not is_bound)
+                if is_bound and new.device != old.device:
+                    self._binding.offloaded.append((self.buffers[name], new))
         if self.buffers or self._finds(changes(list(unproven.values())), "a buffer"):
             self.buffers |= {name: pair[0] for name, pair in unproven.items() if any(changes([pair]))}
 

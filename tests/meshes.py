@@ -97,7 +97,7 @@ def assert_copies_agree(tensors):
         if isinstance(tensor, DTensor):
             pairs = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
             part = tuple(at for placement, at in pairs if placement.is_shard())
-            mine[name, part] = tensor.to_local().detach().numpy().tobytes()
+            mine[name, part] = tensor.to_local().detach().cpu().numpy().tobytes()
     assert mine
     dist.all_gather_object(everyones := [None] * world_size(), mine)
     assert not [key for theirs in everyones for key in mine if theirs.get(key, mine[key]) != mine[key]]

@@ -107,5 +107,5 @@ def bfloat16_gradients(architecture):
 
 def distance(got, want):
     """Relative to the norm of the whole gradient."""
-    got, want = (torch.cat([grads[name].flatten() for name in want]) for grads in (got, want))
+    got, want = (torch.cat([grads[name].flatten().cpu() for name in want]) for grads in (got, want))
     return ((got - want).norm() / want.norm()).item()

@@ -575,13 +575,13 @@ def under_autocast(model):
         return model(row())
 
 
-@on_ranks(1)
+@on_ranks(1, device="cpu")
 def test_inductor():
     assert_llama_trains()
 
 
 @pytest.mark.skipif(not EVERYTHING, reason="slow")
-@on_ranks(2)
+@on_ranks(2, device="cpu")
 def test_inductor_with_remat_and_autocast():
     assert_llama_trains(remat="selective")
     assert_within_the_window(under_autocast, True)

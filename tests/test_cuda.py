@@ -14,6 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import functional_fsdp as ff
 
+pytestmark = pytest.mark.every_case
+
 
 def fused_step(buffer, x):
     weight = nn.Parameter(buffer.data)
@@ -50,6 +52,15 @@ def test_a_write_to_a_buffer_is_returned_or_refused_whichever_kernel_makes_it(wr
     with pytest.raises(RuntimeError, match="wrote to average, and a pure function"):
         shard_fn(old, x, write)
     assert (old["average"].tolist(), new["average"].tolist()) == ([0] * 4, [0.5] * 4)
+
+
+@on_ranks(2)
+def test_a_buffer_from_inference_mode_does_not_count_as_written():
+    shard_fn = ff.shard(Averaging())
+    params = shard_fn.init()
+    with torch.inference_mode():
+        changed = params | {"average": torch.ones(4)}
+        torch.testing.assert_close(shard_fn(changed, torch.ones(4)), shard_fn(params, torch.ones(4)) + 1)
 
 
 @on_ranks(2, device="cuda")

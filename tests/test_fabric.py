@@ -15,8 +15,6 @@ from torch.distributed.tensor import DTensor
 import functional_fsdp as ff
 from functional_fsdp.integrations.fabric import FunctionalFSDPStrategy
 
-MOVES_ITS_TENSORS = True
-
 
 class SettledDDP(DDPStrategy):
     """Fabric sets up DDP on a new stream, which waits for no other."""

@@ -13,6 +13,8 @@ from torch import nn
 
 import functional_fsdp as ff
 
+pytestmark = pytest.mark.every_case
+
 
 @contextlib.contextmanager
 def no_waits():

@@ -67,6 +67,7 @@ EDITS = {
 }
 
 
+@pytest.mark.every_case
 @pytest.mark.parametrize("edit", EDITS)
 @on_ranks(3)
 def test_a_kept_unit_is_never_stale(edit):

@@ -228,7 +228,7 @@ class Sampling(Automatic):
 
     def on_train_epoch_end(self):
         if self.trainer.is_global_zero:
-            self.seen += [self.sample(2), self(torch.ones(WIDTH)).detach()]
+            self.seen += [self.sample(2), self(torch.ones(WIDTH, device=self.device)).detach()]
         self.log("epoch", float(self.current_epoch + self.global_rank), sync_dist=True)
         self.trainer.strategy.barrier()
 
@@ -396,14 +396,14 @@ def test_an_explicit_call_in_a_hook_may_hold_any_collective():
 
     model, _ = fit(Bypassing, "functional_fsdp", lambda: {"max_steps": 1, "num_sanity_val_steps": 0})
     torch.manual_seed(0)
-    assert rank() or torch.allclose(model.seen[0], Sampling().sample(2))
+    assert rank() or torch.allclose(model.seen[0].cpu(), Sampling().sample(2))
 
 
 @on_ranks(2)
 def test_validate_test_and_predict_by_name(tmp_path):
     results = []
-    for strategy in ("ddp_find_unused_parameters_true", "functional_fsdp"):
-        callbacks = [ModelCheckpoint(tmp_path / strategy, monitor="error"), EarlyStopping("error")]
+    for strategy in (SettledDDP(find_unused_parameters=True), "functional_fsdp"):
+        callbacks = [ModelCheckpoint(tmp_path / type(strategy).__name__, monitor="error"), EarlyStopping("error")]
         model, trainer = fit(
             Automatic, strategy, functools.partial(dict, callbacks=callbacks, enable_checkpointing=True)
         )

@@ -6,7 +6,7 @@ import pytest
 import torch
 from meshes import Net, assert_copies_agree, batch_of, mesh_named, set_up
 from programs import PROGRAMS
-from ranks import Pool, on_ranks, rank, world_size
+from ranks import Pool, device, on_ranks, rank, world_size
 from reference import Tower, assert_same, assert_trains_alike, average_gradients, batch, build, seed, used
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard
@@ -170,7 +170,7 @@ def test_params_show_their_mesh():
     assert params["up.weight"].placements == (Replicate(), Shard(0))
     assert params["up.weight"].device_mesh.mesh.tolist() == [[0, 1], [2, 3]]
     assert torch.equal(params["up.weight"].to_local(), build(Net).up.weight.chunk(2)[rank() % 2])
-    assert f"on rank {rank()} of 4 (2 replicas x 2 shards), cpu" in repr(params)
+    assert f"on rank {rank()} of 4 (2 replicas x 2 shards), {device()}" in repr(params)
 
 
 @on_ranks(4)

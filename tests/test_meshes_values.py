@@ -33,7 +33,7 @@ def test_clipped_steps(mesh, kind):
         torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(weights, 0.05))
         assert_same(wholes := used(grads), {name: weight.grad for name, weight in setup.plain.named_parameters()})
         for name, weight in setup.plain.named_parameters():  # Muon rounds to bfloat16, which magnifies a last bit.
-            weight.grad = wholes[name]
+            weight.grad = wholes[name].to(weight.device)
         params, state = optimizer.step(params, grads, state, donate=True)
         for one in theirs:
             one.step()

@@ -41,6 +41,11 @@ def test_clipping_optimizers_and_checkpoints(tmp_path, reduce_once):
 
 
 @on_ranks(2, device="cuda")
+def test_what_a_checkpoint_writes_to_a_buffer_in_backward_reaches_the_host():
+    assert_trains_alike(with_options(PROGRAMS["batch_norm_recomputed"], offload=True), by_grad=(True,))
+
+
+@on_ranks(2, device="cuda")
 def test_shards_stay_pinned(tmp_path):
     shard_fn, optimizer = ff.shard(Tower(), offload=True), ff.optimizer(torch.optim.AdamW)
     params = shard_fn.init()
@@ -61,7 +66,7 @@ def test_uploads_and_downloads_have_a_stream_each_and_pinned_memory():
             if op is torch.ops.aten.copy_.default and args[0].device != args[1].device:
                 is_pinned = args[0].is_pinned() or args[1].is_pinned()
                 copies.add((args[0].device.type, torch.cuda.current_stream(), is_pinned))
-            return NotImplemented if types else op(*args, **kwargs or {})
+            return NotImplemented if set(types) - {torch.Tensor} else op(*args, **kwargs or {})
 
     params = shard_fn.init().copy()
     with Spy():

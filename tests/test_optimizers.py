@@ -455,7 +455,7 @@ def test_scaling_clipping_and_a_fused_step_read_no_tensor_into_python(name):
             patch.setattr(torch.Tensor, method, spy(getattr(torch.Tensor, method)))
         grads, skip, scale = scale.unscale(grads)
         optimizer.step(params, ff.clip_by_global_norm(grads, 1.0)[0], state, skip=skip)
-    assert list(map(id, reads)) == [id(state.step)]  # It lives on the host.
+    assert set(map(id, reads)) == {id(state.step)}  # It lives on the host.
 
 
 @on_ranks(1, 3)

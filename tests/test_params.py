@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 from programs import Net, normed, tied_odd_vocabulary
-from ranks import on_ranks, rank, world_size
+from ranks import device, on_ranks, rank, world_size
 from reference import WIDTH, Tower, assert_same, average_gradients, batch, build, seed, squared, used
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -88,7 +88,7 @@ def test_init_from_a_state_dict_and_donation():
     torch.testing.assert_close(shard_fn(params, x), want(x))
     torch.testing.assert_close(shard_fn(shard_fn.init(params), x), want(x))
     model.load_state_dict(ff.full_state_dict(params), assign=True)
-    torch.testing.assert_close(model(x), want(x))
+    torch.testing.assert_close(model.to(device())(x), want(x))
     torch.testing.assert_close(shard_fn(params, x), want(x))
 
 
@@ -194,7 +194,7 @@ def test_all_sum_and_all_mean():
 
 @on_ranks(3)
 def test_a_mesh_of_some_ranks():
-    mesh = DeviceMesh("cpu", [0, 2])
+    mesh = DeviceMesh(device(), [0, 2])
     if rank() == 1:
         with pytest.raises(ValueError, match="not in the mesh"):
             ff.shard(Tower(), mesh=mesh)

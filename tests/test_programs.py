@@ -4,6 +4,7 @@ from ranks import on_ranks
 from reference import assert_trains_alike
 
 
+@pytest.mark.every_case
 @pytest.mark.parametrize("name", PROGRAMS)
 @on_ranks(1, 2, 3)
 def test_trains_as_the_unsharded_model_does(name):

@@ -6,6 +6,8 @@ import math
 import pytest
 from ranks import on_ranks, rank
 
+MOVES_ITS_TENSORS = True
+
 
 def run(name, *args, **kwargs):
     with pytest.MonkeyPatch.context() as patch:

@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 from programs import PROGRAMS
-from ranks import on_ranks, rank
+from ranks import device, on_ranks, rank
 from reference import Program, Tower, assert_same, assert_trains_alike, average_gradients, batch, build, seed
 
 import functional_fsdp as ff
@@ -17,7 +17,9 @@ from examples import float32_export, late_wrappers, manual_backward, other_metho
 @on_ranks(2)
 def test_unet_with_sliced_sequentials_and_its_own_checkpoint():
     assert_trains_alike(
-        lambda: Program(sliced_sequential.UNet(), lambda model, _: sliced_sequential.denoising_loss(model), True)
+        lambda: Program(
+            sliced_sequential.UNet(), lambda model, _: sliced_sequential.denoising_loss(model, device()), True
+        )
     )
     losses = sliced_sequential.main(steps=10)
     assert losses[-1] < 0.7 * losses[0]
@@ -59,6 +61,7 @@ def test_forward_features_and_generate():
 def test_full_state_dict_after_late_checkpoint_wrappers():
     """pytorch#87837."""
     assert_trains_alike(PROGRAMS["wrapped_after_sharding"], by_grad=(True,))
+    torch.set_default_device(None)
     assert late_wrappers.main() == (list(late_wrappers.make_model().state_dict()) if rank() == 0 else [])
 
 

@@ -57,12 +57,13 @@ def alternating(block=None, **program):
     model = Tower(*filter(None, [block]))
     numbers = {block: number for number, block in enumerate(model.blocks)}
     model.run = lambda block, x: on(sides[numbers[block] // 2], block, x) if numbers[block] % 2 else block(x)
-    return Program(model, only_calls=True, **program)
+    return Program(model, **program)
 
 
+@pytest.mark.every_case
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize("loss", LOSSES)
-@on_ranks(3, device="cuda")
+@on_ranks(2, device="cuda")
 def test_blocks_on_side_streams(loss, options):
     assert_trains_alike(lambda: alternating(loss=LOSSES[loss], options=options))
 

@@ -251,6 +251,7 @@ def test_adopt():
     for step in range(3):
         if step == 2:  # The gradients of one data rank are then no longer averaged.
             adopted.release()
+            optimizers[1].param_groups[0]["foreach"] = False  # PyTorch cannot batch split weights with plain ones.
             assert split.head.weight.placements == split.head.weight.grad.placements == (Shard(0),)
         for optimizer in optimizers:
             optimizer.zero_grad()

@@ -146,7 +146,7 @@ def test_generates_in_evaluation_and_in_a_callback_on_one_rank(tmp_path):
     class Sample(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, model, **_):
             if state.is_world_process_zero:
-                samples.append(model.eval().generate(torch.tensor([[4, 5]]), max_new_tokens=3).tolist())
+                samples.append(model.eval().generate(torch.tensor([[4, 5]]).to(args.device), max_new_tokens=3).tolist())
 
     trainers, results = [], []
     with launched():
@@ -158,7 +158,9 @@ def test_generates_in_evaluation_and_in_a_callback_on_one_rank(tmp_path):
                 transformers.set_seed(trainer.args.seed)
             trainer.train()
             samples.append(trainer.predict(rows(5), max_length=5, num_beams=2).predictions.tolist())
-            samples.append(trainer.model.generate(torch.tensor([[6]]), max_new_tokens=2 + 3 * rank()).tolist())
+            samples.append(
+                trainer.model.generate(torch.tensor([[6]]).to(device()), max_new_tokens=2 + 3 * rank()).tolist()
+            )
             trainers.append(trainer)
             results.append(samples)
     assert_alike(*trainers)

@@ -17,6 +17,7 @@ KINDS = ["point to point", "collectives", "collectives between hosts"]
 
 
 @pytest.mark.parametrize("direct_bytes", [0, 64, 2**20])
+@pytest.mark.every_case
 @pytest.mark.parametrize("kind", KINDS[1:])
 @on_ranks(2, 3, device="cuda")
 def test_round_trip_over_nccl(kind, direct_bytes):

@@ -35,7 +35,9 @@ class Architecture:
 
     def model(self, checkpoint=None):
         _seed_the_other_generators()
-        model = self.build().train()
+        with torch.device("cpu"):  # Some draw their weights from a generator on the CPU.
+            model = self.build().train()
+        model.to(torch.get_default_device())
         with torch.no_grad():  # A weight that starts at zero would hide the gradients behind it.
             for weight in model.parameters():
                 if weight.requires_grad:

@@ -7,6 +7,7 @@ docs/testing.md says what it shows and what it cannot.
 
 import ctypes
 import sys
+import types
 
 from .build import built
 
@@ -23,3 +24,5 @@ __all__ = ["connections", "counts", "cut_link", "take_early_frees"]
 runtime.install()
 cuda_only.install()
 nccl.install()
+# Without its compiled kernels, bitsandbytes uses those that it has in plain PyTorch.
+sys.modules["bitsandbytes.backends.cuda.ops"] = types.ModuleType("bitsandbytes.backends.cuda.ops")

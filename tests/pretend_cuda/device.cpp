@@ -1,5 +1,6 @@
 // Registers the device with PyTorch, and its controls as `torch.ops.pretend`.
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 #include <torch/library.h>
 
 #include "launch.h"
@@ -31,6 +32,15 @@ struct CUDAHooks : CUDAHooksInterface {
 };
 REGISTER_CUDA_HOOKS(CUDAHooks);
 }  // namespace at
+
+// DDP will not run without one.
+namespace c10d {
+struct NoTimer : Timer {
+  explicit NoTimer(Device) {}
+  std::optional<int64_t> measureDifference(Event, Event) override { return std::nullopt; }
+};
+C10_REGISTER_TYPED_CLASS(TimerRegistry, kCUDA, NoTimer)
+}  // namespace c10d
 
 template <DispatchKey key = DispatchKey::CPU>
 auto kernel() {

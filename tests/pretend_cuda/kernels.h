@@ -1,31 +1,16 @@
 // Every operator on the device: the CPU's kernel, on the same memory, under CUDA's rules.
 #pragma once
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/SparseTensorImpl.h>
 #include <ATen/native/SparseTensorUtils.h>
 #include <c10/util/ScopeExit.h>
 
-#include "streams.h"
+#include "random.h"
 
 namespace pretend {
 using torch::jit::Stack;
 
 std::atomic<int64_t> kernels = 0;
-
-struct Random : at::CPUGeneratorImpl {
-  explicit Random(DeviceIndex index) { device_ = Device(kCUDA, index < 0 ? device_now : index); }
-};
-
-const at::Generator& default_random() {
-  static auto generator = at::make_generator<Random>(-1);
-  return generator;
-}
-
-std::string random_state() {
-  auto state = default_random().get_state();
-  return {(const char*)state.const_data_ptr(), state.nbytes()};
-}
 
 bool starts_with_any(const std::string& name, std::initializer_list<const char*> starts) {
   return std::ranges::any_of(starts, [&](auto start) { return name.starts_with(start); });

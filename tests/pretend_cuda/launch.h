@@ -48,13 +48,6 @@ void copy_result(const IValue& to, const IValue& from) {
   memcpy(target.mutable_data(), source.data(), std::min(target.nbytes(), source.nbytes()));
 }
 
-void set_random_state(std::string state) {
-  auto generator = default_random();
-  auto like = generator.get_state();
-  state.copy((char*)like.mutable_data_ptr(), state.size());
-  generator.set_state(like);
-}
-
 // Launches that drew from the same state in the capture, as a checkpoint's recomputation does, do so in a replay too.
 void replay(Graph& graph, size_t from, size_t to) {
   for (size_t at = from; at < to; at++) {

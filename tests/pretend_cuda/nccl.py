@@ -217,6 +217,13 @@ _recent = collections.deque(maxlen=16)
 _library = torch.library.Library("c10d", "IMPL")
 
 
+def _averages_integers(tensors, group, op, *rest):
+    """NCCL does that, and gloo refuses."""
+    return dist.ReduceOp.unbox(op) == dist.ReduceOp.AVG and not (
+        tensors[0].is_floating_point() or tensors[0].is_complex()
+    )
+
+
 def _pass_through_the_host(name):
     """A collective of `torch.distributed` must return PyTorch's own kind of work, so it blocks the host."""
     original = torch.library.get_kernel(f"c10d::{name}", "CUDA")
@@ -238,10 +245,14 @@ def _pass_through_the_host(name):
                 communicator.connected.add(name)
             graphs.record(communicator, lambda *again: kernel(keys, *again, **kwargs), *args)
             given = tree_map_only(torch.Tensor, seen, args)
+            if is_truncated := name == "allreduce_" and _averages_integers(*given):
+                given = (*given[:2], dist.ReduceOp(dist.ReduceOp.SUM).boxed(), *given[3:])
             result = original.call_boxed(keys, *given, **kwargs)
             _recent.append(result)
             if name not in ("send", "recv_", "recv_any_source_"):
                 dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+            for total in given[0] if is_truncated else ():
+                total.div_(dist.ProcessGroup.unbox(args[at]).size(), rounding_mode="trunc")
         return tree_map_only(torch.Tensor, lambda alias: on_device.get(id(alias), alias), result)
 
     _library.impl(name, kernel, "CUDA", with_keyset=True, allow_override=True)
