@@ -124,7 +124,8 @@ class Watchful(Automatic):
     """Reads its weights and gradients in the middle of the optimizer's step."""
 
     def on_before_optimizer_step(self, optimizer):
-        self.log_dict(grad_norm(self.net.head, 2), sync_dist=True)
+        norms = {name: norm.to(self.device) for name, norm in grad_norm(self.net.head, 2).items()}
+        self.log_dict(norms, sync_dist=True)
         self.log("slope", self.net.stem.weight.grad.norm())
         self.log("size", self.net.stem.weight.norm())
 

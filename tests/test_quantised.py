@@ -6,12 +6,17 @@ import weakref
 
 import pytest
 import torch
-from ranks import on_ranks, rank, world_size
+from ranks import IS_PRETEND, on_ranks, rank, world_size
 from reference import assert_same, average_gradients, seed
 from torch import nn
 
 import functional_fsdp as ff
 from benchmarks.meters import peak_bytes
+
+if IS_PRETEND:  # bitsandbytes would try to compile this at every call, and Triton is missing.
+    from bitsandbytes.backends.default import ops
+
+    ops._dequantize_4bit_compute = ops._dequantize_4bit_compute.__wrapped__
 
 WIDTH, RATE = 64, 0.05
 KINDS = ["nf4 twice", "fp4", "nf4 in bfloat16", "llm.int8", "ao nf4", "ao int8"]
@@ -237,7 +242,9 @@ def test_state_dicts_and_checkpoints(kind, tmp_path):
     else:
         layer = other[0].base
         stats = {key: value for key, value in state.items() if key.startswith("0.base.weight.")}
-        layer.weight = type(layer.weight).from_prequantized(state["0.base.weight"], stats, device="cpu", module=layer)
+        layer.weight = type(layer.weight).from_prequantized(
+            state["0.base.weight"], stats, device=x.device, module=layer
+        )
         layer.bias.copy_(state["0.base.bias"])
         assert torch.equal(layer(x), plain[0].base(x))
     shard_fn = ff.shard(build(kind, start=2))

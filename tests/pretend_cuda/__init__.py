@@ -6,6 +6,7 @@ docs/testing.md says what it shows and what it cannot.
 """
 
 import ctypes
+import os
 import sys
 import types
 
@@ -24,5 +25,6 @@ __all__ = ["connections", "counts", "cut_link", "take_early_frees"]
 runtime.install()
 cuda_only.install()
 nccl.install()
+os.environ["USE_HUB_KERNELS"] = "NO"  # transformers would download kernels for a GPU.
 # Without its compiled kernels, bitsandbytes uses those that it has in plain PyTorch.
 sys.modules["bitsandbytes.backends.cuda.ops"] = types.ModuleType("bitsandbytes.backends.cuda.ops")

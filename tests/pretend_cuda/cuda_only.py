@@ -89,5 +89,6 @@ def install():
     for name, kernel in globals().items():
         if name.startswith(("_thnn_", "batch_norm_")):
             _library.impl(name, kernel, "CUDA")
-    for name in ("_use_cudnn_ctc_loss", "_use_cudnn_ctc_loss.Tensor"):
-        _library.impl(name, lambda *args: False, "CUDA")
+    for name in ("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"):
+        for overload in ("", ".Tensor"):
+            _library.impl(name + overload, lambda *args: False, "CUDA")

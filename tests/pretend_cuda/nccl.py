@@ -212,16 +212,19 @@ def _abort(group, original=dist.ProcessGroup.abort):
     original(group)
 
 
+def _allreduce(group, tensors, *args, original=dist.ProcessGroup.allreduce, **kwargs):
+    """NCCL averages integers too, which gloo refuses."""
+    is_average = args and isinstance(args[0], dist.AllreduceOptions) and args[0].reduceOp == dist.ReduceOp.AVG
+    if not (is_average and tensors[0].is_cuda) or tensors[0].is_floating_point():
+        return original(group, tensors, *args, **kwargs)
+    work = original(group, tensors)
+    tensors[0].div_(group.size(), rounding_mode="trunc")
+    return work
+
+
 # `call_boxed` keeps the GIL while it takes gloo's lock, so gloo's thread, which holds that lock, must not free a work.
 _recent = collections.deque(maxlen=16)
 _library = torch.library.Library("c10d", "IMPL")
-
-
-def _averages_integers(tensors, group, op, *rest):
-    """NCCL does that, and gloo refuses."""
-    return dist.ReduceOp.unbox(op) == dist.ReduceOp.AVG and not (
-        tensors[0].is_floating_point() or tensors[0].is_complex()
-    )
 
 
 def _pass_through_the_host(name):
@@ -245,14 +248,10 @@ def _pass_through_the_host(name):
                 communicator.connected.add(name)
             graphs.record(communicator, lambda *again: kernel(keys, *again, **kwargs), *args)
             given = tree_map_only(torch.Tensor, seen, args)
-            if is_truncated := name == "allreduce_" and _averages_integers(*given):
-                given = (*given[:2], dist.ReduceOp(dist.ReduceOp.SUM).boxed(), *given[3:])
             result = original.call_boxed(keys, *given, **kwargs)
             _recent.append(result)
             if name not in ("send", "recv_", "recv_any_source_"):
                 dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
-            for total in given[0] if is_truncated else ():
-                total.div_(dist.ProcessGroup.unbox(args[at]).size(), rounding_mode="trunc")
         return tree_map_only(torch.Tensor, lambda alias: on_device.get(id(alias), alias), result)
 
     _library.impl(name, kernel, "CUDA", with_keyset=True, allow_override=True)
@@ -262,7 +261,7 @@ def install():
     c10d._NCCL_AVAILABLE, c10d.ProcessGroupNCCL, dist.ProcessGroupNCCL = True, ProcessGroupNCCL, ProcessGroupNCCL
     c10d.default_pg_nccl_timeout = datetime.timedelta(minutes=10)
     dist.ProcessGroup._get_backend, dist.ProcessGroup.shutdown = _get_backend, _shutdown
-    dist.ProcessGroup.abort = _abort
+    dist.ProcessGroup.abort, dist.ProcessGroup.allreduce = _abort, _allreduce
     with warnings.catch_warnings(action="ignore"):
         for name in torch._C._dispatch_get_all_op_names():
             if name.startswith("c10d::") and torch._C._dispatch_has_kernel_for_dispatch_key(name, "CUDA"):
