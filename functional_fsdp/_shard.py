@@ -268,7 +268,8 @@ def shard(
         raise ValueError(f"timeout must be positive, not {timeout}")
     watch_autograd()
     split = split_mesh_of(model)
-    device = device_for(device, split if mesh is None else mesh)
+    is_for_shards = offload and device is not None and getattr(mesh, "device_type", None) == "cpu"  # As their own is.
+    device = device_for(device, split if mesh is None or is_for_shards else mesh)
     world = world_for(CPU if offload else device, mesh, split)
     if seconds is not None:
         world.set_timeout(seconds)

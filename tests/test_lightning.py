@@ -347,7 +347,8 @@ def test_weight_averaging():
             is_sharded = isinstance(next(self._average_model.parameters()).data, DTensor)
             assert is_sharded == isinstance(trainer.strategy, FunctionalFSDPStrategy)
 
-    fit_both(Stateful, lambda: {"callbacks": [Checked()]})
+    # On CUDA, PyTorch cannot average a buffer of integers.
+    fit_both(Stateful, lambda: {"callbacks": [Checked(use_buffers=device() == "cpu")]})
     fit_both(Automatic, lambda: {"callbacks": [StochasticWeightAveraging(0.01, 1, 1, device=None)], "max_epochs": 3})
 
 
@@ -508,7 +509,7 @@ def test_replicas_offload_prefetch_and_the_same_paths(tmp_path):
 
     ours = {"mesh": (2, 2), "offload": True, "prefetch": 2**20, "same_paths": True}
     fit_both(Straight, options, **ours)
-    fit(Straight, "ddp", lambda: {"max_epochs": 1})[1].save_checkpoint(tmp_path / "half.ckpt")
+    fit(Straight, SettledDDP(), lambda: {"max_epochs": 1})[1].save_checkpoint(tmp_path / "half.ckpt")
     fit_both(Straight, ckpt_path=tmp_path / "half.ckpt", **ours)
 
 

@@ -13,10 +13,11 @@ from torch import nn
 import functional_fsdp as ff
 from benchmarks.meters import peak_bytes
 
-if IS_PRETEND:  # bitsandbytes would try to compile this at every call, and Triton is missing.
+if IS_PRETEND:  # bitsandbytes would try to compile these at every call, and Triton is missing.
     from bitsandbytes.backends.default import ops
 
-    ops._dequantize_4bit_compute = ops._dequantize_4bit_compute.__wrapped__
+    for name in ("_dequantize_4bit_compute", "_dequantize_blockwise_compute"):
+        setattr(ops, name, getattr(ops, name).__wrapped__)
 
 WIDTH, RATE = 64, 0.05
 KINDS = ["nf4 twice", "fp4", "nf4 in bfloat16", "llm.int8", "ao nf4", "ao int8"]
