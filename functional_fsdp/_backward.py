@@ -9,7 +9,7 @@ import torch
 
 from . import _internals
 from ._engine import Activity, Engine
-from ._world import is_inside_a_call
+from ._world import has_opened_a_call
 
 if TYPE_CHECKING:
     from ._supply import Supply
@@ -108,7 +108,7 @@ class Run:
     @_internals.never_compiled
     def __enter__(self) -> None:
         self._older = tuple(_unmanaged)
-        is_nested = _internals.backward_id() == -1 and is_inside_a_call()
+        is_nested = _internals.backward_id() == -1 and has_opened_a_call()
         self._threads = torch.autograd.set_multithreading_enabled(False) if is_nested else None
 
     @_internals.never_compiled

@@ -25,6 +25,7 @@ NEVER = datetime.timedelta(
 )  # The watch enforces the timeout, and can name a rank. A backend must not come first.
 ABORT_S = 3.0
 
+_aborters: dict[Any, object] = {}
 _made: collections.Counter[Team] = collections.Counter()
 
 
@@ -49,6 +50,8 @@ def close_groups(groups: Iterable[Any]) -> None:
     aborts = []
     for group in dict.fromkeys(groups):
         if is_nccl(group):
+            if _aborters.setdefault(group, caller := object()) is not caller:  # Another model's watch came first.
+                continue
             # An abort releases its own kernels at once, and then waits for the device, where another's may be stuck.
             aborts.append(threading.Thread(target=group.abort, name="functional_fsdp abort", daemon=True))
             aborts[-1].start()

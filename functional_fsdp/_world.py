@@ -40,9 +40,8 @@ class World:
         self.parent = dist.group.WORLD
         self.watch = Watch(self.rank, self.ranks, float("inf"))
         self.watch.partners = [members.index(rank) for team in grid.teams(Axis.SLICE) if me in team for rank in team]
-        self._borrowed: list[Any] = (
-            mesh.get_all_groups() if mesh is not None and self.ranks > 1 else []
-        )  # The user's groups.
+        # The user's groups that have these ranks.
+        self._borrowed: list[Any] = [*mesh.get_all_groups()] if mesh is not None and self.ranks > 1 else []
         if self.ranks > 1 and self.ranks == dist.get_world_size():
             self._borrowed.append(self.parent)
         self.split_groups: dict[str, Any] = {}  # The models' own, for tensor parallelism.
@@ -242,3 +241,9 @@ def _pick_device(wanted: torch.device | str | int | None) -> torch.device:
 
 def is_inside_a_call() -> bool:
     return any(world.engine.is_inside() for world in list(_worlds.values()))
+
+
+def has_opened_a_call() -> bool:
+    """Whether this very thread has. Any thread may ask, since it reaps nothing."""
+    activities = (world.engine.current for world in list(_worlds.values()))
+    return any(activity.label and activity.thread == threading.get_ident() for activity in activities)

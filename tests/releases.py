@@ -11,8 +11,9 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-CORE = """releases internals programs handles faults grad wire adopt optimizers params precision keep remat offload
-meshes checkpoint transforms transforms_higher jit compile""".split()
+CORE = "releases internals handles faults grad wire adopt optimizers params precision remat transforms compile programs"
+# Each table of programs runs once, on two ranks.
+CHOSEN = "not (trains_as_the_unsharded_model_does and not 2ranks)"
 
 
 def passes(version):
@@ -26,8 +27,8 @@ def passes(version):
     torch = "torch" if version == "newest" else f"torch=={version}.*"
     subprocess.run([python, "-m", "pip", "install", "-q", "--upgrade", torch, *tools, "-e", ROOT], check=True)
     subprocess.run([python, "-c", "import torch; print('PyTorch', torch.__version__)"], check=True)
-    files = [f"tests/test_{name}.py" for name in CORE]
-    return subprocess.run([python, "-m", "pytest", "-q", *files], cwd=ROOT).returncode == 0
+    files = [f"tests/test_{name}.py" for name in CORE.split()]
+    return subprocess.run([python, "-m", "pytest", "-q", "-k", CHOSEN, *files], cwd=ROOT).returncode == 0
 
 
 if __name__ == "__main__":

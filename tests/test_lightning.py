@@ -363,7 +363,7 @@ def test_evaluation_under_inference_mode():
     results = []
     # Outside `fit`, Lightning uses that mode on every backend but gloo.
     with mock.patch("lightning.pytorch.loops.utilities.dist", get_backend=lambda: "nccl"):
-        for strategy in ("ddp", "functional_fsdp"):
+        for strategy in (SettledDDP(), "functional_fsdp"):
             torch.manual_seed(0)
             model = Inferring()
             trainer_for(strategy).validate(model, data(), verbose=False)

@@ -33,7 +33,7 @@ def test_the_lists_have_every_private_name_in_the_source():
     listed = {word for owner, names in tables for word in re.findall(r"\w+", f"{owner} {names}")}
     files = [*(ROOT / "functional_fsdp").rglob("*.py"), *(ROOT / "transforms").rglob("*.py")]
     used = {name for path in files for name in private_names(path)}
-    assert len(used) > 50 and used - listed == set()
+    assert len(used) > 50 and used - listed == {"_to_copy"}  # An operator.
 
 
 @pytest.mark.parametrize(
