@@ -60,6 +60,7 @@ COMPILER = {
     "torch._dynamo.variables": "ConstantVariable ListVariable TensorVariable TupleVariable VariableTracker",
     "torch._dynamo.variables.base": "AttributeMutationExisting ValueMutationExisting",
     "torch._dynamo.variables.torch_function": "TorchFunctionModeStackVariable",
+    "torch._functorch.config": "donated_buffer graphsafe_rng_functionalization joint_custom_pass",
     "torch._inductor": "list_mode_options",
     "torch.utils._python_dispatch": "_get_current_dispatch_mode_stack",
 }

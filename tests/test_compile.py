@@ -126,6 +126,7 @@ def test_with_remat(name, choice):
 
 
 @pytest.mark.parametrize("run", [reentrant, non_reentrant], ids=["reentrant", "non-reentrant"])
+@pytest.mark.every_case
 @on_ranks(2)
 def test_the_models_own_checkpoint_inside_a_block(run):
     backend = trained(blocks_of(lambda net, x: run(lambda x: F.dropout(net.layer(x).sin(), 0.3), x).cos()))

@@ -1,5 +1,6 @@
 """Nothing hangs: an exception or a mismatch ends in an error on every rank."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -98,6 +99,7 @@ def test_an_exception_is_raised_everywhere_and_the_retry_is_right(where, by_grad
         assert_same(gradients(), want)
 
 
+@pytest.mark.every_case
 @on_ranks(2)
 def test_an_exception_in_backward_keeps_its_class_whichever_thread_sees_it_last():
     def spring(here):
@@ -248,9 +250,10 @@ def test_the_models_own_collectives_are_fences():
     assert_trains_alike(contrastive)
 
 
+@pytest.mark.every_case
 @on_ranks(2, device="cuda")
 def test_sync_batch_norm():
-    assert_trains_alike(functools.partial(with_sync_norm, lambda: nn.SyncBatchNorm(WIDTH)))
+    assert_trains_alike(lambda: dataclasses.replace(with_sync_norm(lambda: nn.SyncBatchNorm(WIDTH)), only_calls=False))
 
 
 @on_ranks(3)

@@ -82,6 +82,7 @@ def test_a_kept_unit_is_never_stale(edit):
 
 
 @pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.every_case
 @on_ranks(2)
 def test_rows_that_the_user_holds_are_kept_until_they_change(offload):
     model = build(Tower)

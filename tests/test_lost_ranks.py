@@ -19,6 +19,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import functional_fsdp as ff
 
+pytestmark = pytest.mark.every_case
 ON_CUDA = pytest.mark.parametrize("on", [pytest.param("cuda", marks=CUDA)])
 
 
@@ -54,7 +55,6 @@ def until_lost(culprit, how, where):
         ("in a barrier", "between", "rank 2 is in torch.distributed's barrier at test_lost_ranks.py"),
     ],
 )
-@pytest.mark.every_case
 @pytest.mark.parametrize("on", DEVICES)
 def test_an_absent_rank_is_named(on, how, where, words):
     with Pool(4, on) as pool:

@@ -40,11 +40,13 @@ def test_clipping_optimizers_and_checkpoints(tmp_path, reduce_once):
     assert_same(train(offload=True), train(offload=False), tolerance=1e-3 if torch.cuda.is_available() else 0)
 
 
+@pytest.mark.every_case
 @on_ranks(2, device="cuda")
 def test_what_a_checkpoint_writes_to_a_buffer_in_backward_reaches_the_host():
     assert_trains_alike(with_options(PROGRAMS["batch_norm_recomputed"], offload=True), by_grad=(True,))
 
 
+@pytest.mark.every_case
 @on_ranks(2, device="cuda")
 def test_shards_stay_pinned(tmp_path):
     shard_fn, optimizer = ff.shard(Tower(), offload=True), ff.optimizer(torch.optim.AdamW)
@@ -57,6 +59,7 @@ def test_shards_stay_pinned(tmp_path):
         assert all(leaf.to_local().is_pinned() for it in (params, loaded, stepped) for leaf in it.values())
 
 
+@pytest.mark.every_case
 @on_ranks(2, device="cuda")
 def test_uploads_and_downloads_have_a_stream_each_and_pinned_memory():
     shard_fn, copies = ff.shard(Tower(), offload=True), set()

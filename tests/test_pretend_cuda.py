@@ -9,7 +9,7 @@ import torch.distributed as dist
 from ranks import needs_stand_in, on_ranks, rank
 from torch import nn
 
-pytestmark = needs_stand_in
+pytestmark = [needs_stand_in, pytest.mark.every_case]
 
 
 @on_ranks(1, device="cuda")

@@ -35,12 +35,14 @@ def dropping():
 @pytest.mark.parametrize(
     "options", [{"remat": True}, {"remat": "selective"}, {"remat": True, "offload": True}], ids=str
 )
+@pytest.mark.every_case
 @on_ranks(2)
 def test_dropout_is_replayed_in_a_block_that_gets_only_keywords(options):
     assert_trains_alike(lambda: Program(Tower(dropping, run=lambda block, x: block(x=x)), options=options), (True,))
 
 
 @pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.every_case
 @on_ranks(2)
 def test_the_transform_replays_dropout_in_a_function_without_tensors_on_the_device(offload):
     shard_fn = ff.shard(Tower(dropping, run=lambda block, x: block(x=x)), offload=offload)

@@ -69,11 +69,13 @@ def test_blocks_on_side_streams(loss, options):
 
 
 @pytest.mark.parametrize("how", ["data_ptr", "untyped_storage"])
+@pytest.mark.every_case
 @on_ranks(2, device="cuda")
 def test_a_weights_memory_is_taken_on_a_side_stream(how):
     assert_trains_alike(lambda: alternating(lambda: Reading(how), loss=LOSSES["two passes"]))
 
 
+@pytest.mark.every_case
 @on_ranks(2, device="cuda")
 def test_two_streams_that_do_not_wait_for_each_other_read_one_weight():
     sides = [torch.cuda.Stream(), torch.cuda.Stream()]
@@ -107,6 +109,7 @@ def test_a_whole_program_on_a_side_stream(name):
     assert_trains_alike(aside, by_grad=(False,))
 
 
+@pytest.mark.every_case
 @on_ranks(2, device="cuda")
 def test_kept_units_are_not_used_on_a_stream_that_did_not_wait_for_them():
     shard_fn, x = ff.shard(build(Tower), keep=math.inf), batch()

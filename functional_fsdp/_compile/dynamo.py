@@ -104,7 +104,8 @@ def configured(joint_pass: Callable[[fx.GraphModule, Any], fx.GraphModule]) -> I
     """By default a hook on one block would not stop it from sharing the code of another, and would never run.
 
     Donated buffers would make a second backward pass, as of `vjp`, raise. Side effects under a checkpoint are let
-    through, since the trace is inspected for those that last.
+    through, since the trace is inspected for those that last. On CUDA, dropout under a checkpoint would otherwise draw
+    from generators of its own, which no seed reaches, no saved state restores and `jit` does not capture.
     """
     functorch: Any = torch._functorch.config
     theirs = functorch.joint_custom_pass
@@ -114,7 +115,7 @@ def configured(joint_pass: Callable[[fx.GraphModule, Any], fx.GraphModule]) -> I
 
     with (
         torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, skip_fwd_side_effects_in_bwd_under_checkpoint=True),
-        functorch.patch(donated_buffer=False, joint_custom_pass=both),
+        functorch.patch(donated_buffer=False, joint_custom_pass=both, graphsafe_rng_functionalization=False),
     ):
         yield
 
