@@ -305,7 +305,7 @@ def fit_and_save(precision, folder):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_configure_model_and_a_checkpoint_for_one_plain_process(precision, tmp_path):
-    fit_and_save(2, precision=precision, folder=tmp_path)
+    fit_and_save(("cpu", 2), precision=precision, folder=tmp_path)
     want, saved = torch.load(tmp_path / "want.pt"), torch.load(tmp_path / "end.ckpt", weights_only=True)
     assert_same(saved["state_dict"], want, 0)
     assert saved["state_dict"]["net.blocks.1.0.weight"].is_set_to(saved["state_dict"]["net.blocks.0.0.weight"])
@@ -336,8 +336,8 @@ def resume_both(folder):
 
 
 def test_resuming_on_another_number_of_ranks(tmp_path):
-    begin_both(2, folder=tmp_path)
-    resume_both(3, folder=tmp_path)
+    begin_both(("cpu", 2), folder=tmp_path)
+    resume_both(("cpu", 3), folder=tmp_path)
 
 
 @on_ranks(2)
