@@ -20,6 +20,8 @@ import tables
 import torch
 import torch.distributed as dist
 
+from functional_fsdp._check.setting import shares_a_device, variables_for_sharing
+
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
@@ -128,9 +130,8 @@ def join(options: argparse.Namespace, simulate: int | None = None) -> Setting:
     if device.type == "cuda":
         if not (gpus := torch.cuda.device_count()):
             sys.exit("--device is cuda, but PyTorch sees no GPU")
-        if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > gpus:  # NCCL shares a GPU only between different hosts.
-            os.environ |= {"NCCL_HOSTID": f"host{os.environ['RANK']}", "NCCL_IB_DISABLE": "1"}
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        if shares_a_device("cuda"):
+            os.environ |= variables_for_sharing(os.environ["RANK"], is_one_host=True)
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % gpus))
     is_tuned = device.type == "cpu" and not options.untuned and tune()
     if simulate:

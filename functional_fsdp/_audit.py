@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from . import _trace
+from ._transport import as_bytes
 
 PROBATION = 2  # Calls.
 BATCH_BYTES = 2**24  # Small tensors are compared together, up to this size.
@@ -26,7 +27,7 @@ class Answer(NamedTuple):
 
 class Audit:
     def __init__(self) -> None:
-        self._clean: collections.Counter[Hashable] = collections.Counter()
+        self._calls: collections.Counter[Hashable] = collections.Counter()
         self._guilty: set[Hashable] = set()
         self._awaited: collections.deque[Answer] = collections.deque()
 
@@ -37,9 +38,9 @@ class Audit:
         flag, key = torch.stack(list(flags)).any(), (key, what)
         answer = Answer(flag.to("cpu", non_blocking=True), torch.get_device_module(flag.device).Event(), key, what)
         answer.event.record()
-        self._clean[key] += 1
+        self._calls[key] += 1
         if not answer.event.query():
-            if self._clean[key] > PROBATION and key not in self._guilty and not _trace.is_graphed():
+            if self._calls[key] > PROBATION and key not in self._guilty and not _trace.is_graphed():
                 self._awaited.append(answer)
                 return False
             answer.event.synchronize()
@@ -68,14 +69,13 @@ def changes(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor]:
             batches.append([])
             room = BATCH_BYTES - pair[0].nbytes
         batches[-1].append(pair)
-    return [torch.ne(*map(_bytes, zip(*batch, strict=True))).any() for batch in batches]
+    return [torch.ne(*map(_joined, zip(*batch, strict=True))).any() for batch in batches]
 
 
 def differs(first: Tensor, second: Tensor) -> Tensor:
     return (first != second) & ~(first.isnan() & second.isnan())
 
 
-def _bytes(tensors: Sequence[Tensor]) -> Tensor:
-    dense = (tensor.detach().resolve_conj().contiguous() for tensor in tensors)
-    flats = [tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8) for tensor in dense]
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    flats = [as_bytes(tensor.detach().resolve_conj().contiguous()) for tensor in tensors]
     return torch.cat(flats) if len(flats) > 1 else flats[0]

@@ -78,7 +78,7 @@ def _seal_of(shard: Tensor) -> Seal | None:
         return captured
     if not storage.resizable():  # NumPy has its address.
         return None
-    # The mark adds most writes through `DTensor`'s private attributes. Its absence proves a write, never the reverse.
+    # Most writes clear PyTorch's copy-on-write mark, even those that go around us. An intact one proves nothing.
     if not hasattr(storage, "_seal") or (storage._is_marked and not _internals.still_shared(shard)):
         storage._seal, storage._is_marked = Seal(), _internals.mark_as_shared(shard)
     seal: Seal = storage._seal

@@ -172,11 +172,11 @@ class Supply:
     def flush(self) -> None:
         while self.pending:
             self._reduce(next(iter(self.pending)))
-        suspects, self.suspects = self.suspects, []
-        with self.home.entered() if suspects else _NO_RANGE:
-            weight = first_flagged(suspects)
-        if weight:
-            raise FloatingPointError(f"the gradient of {weight.leaf.name} is not finite")
+        if self.suspects:
+            suspects, self.suspects = self.suspects, []
+            with self.home.entered():
+                if weight := first_flagged(suspects):
+                    raise FloatingPointError(f"the gradient of {weight.leaf.name} is not finite")
 
     def settle(self, got: int) -> None:
         self.settled, self.got = self.settled | got, 0

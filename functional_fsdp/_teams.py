@@ -20,9 +20,8 @@ from ._transport import Collectives, PointToPoint, Transport
 from ._watch import Watch
 from ._wire import Wire
 
-NEVER = datetime.timedelta(
-    days=7
-)  # The watch enforces the timeout, and can name a rank. A backend must not come first.
+# The watch enforces the timeout, and can name a rank. A backend must not come first.
+NEVER = datetime.timedelta(days=7)
 ABORT_S = 3.0
 
 _aborters: dict[Any, object] = {}

@@ -61,7 +61,7 @@ class Transport(abc.ABC):
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         if self.ranks > 1 and tensor.numel():
             with self.watch:
-                work = self.backend.broadcast(_bytes(tensor), source)
+                work = self.backend.broadcast(as_bytes(tensor), source)
             self._wait([work])
 
     def exchange(self, sent: Tensor, sent_sizes: list[int], received_sizes: list[int]) -> Tensor:
@@ -226,7 +226,7 @@ class Collectives(Transport):
         received = parcel.flat.new_empty((self.ranks, mine))
         sizes = [mine * size] * self.ranks, [count * size for count in parcel.sizes]
         self._count(parcel.sizes, size)
-        launch = functools.partial(self.backend.alltoall_base, _bytes(received), _bytes(parcel.flat), *sizes)
+        launch = functools.partial(self.backend.alltoall_base, as_bytes(received), as_bytes(parcel.flat), *sizes)
         return launch, lambda: received.mean(0, dtype=parcel.dtype)
 
     def _scatter_sum(self, parcel: Parcel) -> tuple[Callable[[], Any], Callable[[], Tensor]]:
@@ -243,7 +243,7 @@ class Collectives(Transport):
             return _internals.launch_together(self.backend, launches) if launches else []
 
 
-def _bytes(tensor: Tensor) -> Tensor:
+def as_bytes(tensor: Tensor) -> Tensor:
     """gloo's collectives lack several dtypes, and both backends move bytes."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 

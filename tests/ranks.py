@@ -31,6 +31,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from functional_fsdp._check.setting import variables_for_sharing
+
 PATIENCE_S = int(os.environ.get("PATIENCE_S", "240"))
 BOTH = ("cpu", "cuda")
 IS_PRETEND = "pretend_cuda" in sys.modules  # In this process.
@@ -47,7 +49,9 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file_
 
 NO_CUDA = torch.version.cuda is not None and not HAS_GPU
 CUDA = pytest.mark.cuda, pytest.mark.skipif(NO_CUDA, reason="needs a GPU, or PyTorch's CPU build for the stand-in")
-DEVICES = ["cpu", pytest.param("cuda", marks=CUDA)]  # For `parametrize`, in a test that starts its own processes.
+# For `parametrize`, in a test that starts its own processes.
+ONLY_CUDA = [pytest.param("cuda", marks=CUDA)]
+DEVICES = ["cpu", *ONLY_CUDA]
 
 
 def needs_gpu(feature):
@@ -76,10 +80,8 @@ def python(device):
 
 
 def sharing_a_gpu(number, ranks):
-    """A rank's variables, where there are too few GPUs. NCCL shares one only between ranks of different hosts."""
-    if not HAS_GPU or ranks <= torch.cuda.device_count():
-        return {}
-    return {"NCCL_HOSTID": f"host{number}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    """A rank's variables, where there are too few GPUs."""
+    return variables_for_sharing(number, is_one_host=True) if HAS_GPU and ranks > torch.cuda.device_count() else {}
 
 
 def on_ranks(*counts, device=None):

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import CUDA, Pool, needs_stand_in, on_ranks, rank, world_size
+from ranks import ONLY_CUDA, Pool, needs_stand_in, on_ranks, rank, world_size
 from reference import Tower, assert_same, build, squared
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -145,7 +145,7 @@ def on_a_pair_of_three(folder):
     assert dist.group.WORLD.bound_device_id == place["device_id"]
 
 
-@pytest.mark.parametrize("on", [pytest.param("cuda", marks=CUDA)])
+@pytest.mark.parametrize("on", ONLY_CUDA)
 def test_a_mesh_of_some_ranks_needs_no_others_though_the_group_has_a_device(tmp_path, on):
     with Pool(3, on) as pool:
         pool.run(on_a_pair_of_three, folder=tmp_path)

@@ -115,7 +115,7 @@ def test_peft_opens_the_adapter_and_transformers_the_merged_model(tmp_path, meth
     ff.export(params, tmp_path / "adapter", progress=False)
     assert_same_logits(shard_fn, params, peft.PeftModel.from_pretrained(base, tmp_path / "adapter"))
     assert_same(shards(params), before, tolerance=0)
-    assert shard_fn(params, TOKENS).logits.isfinite().all()
+    assert shard_fn(params, TOKENS.to(shard_fn.device)).logits.isfinite().all()
 
 
 @on_ranks(3)

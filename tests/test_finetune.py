@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from programs import llama
-from ranks import CUDA, on_ranks, rank, shared_pool, world_size
+from ranks import ONLY_CUDA, on_ranks, rank, shared_pool, world_size
 from reference import assert_same
 
 import functional_fsdp as ff
@@ -81,7 +81,7 @@ def loss_after(folder, options):
     return after
 
 
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=CUDA)])
+@pytest.mark.parametrize("device", ONLY_CUDA)
 def test_cuda_gives_the_cpus_loss_in_float32_and_is_near_it_by_default(device, tmp_path):
     shared_pool(2).run(prepare, folder=tmp_path)
     expected = shared_pool(2).run(loss_after, folder=tmp_path, options="")[0]

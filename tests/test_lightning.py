@@ -330,7 +330,7 @@ def begin_both(folder):
 @on_ranks(3)
 def resume_both(folder):
     options = lambda: averaging() | {"max_epochs": 3}  # noqa: E731
-    want, _ = fit(Automatic, SettledDDP(find_unused_parameters=True), options, folder / "DDPStrategy.ckpt")
+    want, _ = fit(Automatic, SettledDDP(find_unused_parameters=True), options, folder / "SettledDDP.ckpt")
     got, _ = fit_both(Automatic, options, ckpt_path=folder / "FunctionalFSDPStrategy.ckpt")
     assert_same(got.state_dict(), want.state_dict())
 

@@ -11,7 +11,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import CUDA, DEVICES, Pool, device, needs_stand_in, python, rank, sharing_a_gpu, world_size
+from ranks import DEVICES, ONLY_CUDA, Pool, device, needs_stand_in, python, rank, sharing_a_gpu, world_size
 from reference import Program, Tower, assert_trains_alike, batch, squared
 from test_faults import trapped
 from torch import nn
@@ -20,7 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import functional_fsdp as ff
 
 pytestmark = pytest.mark.every_case
-ON_CUDA = pytest.mark.parametrize("on", [pytest.param("cuda", marks=CUDA)])
+ON_CUDA = pytest.mark.parametrize("on", ONLY_CUDA)
 
 
 def until_lost(culprit, how, where):

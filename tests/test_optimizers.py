@@ -455,7 +455,8 @@ def test_scaling_clipping_and_a_fused_step_read_no_tensor_into_python(name):
             patch.setattr(torch.Tensor, method, spy(getattr(torch.Tensor, method)))
         grads, skip, scale = scale.unscale(grads)
         optimizer.step(params, ff.clip_by_global_norm(grads, 1.0)[0], state, skip=skip)
-    assert set(map(id, reads)) == {id(state.step)}  # It lives on the host.
+    # The count lives on the host. A default device is a mode, which makes each call a second time.
+    assert list(map(id, reads)) == [id(state.step)] * (2 if device() == "cuda" else 1)
 
 
 @on_ranks(1, 3)

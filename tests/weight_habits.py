@@ -109,7 +109,8 @@ def hook_after_accumulation(net, x):
 def read_into_python(net, x):
     weight, bias = net.layer.weight, net.layer.bias
     numbers = [bias[0].item(), float(bias[1]), *bias.tolist(), *(row.sum().item() for row in weight), len(weight)]
-    numbers += [weight.detach().cpu().numpy().sum(), np.asarray(bias.data.cpu()).max()]
+    on_host = (lambda tensor: tensor) if weight.is_cpu else torch.Tensor.cpu
+    numbers += [on_host(weight.detach()).numpy().sum(), np.asarray(on_host(bias.data)).max()]
     numbers += [float(f"{bias[2]:.2f}"), bool(bias[0] > 0)]
     numbers += [torch.from_dlpack(weight.detach().t())[0, 1].item(), torch.tensor(bias.tolist()).min().item()]
     return net.layer(x) * sum(map(float, numbers)) / 10

@@ -32,11 +32,9 @@ class Setting:
 
 def join(kind: str, is_small: bool) -> Setting:
     """Starts the process group as `shard` would."""
-    if shares_a_device(kind):  # NCCL allows that only to ranks which it takes for different hosts.
-        os.environ.setdefault("NCCL_HOSTID", f"{socket.gethostname()}-{os.environ['RANK']}")
-        if os.environ["LOCAL_WORLD_SIZE"] == os.environ["WORLD_SIZE"]:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            os.environ.setdefault("NCCL_IB_DISABLE", "1")
+    if shares_a_device(kind):
+        is_one_host = os.environ["LOCAL_WORLD_SIZE"] == os.environ["WORLD_SIZE"]
+        os.environ |= variables_for_sharing(os.environ["RANK"], is_one_host)
     world = world_for(device_for(kind, None), None)
     # Containers on different hosts may have one name.
     hosts = world.control.collect(f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}")
@@ -45,6 +43,14 @@ def join(kind: str, is_small: bool) -> Setting:
 
 def shares_a_device(kind: str) -> bool:
     return kind == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > torch.cuda.device_count()
+
+
+def variables_for_sharing(rank: int | str, is_one_host: bool) -> dict[str, str]:
+    """Those that are not set yet. NCCL shares a GPU only between ranks that it takes for different hosts."""
+    wanted = {"NCCL_HOSTID": f"{socket.gethostname()}-{rank}"}
+    if is_one_host:
+        wanted |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    return {name: value for name, value in wanted.items() if name not in os.environ}
 
 
 def is_stand_in(kind: str) -> bool:

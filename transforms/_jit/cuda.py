@@ -50,12 +50,15 @@ class Graphs:
         blocks = (block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"])
         older = {block["address"] for block in blocks if block["state"] == "active_allocated"}
         graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._living), None)  # A pool ends with its last graph.
-        living = self._living
         with self.aside():
             # Other threads, such as the one that pins a loader's batches, may go on using CUDA.
             graph.capture_begin(pool=sibling.pool() if sibling else None, capture_error_mode="thread_local")
             try:
-                yield Recording(graph.replay, lambda storage: storage.data_ptr() in older, lambda: graph not in living)
+                yield Recording(
+                    graph.replay,
+                    lambda storage: storage.data_ptr() in older,
+                    lambda: graph not in self._living,
+                )
             except BaseException:
                 with contextlib.suppress(RuntimeError, Warning):  # The step's own error says more.
                     graph.capture_end()
