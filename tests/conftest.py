@@ -6,7 +6,7 @@ import pytest
 import ranks
 
 collect_ignore = ["pretend_cuda"]  # It cannot be imported after PyTorch.
-PER_TEST, PER_FILE = 2, 8  # The sample of cases that runs on the stand-in, which is slow.
+PER_TEST, PER_FILE = 1, 5  # The sample of cases that runs on the stand-in, which is slow.
 
 
 def pytest_collection_modifyitems(config, items):

@@ -27,9 +27,7 @@ def on_hosts(*ranks_per_host):
     def decorate(body):
         @functools.wraps(body)
         def test(per_host, **arguments):
-            if (key := ("hosts", per_host)) not in ranks.POOLS or not ranks.POOLS[key].workers:
-                ranks.POOLS[key] = HostPool(per_host)
-            ranks.POOLS[key].run(body, **arguments)
+            ranks.shared(("hosts", per_host), lambda: HostPool(per_host)).run(body, **arguments)
 
         first = inspect.Parameter("per_host", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         test.__signature__ = inspect.Signature([first, *inspect.signature(body).parameters.values()])

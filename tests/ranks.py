@@ -20,6 +20,7 @@ import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -34,6 +35,7 @@ import torch.distributed as dist
 from functional_fsdp._check.setting import variables_for_sharing
 
 PATIENCE_S = int(os.environ.get("PATIENCE_S", "240"))
+MOST_GROUPS = 24  # In a pool that is kept for the next test.
 BOTH = ("cpu", "cuda")
 IS_PRETEND = "pretend_cuda" in sys.modules  # In this process.
 HAS_GPU = torch.version.cuda is not None and torch.cuda.device_count() > 0
@@ -104,9 +106,23 @@ def on_ranks(*counts, device=None):
 
 
 def shared_pool(ranks, device="cpu"):
-    if (ranks, device) not in POOLS or not POOLS[ranks, device].workers:
-        POOLS[ranks, device] = Pool(ranks, device)
-    return POOLS[ranks, device]
+    return shared((ranks, device), lambda: Pool(ranks, device))
+
+
+def shared(key, make):
+    """The pool to use next.
+
+    Each gloo group has a thread that wakes a hundred times a second, and a few hundred of them take half of two cores.
+    So the other pools sleep, and one that has made many groups is replaced.
+    """
+    for other, pool in () if HAS_GPU else POOLS.items():  # NCCL's watchdog would take the sleep for a hang.
+        for worker in filter(CONTEXT.Process.is_alive, pool.workers):
+            os.kill(worker.pid, signal.SIGCONT if other == key else signal.SIGSTOP)
+    if key in POOLS and POOLS[key].workers and POOLS[key].run(dist.get_pg_count)[0] > MOST_GROUPS:
+        POOLS[key].close()
+    if key not in POOLS or not POOLS[key].workers:
+        POOLS[key] = make()
+    return POOLS[key]
 
 
 class Pool:

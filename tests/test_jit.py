@@ -4,6 +4,7 @@ import copy
 import gc
 import inspect
 import random
+import sysconfig
 import weakref
 
 import graph_stand_in
@@ -460,6 +461,17 @@ def test_what_the_signature_holds(graphs):
     check(params, x, 1)
     model[0].gain = torch.rand(WIDTH)
     check(params, x, 1)
+
+
+@graphed(1, cases=["site-packages", "dist-packages"])
+def test_a_global_of_a_step_in_an_installed_package(graphs, folder):
+    trainer = {"__name__": "trainer", "FACTOR": 1.0}
+    file = f"{sysconfig.get_path('stdlib')}/{folder}/trainer.py"
+    exec(compile("def step(x): return FACTOR * x", file, "exec"), trainer)
+    jitted, x = ff.jit(trainer["step"]), batch()
+    for trainer["FACTOR"] in [1.0] * 4 + [3.0] * 4:
+        torch.testing.assert_close(jitted(x), trainer["FACTOR"] * x)
+    assert graphs.captures == 2
 
 
 @graphed(2)

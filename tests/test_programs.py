@@ -6,7 +6,7 @@ from reference import assert_trains_alike
 
 @pytest.mark.every_case
 @pytest.mark.parametrize("name", PROGRAMS)
-@on_ranks(1, 2, 3)
+@on_ranks(1, 3, 2)
 def test_trains_as_the_unsharded_model_does(name):
     assert_trains_alike(PROGRAMS[name])
 
