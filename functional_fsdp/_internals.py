@@ -79,6 +79,8 @@ def become(tensor: Tensor, other: Tensor) -> None:
 
 
 GET_VIEW_BASE = _C.TensorBase._base.__get__
+# Only the newest releases have it, and it raises for a tensor that is no leaf.
+GET_GRAD_DTYPE_OVERRIDE = [it.__get__ for name, it in vars(_C.TensorBase).items() if name == "_has_grad_dtype_override"]
 
 
 def view_base(tensor: Tensor) -> Tensor | None:

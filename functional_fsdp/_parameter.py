@@ -234,6 +234,7 @@ _OVERRIDES: dict[Any, Callable[..., Any]] = {
     _T.requires_grad_: _of_weights(_set_requires_grad),
     _T.detach_: _of_weights(functools.partial(_set_requires_grad, requires_grad=False)),
     _T.grad_dtype.__get__: lambda handle: handle.dtype,
+    **dict.fromkeys(_internals.GET_GRAD_DTYPE_OVERRIDE, lambda _: False),
     _T.__format__: lambda handle, spec: format(handle.item() if handle.ndim == 0 else repr(handle), spec),
     _T.is_leaf.__get__: _of_weights(lambda *_: True),
     _T.grad_fn.__get__: _of_weights(lambda *_: None),

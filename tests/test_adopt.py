@@ -184,6 +184,7 @@ def test_muon_sees_whole_matrices():
         tools.average(model)
         with pytest.MonkeyPatch.context() as patch:  # Its iteration in bfloat16 would drown a fault in rounding.
             patch.setattr(torch.Tensor, "bfloat16", lambda tensor: tensor * 1)
+            patch.setattr(torch, "bfloat16", torch.float32)
             optimizer.step()
 
     run_both(loop, lambda: Tower(depth=1))
