@@ -103,7 +103,9 @@ class Binding:
     def connect_hooks(self, index: int) -> None:
         own = self.slots.weights[index]
         with _internals.no_overrides():
-            if _internals.accumulation_hooks(own):
+            if _internals.accumulation_hooks(own) and hasattr(own, "_shard"):
+                own._follow_hooks()  # type: ignore[attr-defined]
+            elif _internals.accumulation_hooks(own):
                 self.supply.hooked.add(index)
             if _internals.gradient_hooks(own) and index not in self._connected and self.handles[index].requires_grad:
                 self._connected.add(index)
@@ -114,7 +116,7 @@ class Binding:
 
     def run_accumulation_hooks(self, index: int) -> None:
         with _internals.no_overrides():
-            hooks = _internals.accumulation_hooks(self.slots.weights[index])
+            hooks = _internals.accumulation_hooks(self.slots.weights[index]) if index in self.supply.hooked else []
         for hook in hooks:
             hook(self.seen[index])
 

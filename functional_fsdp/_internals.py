@@ -6,6 +6,7 @@
 import contextlib
 import ctypes
 import datetime
+import functools
 import sys
 import traceback
 import types
@@ -71,6 +72,65 @@ def written_arguments(op: Any) -> list[tuple[int, str]]:
     """The position and name of each argument that an operator declares it writes."""
     arguments = enumerate(op._schema.arguments)
     return [(at, arg.name) for at, arg in arguments if arg.alias_info and arg.alias_info.is_write]
+
+
+def written_by_schema(func: Any, args: Sequence[Any], kwargs: Any) -> list[Tensor]:
+    """Nothing, unless the function is an operator."""
+    places = written_arguments(func) if isinstance(func, torch._ops.OpOverload) else ()
+    values = pytree.tree_leaves([args[at] if at < len(args) else kwargs.get(name) for at, name in places])
+    return [value for value in values if isinstance(value, Tensor)]
+
+
+def default_arguments(op: Any) -> dict[str, Any]:
+    """All of an operator's, in order. One without a default has None."""
+    return {argument.name: argument.default_value for argument in op._schema.arguments}
+
+
+def is_composite(op: Any) -> bool:
+    """Whether it is made of other operators, with no kernel of its own for a device."""
+    has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
+    is_known = _C._dispatch_has_kernel(op.name())
+    return is_known and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
+
+
+def decompose(op: Any, args: Any, kwargs: Any) -> Any:
+    """By its C++ kernel. `op.decompose` would prefer the compiler's Python."""
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+no_dispatch = _C._DisableTorchDispatch  # Hides work from modes.
+push_for_this_node = _C._push_on_torch_dispatch_stack  # Autograd restores the stack of modes after each node.
+
+
+@contextlib.contextmanager
+def lazy_bits_resolved() -> Iterator[None]:
+    """Inside `__torch_dispatch__`, kernels otherwise ignore that a tensor is a conjugate or negative view."""
+    keys = _C.DispatchKey
+    with _C._SetExcludeDispatchKeyGuard(keys.Conjugate, False), _C._SetExcludeDispatchKeyGuard(keys.Negative, False):
+        yield
+
+
+def before_data_is_set(check: Callable[[Tensor, Tensor], None]) -> torch.library.Library:
+    """Calls `check(tensor, value)` in `tensor.data = value`, if either has `__torch_dispatch__`.
+
+    The setter consults only the first one's `__torch_function__`, but then asks an operator whether the two fit.
+    """
+    library, op = torch.library.Library("aten", "IMPL"), torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(tensor: Tensor, value: Tensor) -> Any:
+        check(tensor, value)
+        return decompose(op, (tensor, value), {})
+
+    library.impl(op, kernel, "PythonTLSSnapshot")
+    return library
+
+
+def version_only(tensor: Tensor) -> Tensor:
+    """An empty tensor that shares this one's count of writes, and not its memory."""
+    with no_overrides():
+        witness = tensor.detach()
+        witness.data = witness.new_empty(0)
+    return witness
 
 
 def become(tensor: Tensor, other: Tensor) -> None:
@@ -185,6 +245,14 @@ def uncompiled_call(module: nn.Module) -> Callable[..., Any]:
 def forget_flat_weights(rnn: nn.RNNBase) -> None:
     """An RNN keeps a list of the weights it last saw. This points the list at the slots again."""
     rnn._update_flat_weights()
+
+
+def rearm_hooks(parameter: Tensor) -> None:
+    """After `become`, which leaves them on the Python object and takes them from autograd."""
+    if parameter._backward_hooks:
+        parameter._backward_hooks = parameter._backward_hooks
+    if parameter._post_accumulate_grad_hooks:
+        parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
 
 
 def gradient_hooks(parameter: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
@@ -427,9 +495,35 @@ def tensor_spec(mesh: DeviceMesh, placements: tuple[Placement, ...], like: Tenso
     return DTensorSpec(mesh, placements, TensorMeta(like.shape, like.stride(), like.dtype))
 
 
-def make_dtensor(local: Tensor, spec: DTensorSpec) -> DTensor:
-    """A tenth of the cost of `DTensor.from_local`, and no autograd node."""
-    return DTensor(local, spec, requires_grad=False)
+def make_dtensor(local: Tensor, spec: DTensorSpec, cls: Any = DTensor) -> Any:
+    """A tenth of the cost of `DTensor.from_local`, and no autograd node. `__init__` does nothing, slowly."""
+    return cls.__new__(cls, local, spec, requires_grad=False)
+
+
+def alias_dtensor(tensor: DTensor) -> Any:
+    return make_dtensor(tensor._local_tensor, tensor._spec)
+
+
+def describe_as(tensor: Tensor, other: Tensor) -> None:
+    """Gives one hollow tensor the geometry, dtype and placements of another."""
+    with no_overrides():
+        tensor.data = other
+    if isinstance(tensor, DTensor) and isinstance(other, DTensor):
+        tensor._spec = other._spec
+
+
+def _ignores_subclasses() -> bool:
+    """2.11 runs `DTensor`'s rules in C++ for every instance, and its method in Python only says so."""
+    return "NotImplementedError" in DTensor.__torch_dispatch__.__code__.co_names
+
+
+DTENSOR_IGNORES_SUBCLASSES = _ignores_subclasses()
+
+
+def wait_for(work: Any) -> None:
+    """As a `c10d` operator returns it. NCCL returns an empty one for a collective on the current stream."""
+    if work is not None and (unboxed := dist.Work.unbox(work)) is not None:
+        unboxed.wait()
 
 
 def become_dtensor(tensor: DTensor, other: Any) -> None:

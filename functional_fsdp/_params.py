@@ -160,6 +160,7 @@ class Params(Mapping[str, Tensor]):
             return converted(piece.value, self._layout.leaves[name], self._world)
         if piece.is_donated:
             raise RuntimeError(f"{name} of these Params {DONATED} To keep an old value, take params.copy() first.")
+        piece.check_shown()
         return piece
 
     def _cast(self, name: str, dtype: torch.dtype | None) -> torch.dtype:

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from . import _internals
 from ._grid import Axis
 from ._layout import Leaf, wrong_shape
-from ._sharded import check_alive, claim, expose, generation_of, placement_of, wrap
+from ._sharded import Sharded, check_alive, claim, expose, generation_of, placement_of, wrap
 
 if TYPE_CHECKING:
     from ._world import World
@@ -20,26 +20,30 @@ class Piece:
 
     __slots__ = ("_generation", "_shown", "_unused", "local", "stamp")
 
-    def __init__(self, local: Tensor, stamp: int = 0, unused: bool = False, shown: DTensor | None = None) -> None:
+    def __init__(self, local: Tensor, stamp: int = 0, unused: bool = False, shown: Sharded | None = None) -> None:
         self.local, self._unused, self._shown = local, unused, shown
         self.stamp = stamp  # Follows the value's history, so that ranks can compare their Params cheaply.
-        self._generation = generation_of(local) if shown is None else shown._generation  # type: ignore[attr-defined]
+        self._generation = generation_of(local)
 
     @property
     def is_donated(self) -> bool:
-        return self._generation != generation_of(self.local)
+        return (self if self._shown is None else self._shown)._generation != generation_of(self.local)
+
+    def check_shown(self) -> None:
+        if self._shown is not None and self._shown._copy_of:
+            check_alive(self._shown)
 
     @property
     def is_unused(self) -> bool:
         """A gradient of zeros that no rank contributed to."""
-        return self._unused if self._shown is None else self._shown._unused  # type: ignore[attr-defined]
+        return self._unused if self._shown is None else self._shown._unused
 
     def shown(self, leaf: Leaf, world: "World") -> Tensor:
         if not leaf.is_weight:
             return self.local
         if self._shown is None:
             self._shown = wrap(self.local, leaf, world)
-            self._shown._unused = self._unused  # type: ignore[attr-defined]
+            self._shown._unused, self._shown._name = self._unused, leaf.name
         return self._shown
 
     def source(self) -> Tensor:
@@ -72,8 +76,9 @@ def adopted(value: Any, leaf: Leaf) -> Piece:
     local = _internals.local_of(value)
     if type(value) is DTensor:  # It was made from a tensor that the user may still have.
         expose(local)
+    claim(value)._name = leaf.name
     # `from_local` keeps a view that says it requires a gradient, but is not in the graph. The DTensor is.
-    return Piece(local.detach() if local.requires_grad else local, shown=claim(value))
+    return Piece(local.detach() if local.requires_grad else local, shown=value)
 
 
 def converted(value: object, leaf: Leaf, world: "World") -> Piece:

@@ -1,6 +1,7 @@
 """An adopted model's Parameter: the same object as before, which stands for its shard, or in a call for the whole."""
 
 import functools
+import itertools
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from .. import _aliases, _internals, _recompute
 from .._arguments import DIFFERENTIATE, among, name_of, swapped, written_by
 from .._piece import converted
 from .._sharded import Sharded
+from . import hooks
 
 # What asks about a weight, and computes nothing from its values that a loss could use.
 _BOOKKEEPING = frozenset(
@@ -23,15 +25,18 @@ _ARITHMETIC = frozenset(
     "add sub mul div neg pow abs sign sqrt square lerp clamp clip addcmul addcdiv true_divide truediv radd rsub rmul "
     "clone to cpu float double half bfloat16 norm vector_norm linalg_vector_norm".split()
 )
+_numbers = itertools.count()  # Orders the weights of all adopted models alike on every rank.
 
 
 class Adoptee:
-    """A mixin. The object's own data is one NaN, so anything that gets past the redirection shows."""
+    """A mixin. The object has no memory of its own, so every operation is sent on, above autograd or below."""
 
     __slots__ = ()
-    _redirects = True
-    _shard: DTensor
+    _redirects = _is_adopted = True
+    _follow_hooks = hooks.follow
+    _shard: Sharded
     _adopter: Any
+    _leaf_name: str
 
     def __getattr__(self, name: str) -> Any:
         if name in ("full_tensor", "to_local", "redistribute", "placements", "device_mesh"):
@@ -58,26 +63,66 @@ class Adoptee:
             may_be_update = not torch.is_grad_enabled() and _is_arithmetic(name, args, kwargs)
             for weight in among(Adoptee, args, kwargs):
                 weight._adopter.notice_use(may_be_update)
-        if name == "requires_grad_" or func == Tensor.requires_grad.__set__:  # type: ignore[attr-defined]
+        if name in hooks.REGISTER and not _aliases.is_redirected(args[0]):
+            return hooks.register(func, *args, **kwargs)
+        if name in ("requires_grad_", "detach_") or func == Tensor.requires_grad.__set__:  # type: ignore[attr-defined]
             with _internals.no_overrides():  # A custom autograd function reads the flag of the object that it gets.
                 func(*args, **kwargs)
         if name == "__set__" and func == Tensor.grad.__set__ and type(args[1]) is Tensor:  # type: ignore[union-attr]
             args = args[0], split_like(args[0], args[1].detach())
-        new_args, new_kwargs = swapped(_stand_in, args, kwargs)
+        is_tracked = name not in _BOOKKEEPING and torch.is_grad_enabled() and _computes(func, name, args, kwargs)
+        new_args, new_kwargs = swapped(_hooked_stand_in if is_tracked else _stand_in, args, kwargs)
         result = func(*new_args, **new_kwargs)
-        return args[0] if args and result is new_args[0] else result
+        if name in ("__set__", "set_") and isinstance(args[0], Adoptee):
+            _follow_dtype(args[0])
+        if args and result is new_args[0]:
+            return args[0]
+        return kwargs["out"] if "out" in kwargs else result
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Only what skips `__torch_function__` gets here, as `torch.tensor(weight)` and C++ extensions do."""
+        weights = among(Adoptee, args, kwargs)
+        if torch.is_grad_enabled() and name_of(func) != "detach" and any(w._shard.requires_grad for w in weights):
+            raise RuntimeError(
+                f"{func} got the sharded weight {weights[0]._leaf_name} by a route that would lose its gradient. "
+                "Pass `weight.detach()`, or `weight.view_as(weight)` to differentiate it."
+            )
+        given, named = swapped(_stand_in, args, kwargs or {})
+        result = func(*given, **named)
+        return args[0] if args and result is given[0] else result
 
 
-def hollow_out(weight: Tensor, name: str, shard: DTensor, adopter: Any) -> None:
+def hollow_out(weight: Tensor, name: str, shard: Sharded, adopter: Any) -> None:
     if isinstance(weight, DTensor):  # It cannot stop being one, so it is what its shard is.
         weight.grad = None
         _internals.become_dtensor(weight, shard.detach().requires_grad_(weight.requires_grad))
     else:
-        nothing = float("nan") if weight.is_floating_point() or weight.is_complex() else 0
-        data = torch.full((), nothing, dtype=shard.dtype, device=shard.device).expand(shard.shape)
-        refill(weight, data, weight.requires_grad)
-    vars(weight).update(_leaf_name=name, _shard=shard, _adopter=adopter)
+        weight.grad = None
+        torch.clear_autocast_cache()  # It would keep the weight from changing its contents.
+        _internals.become(weight, _internals.hollow(_Hollow, shard, shard.device).requires_grad_(weight.requires_grad))
+    vars(weight).update(_leaf_name=name, _shard=shard, _adopter=adopter, _number=next(_numbers))
     weight.__class__ = _adopted_class(type(weight))
+    hooks.follow(weight)
+
+
+class _Hollow(Tensor):
+    """Makes the contents that `hollow_out` gives a weight, whose own class then answers for them."""
+
+    __torch_function__ = _internals.NO_TORCH_FUNCTION
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+        return NotImplemented
+
+
+def _follow_dtype(weight: Any) -> None:
+    """After `.data = ...`. Autograd casts a gradient to the dtype of the object that it is for."""
+    with _internals.no_overrides():
+        if isinstance(weight, DTensor):
+            _internals.local_of(weight).data = _internals.local_of(weight._shard)
+        if weight.dtype != weight._shard.dtype:
+            _internals.describe_as(weight, weight._shard)
 
 
 def split_like(weight: Any, whole: Tensor) -> Tensor:
@@ -89,7 +134,11 @@ def split_like(weight: Any, whole: Tensor) -> Tensor:
 
 def restore(weight: Any, cls: type) -> None:
     weight.__class__ = cls
-    del weight._leaf_name, weight._shard, weight._adopter
+    del weight._leaf_name, weight._shard, weight._adopter, weight._number
+    if not isinstance(weight, DTensor):  # Its class can no longer answer for a hollow tensor.
+        with _internals.no_overrides():
+            nothing = torch.empty((), dtype=weight.dtype, device=weight.device).expand(weight.shape)
+            _internals.become(weight, nn.Parameter(nothing, weight.requires_grad))
 
 
 def refill(weight: Tensor, data: Tensor, requires_grad: bool) -> None:
@@ -99,6 +148,7 @@ def refill(weight: Tensor, data: Tensor, requires_grad: bool) -> None:
     else:
         weight.data = data
         weight.requires_grad_(requires_grad)
+    _internals.rearm_hooks(weight)
 
 
 @functools.cache
@@ -126,6 +176,11 @@ def _computes(func: Any, name: str, args: Any, kwargs: Any) -> bool:
 def _is_arithmetic(name: str, args: Any, kwargs: Any) -> bool:
     is_of_weights = all(isinstance(tensor, Adoptee) or not tensor.ndim for tensor in among(Tensor, args, kwargs))
     return is_of_weights and name.removeprefix("_foreach_").strip("_") in _ARITHMETIC
+
+
+def _hooked_stand_in(tensor: Any) -> Tensor:
+    found = _stand_in(tensor)
+    return hooks.watched(tensor) if found is getattr(tensor, "_shard", None) else found
 
 
 def _stand_in(tensor: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""Keeps equal what ranks share: it averages the gradient of a shared value that enters each rank's own loss."""
+"""Averages the gradient of a shared value that enters each rank's own loss."""
 
 import math
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from . import _internals
-from ._dtypes import wide
+from .. import _internals
+from .._dtypes import wide
 
 
 def averaging(tensor: Tensor, mesh: DeviceMesh, axes: Sequence[int] | None = None) -> Any:
@@ -20,26 +20,6 @@ def averaging(tensor: Tensor, mesh: DeviceMesh, axes: Sequence[int] | None = Non
             return tensor
         axes = [axis for axis in (range(mesh.ndim) if axes is None else axes) if mesh.size(axis) > 1]
         return _AverageGradient.apply(tensor, mesh, axes) if axes else tensor
-
-
-def copied_along(tensor: DTensor) -> list[int]:
-    """The dimensions of the mesh along which several ranks hold the same part."""
-    mesh = tensor.device_mesh
-    return [
-        axis for axis, placement in enumerate(tensor.placements) if placement.is_replicate() and mesh.size(axis) > 1
-    ]
-
-
-def equalize(tensor: DTensor, axes: Sequence[int]) -> None:
-    """In place. For copies that were computed apart, and may differ: all take the first one's bits."""
-    local = _internals.local_of(tensor).detach()
-    for axis in axes:  # A rank without rows takes part too, since all ranks meet before a collective.
-        first = local.clone(memory_format=torch.contiguous_format)
-        group = tensor.device_mesh.get_group(axis)
-        torch.distributed.broadcast(
-            first.as_strided((first.numel(),), (1,)).view(torch.uint8), group=group, group_src=0
-        )
-        local.copy_(first)
 
 
 class _AverageGradient(torch.autograd.Function):

@@ -1,0 +1,87 @@
+"""Makes the backward of an operation on sharded tensors follow the rule too, and lay each gradient out as its operand."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.distributed.tensor import DTensor
+
+from .. import _internals
+from .._arguments import among
+from .rule import Rule, in_force
+from .sharding import Sharding
+from .tensor import Sharded, claim, make
+
+Edges = dict[tuple[Any, int], Sharding | None]  # Where an operand's gradient goes. A plain one has no sharding.
+Grads = tuple[Tensor | None, ...]
+
+
+def recorded(func: Any, args: Any, kwargs: Any) -> Any:
+    """Runs a function that autograd records."""
+    with in_force():
+        operands = among(Tensor, args, kwargs)
+        edges, first = _edges(operands), _internals.next_node_number()
+        result = func(*args, **kwargs)
+        outputs = among(Tensor, [list(result) if isinstance(result, tuple) else result], None)
+        _follow([*outputs, *operands], edges, first)
+    return result
+
+
+def _edges(operands: Iterable[Tensor]) -> Edges:
+    """A write to a view is recorded as one to its base."""
+    bases = [base for tensor in operands if (base := _internals.view_base(tensor)) is not None]
+    tensors = [tensor for tensor in (*operands, *bases) if tensor.requires_grad]
+    pairs = ((get_gradient_edge(tensor), tensor) for tensor in tensors)
+    return {(edge.node, edge.output_nr): claim(t)._sharding if isinstance(t, DTensor) else None for edge, t in pairs}
+
+
+def _follow(tensors: Sequence[Tensor], edges: Edges, first: int) -> None:
+    """Hooks the nodes under these tensors that were made since number `first`."""
+    made, seen, waiting = range(first, _internals.next_node_number() + 2**20), set(), [t.grad_fn for t in tensors]
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen or hasattr(node, "variable") or _internals.node_number(node) not in made:
+            continue
+        seen.add(node)
+        onward = node.next_functions
+        waiting += [found for found, number in onward if (found, number) not in edges]
+        starts: list[int] = []
+        node.register_prehook(functools.partial(_enter, starts))
+        node.register_hook(
+            functools.partial(_leave, starts, {at: edges[e] for at, e in enumerate(onward) if e in edges})
+        )
+
+
+def _enter(starts: list[int], grads: Grads) -> None:
+    for grad in among(DTensor, grads, None):
+        claim(grad)
+    starts[:] = [_internals.next_node_number()]
+    if _internals.DTENSOR_IGNORES_SUBCLASSES:
+        _internals.push_for_this_node(Rule())
+
+
+def _leave(starts: list[int], shardings: dict[int, Sharding | None], grads: Grads, _: Grads) -> Grads:
+    with _internals.no_overrides():
+        laid_out = tuple(g if g is None or at not in shardings else _as(g, shardings[at]) for at, g in enumerate(grads))
+        if torch.is_grad_enabled():
+            _follow([grad for grad in laid_out if grad is not None], {}, starts[0])
+    return laid_out
+
+
+def _as(grad: Tensor, sharding: Sharding | None) -> Tensor:
+    if sharding is None:
+        return _plain(grad)
+    if isinstance(grad, DTensor) and claim(grad)._sharding is sharding:
+        return grad
+    like = _internals.local_of(grad) if isinstance(grad, DTensor) else grad
+    local = sharding.part(torch.empty((), device="meta").expand(sharding.shape))
+    return make(torch.empty(local.shape, dtype=like.dtype, device=like.device), sharding).copy_(grad.to_dense())
+
+
+def _plain(grad: Tensor) -> Tensor:
+    if not isinstance(grad, Sharded):
+        return grad
+    return torch.empty(grad.shape, dtype=grad.dtype, device=grad.device).copy_(grad)

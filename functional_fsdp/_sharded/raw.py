@@ -1,0 +1,179 @@
+"""The methods that reach a tensor's memory without an operator: `.data = ...`, NumPy's arrays, and pointers."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from .. import _internals
+from .._arguments import name_of, swapped
+from . import views
+from .memory import expose
+from .tensor import Sharded, base_of, claim, current, gathered, make
+from .whole import Operands
+
+_CURE = "Use `.to_local()` for this rank's rows, or `.full_tensor()`, on all ranks, for a whole copy."
+
+
+@functools.total_ordering
+class SplitAddress:
+    """What `data_ptr()` gives for a split tensor. It tells tied weights apart, and no kernel can take it."""
+
+    def __init__(self, local: Tensor) -> None:
+        self._key = id(local.untyped_storage()) + local.storage_offset() * local.element_size()
+
+    def __eq__(self, other: object) -> bool:
+        return self._key == getattr(other, "_key", other)
+
+    def __lt__(self, other: Any) -> bool:
+        return bool(self._key < getattr(other, "_key", other))
+
+    def __hash__(self) -> int:
+        return self._key
+
+    def __repr__(self) -> str:
+        return f"<the address of a sharded tensor, #{self._key:x}>"
+
+    def __index__(self, *_: object) -> NoReturn:
+        raise RuntimeError(f"a sharded tensor has no address that a kernel could use. {_CURE}")
+
+    __int__ = __add__ = __radd__ = __sub__ = __rsub__ = __mod__ = __and__ = __index__
+    _as_parameter_ = property(__index__)  # What ctypes asks for.
+
+
+def assign(tensor: Sharded, value: Tensor) -> None:
+    """`tensor.data = value`. It shares the memory of an aligned value, and takes its rows from any other."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"a tensor's data must be a tensor, not {type(value).__name__}")
+    if tensor.requires_grad and not (value.is_floating_point() or value.is_complex()):
+        raise RuntimeError(f"a tensor that requires a gradient cannot have data of {value.dtype}")
+    if tensor._name is not None and _internals.local_of(tensor).requires_grad:
+        raise RuntimeError(f"{tensor._name} is being differentiated, so its `.data` cannot change. Use `params | ...`.")
+    value, sharding = claim(value) if isinstance(value, DTensor) else value, tensor._sharding
+    if value.shape != tensor.shape:
+        views.refuse_for_a_leaf(tensor, "assigning to `.data` would change")
+        sharding = sharding.replicated(value.shape)
+    is_leaf, copy_of = tensor._name is not None, None
+    if isinstance(value, Sharded) and (not is_leaf or _can_be_leaf(value, tensor)):
+        current(value)
+    else:
+        source = _internals.local_of(value) if isinstance(value, Sharded) else value
+        with torch.no_grad(), torch.inference_mode(tensor.is_inference()):
+            rows = sharding.part(gathered(value).detach())
+            value = make(rows.to(tensor.device, copy=True, memory_format=torch.contiguous_format), sharding)
+        copy_of = _internals.version_only(source) if is_leaf and not source.is_inference() else None
+    views.become(tensor, value)
+    tensor._copy_of = None if copy_of is None else (copy_of, _internals.version(copy_of))
+    if not tensor.is_inference():  # A backward pass that is still to come would gather the new values.
+        torch.autograd.graph.increment_version(_internals.local_of(tensor))
+
+
+def _can_be_leaf(value: Sharded, leaf: Sharded) -> bool:
+    is_alike = value._sharding is leaf._sharding and (value.device, value.is_inference()) == (leaf.device, False)
+    return is_alike and value._mirror is None and value.is_contiguous() and not (value.is_conj() or value.is_neg())
+
+
+def _is_in_one_piece(tensor: Sharded) -> bool:
+    return not tensor._sharding.cut_axes and tensor._mirror is None
+
+
+def _lent(tensor: Sharded) -> Tensor:
+    expose(local := current(tensor))
+    return local.detach().requires_grad_(tensor.requires_grad)
+
+
+def _pointer(method: Callable[..., Any], tensor: Sharded) -> Any:
+    if _is_in_one_piece(tensor):
+        return method(_lent(tensor))
+    return SplitAddress(_internals.local_of(tensor))
+
+
+def _exported(method: Callable[..., Any], tensor: Sharded, *args: Any, **kwargs: Any) -> Any:
+    if not _is_in_one_piece(tensor):
+        raise RuntimeError(f"a sharded tensor's memory is on several ranks, so no other library can share it. {_CURE}")
+    return method(_lent(tensor), *args, **kwargs)
+
+
+def _array(method: Callable[..., Any], tensor: Sharded, *args: Any, **kwargs: Any) -> Any:
+    """A copy. It is read-only for as long as there are shards that a write would fail to reach."""
+    if _is_in_one_piece(tensor):
+        return method(_lent(tensor), *args, **kwargs)
+    whole = gathered(tensor).detach().requires_grad_(tensor.requires_grad)
+    array = method(whole, *args, **kwargs).copy()
+    if whole.is_cpu and array.itemsize == whole.element_size():  # Otherwise it is a copy for a plain tensor too.
+        array.flags.writeable = False
+        shards, held = base_of(tensor).local.untyped_storage(), weakref.ref(array)
+        weakref.finalize(array, weakref.finalize(shards, _allow_writes, held).detach)
+    return array
+
+
+def _allow_writes(held: Callable[[], Any]) -> None:
+    if (array := held()) is not None:
+        array.flags.writeable = True
+
+
+def _applied(method: Callable[..., Any], tensor: Tensor, *args: Any) -> Tensor:
+    """`apply_` and `map_`, which call a Python function on each element."""
+    if tensor.requires_grad:
+        raise RuntimeError(f"Can't call {name_of(method)}() on a tensor that requires grad. Use detach() first.")
+    operands = Operands([tensor] if isinstance(tensor, Sharded) else [])
+    method(*swapped(operands.whole, [tensor, *args], {})[0])
+    operands.write_back(name_of(method), may_differ=True)
+    return tensor
+
+
+def _is_set_to(one: Tensor, other: Tensor) -> bool:
+    if not (isinstance(one, Sharded) and isinstance(other, Sharded) and one._sharding is other._sharding):
+        return False
+    return _internals.local_of(one).is_set_to(_internals.local_of(other))
+
+
+def _set(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(tensor, Sharded) or kwargs or len(args) != 1 or not isinstance(args[0], Tensor):
+        raise RuntimeError(f"set_ cannot make a plain tensor or a storage share a sharded tensor's memory. {_CURE}")
+    assign(tensor, args[0])
+    return tensor
+
+
+def _as_subclass(tensor: Sharded, cls: type[Tensor]) -> Tensor:
+    if issubclass(Sharded, cls):
+        return tensor.view_as(tensor)
+    raise RuntimeError(f"a sharded tensor cannot become a {cls.__name__}. {_CURE}")
+
+
+def _of_local(method: Callable[..., Any], tensor: Sharded, *args: Any) -> Any:
+    local = current(tensor)
+    return tensor if (result := method(local, *args)) is local else result
+
+
+def _refuse_as_data(target: Tensor, value: Tensor) -> None:
+    """PyTorch would give the plain tensor a null pointer."""
+    is_ours = isinstance(value, Sharded) or hasattr(type(value), "_is_adopted")
+    if is_ours and not (isinstance(target, DTensor) or hasattr(type(target), "_is_adopted")):
+        raise RuntimeError(f"a plain tensor's `.data` cannot be a sharded tensor. {_CURE} Or use copy_.")
+
+
+_GUARD = _internals.before_data_is_set(_refuse_as_data)
+_T: Any = Tensor
+_ROUTES: dict[Callable[..., Any], list[str]] = {
+    _pointer: ["data_ptr", "const_data_ptr"],
+    _exported: ["__dlpack__"],
+    _array: ["numpy", "__array__"],
+    _applied: ["apply_", "map_", "map2_"],
+    _of_local: ["share_memory_", "is_shared", "is_pinned", "record_stream"],
+}
+OVERRIDES: dict[Any, Callable[..., Any]] = {
+    _T.data.__set__: assign,
+    _T.set_: _set,
+    _T.tolist: lambda tensor: gathered(tensor).tolist(),
+    _T.is_set_to: _is_set_to,
+    _T.as_subclass: _as_subclass,
+    _T.__cuda_array_interface__.__get__: functools.partial(_exported, _T.__cuda_array_interface__.__get__),
+    **{
+        m: functools.partial(route, m) for route, names in _ROUTES.items() for n in names if (m := getattr(_T, n, None))
+    },
+}

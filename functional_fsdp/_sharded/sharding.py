@@ -1,0 +1,90 @@
+"""Which part of a tensor each rank has, and the ways between the part and the whole."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from .. import _internals
+from .._grid import share
+
+
+class Sharding:
+    """`sharding_of` makes one of each, so that two tensors are aligned if they have the very same."""
+
+    def __init__(self, mesh: DeviceMesh, placements: tuple[Placement, ...], shape: tuple[int, ...]) -> None:
+        self.mesh, self.placements, self.shape = mesh, placements, torch.Size(shape)
+        self.is_replicated = all(placement.is_replicate() for placement in placements)
+        # False for a partial sum, and for whatever else only `DTensor` can put together.
+        self.is_regular = all(type(placement) in (Shard, Replicate) for placement in placements)
+        self.is_split = self.is_regular and not self.is_replicated
+        self.dims = {axis: p.dim for axis, p in enumerate(placements) if type(p) is Shard}  # By the mesh's axis.
+        self.cut_axes = tuple(axis for axis, p in enumerate(placements) if not p.is_replicate() and mesh.size(axis) > 1)
+        self.copied_axes = [axis for axis, p in enumerate(placements) if p.is_replicate() and mesh.size(axis) > 1]
+        self.spans = {dim: slice(0, shape[dim]) for dim in self.dims.values()}  # Of this rank.
+        for axis, dim in self.dims.items() if self.cut_axes else ():
+            start, stop = self.spans[dim].start, self.spans[dim].stop
+            span = share(stop - start, mesh.get_local_rank(axis) if mesh.size(axis) > 1 else 0, mesh.size(axis))
+            self.spans[dim] = slice(start + span.start, start + span.stop)
+        self.strides = _contiguous_strides(self.shape)
+        self._specs: dict[Any, Any] = {}
+
+    def spec(self, dtype: torch.dtype, strides: tuple[int, ...] | None = None) -> Any:
+        if (spec := self._specs.get((dtype, strides))) is None:
+            with _internals.no_dispatch():
+                like = torch.empty_strided(self.shape, strides or self.strides, dtype=dtype, device="meta")
+            spec = self._specs[dtype, strides] = _internals.tensor_spec(self.mesh, self.placements, like)
+        return spec
+
+    def replicated(self, shape: tuple[int, ...]) -> "Sharding":
+        return sharding_of(self.mesh, (Replicate(),) * len(self.placements), shape)
+
+    def moved(self, dims: dict[int, int], shape: tuple[int, ...]) -> "Sharding":
+        """For a result in which each split dimension has a new place."""
+        placements = (Shard(dims[self.dims[at]]) if at in self.dims else p for at, p in enumerate(self.placements))
+        return sharding_of(self.mesh, tuple(placements), shape)
+
+    def part(self, whole: Tensor) -> Tensor:
+        """This rank's. `whole` may be smaller, if it broadcasts."""
+        if not self.is_regular:
+            shared = _internals.make_dtensor(whole, self.replicated(whole.shape).spec(whole.dtype, whole.stride()))
+            return _internals.local_of(shared.redistribute(placements=self.placements))
+        for dim, span in self.spans.items():
+            at = dim + whole.ndim - len(self.shape)
+            if at >= 0 and whole.shape[at] == self.shape[dim]:
+                whole = whole.narrow(at, span.start, span.stop - span.start)
+        return whole
+
+    def gather(self, local: Tensor) -> Tensor:
+        """Collective. It is `local` itself if that is the whole."""
+        if not self.cut_axes:
+            return local
+        if local.is_meta:
+            return local.new_empty(self.shape)
+        if local.is_complex():
+            pairs = sharding_of(self.mesh, self.placements, (*self.shape, 2))
+            return torch.view_as_complex(pairs.gather(torch.view_as_real(local.resolve_conj())))
+        parts = _internals.make_dtensor(local.detach().contiguous(), self.spec(local.dtype))
+        return DTensor.full_tensor(parts).contiguous()  # 2.11 leaves the padding of uneven columns in it.
+
+    def equalize(self, local: Tensor) -> None:
+        """In place. For copies that were computed apart, and may differ: all take the first one's bits."""
+        for axis in self.copied_axes:  # A rank without rows takes part too, since all ranks meet before a collective.
+            first = local.clone(memory_format=torch.contiguous_format)
+            flat = first.as_strided((first.numel(),), (1,)).view(torch.uint8)
+            torch.distributed.broadcast(flat, group=self.mesh.get_group(axis), group_src=0)
+            local.copy_(first)
+
+
+sharding_of = functools.lru_cache(2**16)(Sharding)
+
+
+def _contiguous_strides(shape: torch.Size) -> tuple[int, ...]:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return tuple(reversed(strides))

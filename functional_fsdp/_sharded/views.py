@@ -1,0 +1,146 @@
+"""A view that leaves the split dimensions alone is one of the local tensor. Any other is one of the mirror."""
+
+import contextlib
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _internals
+from .operators import Operator
+from .sharding import Sharding
+from .tensor import Sharded, base_of, current, make
+
+# Their arguments do not mention the size of a dimension that they leave alone, so they suit a local tensor too.
+_BY_DIMENSION = frozenset(
+    "t transpose permute unsqueeze select slice split split_with_sizes unbind view_as_real view_as_complex".split()
+)
+
+
+def run(op: Operator, args: Any, kwargs: Any) -> Any:
+    tensor, rest = args[0], args[1:]
+    if not isinstance(tensor, Sharded):
+        return NotImplemented
+    is_foreign = torch.is_inference_mode_enabled() != tensor.is_inference()
+    with torch.inference_mode(tensor.is_inference()) if is_foreign else contextlib.nullcontext():
+        sharding = tensor._sharding
+        if op.name in ("detach", "alias"):
+            return _alias(tensor, current(tensor).detach(), sharding, tensor)
+        if not sharding.is_replicated:
+            if (result := _of_local(op, tensor, rest, kwargs)) is not None:
+                return result
+            tensor = of_whole(tensor)
+        found = op.func(current(tensor), *rest, **kwargs)
+        if isinstance(found, Tensor):
+            return _alias(tensor, found, sharding.replicated(found.shape))
+        return [_alias(tensor, local, sharding.replicated(local.shape)) for local in found]
+
+
+def of_whole(tensor: Sharded) -> Sharded:
+    """A replicated view with the same geometry. Collective."""
+    replicated, local = tensor._sharding.replicated(tensor.shape), current(tensor)
+    if not tensor._sharding.cut_axes:
+        return _alias(tensor, local.detach(), replicated)
+    mirror = base_of(tensor).mirror()
+    view = _alias(tensor, mirror.whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()), replicated)
+    view._mirror = mirror
+    return view
+
+
+def reshape_in_place(op: Operator, args: Any, kwargs: Any) -> Any:
+    """As `t_` and `resize_` do. A split tensor becomes a view of its mirror."""
+    tensor = args[0]
+    if not isinstance(tensor, Sharded):
+        return NotImplemented
+    if op.name == "set_":
+        raise RuntimeError("set_ cannot give a sharded tensor other memory. Assign to its `.data`, or use copy_.")
+    before, after = _geometry(tensor), _geometry(tensor)
+    op.func(after, *(_geometry(arg) if isinstance(arg, Tensor) else arg for arg in args[1:]), **kwargs)
+    if not _is_same(before, after):
+        refuse_for_a_leaf(tensor, f"{op.name} would change")
+        view = tensor if tensor._sharding.is_replicated else of_whole(tensor)
+        local = current(view).detach()
+        op.func(local, *(_geometry(arg) if isinstance(arg, Tensor) else arg for arg in args[1:]), **kwargs)
+        become(tensor, _alias(view, local, view._sharding.replicated(local.shape)))
+    return tensor
+
+
+def refuse_for_a_leaf(tensor: Sharded, doing: str) -> None:
+    if tensor._name is not None:
+        raise RuntimeError(
+            f"{doing} the shape of {tensor._name}, {tuple(tensor.shape)}, which is fixed once a model is sharded. "
+            "Change the model before shard() or adopt(), or release() an adopted one first."
+        )
+
+
+def become(tensor: Sharded, other: Sharded) -> None:
+    """Makes `tensor` an alias of `other`. Its local tensor stays the same object, since Params hold that."""
+    local, new = _internals.local_of(tensor), _internals.local_of(other)
+    if tensor._viewed and tensor._viewed.local is local:
+        tensor._viewed.local = local.data
+    local.data = new
+    _internals.describe_as(tensor, other)
+    tensor._sharding, tensor._generation = other._sharding, other._generation
+    tensor._viewed, tensor._mirror = base_of(other), other._mirror
+
+
+def _of_local(op: Operator, tensor: Sharded, rest: Any, kwargs: Any) -> Any:
+    """None if there is none. That depends on the geometry alone, so all ranks agree."""
+    sharding, whole = tensor._sharding, _geometry(tensor)
+    found = op.func(whole, *rest, **kwargs)
+    if isinstance(found, Tensor) and _is_same(whole, found):
+        return _alias(tensor, current(tensor).detach(), sharding, found)
+    if not sharding.is_split or not tensor.numel():
+        return None
+    if op.name in ("view", "_unsafe_view") and _keeps_rows_together(sharding, whole, found):
+        local, rows = current(tensor), sharding.moved({0: 0}, found.shape)
+        local = local if found.dtype == local.dtype else local.view(found.dtype)
+        return _alias(tensor, local.view(rows.spans[0].stop - rows.spans[0].start, *found.shape[1:]), rows, found)
+    views = [found] if isinstance(found, Tensor) else found
+    moves = [_places(sharding, whole, view) for view in views] if op.name in _BY_DIMENSION else [None]
+    if None in moves or any(view.dtype != whole.dtype and not whole.is_contiguous() for view in views):
+        return None
+    locals_ = op.func(current(tensor), *rest, **kwargs)
+    triples = zip([locals_] if isinstance(locals_, Tensor) else locals_, moves, views, strict=True)
+    results = [_alias(tensor, local, sharding.moved(move, view.shape), view) for local, move, view in triples]
+    return results[0] if isinstance(found, Tensor) else results
+
+
+def _keeps_rows_together(sharding: Sharding, whole: Tensor, view: Tensor) -> bool:
+    if sharding.spans.keys() != {0} or not view.ndim or not whole.is_contiguous():
+        return False
+    if view.dtype != whole.dtype:
+        return view.dtype.itemsize == whole.dtype.itemsize and not whole.storage_offset()
+    parts = math.prod(map(sharding.mesh.size, sharding.dims))
+    return view.shape[0] == whole.shape[0] or view.shape[0] % parts == whole.shape[0] % parts == 0
+
+
+def _places(sharding: Sharding, whole: Tensor, view: Tensor) -> Any:
+    """Where each split dimension is in the view, or None if one is not there as it was."""
+    steps = [(size, stride * view.element_size()) for size, stride in zip(view.shape, view.stride(), strict=True)]
+    wanted = {dim: (whole.shape[dim], whole.stride(dim) * whole.element_size()) for dim in sharding.spans}
+    if all(step[0] > 1 and step in steps for step in wanted.values()):
+        return {dim: steps.index(step) for dim, step in wanted.items()}
+    return None
+
+
+def _alias(tensor: Sharded, local: Tensor, sharding: Sharding, like: Tensor | None = None) -> Sharded:
+    view = make(local, sharding, like)
+    view._mirror, view._is_own = tensor._mirror, tensor._is_own
+    if sharding.is_replicated or local.dtype == tensor.dtype:  # Otherwise it has a mirror of its own.
+        view._viewed = base_of(tensor)
+    return view
+
+
+def _geometry(tensor: Tensor) -> Tensor:
+    like = torch.empty(0, dtype=tensor.dtype, device="meta")
+    return like.set_(torch.UntypedStorage(0, device="meta"), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _is_same(one: Tensor, other: Tensor) -> bool:
+    def described(tensor: Tensor) -> tuple[Any, ...]:
+        steps = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+        return tensor.shape, steps, tensor.storage_offset(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+    return described(one) == described(other)

@@ -1,0 +1,103 @@
+"""Any other operator runs on whole tensors, on every rank, and each rank keeps its part of what was written."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _internals
+from .._arguments import among, swapped
+from . import unused, views
+from .operators import Operator
+from .sharding import Sharding
+from .tensor import Sharded, current, gathered, make, note_write
+
+# After these, every rank has the same values.
+_SYMMETRIC = "allreduce", "broadcast", "allgather", "_allgather"
+
+
+def run(op: Operator, args: Any, kwargs: Any) -> Any:
+    ours = among(Sharded, args, kwargs)
+    if op.name.startswith("new_") or (op.name.endswith("_like") and len(ours) == 1 and ours[0] is args[0]):
+        return _fresh(op, args, kwargs)
+    written = op.written(args, kwargs)
+    operands = Operands([tensor for tensor in written if isinstance(tensor, Sharded)])
+    given, named = swapped(operands.whole, args, kwargs)
+    result = op.func(*given, **named)
+    # Ranks may have different seeds, and a kernel may add in any order.
+    operands.write_back(op.name, may_differ=op.is_random or not all(t._sharding.is_replicated for t in ours))
+    originals = {id(operands.whole(tensor)): tensor for tensor in written}
+    shardings = [tensor._sharding for tensor in ours]
+
+    def sharded(tensor: Tensor) -> Tensor:
+        return originals[id(tensor)] if id(tensor) in originals else _shared(tensor, shardings, op.is_random)
+
+    return swapped(sharded, [result], {})[0][0]
+
+
+def run_collective(op: Operator, args: Any, kwargs: Any) -> Any:
+    """One of `torch.distributed`'s, whose first argument is what it writes to."""
+    targets = [tensor for tensor in _internals.pytree.tree_leaves(args[0]) if isinstance(tensor, Sharded)]
+    ranks = dist.ProcessGroup.unbox(op.named(args, kwargs)["process_group"]).size()
+    for target in targets:
+        is_shared = target._sharding.cut_axes or target._mirror
+        if is_shared and (not op.name.startswith(_SYMMETRIC) or ranks < target.device_mesh.size()):
+            raise RuntimeError(
+                f"torch.distributed's {op.name.strip('_')} would leave the ranks with different values of one sharded "
+                "tensor. Pass `.full_tensor()`, taken on all ranks, or `.to_local()` for this rank's rows."
+            )
+    operands = Operands(targets)
+    given, named = swapped(operands.whole, args, kwargs)
+    result = op.func(*given, **named)
+    _internals.wait_for(result[-1] if isinstance(result, tuple) else result)
+    operands.write_back(op.name, may_differ=False)
+    return result
+
+
+class Operands:
+    """Each is gathered once. Those that are written to are views of their mirrors."""
+
+    def __init__(self, targets: list[Sharded]) -> None:
+        self._targets = [(t, t if t._sharding.is_replicated else views.of_whole(t)) for t in targets]
+        self._wholes = {id(target): current(view).detach() for target, view in self._targets}
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, Sharded) and id(tensor) not in self._wholes:
+            self._wholes[id(tensor)] = gathered(tensor)
+        return self._wholes.get(id(tensor), tensor)
+
+    def write_back(self, name: str, may_differ: bool) -> None:
+        for target, view in self._targets:
+            if (whole := self._wholes[id(target)]).shape != target.shape:  # As `out=` may have it.
+                views.refuse_for_a_leaf(target, f"{name} would change")
+                views.become(target, make(whole, target._sharding.replicated(whole.shape)))
+                continue
+            note_write(view)
+            unused.keep_if_equal(target, None)
+            if may_differ:
+                target._sharding.equalize(_internals.local_of(target))
+                note_write(target)
+
+
+def _fresh(op: Operator, args: Any, kwargs: Any) -> Tensor:
+    """For an operator that takes only the dtype and perhaps the shape of its tensor."""
+    tensor = args[0]
+    shape = tensor.shape if op.name.endswith("_like") else (0,)
+    return _shared(op.func(current(tensor).new_empty(shape), *args[1:], **kwargs), [tensor._sharding], op.is_random)
+
+
+def _shared(whole: Tensor, shardings: list[Sharding], may_differ: bool) -> Tensor:
+    """A result with the shape of a split operand is split too, so that mapping over Params holds no whole model."""
+    if whole.layout != torch.strided or whole.is_quantized or whole.is_nested or not shardings:
+        return whole
+    if whole.device.type not in (shardings[0].mesh.device_type, "meta"):
+        return whole
+    alike = (one for one in shardings if one.is_split and one.shape == whole.shape and whole.is_contiguous())
+    if (sharding := next(alike, None)) is None:
+        sharding = shardings[0].replicated(whole.shape)
+    elif sharding.cut_axes:
+        whole = sharding.part(whole).clone(memory_format=torch.contiguous_format)
+    if may_differ:
+        sharding.equalize(whole)
+    return make(whole, sharding)
