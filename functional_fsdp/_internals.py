@@ -57,6 +57,13 @@ def copy_lazy_bits(tensor: Tensor, like: Tensor) -> None:
     _C._set_neg(tensor, like.is_neg())
 
 
+def start_at(tensor: Tensor, offset: int) -> None:
+    """Changes the storage offset of a hollow tensor, without autograd's knowing."""
+    with no_dispatch(), no_overrides(), _C._AutoDispatchBelowADInplaceOrView():
+        like = torch.empty(0, device="meta")
+        reshape_hollow(tensor, like.set_(torch.UntypedStorage(0, device="meta"), offset, tensor.shape, tensor.stride()))
+
+
 def reshape_hollow(tensor: Tensor, like: Tensor) -> None:
     """Changes the geometry of a hollow tensor in place, as `unsqueeze_` does."""
     with _C._DisableTorchDispatch(), no_overrides():

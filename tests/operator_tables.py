@@ -5,18 +5,23 @@ Importing those tables changes PyTorch's global settings, so this is for a pool 
 
 import collections
 import copy
+import functools
 import itertools
 import os
 import random
+import warnings
 import zlib
 
 import torch
-from ranks import device
+from ranks import device, rank, world_size
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import functional_fsdp as ff
+from functional_fsdp._adopt.parameter import hollow_out
+from functional_fsdp._layout import Leaf
+from functional_fsdp._piece import converted
 
 IS_FULL = os.environ.get("TABLES") == "all"
 ONLY = os.environ.get("ONLY", "").split()
@@ -29,20 +34,21 @@ class Tally(collections.defaultdict):
 
     def __init__(self):
         super().__init__(list)
+        warnings.simplefilter("ignore")  # Samples cause them on purpose.
 
     def compare(self, case, plain, sharded, tolerance=1e-4):
         """A case that fails unsharded does not count."""
         try:
-            want = wholes(seeded(plain))
+            want = seeded(plain)
         except Exception:
             return
         try:
-            got = wholes(seeded(sharded))
+            got = seeded(sharded)
         except Exception as error:
             return self["raised"].append(f"{case}: {type(error).__name__}: {' '.join(str(error).split())[:160]}")
         try:
-            torch.testing.assert_close(got, want, rtol=10 * tolerance, atol=tolerance, equal_nan=True)
-        except (AssertionError, TypeError) as error:
+            torch.testing.assert_close(*comparable(got, want), rtol=10 * tolerance, atol=tolerance, equal_nan=True)
+        except (AssertionError, TypeError, ValueError) as error:
             return self["wrong"].append(f"{case}: {' '.join(str(error).split())[:160]}")
         self["right"].append(case)
 
@@ -52,14 +58,21 @@ def seeded(run):
     return run()
 
 
-def wholes(result):
-    def whole(value):
-        if not isinstance(value, torch.Tensor):
-            return value if isinstance(value, int | float | complex | None) else str(value)
-        value = value.detach()
-        return (value.full_tensor() if isinstance(value, DTensor) else value).to_dense().resolve_conj().clone()
-
-    return [whole(value) for value in tree_leaves(result)]
+def comparable(results, plain_results):
+    """Of a sharded tensor each rank compares its own part, which saves a gather."""
+    got, want = [], []
+    for value, plain in zip(tree_leaves(results), tree_leaves(plain_results), strict=True):
+        if isinstance(value, torch.Tensor) and isinstance(plain, torch.Tensor):
+            value, plain = value.detach(), plain.detach().to_dense()
+            got.append(value.shape), want.append(plain.shape)
+            if isinstance(value, DTensor) and (placement := value.placements[0]).is_shard():
+                rows = -(-plain.shape[placement.dim] // world_size())
+                plain = plain.movedim(placement.dim, 0)[rank() * rows :][:rows].movedim(0, placement.dim)
+            value = (value.to_local() if isinstance(value, DTensor) else value).to_dense()
+        elif not isinstance(plain, int | float | complex | torch.Tensor | None):
+            value, plain = str(value), str(plain)
+        got.append(value), want.append(plain)
+    return got, want
 
 
 def chosen(table, share):
@@ -71,18 +84,25 @@ def chosen(table, share):
 
 
 def some(samples, count):
-    samples = [sample for sample in seeded(lambda: list(samples))]
+    samples = seeded(lambda: list(samples))
     return random.Random(0).sample(samples, min(len(samples), count))
 
 
+@functools.cache
+def adopter():
+    return ff.adopt(nn.Linear(1, 1))._adopter
+
+
 def as_weights(tensors, kind):
-    """Leaves of Params, or adopted Parameters."""
-    model = nn.ParameterList(nn.Parameter(tensor.detach().clone(), tensor.requires_grad) for tensor in tensors)
-    if kind == "adopted":
-        ff.adopt(model)
-        return list(model)
-    leaves = ff.shard(model).init().values()
-    return [leaf.requires_grad_(tensor.requires_grad) for leaf, tensor in zip(leaves, tensors, strict=True)]
+    """Leaves of Params, or adopted Parameters. Sharding a model for each of thousands of cases would take too long."""
+    world = adopter().params._world
+    for tensor in tensors:
+        leaf = Leaf(("weight",), tuple(tensor.shape), is_weight=True)
+        weight = converted(tensor.detach(), leaf, world).shown(leaf, world).requires_grad_(tensor.requires_grad)
+        if kind == "adopted":
+            weight, shard = nn.Parameter(tensor.detach(), tensor.requires_grad), weight
+            hollow_out(weight, "weight", shard, adopter())
+        yield weight
 
 
 def compare_calls(tally, case, function, sample, places, is_tracked, has_values=True):
@@ -117,7 +137,7 @@ def operators():
     from torch.testing._internal.common_methods_invocations import op_db
 
     tally = Tally()
-    for name, op in chosen(op_db, 12):
+    for name, op in chosen(op_db, 16):
         supported = op.supported_dtypes("cpu")
         dtypes = [dtype for dtype in (torch.float32, torch.complex64, torch.int64) if dtype in supported]
         for dtype in dtypes[: 3 if IS_FULL else 1]:
@@ -155,7 +175,7 @@ def modules():
     from torch.testing._internal.common_modules import module_db
 
     tally = Tally()
-    for name, info in chosen(module_db, 8):
+    for name, info in chosen(module_db, 4):
         inputs = info.module_inputs_func(info, device(), torch.float32, requires_grad=False, training=True)
         for number, sample in enumerate(some(inputs, 2)):
             made = sample.constructor_input
@@ -200,5 +220,7 @@ def optimizers():
                     optimizer.step(closure)
                 return model.state_dict()
 
-            tally.compare(f"{info.optim_cls.__name__} {given | way}", lambda run=run: run(False), lambda run=run: run(True))
+            tally.compare(
+                f"{info.optim_cls.__name__} {given | way}", lambda run=run: run(False), lambda run=run: run(True)
+            )
     return dict(tally)

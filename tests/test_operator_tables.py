@@ -19,7 +19,9 @@ def test_none_is_wrong_and_nearly_all_work(pool, table, monkeypatch):
     if operator_tables.IS_FULL:
         monkeypatch.setattr(ranks, "PATIENCE_S", 7200)
     tallies = pool.run(getattr(operator_tables, table)).values()
-    right, raised, wrong = ({case for tally in tallies for case in tally.get(kind, ())} for kind in ("right", "raised", "wrong"))
+    right, raised, wrong = (
+        {case for tally in tallies for case in tally.get(kind, ())} for kind in ("right", "raised", "wrong")
+    )
     print(f"{table}: {len(right)} right, {len(raised)} raised, {len(wrong)} wrong", *sorted(raised), sep="\n")
     assert not wrong, "\n".join(sorted(wrong))
     assert len(right) > 10 and len(raised) <= len(right) / 99

@@ -73,11 +73,11 @@ class Adoptee:
         is_tracked = name not in _BOOKKEEPING and torch.is_grad_enabled() and _computes(func, name, args, kwargs)
         new_args, new_kwargs = swapped(_hooked_stand_in if is_tracked else _stand_in, args, kwargs)
         result = func(*new_args, **new_kwargs)
-        if name in ("__set__", "set_") and isinstance(args[0], Adoptee):
+        if name == "__set__" and isinstance(args[0], Adoptee):
             _follow_dtype(args[0])
         if args and result is new_args[0]:
             return args[0]
-        return kwargs["out"] if "out" in kwargs else result
+        return kwargs["out"] if isinstance(kwargs.get("out"), Tensor) else result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -118,11 +118,12 @@ class _Hollow(Tensor):
 
 def _follow_dtype(weight: Any) -> None:
     """After `.data = ...`. Autograd casts a gradient to the dtype of the object that it is for."""
+    shard = weight._shard
     with _internals.no_overrides():
         if isinstance(weight, DTensor):
-            _internals.local_of(weight).data = _internals.local_of(weight._shard)
-        if weight.dtype != weight._shard.dtype:
-            _internals.describe_as(weight, weight._shard)
+            _internals.local_of(weight).data = _internals.local_of(shard)
+        if weight.dtype != shard.dtype:
+            _internals.describe_as(weight, shard)
 
 
 def split_like(weight: Any, whole: Tensor) -> Tensor:

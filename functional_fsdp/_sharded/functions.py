@@ -21,7 +21,8 @@ _UNMIXED = frozenset(
 )
 # What acts on the very object that it is given.
 _UNTRACKED = frozenset(
-    "__set__ __delete__ requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook detach detach_".split()
+    "__set__ __delete__ requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook detach "
+    "detach_".split()
 )
 _QUERIES = frozenset("__get__ __len__ size dim numel stride element_size is_floating_point is_complex".split())
 _VIEW_PROPERTIES = {getattr(Tensor, name).__get__ for name in ("data", "T", "mT", "H", "mH", "real", "imag")}
@@ -85,7 +86,7 @@ def _on_wholes(func: Any, name: str, args: Any, kwargs: Any) -> Any:
 
     given, named = swapped(whole, args, kwargs)
     result = func(*given, **named)
-    has_statistics = name.endswith(("batch_norm", "instance_norm", "batch_norm_legit"))  # It raises no version.
+    has_statistics = "batch_norm" in name or "instance_norm" in name  # Their writes raise no version.
     for tensor, value, version in wholes.values():
         if _internals.version(value) != version or (has_statistics and not tensor.requires_grad):
             tensor.data.copy_(value.detach().clone())

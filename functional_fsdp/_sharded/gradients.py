@@ -1,4 +1,4 @@
-"""Makes the backward of an operation on sharded tensors follow the rule too, and lay each gradient out as its operand."""
+"""Makes an operation's backward follow the rule too, and lay each gradient out as its operand is."""
 
 import functools
 from collections.abc import Iterable, Sequence

@@ -24,7 +24,7 @@ class SplitAddress:
     """What `data_ptr()` gives for a split tensor. It tells tied weights apart, and no kernel can take it."""
 
     def __init__(self, local: Tensor) -> None:
-        self._key = id(local.untyped_storage()) + local.storage_offset() * local.element_size()
+        self._key = id(local.untyped_storage()) + int(local.storage_offset()) * local.element_size()
 
     def __eq__(self, other: object) -> bool:
         return self._key == getattr(other, "_key", other)
@@ -132,13 +132,6 @@ def _is_set_to(one: Tensor, other: Tensor) -> bool:
     return _internals.local_of(one).is_set_to(_internals.local_of(other))
 
 
-def _set(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(tensor, Sharded) or kwargs or len(args) != 1 or not isinstance(args[0], Tensor):
-        raise RuntimeError(f"set_ cannot make a plain tensor or a storage share a sharded tensor's memory. {_CURE}")
-    assign(tensor, args[0])
-    return tensor
-
-
 def _as_subclass(tensor: Sharded, cls: type[Tensor]) -> Tensor:
     if issubclass(Sharded, cls):
         return tensor.view_as(tensor)
@@ -168,7 +161,6 @@ _ROUTES: dict[Callable[..., Any], list[str]] = {
 }
 OVERRIDES: dict[Any, Callable[..., Any]] = {
     _T.data.__set__: assign,
-    _T.set_: _set,
     _T.tolist: lambda tensor: gathered(tensor).tolist(),
     _T.is_set_to: _is_set_to,
     _T.as_subclass: _as_subclass,

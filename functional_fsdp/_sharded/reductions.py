@@ -122,7 +122,8 @@ def _squares(parts: Tensor) -> Tensor:
 
 def _of_list(op: Operator, named: dict[str, Any]) -> Any:
     """Tensors that the same axes of a mesh cut, and that have one dtype, share the collective."""
-    tensors, results = named["self"], {}
+    tensors = named["self"]
+    results: dict[int, Tensor] = {}
     groups: dict[Any, list[int]] = {}
     for at, tensor in enumerate(tensors):
         if not (isinstance(tensor, Sharded) and tensor._sharding.is_regular and tensor.numel()):

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from .. import _internals
 from .._arguments import among, swapped
-from . import elementwise, reductions, views, whole
+from . import elementwise, raw, reductions, views, whole
 from .operators import Kind, operator_of
 from .tensor import Sharded, claim
 
@@ -38,6 +38,9 @@ def dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = Non
         if op.kind is Kind.COMPOSITE:
             with in_force():
                 return _internals.decompose(func, args, kwargs)
+        if func is torch.ops.aten.set_.source_Tensor and isinstance(args[0], Sharded):
+            raw.assign(*args)
+            return args[0]
         if func is torch.ops.aten.index_put_.default and _is_masking(*args, **kwargs):
             op, args, kwargs = operator_of(torch.ops.aten.masked_fill_.Tensor), (args[0], args[1][0], args[2]), {}
         with _internals.lazy_bits_resolved() if _may_have_lazy_bits(args) else _NOTHING:

@@ -11,6 +11,9 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from .. import _internals
 from .._grid import share
 
+# What both gloo and NCCL take.
+_SENDABLE = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.uint8, torch.int32, torch.int64}
+
 
 class Sharding:
     """`sharding_of` makes one of each, so that two tensors are aligned if they have the very same."""
@@ -62,12 +65,14 @@ class Sharding:
         """Collective. It is `local` itself if that is the whole."""
         if not self.cut_axes:
             return local
-        if local.is_meta:
+        if local.is_meta or not self.shape.numel():
             return local.new_empty(self.shape)
-        if local.is_complex():
-            pairs = sharding_of(self.mesh, self.placements, (*self.shape, 2))
-            return torch.view_as_complex(pairs.gather(torch.view_as_real(local.resolve_conj())))
-        parts = _internals.make_dtensor(local.detach().contiguous(), self.spec(local.dtype))
+        if self.is_regular and local.dtype not in _SENDABLE:
+            as_bytes = sharding_of(self.mesh, self.placements, (*self.shape, local.element_size()))
+            flat = local.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
+            rows = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).view(*local.shape, local.element_size())
+            return as_bytes.gather(rows).view(-1).view(local.dtype).view(self.shape)
+        parts = _internals.make_dtensor(local.detach().resolve_neg().contiguous(), self.spec(local.dtype))
         return DTensor.full_tensor(parts).contiguous()  # 2.11 leaves the padding of uneven columns in it.
 
     def equalize(self, local: Tensor) -> None:

@@ -80,12 +80,12 @@ def make(local: Tensor, sharding: Sharding, like: Tensor | None = None) -> Shard
     if like is None and sharding.is_replicated:
         like = local
     spec = sharding.spec(local.dtype, None if like is None else like.stride())
-    tensor = _internals.make_dtensor(local, spec, Sharded)
+    tensor: Sharded = _internals.make_dtensor(local, spec, Sharded)
     tensor._sharding = sharding
     if generation := generation_of(local):
         tensor._generation = generation
-    if like is not None and like.storage_offset():
-        _internals.reshape_hollow(tensor, like)
+    if local.storage_offset() != (offset := 0 if like is None else int(like.storage_offset())):
+        _internals.start_at(tensor, offset)  # It took the local tensor's, which differs by rank.
     return tensor
 
 
@@ -94,6 +94,8 @@ def claim(tensor: DTensor) -> Sharded:
     if type(tensor) is DTensor:
         sharding = sharding_of(tensor.device_mesh, tuple(tensor.placements), tensor.shape)
         vars(tensor).update(_sharding=sharding, _generation=generation_of(_internals.local_of(tensor)))
+        if not sharding.is_replicated and tensor.storage_offset():
+            _internals.start_at(tensor, 0)
         tensor.__class__ = Sharded
     return cast(Sharded, tensor)
 

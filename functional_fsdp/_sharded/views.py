@@ -54,7 +54,7 @@ def reshape_in_place(op: Operator, args: Any, kwargs: Any) -> Any:
     if not isinstance(tensor, Sharded):
         return NotImplemented
     if op.name == "set_":
-        raise RuntimeError("set_ cannot give a sharded tensor other memory. Assign to its `.data`, or use copy_.")
+        raise RuntimeError("set_ cannot give a sharded tensor a storage. Pass it a tensor, or use copy_.")
     before, after = _geometry(tensor), _geometry(tensor)
     op.func(after, *(_geometry(arg) if isinstance(arg, Tensor) else arg for arg in args[1:]), **kwargs)
     if not _is_same(before, after):
@@ -98,7 +98,7 @@ def _of_local(op: Operator, tensor: Sharded, rest: Any, kwargs: Any) -> Any:
         local = local if found.dtype == local.dtype else local.view(found.dtype)
         return _alias(tensor, local.view(rows.spans[0].stop - rows.spans[0].start, *found.shape[1:]), rows, found)
     views = [found] if isinstance(found, Tensor) else found
-    moves = [_places(sharding, whole, view) for view in views] if op.name in _BY_DIMENSION else [None]
+    moves: list[Any] = [_places(sharding, whole, view) for view in views] if op.name in _BY_DIMENSION else [None]
     if None in moves or any(view.dtype != whole.dtype and not whole.is_contiguous() for view in views):
         return None
     locals_ = op.func(current(tensor), *rest, **kwargs)

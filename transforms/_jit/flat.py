@@ -36,7 +36,7 @@ class Wrapper(NamedTuple):
             return local
         with torch.inference_mode(local.is_inference()):
             sharded = claim(_internals.make_dtensor(local, self.spec))
-        sharded._unused = self.is_unused  # type: ignore[attr-defined]
+        sharded._unused = self.is_unused
         return sharded
 
 
