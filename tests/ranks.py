@@ -199,6 +199,8 @@ def _serve(number, ranks, device, init_method, pipe):
         module, name, arguments = pipe.recv()
         try:
             torch.set_default_device(None)
+            while torch._C._len_torch_function_stack():  # One test's default device must not reach the next.
+                torch._C._pop_torch_function_stack()
             module = importlib.import_module(module)
             body = inspect.unwrap(getattr(module, name))
             torch.set_default_device("cuda" if device == "cuda" and not hasattr(module, "MOVES_ITS_TENSORS") else None)
