@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +11,22 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from .._handle import WeightHandle
+from .._optim.nested import (
+    Path,
+    found_in,
+    is_worth_splitting,
+    is_wrapper,
+    leaf_like,
+    mapped,
+    opened,
+    parts_of,
+    through_parts,
+)
+from .._piece import converted
+from .._split import SplitWeight
 from .adopter import Adopter, pause_all
+from .opaque import take_over_if_opaque
 from .parameter import split_like
 
 COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})  # State of torch.optim's that is a scalar for any weight.
@@ -26,6 +41,7 @@ def watch_steps(adopter: Adopter) -> Callable[[], None]:
     _hooks.close()
     _hooks.enter_context(register_optimizer_step_pre_hook(_before_step))
     _hooks.enter_context(register_optimizer_step_post_hook(_after_step))
+    _hooks.enter_context(_watching_new_groups())
     _adopters.add(adopter)
 
     def stop() -> None:
@@ -51,9 +67,60 @@ def make_whole(weights: list[Any], whole: Callable[[int, DTensor], Tensor]) -> N
     ours = {id(weight): index for index, weight in enumerate(weights)}
     for optimizer in list(_optimizers):
         for weight, state in optimizer.state.items():
-            for key, value in state.items() if id(weight) in ours else ():
-                if isinstance(value, DTensor):
-                    state[key] = whole(ours[id(weight)], value)
+            if id(weight) in ours:
+                state.update(_whole(state, functools.partial(whole, ours[id(weight)])))
+
+
+def _whole(state: Any, whole: Callable[[DTensor], Tensor]) -> Any:
+    """The parts of a tensor subclass must end on one device."""
+    wholes = {id(tensor): whole(tensor) for tensor in found_in(opened(state), DTensor).values()}
+
+    def changed(_: Path, tensor: Tensor) -> Any:
+        if not is_wrapper(tensor) or not (sharded := list(found_in(parts_of(tensor), DTensor).values())):
+            return wholes.get(id(tensor), tensor)
+        return through_parts(lambda part: wholes.get(id(part), part).to(wholes[id(sharded[0])].device), tensor)
+
+    return mapped(changed, state)
+
+
+@contextlib.contextmanager
+def _watching_new_groups() -> Iterator[None]:
+    """In an open call the model's slots hold handles, and an optimizer must get the Parameters. No hook sees that."""
+    original = Optimizer.add_param_group
+
+    @functools.wraps(original)
+    def add_param_group(self: Optimizer, param_group: Any) -> None:
+        if isinstance(param_group, dict) and isinstance(given := param_group.get("params"), Tensor | Iterable):
+            given = given if isinstance(given, Tensor | set) else list(given)
+            param_group["params"] = mapped(lambda _, weight: _parameter_of(weight), given)
+        original(self, param_group)
+        if any(_adopter(weight) for weight in param_group["params"]):
+            pause_all()  # State that the constructor goes on to make is sharded, and in the stored dtype.
+
+    Optimizer.add_param_group = add_param_group  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        Optimizer.add_param_group = original  # type: ignore[method-assign]
+
+
+def _parameter_of(weight: Tensor) -> Tensor:
+    handle = weight._handle if isinstance(weight, SplitWeight) else weight
+    if not isinstance(handle, WeightHandle) or not (owner := handle._source.supply.owner).adopter:
+        return weight
+    parameter: Tensor = owner.weights[handle._source.weight.index]
+    return parameter
+
+
+def _replace_handles(optimizer: Optimizer) -> None:
+    """For those that came by another way than `add_param_group`, or that a constructor used as keys."""
+    for group in optimizer.param_groups:
+        for at, weight in enumerate(group["params"]):
+            if (parameter := _parameter_of(weight)) is not weight:
+                group["params"][at] = parameter
+    for weight in list(optimizer.state):
+        if (parameter := _parameter_of(weight)) is not weight:
+            optimizer.state[parameter] = optimizer.state.pop(weight) | optimizer.state.get(parameter, {})
 
 
 def _adopter(weight: object) -> Adopter | None:
@@ -65,7 +132,15 @@ def _adopters_of(optimizer: Optimizer) -> set[Adopter]:
 
 
 def _split(weight: Any, state: dict[str, Any]) -> dict[str, Tensor]:
-    return {
+    def split_part(whole: Tensor) -> Tensor:
+        params = weight._adopter.params
+        leaf, world = params._layout.leaves[weight._leaf_name], params._world
+        if not is_worth_splitting(leaf, whole):
+            return whole.to(world.device)
+        return converted(whole, leaf := leaf_like(leaf, whole.shape), world).shown(leaf, world)
+
+    wrappers = {key: it for key, it in state.items() if is_wrapper(it) and not found_in(parts_of(it), DTensor)}
+    return {key: through_parts(split_part, wrapper) for key, wrapper in wrappers.items()} | {
         key: split_like(weight, value)
         for key, value in state.items()
         if type(value) is Tensor and value.shape == weight.shape and (value.ndim or key not in COUNTERS)
@@ -83,10 +158,12 @@ def _before_load(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+    _replace_handles(optimizer)
     if not (adopters := _adopters_of(optimizer)):
         return None
     _count_step(adopters, 1)
     keep_sharded(optimizer)
+    take_over_if_opaque(optimizer)
     if callable(kwargs.get("closure")):
         return args, kwargs | {"closure": functools.partial(_run_closure, adopters, kwargs["closure"])}
     if len(args) > 1 and callable(args[1]):  # The first is the optimizer.

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from .. import _internals
+from .._optim.nested import found_in, is_wrapper, parts_of, through_parts
 from .adopter import pause_all
 from .parameter import Adoptee
 
@@ -24,22 +25,32 @@ def gathered(value: T, keep: bool) -> T | None:
     pause_all()
     finder = _TensorFinder(io.BytesIO())
     finder.dump(value)
-    copies: dict[int, Any] = {}
     wholes: dict[tuple[Any, ...], Tensor] = {}
-    for tensor in finder.tensors.values():
+
+    def whole(tensor: Tensor) -> Tensor:
         shard = tensor._shard if isinstance(tensor, Adoptee) else tensor
         if not isinstance(shard, DTensor):
-            copies[id(tensor)] = tensor
-            continue
+            return tensor
         local = _internals.local_of(shard)
         # An address would not do: all empty shards share one, and the ranks would gather different things.
         place = id(local.untyped_storage()), local.storage_offset(), shard.shape, shard.stride(), shard.dtype
         if place not in wholes:
             with torch.no_grad():
                 wholes[place] = shard.full_tensor().detach().to("cpu" if keep else "meta", copy=True)
-        is_weight = isinstance(tensor, nn.Parameter)
-        copies[id(tensor)] = nn.Parameter(wholes[place], shard.requires_grad) if is_weight else wholes[place]
+        return nn.Parameter(wholes[place], shard.requires_grad) if isinstance(tensor, nn.Parameter) else wholes[place]
+
+    def part(tensor: Tensor) -> Tensor:
+        return whole(tensor).to("cpu" if keep else "meta")
+
+    copies = {
+        number: through_parts(part, tensor) if _has_sharded_parts(tensor) else whole(tensor)
+        for number, tensor in finder.tensors.items()
+    }
     return copy.deepcopy(value, copies) if keep else None
+
+
+def _has_sharded_parts(tensor: Tensor) -> bool:
+    return is_wrapper(tensor) and bool(found_in(parts_of(tensor), DTensor))
 
 
 class _TensorFinder(pickle.Pickler):

@@ -10,14 +10,14 @@ from .._clip import on_any_rank
 from .._errors import listed
 from .._offload import empty_as
 from .._sharded import DONATED, generation_of, retire
-from .._world import World, latest_world
-from .probe import Needs
-from .recipes import Groups, Recipe, Recipes, require_class
+from .._world import latest_world
+from .nested import copied
+from .recipes import Groups, Recipes, require_class
 from .schedules import Moment
-from .state import OptState, copied, local_state, shown_state
-from .targets import Target, gradients_of, rebuilt, targets_of
-from .update import Job, carried_in, carried_past, updates_for
-from .whole import Task, step_whole
+from .state import OptState, shown_state, task_for
+from .targets import Target, gradients_of, rebuilt, refuse_a_swap, regard_as_weights, targets_of
+from .tasks import prepared
+from .update import Job, carried_in, carried_past
 
 __all__ = ["OptState", "Optimizer", "optimizer"]
 
@@ -34,6 +34,7 @@ class Optimizer:
         if not targets:
             raise ValueError("there is nothing to optimize: every weight is frozen")
         self._recipes.at(Moment(0), targets)
+        regard_as_weights(params)
         return OptState(torch.zeros((), dtype=torch.int64, device="cpu"), {target.name: {} for target in targets})
 
     def step(
@@ -51,6 +52,7 @@ class Optimizer:
         targets = targets_of(params)
         if targets and state.leaves.keys().isdisjoint(target.name for target in targets):
             raise ValueError(f"the optimizer state is for other Params: it has {listed(state.leaves, 3)}")
+        refuse_a_swap(params, grads)
         found = gradients_of(params, grads, targets)
         flag = None if skip is None else _on_any_rank(skip, targets)
         idle = [target for target in targets if target.name not in found]
@@ -61,16 +63,17 @@ class Optimizer:
         with _internals.plain_mode():
             tasks = []
             for target, recipe, old in zip(targets, recipes, olds, strict=True):
-                value, (local, split) = target.piece.local.detach(), local_state(target, old)
-                if not donate:
-                    value, local = empty_as(value).copy_(value), copied(local)
-                job = Job(value.contiguous(), found[target.name], local, recipe.options)
-                tasks.append(Task(target.leaf, recipe.cls, job, split))
-            _run(targets, recipes, tasks, state if donate else None, flag)
-            triples = zip(targets, tasks, olds, strict=True)
-            leaves = {
-                target.name: shown_state(target, task.job.state, task.split, old) for target, task, old in triples
-            }
+                value = target.piece.local.detach()
+                value = value if donate else empty_as(value).copy_(value)
+                tasks.append(task := task_for(target, recipe, value.contiguous(), found[target.name], old))
+                task.job.state = task.job.state if donate else copied(task.job.state)
+            run = prepared(tasks, flag)
+            if donate:  # Only now, when the input has passed every check.
+                retire(state.step)
+                for target in targets:
+                    retire(target.piece.local)
+            run()
+            leaves = {task.target.name: shown_state(task, old) for task, old in zip(tasks, olds, strict=True)}
         if not donate:  # A later step may donate this state, and must not reach into the old one.
             leaves |= {name: copied(old) for name, old in state.leaves.items() if name not in leaves}
         if idle and any(carried_in(task.job.state) for task in tasks):
@@ -109,32 +112,3 @@ def _on_any_rank(skip: Tensor | bool, targets: list[Target]) -> Tensor:
         if not (isinstance(skip, bool) or (isinstance(skip, Tensor) and skip.numel() == 1)):
             raise TypeError(f"skip must be a bool, or a tensor with one element, not {skip!r}")
     return on_any_rank(world, skip)
-
-
-def _run(
-    targets: list[Target], recipes: list[Recipe], tasks: list[Task], donor: OptState | None, skip: Tensor | None
-) -> None:
-    by_class: dict[type, list[Task]] = {}
-    by_world: dict[World, list[Task]] = {}
-    for target, recipe, task in zip(targets, recipes, tasks, strict=True):
-        if recipe.needs is Needs.WHOLE and target.leaf.is_split and target.world and target.world.ranks > 1:
-            by_world.setdefault(target.world, []).append(task)
-        else:
-            by_class.setdefault(task.cls, []).append(task)
-    updates = [one for cls, alike in by_class.items() for one in updates_for(cls, [t.job for t in alike], skip)]
-    if donor:  # Only now, when the input has passed every check.
-        retire(donor.step)
-        for target in targets:
-            retire(target.piece.local)
-    for update in updates:
-        update()
-    for leaf, _, job, split in (task for alike in by_class.values() for task in alike):
-        if leaf.is_weight:
-            split.update(key for key, value in job.state.items() if _is_like(value, job.value))
-    for world, whole in by_world.items():
-        if skip is None or not skip.item():
-            step_whole(world, whole)
-
-
-def _is_like(value: object, rows: Tensor) -> bool:
-    return isinstance(value, Tensor) and value.shape == rows.shape and rows.ndim > 0

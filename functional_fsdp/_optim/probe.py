@@ -1,86 +1,85 @@
 """Finds out by experiment whether an optimizer gives the unsharded result on shards, so that none does so wrongly."""
 
+import contextlib
+import dataclasses
 import enum
-import inspect
-import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from .._arguments import among, name_of
-from .update import Job, updates_for
+from .._grid import Place
+from .._layout import Leaf
+from .experiment import Looks, aside, is_from_torch, is_opaque
+from .nested import Path, copied, found_in, leaf_like, mapped, opened
+from .update import Job, Update
 
 # Small first, since a preconditioner can take minutes on more. Then large, since some optimizers spare small tensors.
 SIDES = 10, 128
-CUT, STEPS = 3, 6
+PIECES, STEPS, MORE_STEPS = 3, 6, 24  # More for other people's classes, on the small tensors.
+LATER_COUNTS = 98, 998, 9_998, 999_998  # Where a warm-up may be over, and something periodic due.
+STEPS_AT_FULL_SIZE = 3
+MOST_UNCOMPILED = 2**22  # Above this, an optimizer that counts on being compiled would need too much memory without.
 
 
 class Needs(enum.Enum):
     ROWS = enum.auto()  # Any rows will do.
+    TRIAL = enum.auto()  # It depends on the weight's shape and on where that is cut, as with blocks of 8-bit state.
     WHOLE = enum.auto()  # It looks at a whole tensor, one at a time.
 
 
-def probe(cls: Any, options: dict[str, Any], ndim: int, device: torch.device) -> Needs:
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Where a leaf's step runs. The state means the same either way, so a run may resume with another plan."""
+
+    is_whole: bool
+    split: Mapping[Path, tuple[int, ...]]  # The whole shapes of the state that is known to be split.
+    shared: frozenset[Path] = frozenset()  # The state that a step on rows needs all of.
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """What holds for all weights with some number of dimensions."""
+
+    needs: Needs
+    alike: frozenset[Path]  # The state that has the weight's shape.
+    shared: frozenset[Path] = frozenset()
+
+
+def probe(cls: Any, options: dict[str, Any], ndim: int, device: torch.device) -> Finding:
     """For weights of `ndim` dimensions. Raises if the optimizer cannot be sharded at all."""
-    _refuse_by_interface(cls)
-    cls([nn.Parameter(torch.zeros((2,) * ndim, device=device))], **options)  # It checks its own options.
-    if (rate := options.get("lr")) is not None:  # A rate near zero, as in a warm-up, would hide any difference.
-        options = options | {"lr": max(float(rate), 0.05)}
-    with warnings.catch_warnings(), torch.random.fork_rng([device] if device.type == "cuda" else []):
-        warnings.simplefilter("ignore")
+    with aside(cls, device):
+        cls([nn.Parameter(torch.zeros((2,) * ndim, device=device))], **options)  # It checks its own options.
+        findings = []
         for side in SIDES:
-            if _needs_whole(cls, options, ndim, side, device):
-                return Needs.WHOLE
-    return Needs.ROWS
+            findings.append(finding := _probe(cls, _with_a_clear_rate(options), ndim, side, device))
+            if finding.needs is Needs.WHOLE:
+                break
+    return max(findings, key=lambda finding: finding.needs.value)
 
 
-def _needs_whole(cls: Any, options: dict[str, Any], ndim: int, side: int, device: torch.device) -> bool:
-    generator = torch.Generator().manual_seed(0)
-    starts, *grads = [
-        [_uneven(rows, side, ndim, generator).to(device) for rows in (side + 2, side)] for _ in range(1 + STEPS)
-    ]
-    starts = [start.flip(0) / 10 if ndim else start for start in starts]  # Unlike the gradients, for a trust ratio.
-    with _Reductions(side * side) as reductions:
-        want = _ordinary(cls, options, starts, grads)
-    if not _agree(_in_pieces(cls, options, starts, grads, cut=False), want, starts):
-        raise ValueError(
-            f"{cls.__name__} cannot be sharded: its step for one weight depends on other weights, on chance, or on "
-            "state that it keeps outside `state`"
-        )
-    if ndim == 0 or reductions.seen:
-        return ndim > 0
-    return not _agree(_in_pieces(cls, options, starts, grads, cut=True), want, starts)
+def trial(cls: Any, options: dict[str, Any], leaf: Leaf, like: Tensor, places: Sequence[Place]) -> Plan:
+    """Tries a tensor of this very shape and dtype, whole and as these ranks hold it. All ranks find the same."""
+    options, generator = _with_a_clear_rate(options), torch.Generator(like.device).manual_seed(0)
+    start = torch.randn(leaf.shape, generator=generator, dtype=like.dtype, device=like.device)
+    start *= torch.linspace(0.01, 1, leaf.shape[0], device=like.device).view(-1, *[1] * (start.ndim - 1))
+
+    def stepped(part: Callable[[Tensor], Tensor]) -> Job:
+        grads = (part(start).add(step).mul_(99).sin_().mul_(part(start)) for step in range(STEPS_AT_FULL_SIZE))
+        return _stepped(cls, options, part(start), grads)
+
+    with aside(cls, like.device, may_compile=leaf.numel > MOST_UNCOMPILED):
+        before = _generators(like.device)
+        whole = stepped(lambda tensor: tensor)
+        if places[0].replicas > 1 and not all(map(torch.equal, before, _generators(like.device))):
+            raise ValueError(f"{cls.__name__} draws random numbers, so replicas would drift apart. Use no replicas.")
+        if plan := _plan_on_rows(leaf, start, whole, places, stepped):
+            return plan
+    return Plan(True, {path: tuple(tensor.shape) for path, tensor in found_in(whole.state).items() if tensor.ndim})
 
 
-def _refuse_by_interface(cls: Any) -> None:
-    closure = inspect.signature(cls.step).parameters.get("closure")
-    if closure is not None and closure.default is inspect.Parameter.empty:
-        raise ValueError(
-            f"{cls.__name__} evaluates the loss itself and treats all weights as one vector, so it cannot be sharded"
-        )
-    if issubclass(cls, torch.optim.SparseAdam):
-        raise ValueError(f"{cls.__name__} needs sparse gradients, and the gradients of shards are dense. Use Adam.")
-
-
-class _Reductions(TorchFunctionMode):
-    """Sees a norm or a maximum being taken, even where it does not yet change the step, as under a threshold."""
-
-    def __init__(self, elements: int) -> None:
-        super().__init__()
-        self._elements, self.seen = elements, False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), name_of(func)
-        is_on_weight = any(tensor.numel() >= self._elements for tensor in among(Tensor, args[:1], None))
-        if is_on_weight and not name.startswith(("new_", "__get__")):
-            is_smaller = any(tensor.numel() < self._elements for tensor in among(Tensor, [result], None))
-            self.seen |= is_smaller or name in ("equal", "allclose", "tolist", "numpy")
-        return result
-
-
-def _uneven(rows: int, columns: int, ndim: int, generator: torch.Generator) -> Tensor:
+def uneven(rows: int, columns: int, ndim: int, generator: torch.Generator) -> Tensor:
     """Rows of different sizes, so that a statistic of some rows is not that of all."""
     values = torch.randn(rows, columns, generator=generator, device="cpu", dtype=torch.float32)
     values *= torch.linspace(0.05, 10, rows, device="cpu")[:, None]
@@ -89,34 +88,148 @@ def _uneven(rows: int, columns: int, ndim: int, generator: torch.Generator) -> T
     return [values[-1, -1].clone(), values.view(-1), values][ndim]
 
 
-def _ordinary(cls: Any, options: dict[str, Any], starts: list[Tensor], grads: list[list[Tensor]]) -> list[Tensor]:
-    weights = [nn.Parameter(start.clone()) for start in starts]
-    optimizer = cls(weights, **options)
-    for step in grads:
-        for weight, grad in zip(weights, step, strict=True):
+def needs_plain_tensors(cls: Any, options: dict[str, Any], ndim: int, device: torch.device) -> bool:
+    generator = torch.Generator().manual_seed(0)
+    with aside(cls, device):
+        weight = nn.Parameter(uneven(SIDES[-1], SIDES[-1], ndim, generator).to(device))
+        weight.grad = uneven(SIDES[-1], SIDES[-1], ndim, generator).to(device)
+        return is_opaque(cls, _with_a_clear_rate(options), weight)
+
+
+def _with_a_clear_rate(options: dict[str, Any]) -> dict[str, Any]:
+    """A rate near zero, as in a warm-up, would hide any difference."""
+    return options if (rate := options.get("lr")) is None else options | {"lr": max(float(rate), 0.05)}
+
+
+def _probe(cls: Any, options: dict[str, Any], ndim: int, side: int, device: torch.device) -> Finding:
+    generator, is_ours, is_small = torch.Generator().manual_seed(0), is_from_torch(cls), side == SIDES[0]
+    count = MORE_STEPS if is_small and not is_ours else STEPS
+    starts, *steps = [
+        [uneven(rows, side, ndim, generator).to(device) for rows in (side + 3, side)] for _ in range(1 + count)
+    ]
+    starts = [start.flip(0) / 10 if ndim else start for start in starts]  # Unlike the gradients, for a trust ratio.
+    try:
+        with Looks(side * side) as looks:
+            optimizer = cls(weights := [nn.Parameter(start.clone()) for start in starts], **options)
+            _take_steps(optimizer, weights, steps)
+            wanted = [weight.detach().clone() for weight in weights]
+            for number in LATER_COUNTS if is_small and not is_ours and not looks.reduces else ():
+                with contextlib.suppress(Exception):  # Such as past the end of a schedule of its own.
+                    _set_counts(optimizer, number)
+                    _take_steps(optimizer, weights, steps[:3])
+        wholes = [_stepped(cls, options, start, [step[at] for step in steps]) for at, start in enumerate(starts)]
+        is_swayed = is_small and not is_ours and _is_swayed(cls, options, starts, steps)
+    except Exception as error:
+        raise ValueError(
+            f"{cls.__name__} cannot be sharded: a trial step, with nothing but weights of {ndim} dimensions and their "
+            f"gradients, raised {type(error).__name__}: {error}"
+        ) from error
+    if is_swayed or not all(map(_agree, (whole.value for whole in wholes), wanted, starts)):
+        raise ValueError(
+            f"{cls.__name__} cannot be sharded: its step for one weight depends on other weights, on chance, or on "
+            "state that it keeps outside `state`"
+        )
+    start, whole = starts[0], wholes[0]
+    may_vary = not is_ours and (looks.measures or needs_plain_tensors(cls, options, ndim, device))
+    alike = frozenset(path for path, t in found_in(whole.state).items() if t.shape == start.shape and not may_vary)
+    if ndim == 0 or looks.reduces:
+        return Finding(Needs.WHOLE, alike)
+    if may_vary and not is_small:
+        return Finding(Needs.TRIAL, alike)
+
+    def stepped(part: Callable[[Tensor], Tensor]) -> Job:
+        return _stepped(cls, options, part(start), [part(step[0]) for step in steps])
+
+    places = [Place(shard, PIECES) for shard in range(PIECES)]
+    plan = _plan_on_rows(Leaf((), tuple(start.shape), is_weight=True), start, whole, places, stepped)
+    if plan and may_vary:
+        return Finding(Needs.TRIAL, alike)
+    is_on_rows = plan and alike == plan.split.keys()
+    return Finding(Needs.ROWS, alike, plan.shared) if plan and is_on_rows else Finding(Needs.WHOLE, alike)
+
+
+def _is_swayed(cls: Any, options: dict[str, Any], starts: list[Tensor], steps: list[list[Tensor]]) -> bool:
+    """Whether one weight notices what another's gradients are, if only in its state.
+
+    Huge ones that never change pass any threshold, and raise a rate that adapts to how far all weights have gone.
+    """
+    results = []
+    for others in ([step[1] for step in steps], [1e9 * steps[0][1]] * len(steps)):
+        optimizer = cls(weights := [nn.Parameter(start.clone()) for start in starts], **options)
+        _take_steps(optimizer, weights, [[step[0], other] for step, other in zip(steps, others, strict=True)])
+        results.append(found_in([weights[0] - starts[0], opened(optimizer.state.get(weights[0], {}))]))
+    calm, stirred = results
+    return calm.keys() != stirred.keys() or not all(_is_close(stirred[path], calm[path]) for path in calm)
+
+
+def _take_steps(optimizer: Any, weights: list[nn.Parameter], steps: list[list[Tensor]]) -> None:
+    for grads in steps:
+        for weight, grad in zip(weights, grads, strict=True):
             weight.grad = grad.clone()
         optimizer.step()
-    return [weight.detach() for weight in weights]
 
 
-def _in_pieces(
-    cls: Any, options: dict[str, Any], starts: list[Tensor], grads: list[list[Tensor]], cut: bool
-) -> list[Tensor]:
-    def pieces(tensor: Tensor) -> list[Tensor]:
-        return [piece.clone() for piece in (tensor.tensor_split([CUT]) if cut else [tensor])]
-
-    results = []
-    for at, start in enumerate(starts):
-        jobs = [Job(rows, rows, {}, options) for rows in pieces(start)]
-        for step in grads:
-            for job, grad in zip(jobs, pieces(step[at]), strict=True):
-                job.grad = grad
-                updates_for(cls, [job])[0]()
-        results.append(torch.cat([job.value for job in jobs]) if cut else jobs[0].value)
-    return results
+def _set_counts(optimizer: Any, number: int) -> None:
+    for holder in (*optimizer.param_groups, *optimizer.state.values()):
+        if isinstance(holder, dict) and "step" in holder:
+            holder["step"] = holder["step"] * 0 + number
 
 
-def _agree(got: list[Tensor], want: list[Tensor], starts: list[Tensor]) -> bool:
+def _stepped(cls: Any, options: dict[str, Any], start: Tensor, grads: Iterable[Tensor]) -> Job:
+    """As a sharded run does it: alone, by a new optimizer each time, on copies."""
+    job = Job(start, None, {}, options)
+    for grad in grads:
+        job = Job(job.value.clone(memory_format=torch.contiguous_format), grad, copied(job.state), options)
+        Update(cls, [job])()
+    return dataclasses.replace(job, grad=None)
+
+
+def _plan_on_rows(
+    leaf: Leaf, start: Tensor, whole: Job, places: Sequence[Place], stepped: Callable[[Callable[..., Tensor]], Job]
+) -> Plan | None:
+    """If each rank, stepping its rows alone, ends with its rows of the whole's result and of the whole's state."""
+    tensors = found_in(whole.state)
+    shared = {path for path, tensor in tensors.items() if tensor.shape != leaf.shape}
+    split = {path: leaf_like(leaf, tensor.shape) for path, tensor in tensors.items() if tensor.ndim}
+    for place in places:
+        try:
+            piece = stepped(lambda tensor, place=place: place.part(leaf, tensor))
+        except Exception:  # Such as on no rows at all.
+            return None
+        is_alike = repr(mapped(_dtype, piece.state)) == repr(mapped(_dtype, whole.state))
+        if not is_alike or not _agree(piece.value, place.part(leaf, whole.value), place.part(leaf, start)):
+            return None
+        for path, tensor in found_in(piece.state).items():
+            if not _is_close(tensor, tensors[path]):
+                shared.discard(path)
+            if path in split and not _is_close(tensor, place.part(split[path], tensors[path])):
+                del split[path]
+    if tensors.keys() - shared - split.keys():
+        return None
+    return Plan(False, {path: it.shape for path, it in split.items() if path not in shared}, frozenset(shared))
+
+
+def _dtype(_: Path, tensor: Tensor) -> torch.dtype:
+    return tensor.dtype
+
+
+def _agree(got: Tensor, want: Tensor, start: Tensor) -> bool:
     """To rounding, relative to how far the weights moved."""
-    triples = zip(got, want, starts, strict=True)
-    return all(bool((a - b).norm() <= 1e-4 * (b - start).norm() + 3e-7 * b.norm()) for a, b, start in triples)
+    return bool(_norm(got - want) <= 1e-4 * _norm(want - start) + 3e-7 * _norm(want))
+
+
+def _is_close(got: Tensor, want: Tensor) -> bool:
+    if got.shape != want.shape:
+        return False
+    got, want = (tensor.to(torch.complex64 if tensor.is_complex() else torch.float32) for tensor in (got, want))
+    got, want = got.nan_to_num(0, 0, 0), want.nan_to_num(0, 0, 0)
+    return bool(_norm(got - want) <= 1e-4 * _norm(want))
+
+
+def _norm(tensor: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
+    return norm
+
+
+def _generators(device: torch.device) -> list[Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]

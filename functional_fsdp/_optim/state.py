@@ -1,8 +1,7 @@
 """An optimizer's state as a value, and a leaf's part of it as the plain tensors that a step works on."""
 
-import copy
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -10,10 +9,15 @@ from torch.distributed.tensor import DTensor
 from .. import _internals
 from .._errors import listed
 from .._internals import pytree
-from .._layout import refuse_differences, wrong_shape
+from .._layout import Leaf, refuse_differences, wrong_shape
 from .._piece import converted
 from .._sharded import check_alive, placement_of, wrap
+from .._world import World
+from .nested import Path, State, found_in, is_worth_splitting, leaf_like, mapped, name_at
+from .probe import Plan
+from .recipes import Recipe
 from .targets import Target
+from .update import Job
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,10 +25,10 @@ class OptState:
     """An optimizer's state, as a pytree. As in `torch.optim`, a leaf has state from its first update on."""
 
     step: Tensor  # How many steps were taken.
-    leaves: dict[str, dict[str, Any]]  # By the weight's name. What has a weight's shape is sharded as it is.
+    leaves: dict[str, State]  # By the weight's name. What has a weight's shape is sharded as it is.
 
     def __repr__(self) -> str:
-        keys = listed(dict.fromkeys(key for state in self.leaves.values() for key in state))
+        keys = listed(dict.fromkeys(str(key) for state in self.leaves.values() for key in state))
         return f"OptState(step={int(self.step)}, {len(self.leaves)} leaves{' with ' * bool(keys)}{keys})"
 
 
@@ -37,34 +41,74 @@ pytree.register_pytree_node(
 )
 
 
-def local_state(target: Target, state: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
-    """This rank's part of a leaf's state, and the keys of what is split."""
-    split = {key: value for key, value in state.items() if isinstance(value, DTensor)}
-    shape = target.leaf.shape
-    if wrong := [wrong_shape(f"{target.name}'s {key}", t.shape, shape) for key, t in split.items() if t.shape != shape]:
-        refuse_differences("the optimizer state is for other Params", (), (), wrong)
-    for value in split.values():
-        check_alive(value)
-    return state | {key: _local(value, target) for key, value in split.items()}, set(split)
+@dataclasses.dataclass
+class Task:
+    """A leaf's step, on this rank's part of the leaf and of its state."""
+
+    target: Target
+    cls: Any
+    plan: Plan
+    job: Job
+    split: dict[Path, Leaf]  # The state that is split, and how.
 
 
-def _local(value: DTensor, target: Target) -> Tensor:
-    """State from a checkpoint of another mesh may be cut otherwise than its weight."""
-    if target.world and target.leaf.is_split and value.placements != placement_of(target.leaf, target.world):
-        return converted(value, target.leaf, target.world).local
-    return _internals.local_of(value)
+def task_for(target: Target, recipe: Recipe, value: Tensor, grad: Tensor, state: State) -> Task:
+    """The state may be split otherwise than this step needs it, if it comes from a checkpoint."""
+    world, weight, plan = target.world, target.leaf, recipe.plan
+    split: dict[Path, Leaf] = {}
+
+    def local(path: Path, tensor: Tensor) -> Tensor:
+        is_sharded = isinstance(tensor, DTensor)
+        if not is_sharded and (path not in plan.split or not weight.is_split):
+            return tensor
+        wanted = plan.split.get(path, tensor.shape if plan.is_whole or path in plan.shared else weight.shape)
+        if tensor.shape != wanted or world is None:
+            if world and not is_sharded and not plan.is_whole and tensor.shape == value.shape:
+                return tensor  # An earlier release saved the rows in a list as each rank's own.
+            wrong = wrong_shape(f"{target.name}'s {name_at(path)}", tensor.shape, wanted)
+            refuse_differences("the optimizer state is for other Params", (), (), [wrong])
+        if isinstance(tensor, DTensor):
+            check_alive(tensor)
+            if path in plan.shared:
+                return tensor.full_tensor().clone()
+        elif plan.is_whole and not is_worth_splitting(weight, tensor):
+            return tensor
+        split[path] = leaf_like(weight, wanted)
+        return _local(tensor, split[path], cast(World, world))
+
+    return Task(target, recipe.cls, plan, Job(value, grad, mapped(local, state), recipe.options), split)
 
 
-def shown_state(target: Target, local: dict[str, Any], split: set[str], old: dict[str, Any]) -> dict[str, Any]:
-    """The reverse of `local_state`. A `DTensor` is slow to make, so one that was updated in place is used again."""
-    state = dict(local)
-    for key in split & local.keys():
-        if isinstance(old.get(key), DTensor) and _internals.local_of(old[key]) is local[key]:
-            state[key] = old[key]
-        elif target.world:
-            state[key] = wrap(local[key], target.leaf, target.world)
+def _local(tensor: Tensor, leaf: Leaf, world: World) -> Tensor:
+    if isinstance(tensor, DTensor) and (not leaf.is_split or tensor.placements == placement_of(leaf, world)):
+        return _internals.local_of(tensor)
+    return converted(tensor, leaf, world).local
+
+
+def note_split(task: Task) -> None:
+    """After a step on this rank's rows, which may have made new state."""
+    weight, plan = task.target.leaf, task.plan
+    for path, tensor in found_in(task.job.state).items() if weight.is_split else ():
+        if plan.is_whole:  # The rows are all that there is.
+            task.split.pop(path, None)
+            if is_worth_splitting(weight, tensor):
+                task.split[path] = leaf_like(weight, tensor.shape)
+        elif path in plan.split:
+            task.split[path] = leaf_like(weight, plan.split[path])
+        elif path not in plan.shared and tensor.shape == task.job.value.shape:
+            task.split[path] = weight
+
+
+def shown_state(task: Task, old: State) -> State:
+    """The reverse of `task_for`. A `DTensor` is slow to make, so one that was updated in place is used again."""
+    world, olds = task.target.world, found_in(old, DTensor)
+
+    def shown(path: Path, local: Tensor) -> Tensor:
+        if world is None or path not in task.split:
+            return local
+        if path in olds and _internals.local_of(olds[path]) is local:
+            return cast(Tensor, olds[path])
+        return wrap(local.detach().to(world.device), task.split[path], world)
+
+    state: State = mapped(shown, task.job.state)
     return state
-
-
-def copied(state: dict[str, Any]) -> dict[str, Any]:
-    return {key: value.clone() if isinstance(value, Tensor) else copy.deepcopy(value) for key, value in state.items()}

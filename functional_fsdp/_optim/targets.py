@@ -15,6 +15,8 @@ from .._params import Other, Params, is_inexact, is_params
 from .._piece import Piece, converted
 from .._world import World
 
+FIRST_STAMP = 1 << 32  # Of weights from `init` or `load`, and of their copies and updates. Other values start at 0.
+
 
 @dataclasses.dataclass
 class Target:
@@ -25,6 +27,10 @@ class Target:
     leaf: Leaf
     piece: Piece
     world: World | None
+
+    @property
+    def is_spread(self) -> bool:
+        return self.leaf.is_split and self.world is not None and self.world.ranks > 1
 
     def shown(self) -> Tensor:
         return self.piece.shown(self.leaf, self.world) if self.world else self.piece.local
@@ -43,6 +49,37 @@ def targets_of(tree: Any) -> list[Target]:
             kind = f"a tensor of {node.dtype}" if type(node) is Tensor else type(node).__name__
             raise TypeError(f"an optimizer takes Params, or a pytree of Params and plain floating tensors, not {kind}")
     return targets
+
+
+def regard_as_weights(tree: Any) -> None:
+    """A value that began as a gradient may be optimized too."""
+    for _, node in _nodes(tree):
+        if isinstance(node, Params):
+            node._is_gradient = False
+
+
+def refuse_a_swap(params: Any, grads: Any) -> None:
+    """Anything may serve as a gradient, and a gradient as weights. Only both at once is a slip."""
+    others = dict(_nodes(grads))
+    for prefix, first in _nodes(params):
+        if (
+            isinstance(first, Params)
+            and isinstance(second := others.get(prefix), Params)
+            and _are_swapped(first, second)
+        ):
+            raise ValueError(
+                "step got gradients as `params`, and weights as `grads`. Write optimizer.step(params, grads, state). "
+                "To optimize a value that came from grad, pass it to optimizer.init first."
+            )
+
+
+def _are_swapped(first: Params, second: Params) -> bool:
+    name = next((name for name in first if name in first._trainable and name in second), None)
+    if name is None or not isinstance(piece := second._pieces[name], Piece):
+        return False
+    if isinstance(source := piece.source(), DTensor) and source.is_leaf and source.grad is first[name]:
+        return True
+    return first._is_gradient and not second._is_gradient and piece.stamp >= FIRST_STAMP
 
 
 def gradients_of(params: Any, grads: Any, targets: list[Target]) -> dict[str, Tensor]:
@@ -84,6 +121,7 @@ def rebuilt(params: Any, targets: list[Target], values: list[Tensor]) -> Any:
             piece.shown(target.leaf, target.world).requires_grad_()
     for at, replaced in pieces.items():
         nodes[at] = nodes[at]._replace(replaced)
+        nodes[at]._is_gradient = False
     return pytree.tree_unflatten(nodes, structure)
 
 

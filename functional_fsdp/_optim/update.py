@@ -9,7 +9,10 @@ from torch import Tensor, nn
 
 from .. import _internals, _trace
 from .._offload import moved_to
+from .experiment import is_from_torch
+from .nested import State, opened
 from .schedules import Rate
+from .wrappers import closed
 
 CARRIED = "param_group."  # Marks state that an optimizer keeps in its group, such as a step count.
 
@@ -20,7 +23,7 @@ class Job:
 
     value: Tensor
     grad: Tensor | None
-    state: dict[str, Any]
+    state: State
     options: dict[str, Any]
 
 
@@ -29,14 +32,14 @@ class Update:
 
     def __init__(self, cls: Any, jobs: Sequence[Job], skip: Tensor | None = None) -> None:
         """The jobs have equal options, and all have state or none has."""
-        self._jobs, self._skip = jobs, skip
+        self._cls, self._jobs, self._skip = cls, jobs, skip
         first = jobs[0]
         options = first.options | ({"fused": True} if _should_fuse(cls, first.options, jobs) else {})
         self._weights = [nn.Parameter(job.value) for job in jobs]
         rate = options.get("lr")
         is_unreadable = isinstance(rate, Tensor) and _trace.script() is not None  # A class checks its rate's sign.
         self._optimizer = cls(self._weights, **options | ({"lr": 1.0} if is_unreadable else {}))
-        self._is_fused = bool(options.get("fused")) and cls.__module__.startswith("torch.optim.")
+        self._is_fused = bool(options.get("fused")) and is_from_torch(cls)
         self._on_device = bool(options.get("fused") or options.get("capturable"))
         if _trace.is_graphed():
             self._prepare_for_a_graph(rate)
@@ -51,19 +54,21 @@ class Update:
                 return
         group = optimizer.param_groups[0]
         fresh = dict(group)
-        group.update({key.removeprefix(CARRIED): value for key, value in carried_in(first.state).items()})
+        group.update(in_the_group(first.state))
         spares_grads = self._is_fused or type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
         for weight, job in zip(self._weights, self._jobs, strict=True):
             if job.grad is not None:
                 weight.grad = job.grad.to(job.value.dtype, copy=not spares_grads).contiguous()
-            if state := {key: value for key, value in job.state.items() if not key.startswith(CARRIED)}:
+            if state := {key: value for key, value in job.state.items() if not is_carried(key)}:
                 if self._on_device:  # Counts may come from a run on the CPU, or from steps outside `jit`.
                     state |= {key: item.to(job.value.device) for key, item in state.items() if isinstance(item, Tensor)}
+                if not is_from_torch(self._cls):
+                    state = closed(state, self._cls, job.options, job.value, tuple(job.value.shape))
                 optimizer.state[weight] = state
         optimizer.step()
         carried = {CARRIED + key: value for key, value in group.items() if value is not fresh.get(key, fresh)}
         for weight, job in zip(self._weights, self._jobs, strict=True):
-            job.value, job.state = weight.detach(), optimizer.state.get(weight, {}) | carried
+            job.value, job.state = weight.detach(), opened(optimizer.state.get(weight, {}) | carried)
 
     def _prepare_for_a_graph(self, rate: Any) -> None:
         """All that changes from step to step must be on the device."""
@@ -71,7 +76,7 @@ class Update:
         if "capturable" in group:
             group["capturable"] = self._on_device = True
             _internals.allow_uncaptured_steps(self._optimizer)
-        counts = [value for key, value in first.state.items() if key.removeprefix(CARRIED) == "step"]
+        counts = [value for key, value in first.state.items() if key in ("step", f"{CARRIED}step")]
         if not self._on_device and any(getattr(count, "device", None) != first.value.device for count in counts):
             raise NotImplementedError(
                 f"jit cannot capture {type(self._optimizer).__name__}, which counts its steps on the host and has no "
@@ -102,8 +107,16 @@ def updates_for(cls: Any, jobs: Sequence[Job], skip: Tensor | None = None) -> li
     return [Update(cls, batch, skip) for _, batch in batches]
 
 
-def carried_in(state: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in state.items() if key.startswith(CARRIED)}
+def is_carried(key: object) -> bool:
+    return isinstance(key, str) and key.startswith(CARRIED)
+
+
+def carried_in(state: State) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if is_carried(key)}
+
+
+def in_the_group(state: State) -> dict[str, Any]:
+    return {key.removeprefix(CARRIED): value for key, value in carried_in(state).items()}
 
 
 def carried_past(cls: Any, idle: Job, stepped: Sequence[Job], skip: Tensor | None) -> dict[str, Any]:

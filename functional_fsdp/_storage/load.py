@@ -17,6 +17,7 @@ from .._grid import Axis
 from .._internals import pytree
 from .._layout import Leaf, refuse_differences, wrong_shape
 from .._offload import empty_as
+from .._optim.nested import Parts, found_in, is_wrapper, made, parts_of, recipe_of
 from .._optim.optimizer import OptState
 from .._params import Params, is_params
 from .._piece import Piece, adopted, fits
@@ -124,9 +125,12 @@ class Plan:
             self._states.append(prefix := joined(path, "leaves/"))
             if self.donate:
                 self._steps.append(like.step)
-                self._spare |= {f"{prefix}{n}/{key}": old for n, own in like.leaves.items() for key, old in own.items()}
+                self._spare |= {prefix + "/".join(map(str, at)): old for at, old in found_in(like.leaves).items()}
             saved = dcp.as_opt_state(saved, like) if isinstance(saved, dict) and "state" in saved else saved
             like = dataclasses.replace(like, leaves={name: {} for name in like.leaves})  # Each is made lazily.
+        if is_wrapper(like) and isinstance(saved, SavedNode):
+            parts = self._container(saved, parts_of(like), path)
+            return lambda: made(recipe_of(like), parts())
         if isinstance(saved, SavedNode | dict | list | tuple) and not isinstance(saved, torch.Size):
             return self._container(saved, like, path)
         if _has_sharded(like) and not (isinstance(saved, SavedTensor) and isinstance(like, Tensor)):
@@ -243,11 +247,13 @@ def _rebuilt(saved: Any, like: Any, children: dict[Any, Any]) -> Any:
     """A container whose keys come from the checkpoint."""
     name = saved.name if isinstance(saved, SavedNode) else None
     if name == "deque" or isinstance(like, collections.deque):
-        return collections.deque(children.values(), getattr(like, "maxlen", None))
+        return collections.deque(children.values(), getattr(saved if like is None else like, "maxlen", None))
     if isinstance(saved, list | tuple):
         return type(saved)(children.values())
     if name == "OptState":
         return OptState(**children)
+    if name == "Parts":
+        return Parts(children)
     if isinstance(like, collections.defaultdict):
         return collections.defaultdict(like.default_factory, children)
     return getattr(collections, name)(children) if name in ("OrderedDict", "Counter") else children

@@ -12,11 +12,17 @@ from .. import _internals
 from .._control import checksum
 from .._errors import listed
 from .._layout import refuse_differences
+from .._optim.nested import Parts, Path, State, found_in, is_worth_splitting, leaf_like, mapped, opened
 from .._optim.optimizer import OptState
+from .._optim.twin import Twin, options_of
+from .._optim.update import CARRIED, in_the_group, is_carried
+from .._optim.wrappers import closed
 from .._params import Params, require_params
 from .._piece import converted
 from .._sharded import DONATED, generation_of
 from .tree import world_of
+
+HIDDEN_BY_BITSANDBYTES = "__bnb_optimizer_quant_state__"  # Its `state_dict` moves a weight's tensors under this key.
 
 
 def to_torch_state(
@@ -49,17 +55,25 @@ def to_torch_state(
         names = [name_of[id(weight)] for weight in weights]
         if lacking := sorted({name for name, own in state.leaves.items() if own} - set(names)):
             raise ValueError(f"the optimizer lacks {listed(lacking)}, whose state would be lost")
-    layout = [(name, list(state.leaves.get(name, ()))) for name in names]
+    layout = [(name, list(found_in(state.leaves.get(name)))) for name in names]
     world.engine.meet(f"to_torch_state (names #{checksum(layout):08x})")
-    keeps, result = not rank0_only or world.rank == 0, dict[int, dict[str, Any]]()
-    for index, (name, keys) in enumerate(layout):
-        for key in keys:
-            value = state.leaves[name][key]
-            value = value.full_tensor().detach() if isinstance(value, DTensor) else value
-            if keeps:
-                plain = value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
-                result.setdefault(index, {})[key] = plain
-    return {"state": result, "param_groups": optimizer.state_dict()["param_groups"]} if keeps else {}
+    keeps, result = not rank0_only or world.rank == 0, dict[int, State]()
+
+    def whole(_: Path, tensor: Tensor) -> Tensor:
+        tensor = tensor.full_tensor().detach() if isinstance(tensor, DTensor) else tensor
+        return tensor.to("cpu" if keeps else "meta", copy=True)
+
+    groups, twin = optimizer.state_dict()["param_groups"], Twin(optimizer)
+    places = [group for group in groups for _ in group["params"]]
+    for index, (name, weight, group) in enumerate(zip(names, weights, places, strict=True)):
+        own = mapped(whole, state.leaves.get(name, {}))
+        if keeps and found_in(own, Parts):
+            like = torch.empty(0, dtype=weight.dtype, device="cpu")
+            own = closed(own, twin, options_of(group), like, tuple(weight.shape))
+        group.update(in_the_group(own))
+        if own := {key: value for key, value in own.items() if not is_carried(key)}:
+            result[index] = copy.deepcopy(own, {id(tensor): tensor for tensor in found_in(own).values()})
+    return {"state": result, "param_groups": groups} if keeps else {}
 
 
 def from_torch_state(
@@ -71,7 +85,7 @@ def from_torch_state(
         names: The weights, in the optimizer's order. Needed if it has several groups and was not given names.
         step: The count that schedules see. Defaults to the largest in the state dict, or 0 if it has none.
     """
-    layout, world = require_params(params, "from_torch_state's second argument")._layout, params._world
+    layout = require_params(params, "from_torch_state's second argument")._layout
     if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
         raise TypeError("from_torch_state takes what a torch.optim optimizer's state_dict() returns")
     keys = [key for group in state_dict["param_groups"] for key in group["params"]]
@@ -83,22 +97,36 @@ def from_torch_state(
         name: state_dict["state"][key] for key, name in zip(keys, ordered, strict=True) if key in state_dict["state"]
     }
     refuse_differences("the optimizer's state does not fit the Params", (), (n for n in given if n not in params), ())
-    leaves: dict[str, dict[str, Any]] = {name: {} for name in params.trainable()}
+    leaves: dict[str, State] = {name: {} for name in params.trainable()}
     with _internals.plain_mode():
-        for name, own in given.items():
-            leaf, dtype = layout.leaves[name], params._piece(name).local.dtype
-            for key, value in own.items():
-                if isinstance(value, Tensor) and key != "step":
-                    if not _fits(value, leaf.shape):
-                        raise ValueError(f"{name} is {leaf.shape}, and its {key} is {tuple(value.shape)}. Pass names.")
-                    value = value.to(dtype) if value.ndim and value.is_floating_point() else value
-                    if leaf.is_split and value.shape == leaf.shape:
-                        leaves.setdefault(name, {})[key] = converted(value.detach(), leaf, world).shown(leaf, world)
-                        continue
-                    value = value.to(world.device) if value.ndim or not leaf.shape else value
-                leaves.setdefault(name, {})[key] = copy.deepcopy(value)
-    step = max((int(own["step"]) for own in given.values() if "step" in own), default=0) if step is None else step
+        leaves |= {name: _sharded(own, params, name) for name, own in given.items()}
+    places = [group for group in state_dict["param_groups"] for _ in group["params"]]
+    counts = [int(own["step"]) for own in (*given.values(), *places) if "step" in own]
+    for name, group in zip(ordered, places, strict=True):
+        if name in leaves and group.get("step"):
+            leaves[name][f"{CARRIED}step"] = copy.deepcopy(group["step"])
+    step = max(counts, default=0) if step is None else step
     return OptState(torch.tensor(step, dtype=torch.int64, device="cpu"), leaves)
+
+
+def _sharded(own: State, params: Params, name: str) -> State:
+    weight, world, dtype = params._layout.leaves[name], params._world, params._piece(name).local.dtype
+
+    def sharded(path: Path, value: Tensor) -> Tensor:
+        if path == ("step",):
+            return value.clone()
+        if len(path) == 1:  # What lies deeper has shapes and dtypes of its own, such as scales in float32.
+            if not _fits(value, weight.shape):
+                raise ValueError(f"{name} is {weight.shape}, and its {path[0]} is {tuple(value.shape)}. Pass names.")
+            value = value.to(dtype) if value.ndim and value.is_floating_point() else value
+        if is_worth_splitting(weight, value):
+            leaf = leaf_like(weight, value.shape)
+            return converted(value.detach(), leaf, world).shown(leaf, world)
+        return value.detach().to(world.device if value.ndim or not weight.shape else value.device, copy=True)
+
+    state: State = mapped(sharded, opened(dict(own)))
+    state |= state.pop(HIDDEN_BY_BITSANDBYTES, {})
+    return copy.deepcopy(state, {id(tensor): tensor for tensor in found_in(state).values()})
 
 
 def _names(groups: list[dict[str, Any]], keys: list[Any], params: Params) -> list[str]:

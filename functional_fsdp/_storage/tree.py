@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from .. import _internals
 from .._internals import pytree
 from .._layout import Leaf
+from .._optim.nested import is_wrapper, parts_of
 from .._optim.optimizer import OptState
 from .._params import Params, is_params
 from .._sharded import DONATED, check_alive, generation_of, leaf_of, placement_of
@@ -63,6 +64,7 @@ class SavedNode:
 
     name: str
     children: dict[Any, Any]
+    maxlen: int | None = None  # Of a deque.
 
 
 @dataclasses.dataclass
@@ -95,6 +97,8 @@ class Encoder:
             if value.placements != placement_of(leaf, self.world):
                 value = value.redistribute(placements=placement_of(leaf, self.world))
             return self._tensor(_internals.local_of(value), path, leaf)
+        if is_wrapper(value):
+            return self.encode(parts_of(value), path, is_own)
         if isinstance(value, Tensor):
             return self._tensor(value, path)
         if isinstance(value, OptState) and generation_of(value.step):
@@ -123,11 +127,10 @@ class Encoder:
         pairs = [
             [self.encode(key, path), self.encode(item, joined(path, key), is_own)] for key, item in opened[0].items()
         ]
-        return (
-            {"kind": "dict", "items": pairs}
-            if kind is dict
-            else {"kind": "node", "name": kind.__name__, "items": pairs}
-        )
+        if kind is dict:
+            return {"kind": "dict", "items": pairs}
+        limit = {"maxlen": value.maxlen} if kind is collections.deque and value.maxlen is not None else {}
+        return {"kind": "node", "name": kind.__name__, "items": pairs} | limit
 
     def drop_copies(self) -> None:
         """Leaves each row to one rank. The replicas take whole tensors in turn, so that all of them write at once."""
@@ -195,7 +198,7 @@ def decode(node: Any, find: Callable[[dict[str, Any]], Stored]) -> Any:
             return parse(node["text"])
         case "dict" | "node":
             children = {decode(key, find): decode(item, find) for key, item in node["items"]}
-            return children if kind == "dict" else SavedNode(node["name"], children)
+            return children if kind == "dict" else SavedNode(node["name"], children, node.get("maxlen"))
     return SEQUENCES[kind]([decode(item, find) for item in node["items"]])
 
 
@@ -232,6 +235,7 @@ def joined(path: str, key: object) -> str:
 def world_of(tree: Any) -> World:
     """The ranks that a tree is sharded over."""
     leaves = pytree.tree_leaves(tree, is_leaf=is_params)
+    leaves += [part for leaf in leaves if is_wrapper(leaf) for part in parts_of(leaf).tensors.values()]
     worlds = {leaf._world for leaf in leaves if isinstance(leaf, Params)}
     meshes = {leaf.device_mesh for leaf in leaves if isinstance(leaf, DTensor)} - {world.mesh for world in worlds}
     worlds |= {world_on(mesh) for mesh in meshes}

@@ -1,0 +1,97 @@
+"""Trial steps of an optimizer: how they are kept from the program around them, and what can be seen of them."""
+
+import contextlib
+import random
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .. import _internals, _trace
+from .._arguments import among, name_of
+from .nested import found_in, is_wrapper
+
+_T: Any = Tensor
+_SIZES = {_T.numel, _T.nelement, _T.size, _T.__len__, _T.shape.__get__, _T.nbytes.__get__, torch.numel}
+
+
+def is_from_torch(cls: Any) -> bool:
+    return bool(cls.__module__.startswith("torch.optim."))
+
+
+def switches_of(options: dict[str, Any]) -> Any:
+    """Numbers may follow a schedule, and only whether one is zero can switch a feature. A trial picks its own rate."""
+
+    def switch(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: switch(item) for name, item in value.items()}
+        if isinstance(value, tuple | list):
+            return list(map(switch, value))
+        return "a tensor" if isinstance(value, Tensor) else bool(value) if isinstance(value, float) else value
+
+    return switch(options | {"lr": None})
+
+
+@contextlib.contextmanager
+def aside(cls: Any, device: torch.device, may_compile: bool = False) -> Iterator[None]:
+    """A step in the block leaves the generators alone, warns of nothing, and is not part of a capture."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(_trace.tracing(_trace.Trace(is_graphed=False)))
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        if not may_compile and not is_from_torch(cls):  # Compiling takes seconds for each shape, and hides operations.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+class Looks(TorchFunctionMode):
+    """Sees a step look beyond one element, even where that does not yet change the result, as under a threshold."""
+
+    def __init__(self, elements: int) -> None:
+        super().__init__()
+        self._elements = elements
+        self.reduces = False  # It takes a norm, a maximum or the like.
+        self.measures = False  # It asks for a size.
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), name_of(func)
+        if any(tensor.numel() >= self._elements for tensor in among(Tensor, args[:1], None)):
+            self.measures |= func in _SIZES
+            if not name.startswith(("new_", "__get__")):
+                is_smaller = any(tensor.numel() < self._elements for tensor in among(Tensor, [result], None))
+                self.reduces |= is_smaller or name in ("equal", "allclose", "tolist", "numpy")
+        return result
+
+
+def is_opaque(cls: Any, options: dict[str, Any], weight: nn.Parameter) -> bool:
+    """Whether a step needs plain tensors: it has a kernel of its own, or keeps its state in a tensor subclass."""
+    before, memory = weight.detach().clone(), weight.untyped_storage()
+    optimizer = cls([weight], **options)
+    with _Writes(memory) as writes:
+        optimizer.step()
+    is_written_unseen = not writes.seen and weight.untyped_storage() is memory and not torch.equal(weight, before)
+    return is_written_unseen or any(map(is_wrapper, found_in(optimizer.state.get(weight)).values()))
+
+
+class _Writes(_internals.TorchDispatchMode):
+    """Sees one of PyTorch's own operators write to this memory."""
+
+    def __init__(self, memory: torch.UntypedStorage) -> None:
+        super().__init__()
+        self._memory, self.seen = memory, False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for at, name in _internals.written_arguments(func) if func.namespace == "aten" else ():
+            written = among(Tensor, [args[at] if at < len(args) else kwargs.get(name)], None)
+            self.seen |= any(t.layout == torch.strided and t.untyped_storage() is self._memory for t in written)
+        return func(*args, **kwargs)

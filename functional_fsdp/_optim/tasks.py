@@ -1,0 +1,35 @@
+"""One step of many leaves, each on this rank's rows or whole on one rank. `ff.optimizer` and `adopt` share it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._world import World
+from .state import Task, note_split
+from .update import updates_for
+from .whole import step_whole
+
+
+def prepared(tasks: Sequence[Task], skip: Tensor | None = None) -> Callable[[], None]:
+    """Checks the options and changes nothing. The result takes the step."""
+    by_class: dict[Any, list[Task]] = {}
+    by_world: dict[World, list[Task]] = {}
+    for task in tasks:
+        if task.plan.is_whole and task.target.world and task.target.is_spread:
+            by_world.setdefault(task.target.world, []).append(task)
+        else:
+            by_class.setdefault(task.cls, []).append(task)
+    updates = [one for cls, alike in by_class.items() for one in updates_for(cls, [t.job for t in alike], skip)]
+
+    def run() -> None:
+        for update in updates:
+            update()
+        for alike in by_class.values():
+            for task in alike:
+                note_split(task)
+        for world, whole in by_world.items():
+            if skip is None or not skip.item():
+                step_whole(world, whole)
+
+    return run

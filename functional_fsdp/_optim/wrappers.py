@@ -1,0 +1,60 @@
+"""Puts an optimizer's tensor subclasses together again. The optimizer says how, since a checkpoint names no code."""
+
+import contextlib
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._layout import refuse_differences, wrong_shape
+from .._quantised.flattened import Recipe
+from .experiment import aside, switches_of
+from .nested import Parts, Path, State, found_in, is_wrapper, made, mapped, name_at, parts_of, recipe_of
+
+
+class Sample(NamedTuple):
+    recipe: Recipe
+    shapes: dict[str, torch.Size]  # Of its parts.
+
+
+_samples: weakref.WeakKeyDictionary[Any, dict[str, dict[Path, Sample]]] = weakref.WeakKeyDictionary()
+
+
+def closed(state: State, cls: Any, options: dict[str, Any], like: Tensor, shape: tuple[int, ...]) -> State:
+    """The reverse of `opened`, for a weight of this shape that is otherwise `like` that tensor."""
+
+    def wrapper(path: Path, parts: Parts) -> Tensor:
+        known, key = _samples.setdefault(cls, {}), repr((switches_of(options), shape, like.dtype))
+        if key not in known:
+            known[key] = _sampled(cls, options, like, shape)
+        if (sample := known[key].get(path)) is None:
+            raise ValueError(f"the state is another optimizer's: {cls.__name__} does not quantise its {name_at(path)}")
+        shapes = {name: part.shape for name, part in parts.tensors.items()}
+        refuse_differences(
+            f"{name_at(path)} is the state of other weights, or of another optimizer than {cls.__name__}",
+            (name for name in sample.shapes if name not in shapes),
+            (name for name in shapes if name not in sample.shapes),
+            (wrong_shape(n, shapes[n], want) for n, want in sample.shapes.items() if shapes.get(n, want) != want),
+        )
+        return made(sample.recipe, mapped(lambda _, part: part.to(like.device), parts))
+
+    result: State = mapped(wrapper, state, Parts)
+    return result
+
+
+def _sampled(cls: Any, options: dict[str, Any], like: Tensor, shape: tuple[int, ...]) -> dict[Path, Sample]:
+    def on(device: torch.device) -> dict[Path, Sample]:
+        weight = nn.Parameter(torch.ones(shape, dtype=like.dtype, device=device))
+        weight.grad = torch.ones_like(weight)
+        with aside(cls, like.device):
+            (optimizer := cls([weight], **options)).step()
+        wrappers = {path: value for path, value in found_in(optimizer.state[weight]).items() if is_wrapper(value)}
+        return {
+            path: Sample(recipe_of(value), {name: part.shape for name, part in parts_of(value).tensors.items()})
+            for path, value in wrappers.items()
+        }
+
+    with contextlib.suppress(Exception):  # It takes no memory there, but not every step can run there.
+        return on(torch.device("meta"))
+    return on(like.device)
