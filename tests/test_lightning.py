@@ -252,7 +252,13 @@ class Local(pl.Callback):
         model.seen.append(torch.tensor(trainer.current_epoch))
 
 
-MODULES = {module.__name__: module for module in (Manual, ManualCheckpointed, Quasi, Gan, Stateful, Sampling)}
+class DryRun(Automatic):
+    def configure_optimizers(self):
+        self(torch.zeros(1, WIDTH, device=self.net.head.weight.device))
+        return super().configure_optimizers()
+
+
+MODULES = {module.__name__: module for module in (Manual, ManualCheckpointed, Quasi, Gan, Stateful, Sampling, DryRun)}
 
 
 @pytest.mark.parametrize("name", MODULES)

@@ -1,5 +1,6 @@
 """`optimizer` against the same `torch.optim` class on the unsharded model."""
 
+import collections
 import copy
 
 import pytest
@@ -122,6 +123,47 @@ class ClipsAllTogether(Lion):
         return blend
 
 
+class AdaptsToAll(Lion):
+    """Its rate is far too small to show in a short trial, and grows with what all weights have seen."""
+
+    def step(self, closure=None):
+        group = self.param_groups[0]
+        group["lr"] = max(1e-9, 1e-16 * sum(weight.grad.abs().sum().item() for weight in group["params"]))
+        super().step()
+
+
+class NeedsALoss(Lion):
+    def step(self, closure=None):
+        closure()
+
+
+class NormalizesLate(Lion):
+    def step(self, closure=None):
+        self.param_groups[0]["step"] = self.param_groups[0].get("step", 0) + 1
+        super().step()
+
+    def direction(self, blend):
+        return blend / blend.norm() if self.param_groups[0]["step"] % 1000 == 0 else blend
+
+
+class Remembers(Lion):
+    """Its state is nested, under a key that is no string, and narrow for a large weight."""
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for weight in (weight for weight in self.param_groups[0]["params"] if weight.grad is not None):
+            state = self.state[weight].setdefault(0, {"last": collections.deque(maxlen=2), "seen": {"a set"}})
+            state["last"].append(weight.grad.to(torch.bfloat16 if weight.numel() >= 30 else torch.float32, copy=True))
+            weight -= self.direction(sum(state["last"])) / 10
+
+    def direction(self, blend):
+        return blend
+
+
+class RemembersAndNormalizes(Remembers):
+    direction = Normalized.direction
+
+
 @pytest.mark.parametrize("name", CLASSES)
 @on_ranks(1, 3)
 def test_every_torch_class_gives_the_unsharded_result_or_is_refused(name):
@@ -180,13 +222,89 @@ def test_a_group_counts_a_step_in_which_none_of_its_weights_had_a_gradient():
 
 
 @on_ranks(2)
+def test_a_norm_after_a_long_warm_up_and_a_count_that_goes_to_and_from_torch():
+    model = assortment()
+    params, optimizer, plain = ff.shard(model).init(), ff.optimizer(NormalizesLate), NormalizesLate(model.parameters())
+    plain.param_groups[0]["step"], grads = 999, whole_gradients(model, 0)
+    params, state = optimizer.step(params, grads, ff.from_torch_state(plain.state_dict(), params))
+    assert ff.to_torch_state(state, model, plain)["param_groups"][0]["step"] == 1000
+    for name, weight in model.named_parameters():
+        weight.grad = grads[name]
+    plain.step()
+    assert_same(ff.full_state_dict(params), model.state_dict())
+
+
+@on_ranks(2, 3)
+def go_on_with_nested_state(name, folder, first):
+    cls, model = globals()[name], assortment()
+    params, optimizer, plain = ff.shard(model).init(), ff.optimizer(cls), cls(model.parameters())
+    params, state = ff.load(folder, (params, optimizer.init(params))) if first else (params, optimizer.init(params))
+    for step in range(first + 2):
+        grads = whole_gradients(model, step)
+        params, state = optimizer.step(params, grads, state) if step >= first else (params, state)
+        for key, weight in model.named_parameters():
+            weight.grad = grads[key]
+        plain.step()
+    assert_same(ff.full_state_dict(params), model.state_dict())
+    assert state.leaves["w0"][0]["last"][0].to_local().shape == params["w0"].to_local().shape
+    ff.save(folder, (params, state))
+
+
+@pytest.mark.parametrize("name", ["Remembers", "RemembersAndNormalizes"])
+def test_nested_state_that_depends_on_the_size_resumes_on_other_ranks(name, tmp_path):
+    go_on_with_nested_state(("cpu", 2), name=name, folder=tmp_path, first=0)
+    go_on_with_nested_state(("cpu", 3), name=name, folder=tmp_path, first=2)
+
+
+class Configures(nn.Linear):
+    def configure_optimizers(self):
+        self(torch.zeros(6))  # A dry run, which opens a call.
+        rest = (pair for pair in self.named_parameters() if pair[1] is not self.weight)
+        groups = [{"params": list(rest)}, {"params": [("weight", self.weight)]}]
+        return torch.optim.Adagrad(groups, lr=0.2)  # Its constructor makes its state.
+
+
+@on_ranks(3)
+def test_an_optimizer_that_is_made_inside_a_call_trains():
+    torch.manual_seed(0)
+    plain, x = Configures(6, 4), torch.randn(5, 6)
+    adopted = ff.adopt(copy.deepcopy(plain))
+    for model in (plain, adopted.model):
+        optimizer = model.configure_optimizers()
+        assert set(map(id, optimizer.state)) == set(map(id, model.parameters()))
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+    assert_same(ff.full_state_dict(adopted.params), plain.state_dict())
+
+
+@on_ranks(2)
+def test_swapped_params_and_grads_are_refused_and_unusual_steps_are_not():
+    shard_fn, optimizer = ff.shard(Tower(depth=1)), ff.optimizer(torch.optim.SGD, lr=0.5)
+    params, gradient = shard_fn.init(), ff.grad(lambda params: shard_fn(params, batch()).sum())
+    state, grads = optimizer.init(params), gradient(params)
+    leaves = ff.tree_map(lambda leaf: leaf.requires_grad_(), params.copy())
+    shard_fn(leaves, batch()).sum().backward()
+    left = ff.tree_map(lambda leaf: leaf.grad, leaves)
+    for swapped in ((grads, params), (ff.clip_by_global_norm(grads, 1.0)[0], params), (left, leaves)):
+        with pytest.raises(ValueError, match=r"Write optimizer.step\(params, grads, state\)"):
+            optimizer.step(*swapped, state, donate=True)
+    moved, declared = ff.tree_map(lambda grad, weight: weight - grad, grads, params), gradient(params)
+    optimizer.init(declared)
+    for first, second in ((params.copy(), params), (moved, grads), (moved, gradient(moved)), (declared, params)):
+        want = ff.tree_map(lambda weight, grad: weight - 0.5 * grad, first, second)
+        assert_same(shards(optimizer.step(first, second, state)[0]), shards(want))
+
+
+@on_ranks(2)
 def test_the_adafactor_of_transformers():
     from transformers.optimization import Adafactor
 
     assert_steps_alike(ff.optimizer(Adafactor), lambda model: [Adafactor(model.parameters())])
 
 
-@pytest.mark.parametrize("cls", [Noisy, CountsOnItself, ClipsAllTogether])
+@pytest.mark.parametrize("cls", [Noisy, CountsOnItself, ClipsAllTogether, AdaptsToAll, NeedsALoss])
 def test_an_optimizer_that_shards_would_change_is_refused(cls):
     with pytest.raises(ValueError, match=f"{cls.__name__} cannot be sharded"):
         ff.optimizer(cls).init(ff.shard(assortment(), device="cpu").init())

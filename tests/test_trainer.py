@@ -123,6 +123,24 @@ def test_trains_evaluates_saves_and_resumes(kind, tmp_path):
             assert_same(load_file(tmp_path / "resumed" / file), load_file(lasts[1] / file))
 
 
+@on_ranks(2, device="cpu")
+def test_a_low_bit_optimizer_trains_and_resumes(tmp_path):
+    def wide():
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 64, "intermediate_size": 21, "num_hidden_layers": 1, "num_attention_heads": 2}
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, **sizes))
+
+    options = {"optim": "adamw_torch_4bit", "max_steps": 2, "save_strategy": "steps", "save_steps": 1}
+    with launched(), torch.compiler.set_stance("force_eager"):
+        trainers = [trainer_for(cls, wide(), tmp_path, **options) for cls in (transformers.Trainer, Trainer, Trainer)]
+        for trainer, start in zip(trainers, [None, None, str(tmp_path / "checkpoint-1")], strict=True):
+            trainer.train(start)
+        assert_alike(trainers[1], trainers[0], tolerance=1e-3)  # A last bit of a gradient can change a code.
+        assert_same(
+            trainers[2].model.state_dict(), {k: v.full_tensor() for k, v in trainers[1].model.state_dict().items()}
+        )
+
+
 OPTIONS = {
     "bf16": {"bf16": True},
     "checkpointing": {"gradient_checkpointing": True, "neftune_noise_alpha": 1.0},
@@ -215,7 +233,7 @@ def test_blocks_are_compiled(way, tmp_path):
 def test_what_cannot_be_honoured_raises_at_set_up(tmp_path):
     with launched():
         refused = {"bf16_full_eval": True, "auto_find_batch_size": True, "fsdp": True}
-        for name, value in (refused | {"optim": "adamw_bnb_8bit"}).items():
+        for name, value in (refused | {"optim": "lomo"}).items():
             with pytest.raises(ValueError, match=name), mock.patch.dict(os.environ):
                 trainer_for(Trainer, llama(), tmp_path, **{name: value})
         with pytest.raises(ValueError, match="adopted already"):

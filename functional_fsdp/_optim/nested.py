@@ -99,7 +99,7 @@ def is_wrapper(value: object) -> bool:
 
 
 def parts_of(wrapper: Any) -> Parts:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name in wrapper.__tensor_flatten__()[0]:
         inner = getattr(wrapper, name)
         deeper = parts_of(inner).tensors if is_wrapper(inner) else None

@@ -23,8 +23,11 @@ from ._options import Mesh, Options
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
 
-# The others run kernels on raw memory, project whole matrices, or step inside the backward pass.
-_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adafactor", "adagrad", "rmsprop", "sgd")
+# The others page their state, project whole matrices, or step inside the backward pass.
+_OPTIMIZERS = tuple(
+    "adamw_torch adamw_torch_fused adafactor adagrad rmsprop sgd adamw_torch_8bit adamw_torch_4bit adamw_8bit "
+    "adamw_bnb_8bit ademamix_8bit lion_8bit rmsprop_bnb_8bit".split()
+)
 # The events that all ranks reach together, between steps.
 _EVENTS = frozenset(
     "on_train_begin on_train_end on_epoch_begin on_epoch_end on_step_end on_evaluate on_predict on_save".split()
