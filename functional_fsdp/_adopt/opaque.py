@@ -65,6 +65,8 @@ class Deputy:
             options = options_of(group)
             switches = repr(switches_of({name: it for name, it in options.items() if name not in self._counts}))
             for at, weight in enumerate(group["params"]):
+                if weight.grad is None:  # Before anything else is asked of it, since it may be quantised.
+                    continue
                 target = _target(weight, f"weight {at} of group {number}")
                 if (grad := _gradient(weight, target)) is not None:
                     twin = self._twin(optimizer, overrides.get((number, at), {}))
@@ -127,9 +129,9 @@ def _target(weight: Any, name: str) -> Target:
 
 
 def _gradient(weight: Tensor, target: Target) -> Tensor | None:
-    if (grad := weight.grad) is None or target.world is None:
-        return grad
-    piece = converted(grad, target.leaf, target.world)
+    if target.world is None:
+        return weight.grad
+    piece = converted(weight.grad, target.leaf, target.world)
     return None if piece.is_unused else piece.local.detach()
 
 

@@ -32,7 +32,7 @@ class Planner:
     def recipe(self, cls: Any, options: dict[str, Any], switches: str, target: Target) -> Recipe:
         """Options with the same `switches` are taken to behave alike."""
         leaf, local = target.leaf, target.piece.local
-        key = cls, switches, leaf.shape, leaf.cut, local.dtype, local.device, target.world
+        key = cls, switches, leaf.shape, leaf.cut, local.dtype, local.device, target.world and target.world.grid.shape
         if key not in self._plans:
             self._plans[key] = self._plan(cls, options, switches, target)
         return Recipe(cls, options, self._plans[key])

@@ -88,7 +88,9 @@ def _local(tensor: Tensor, leaf: Leaf, world: World) -> Tensor:
 def note_split(task: Task) -> None:
     """After a step on this rank's rows, which may have made new state."""
     weight, plan = task.target.leaf, task.plan
-    for path, tensor in found_in(task.job.state).items() if weight.is_split else ():
+    if not weight.is_split or (not plan.is_whole and all(_is_noted(task, key) for key in task.job.state)):
+        return
+    for path, tensor in found_in(task.job.state).items():
         if plan.is_whole:  # The rows are all that there is.
             task.split.pop(path, None)
             if is_worth_splitting(weight, tensor):
@@ -97,6 +99,10 @@ def note_split(task: Task) -> None:
             task.split[path] = leaf_like(weight, plan.split[path])
         elif path not in plan.shared and tensor.shape == task.job.value.shape:
             task.split[path] = weight
+
+
+def _is_noted(task: Task, key: Any) -> bool:
+    return (key,) in task.split or (key,) in task.plan.shared
 
 
 def shown_state(task: Task, old: State) -> State:
