@@ -256,6 +256,26 @@ def test_nested_state_that_depends_on_the_size_resumes_on_other_ranks(name, tmp_
     go_on_with_nested_state(("cpu", 3), name=name, folder=tmp_path, first=2)
 
 
+@on_ranks(2)
+def test_an_optimizer_that_compiles_its_step_trains_an_adopted_model():
+    runs = []
+
+    def backend(graph, _):
+        return lambda *inputs: (runs.append(graph), graph(*inputs))[1]
+
+    class Compiles(Lion):
+        direction = staticmethod(torch.compile(lambda blend: blend.sign(), backend=backend, fullgraph=True))
+
+    plain, adopted = assortment(), ff.adopt(assortment())
+    for model, cls in ((plain, Lion), (adopted.model, Compiles)):
+        for name, grad in whole_gradients(plain, 0).items():
+            model[name].grad = grad
+        cls(model.parameters()).step()
+    assert_same(ff.full_state_dict(adopted.params), plain.state_dict())
+    Compiles.direction(torch.ones(2))
+    assert len(runs) == 1  # The compiler is off for the step alone.
+
+
 class Configures(nn.Linear):
     def configure_optimizers(self):
         self(torch.zeros(6))  # A dry run, which opens a call.

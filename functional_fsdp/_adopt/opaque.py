@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from .. import _internals
 from .._layout import Leaf
-from .._optim.experiment import is_from_torch, switches_of
+from .._optim.experiment import switches_of
 from .._optim.nested import opened
 from .._optim.probe import needs_plain_tensors
 from .._optim.recipes import Planner
@@ -95,14 +95,13 @@ class Deputy:
 _deputies: weakref.WeakKeyDictionary[Optimizer, Deputy | None] = weakref.WeakKeyDictionary()
 
 
-def take_over_if_opaque(optimizer: Optimizer) -> None:
-    """From a global hook, for the step that is about to run."""
-    if is_from_torch(type(optimizer)):
-        return
+def take_over_if_opaque(optimizer: Optimizer) -> bool:
+    """From a global hook, for the step that is about to run. Returns whether it did."""
     if optimizer not in _deputies:
         _deputies[optimizer] = Deputy() if torch.compiler.disable(_is_opaque)(optimizer) else None
     if deputy := _deputies[optimizer]:
         deputy.go_last(optimizer)
+    return deputy is not None
 
 
 def _is_opaque(optimizer: Optimizer) -> bool:

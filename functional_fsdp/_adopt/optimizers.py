@@ -6,12 +6,14 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .._handle import WeightHandle
+from .._optim.experiment import is_from_torch
 from .._optim.nested import (
     Path,
     found_in,
@@ -34,6 +36,7 @@ COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})  # State of torch.opti
 _adopters: weakref.WeakSet[Adopter] = weakref.WeakSet()
 _optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()  # An ordered set.
 _hooks = contextlib.ExitStack()
+_stances: list[Any] = []
 
 
 def watch_steps(adopter: Adopter) -> Callable[[], None]:
@@ -46,6 +49,7 @@ def watch_steps(adopter: Adopter) -> Callable[[], None]:
 
     def stop() -> None:
         _adopters.discard(adopter)
+        _set_eager(False)
         if not _adopters:
             _hooks.close()
 
@@ -163,24 +167,43 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any
         return None
     _count_step(adopters, 1)
     keep_sharded(optimizer)
-    take_over_if_opaque(optimizer)
+    is_eager = not is_from_torch(type(optimizer)) and not take_over_if_opaque(optimizer)
+    _set_eager(is_eager)
     if callable(kwargs.get("closure")):
-        return args, kwargs | {"closure": functools.partial(_run_closure, adopters, kwargs["closure"])}
+        return args, kwargs | {"closure": functools.partial(_run_closure, adopters, is_eager, kwargs["closure"])}
     if len(args) > 1 and callable(args[1]):  # The first is the optimizer.
-        return (args[0], functools.partial(_run_closure, adopters, args[1]), *args[2:]), kwargs
+        return (args[0], functools.partial(_run_closure, adopters, is_eager, args[1]), *args[2:]), kwargs
     return None
 
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    _count_step(_adopters_of(optimizer), -1)
+    if adopters := _adopters_of(optimizer):
+        _set_eager(False)
+        _count_step(adopters, -1)
 
 
-def _run_closure(adopters: set[Adopter], closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _run_closure(
+    adopters: set[Adopter], is_eager: bool, closure: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     """The closure is the model's code again, and must not leave a call open for the update that follows it."""
     _count_step(adopters, -1)
+    _set_eager(False)
     result = closure(*args, **kwargs)
+    _set_eager(is_eager)
     _count_step(adopters, 1)
     return result
+
+
+def _set_eager(is_eager: bool) -> None:
+    """An optimizer may compile its own functions, and the compiler cannot trace a sharded tensor."""
+
+    def change() -> None:
+        while _stances:
+            _stances.pop().__exit__(None, None, None)
+        _stances.extend([torch.compiler.set_stance("force_eager")] if is_eager else [])
+
+    if is_eager or _stances:  # After a step that raised, the next one puts the stance back.
+        torch.compiler.disable(change)()
 
 
 def _count_step(adopters: set[Adopter], change: int) -> None:

@@ -203,7 +203,7 @@ class Plan:
                     while self._steps:
                         retire(self._steps.pop())
                     out = self._donated(adopted(old, leaf))
-                tensor = wrap(stored.shard(leaf, self.world, stored.dtype, out), leaf, self.world)
+                tensor: DTensor = wrap(stored.shard(leaf, self.world, stored.dtype, out), leaf, self.world)
                 if isinstance(like, DTensor) and like.placements != tensor.placements:
                     tensor = tensor.redistribute(placements=like.placements)
                 return tensor.requires_grad_() if needs_grad else tensor
