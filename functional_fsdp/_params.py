@@ -43,7 +43,7 @@ class Params(Mapping[str, Tensor]):
       bias    (3,)    float32  frozen
     """
 
-    __slots__ = ("__weakref__", "_calls", "_layout", "_pieces", "_trainable", "_world")
+    __slots__ = ("__weakref__", "_calls", "_is_gradient", "_layout", "_pieces", "_trainable", "_world")
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __init__(
@@ -51,6 +51,7 @@ class Params(Mapping[str, Tensor]):
     ) -> None:
         self._world, self._layout, self._pieces, self._trainable = world, layout, pieces, frozenset(trainable)
         self._calls: collections.deque[object] = collections.deque(maxlen=16)  # That a backward pass may yet reach.
+        self._is_gradient = False  # It comes from one, so an optimizer suspects a slip if it is given as weights.
 
     def __getitem__(self, name: str) -> Tensor:
         piece = self._pieces.get(name)
@@ -169,7 +170,9 @@ class Params(Mapping[str, Tensor]):
 
     def _replace(self, pieces: Mapping[str, Piece | Other], trainable: Iterable[str] | None = None) -> "Params":
         trainable = self._trainable if trainable is None else trainable
-        return Params(self._world, self._layout, {**self._pieces, **pieces}, trainable)
+        params = Params(self._world, self._layout, {**self._pieces, **pieces}, trainable)
+        params._is_gradient = self._is_gradient
+        return params
 
     def _matching(self, patterns: tuple[str, ...]) -> set[str]:
         weights = [leaf for name in self._pieces if (leaf := self._layout.leaves[name]).is_weight]

@@ -89,4 +89,6 @@ def _gradient(node: Any, pairs: Iterator[tuple[Tensor, Tensor | None]]) -> Any:
     trainable, pieces = node.trainable(), {}
     for name, (leaf, grad) in zip(trainable, pairs, strict=False):
         pieces[name] = Piece(torch.zeros_like(leaf), unused=True) if grad is None else Piece(grad)
-    return trainable._replace(pieces)
+    grads = trainable._replace(pieces)
+    grads._is_gradient = True
+    return grads
