@@ -13,6 +13,7 @@ from ._audit import differs
 from ._control import checksum
 from ._errors import listed
 from ._layout import Layout, Leaf
+from ._lineup import Lineup
 from ._params import Params
 from ._piece import Piece, converted
 from ._slots import Slots
@@ -30,7 +31,7 @@ Source = Mapping[str, Any] | str | os.PathLike[str] | None
 
 def init(
     world: World,
-    layout: Layout,
+    lineup: Lineup,
     slots: Slots,
     device: torch.device,
     source: Source,
@@ -41,7 +42,7 @@ def init(
     unexpected: naming.Patterns = (),
 ) -> Params:
     """`device` is where calls run."""
-    engine, is_files = world.engine, isinstance(source, str | os.PathLike)
+    engine, layout, is_files = world.engine, lineup.layout, isinstance(source, str | os.PathLike)
     if is_files:
         finish_pending(world)
     with engine.together():
@@ -49,6 +50,7 @@ def init(
             raise TypeError(f"seed must be an integer, not {type(seed).__name__}")
         tree = slots.read()
         own = dict(zip(slots.names, slots.weights, strict=True))
+        lineup.refuse_resized(own)
         own |= _parts_of_quantised(layout)
         own |= slots.buffers | {leaf: table[name] for _, table, name, leaf in tree.buffers if leaf is not None}
         unsaved = [(table, name) for _, table, name, leaf in tree.buffers if leaf is None]

@@ -63,6 +63,7 @@ class Layout:
     extras: Callable[..., dict[str, Any]] = dataclasses.field(compare=False)  # Such as `_extra_state`.
     model: Callable[[], nn.Module | None] = dataclasses.field(default=lambda: None, compare=False)  # A weak reference.
     quantised: dict[str, Quantised] = dataclasses.field(default_factory=dict, compare=False)  # Under each name.
+    origin: Any = dataclasses.field(default=None, compare=False)  # Knows what the model has become since.
 
     def __hash__(self) -> int:
         return hash(self.keys)
@@ -71,12 +72,21 @@ class Layout:
     def first_names(self) -> dict[str, str]:
         return {name: leaf.name for leaf in self.leaves.values() for name in leaf.names}
 
+    @functools.cached_property
+    def of_gradients(self) -> "Layout":
+        """Gradients are no state of the model's, and keep their names whatever becomes of it."""
+        return self if self.origin is None else dataclasses.replace(self, origin=None)
 
-def describe(model: nn.Module) -> tuple[Layout, dict[str, Tensor]]:
-    """The layout, and the model's own tensor for each leaf. Of a quantised weight's leaves it has only the likeness."""
-    quantised = quantised_in(model)
+
+def describe(model: nn.Module, known: Mapping[int, Leaf] | None = None) -> tuple[Layout, dict[str, Tensor]]:
+    """The layout, and the model's own tensor for each leaf. Of a quantised weight's leaves it has only the likeness.
+
+    For a model that is sharded already, `known` has the leaf of each weight, by the weight's id.
+    """
+    quantised = quantised_in(model) if known is None else {}
     weights = dict(model.named_parameters())
-    _refuse_unsupported(model, {name: weight for name, weight in weights.items() if id(weight) not in quantised})
+    if known is None:
+        _refuse_unsupported(model, {name: weight for name, weight in weights.items() if id(weight) not in quantised})
     state = model.state_dict(keep_vars=True)
     ours = {id(tensor): tensor for tensor in itertools.chain(weights.values(), model.buffers())}
     names: dict[int, list[str]] = {}
@@ -91,6 +101,8 @@ def describe(model: nn.Module) -> tuple[Layout, dict[str, Tensor]]:
         if it := quantised.get(key):
             parts = zip(zip(*map(it.names, tied), strict=True), it.likes, strict=True)
             own |= {Leaf(part, tuple(like.shape), True, part_of=tied[0]): like for part, like in parts}
+        elif known and key in known:
+            own[dataclasses.replace(known[key], names=tuple(tied))] = ours[key]
         else:
             cut = _cut_of(tied[0], ours[key], key in is_weight)
             own[Leaf(tuple(tied), tuple(ours[key].shape), key in is_weight, cut)] = ours[key]

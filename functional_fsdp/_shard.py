@@ -23,9 +23,11 @@ from ._call import Method, call
 from ._control import checksum
 from ._counters import Counters
 from ._keep import Shelf
-from ._layout import Leaf, describe, refuse_differences, wrong_shape
+from ._layout import Layout, Leaf, describe, refuse_differences, wrong_shape
+from ._lineup import Lineup
 from ._mesh import split_mesh_of
 from ._options import Options
+from ._origin import Origin
 from ._params import Params, check_dtype, require_params
 from ._precision import cast_inputs
 from ._remat import Remat
@@ -58,6 +60,8 @@ class ShardFn:
         self._units = [[leaf for weight in unit for leaf in leaves[id(weight)]] for unit in find_units(model)]
         self._packed = {name: own[name].dtype for name, leaf in layout.leaves.items() if leaf.part_of}
         self._slots = Slots(model, self._layout, own, [leaf.name for unit in self._units for leaf, _ in unit])
+        self._lineup = Lineup(model, layout, own)
+        self._origin = Origin(self._lineup, self._slots)  # Of the latest `init`.
         self._dtypes: dict[str, torch.dtype] = {}
         sizes: collections.Counter[torch.dtype] = collections.Counter()
         for name, weight in zip(self._slots.names, self._slots.weights, strict=True):
@@ -108,13 +112,14 @@ class ShardFn:
             unexpected: Patterns of the source's keys to ignore.
         """
         options: dict[str, Any] = {"seed": seed, "rename": rename, "missing": missing, "unexpected": unexpected}
-        params = _init.init(self._world, self._layout, self._slots, self.device, source, **options)
+        params = _init.init(self._world, self._lineup, self._slots, self.device, source, **options)
         if courier := self._wire.courier:
             for piece in (params._piece(name) for name in self._slots.names):
                 piece.local = courier.on_host(piece.local).copy_(piece.local)
         if donate:
             self._slots.free_weights()
-        return params
+        self._origin = Origin(self._lineup, self._slots)
+        return self._origin.given_to(params)
 
     def __call__(self, params: Params, /, *args: Any, **kwargs: Any) -> Any:
         """The model's `forward`, on these Params. Collective."""
@@ -157,7 +162,9 @@ class ShardFn:
 
     def _open(self, params: Params, method: Method) -> tuple[Supply, dict[str, Tensor], int]:
         """Checks the Params. Returns the call's supply, its buffers, and a number that stands for their history."""
-        self._check(params)
+        self._check(params, self._layout)
+        if self._slots.adopter is None:  # An adopted model's weights are the shards, so no write misses them.
+            self._origin_of(params).check_call(params, self._slots)
         pieces = [params._piece(name) for name in self._slots.names]
         sources = [piece.source() for piece in pieces]
         is_enabled = torch.is_grad_enabled()
@@ -176,6 +183,11 @@ class ShardFn:
         supply.flags = [on or name in params._trainable for name, on in zip(self._slots.names, live, strict=True)]
         buffers = {name: params._piece(name).local for name in self._slots.buffers}
         return supply, buffers, hash(tuple(piece.stamp for piece in pieces)) & 0xFFFFFF
+
+    def _origin_of(self, params: Params) -> Origin:
+        """Params that come from another model are taken to fit this one as it was at its latest `init`."""
+        origin = params._layout.origin
+        return origin if isinstance(origin, Origin) and origin.lineup is self._lineup else self._origin
 
     def _cast_inputs(self, args: Any, kwargs: Any) -> Any:
         return (args, kwargs) if self._activation_dtype is None else cast_inputs((args, kwargs), self._activation_dtype)
@@ -199,14 +211,14 @@ class ShardFn:
     def _dtype_of(self, leaf: Leaf, stored: torch.dtype) -> torch.dtype:
         return self._dtypes.get(leaf.name, stored)
 
-    def _check(self, params: Params) -> None:
+    def _check(self, params: Params, layout: Layout) -> None:
         require_params(params, "a call's first argument")
         if params._world is not self._world:
             raise ValueError(
                 f"these Params are sharded over {params._world.mesh}, and this function over {self._world.mesh}. "
                 "If those look alike, the process group was started again in between."
             )
-        ours, theirs = self._layout.leaves, params._layout.leaves
+        ours, theirs = layout.leaves, params._layout.leaves
         if theirs is ours and len(params) == len(ours):
             return
         common = [name for name in params if name in ours]
@@ -259,7 +271,8 @@ def shard(
     """
     _releases.require()
     if not isinstance(model, nn.Module):
-        raise TypeError(f"shard takes an nn.Module, not {type(model).__name__}")
+        hint = ". Its model, `.model`, is sharded already." * (type(model).__name__ in ("Adopted", "ShardFn"))
+        raise TypeError(f"shard takes an nn.Module, not {type(model).__name__}{hint}")
     if not callable(compute_dtype):
         check_dtype("compute_dtype", compute_dtype)
     options = Options(keep, prefetch, same_paths, offload, check_finite)

@@ -1,6 +1,7 @@
 """Where the live model keeps each weight and buffer. The tree is read at every call, since it may have changed."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -13,6 +14,7 @@ from . import _aliases, _internals
 from ._errors import listed
 from ._handle import WeightHandle
 from ._layout import Layout
+from ._sharded import Sharded
 from ._split import Split
 from ._wrappers import Wrapper, emptied
 
@@ -36,6 +38,9 @@ class Tree:
     strangers: list[tuple[Table, str]]  # Parameters that were not there at `shard`.
 
 
+everywhere: "weakref.WeakSet[Slots]" = weakref.WeakSet()  # Of all sharded models.
+
+
 class Slots:
     def __init__(self, model: nn.Module, layout: Layout, own: dict[str, Tensor], names: list[str]) -> None:
         """`names` are the weights, in the order that gives them their indices."""
@@ -57,6 +62,7 @@ class Slots:
         self.buffers = {name: own[name] for name, leaf in layout.leaves.items() if not leaf.is_weight}
         self.views = [(view, index, _geometry(view, self.weights[index])) for view, index in self._views()]
         self.bound: Any = None  # The binding whose handles are in the model now.
+        self.grown: set[tuple[int, str]] = set()  # The slots of the buffers that the model gave itself in a call.
         self._indices = {id(weight): index for index, weight in enumerate(self.weights)}
         self._buffer_names = {id(buffer): name for name, buffer in self.buffers.items()}
         self._known: dict[tuple[int, str], tuple[Table, Any]] = {}  # The table keeps its id from being reused.
@@ -64,6 +70,7 @@ class Slots:
         self._retired: list[Tensor] = []  # Their ids are keys above.
         self._cached: tuple[list[Any], Tree] | None = None
         self.read()
+        everywhere.add(self)
 
     def read(self) -> Tree:
         """Refuses a parameter that is in no Params."""
@@ -95,6 +102,8 @@ class Slots:
             else:
                 tree.weights.append((prefixes[id(table)] + name, table, name, index))
         for table, name, buffer in buffers:
+            if self.bound is not None and (id(table), name) not in self._known:
+                self.grown.add((id(table), name))
             _, leaf = self._known.setdefault((id(table), name), (table, self._buffer_names.get(id(buffer))))
             tree.buffers.append((prefixes[id(table)] + name, table, name, leaf))
         self._cached = None if tree.strangers else (key, tree)
@@ -107,6 +116,14 @@ class Slots:
 
     def placed(self, table: Table, name: str, device: torch.device) -> Tensor:
         """A buffer that is not in the state dict, on the call's device. It is state of the model's own."""
+        latest = self.latest(table, name)
+        return self.place(table, name, latest.to(device)) if latest is table[name] else latest
+
+    def latest(self, table: Table, name: str) -> Tensor:
+        """Such a buffer, or the copy that calls have been using in its place."""
+        if isinstance(table[name], Sharded):  # It was made from an adopted weight, as a pruning mask is.
+            with torch.inference_mode(False), torch.no_grad():
+                table[name] = table[name].full_tensor().clone()
         buffer: Tensor = table[name]
         own, version, copy = self._placed.get((id(table), name), (None, 0, buffer))
         if own is buffer and version == _internals.version(buffer):
@@ -116,7 +133,7 @@ class Slots:
                 f"the buffer {self.names_of([(table, name)])} is on the meta device and not in the state dict, so "
                 "nothing fills it. Build the module that owns it on the CPU, or assign the buffer its values."
             )
-        return self.place(table, name, buffer.to(device))
+        return buffer
 
     def place(self, table: Table, name: str, copy: Tensor) -> Tensor:
         if copy is table[name]:
@@ -124,6 +141,12 @@ class Slots:
         else:
             self._placed[id(table), name] = table[name], _internals.version(table[name]), copy
         return copy
+
+    def unshard_buffers(self) -> None:
+        """Collective, if the model has gained a sharded one."""
+        for table, name, buffer in self._scan()[2]:
+            if isinstance(buffer, Sharded):
+                self.latest(table, name)
 
     def disown_buffers(self) -> None:
         """From now on all buffers are the model's own state, and calls use them in place."""

@@ -13,7 +13,7 @@ from ._flight import Flight
 from ._layout import Leaf
 from ._params import Params, check_dtype, require_params, stored_as
 from ._route import Route, Weight
-from ._world import World
+from ._world import World, is_inside_a_call
 
 BATCH_BYTES = 2**24  # Small weights travel together, up to this size.
 
@@ -23,6 +23,7 @@ def full_state_dict(params: Params, *, rank0_only: bool = False, dtype: torch.dt
 
     Tied names share one tensor, and buffers are rank 0's. With `rank0_only`, the other ranks get an empty dict.
     Floating tensors have their stored dtype, or `dtype`. A quantised weight stays as it is, in its library's form.
+    The keys are those that the model has now, if it was pruned or parametrized after sharding.
 
     >>> import torch, functional_fsdp as ff
     >>> model = torch.nn.Linear(4, 3)
@@ -31,6 +32,8 @@ def full_state_dict(params: Params, *, rank0_only: bool = False, dtype: torch.dt
     """
     require_params(params, "full_state_dict's argument")
     check_dtype("dtype", dtype)
+    with params._world.engine.together():
+        params = as_of_now(params)
     layout, keeps = params._layout, not rank0_only or params._world.rank == 0
     state: dict[str, Any] = {}
     for name, whole in whole_leaves(params, dtype, "full_state_dict"):
@@ -44,6 +47,20 @@ def full_state_dict(params: Params, *, rank0_only: bool = False, dtype: torch.dt
     for name, weight in layout.quantised.items():
         state |= zip(weight.entry_names(name), weight.entries([state[n] for n in weight.names(name)]), strict=True)
     return {name: state[name] for name in layout.keys if name in state}
+
+
+def as_of_now(params: Params) -> Params:
+    """As the state of the live model, which may have changed. Raises if it has, in a way that they cannot follow."""
+    if params._layout.origin is None or is_inside_a_call():  # In a call the model has handles.
+        return params
+    present: Params = params._layout.origin.present(params)
+    return present
+
+
+def require_current(params: Params) -> None:
+    """For a checkpoint, which keeps the Params' own names, since `load` matches by those."""
+    if params._layout.origin is not None and not is_inside_a_call():
+        params._layout.origin.require_current(params)
 
 
 def whole_leaves(params: Params, dtype: torch.dtype | None, doing: str) -> Iterator[tuple[str, Tensor]]:
@@ -61,7 +78,7 @@ def whole_leaves(params: Params, dtype: torch.dtype | None, doing: str) -> Itera
         for (name, piece), meta in zip(pieces.items(), metas, strict=True)
         if leaves[name].is_weight
     ]
-    world.engine.meet(f"{doing} of Params #{checksum(stamps):08x}")
+    world.engine.meet(f"{doing} of Params #{checksum((list(pieces), stamps)):08x}")
     buffers = {
         name: [list(p.local.shape), str(stored_as(p.local, dtype))]
         for name, p in pieces.items()

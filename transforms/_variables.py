@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from functional_fsdp import _slots
 from functional_fsdp._internals import pytree
 from functional_fsdp._layout import Leaf
 from functional_fsdp._outputs import map_tensors
@@ -34,6 +35,13 @@ class Variables:
         """A result without its graph. Params that come back unchanged are the caller's own again."""
         leaves, structure = pytree.tree_flatten(tree, is_leaf=is_params)
         return pytree.tree_unflatten(list(map(self._detached, leaves)), structure)
+
+    def own_weights(self) -> set[int]:
+        """The ids of the weights in the models that the Params come from. An adopted model's are its shards."""
+        models = {node._layout.model() for node in self._given if isinstance(node, Params)}
+        adopters = [slots.adopter for slots in _slots.everywhere if slots.adopter and slots.model in models]
+        own = {id(weight) for model in models if model is not None for weight in model.parameters()}
+        return own | {id(shard) for adopter in adopters for shard in adopter.shards}
 
     def _fresh(self, node: Any) -> Any:
         if isinstance(node, Params):
@@ -89,4 +97,4 @@ def _gradient(node: Any, pairs: Iterator[tuple[Tensor, Tensor | None]]) -> Any:
     trainable, pieces = node.trainable(), {}
     for name, (leaf, grad) in zip(trainable, pairs, strict=False):
         pieces[name] = Piece(torch.zeros_like(leaf), unused=True) if grad is None else Piece(grad)
-    return trainable._replace(pieces)
+    return Params(node._world, node._layout.of_gradients, pieces, node._trainable)

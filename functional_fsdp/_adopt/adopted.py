@@ -1,23 +1,33 @@
 """`adopt`, and what it returns."""
 
 import contextlib
+import dataclasses
+import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from .. import _internals
+from .._lineup import Present
 from .._params import Params, require_params
 from .._piece import Piece
 from .._quantised import Flattened, Quantised
 from .._shard import ShardFn, shard
+from .._sharded import Sharded
 from .._split import Split
 from .._state_dict import whole_leaves
 from . import optimizers
 from .adopter import Adopter
 from .methods import route_methods
 from .parameter import hollow_out, refill, restore
+
+NOT_THE_MODEL = (
+    "ff.adopt's result is not the model, and cannot {}. The model is sharded in place, so go on using it: write "
+    "`adopted = ff.adopt(model)`, not `model = ff.adopt(model)`. It is also `adopted.model`."
+)
 
 
 class Adopted:
@@ -26,8 +36,7 @@ class Adopted:
     def __init__(self, shard_fn: ShardFn, params: Params) -> None:
         slots = self._slots = shard_fn._slots
         buffers = slots.read().buffers
-        self._buffers = [(table, name, leaf) for _, table, name, leaf in buffers if leaf is not None]
-        on_device = {leaf: params[leaf].to(shard_fn.device) for _, _, leaf in self._buffers}
+        on_device = {leaf: params[leaf].to(shard_fn.device) for *_, leaf in buffers if leaf is not None}
         for _, table, name, leaf in buffers:
             table[name] = slots.placed(table, name, shard_fn.device) if leaf is None else on_device[leaf]
         slots.disown_buffers()
@@ -56,26 +65,29 @@ class Adopted:
     def params(self) -> Params:
         """The model's state as Params, for `full_state_dict`, `export` and `save`. They share the model's memory.
 
-        Under offload the buffers are copies, since the model keeps its own on the device.
+        Their keys are those that the model has now, if it was pruned or parametrized since. Under offload the buffers
+        are copies, since the model keeps its own on the device.
         """
-        adopter, names = self._live(), self._slots.names
-        adopter.pause()
-        pieces = {name: Piece(adopter.params._piece(name).local.detach()) for name in names}
-        pieces |= {
-            leaf: Piece(table[name].detach().to(adopter.params._world.device)) for table, name, leaf in self._buffers
+        now, adopter = self._present(), self._adopter
+        device = adopter.params._world.device
+        pieces = {
+            name: Piece(it if now.layout.leaves[name].is_weight else it.to(device)) for name, it in self._locals(now)
         }
-        trainable = [name for name, leaf in zip(names, adopter.shards, strict=True) if leaf.requires_grad]
-        return adopter.params._replace(pieces, trainable=trainable)
+        live = {name for name, leaf in zip(self._slots.names, adopter.shards, strict=True) if leaf.requires_grad}
+        layout = dataclasses.replace(now.layout, origin=Taken(self, now))
+        return Params(adopter.params._world, layout, pieces, (name for name in pieces if now.before[name] in live))
 
     def load(self, params: Params) -> None:
-        """Copies Params into the model."""
-        self._live().shard_fn._check(require_params(params, "load's argument"))
-        mine = self.params
+        """Copies Params into the model. They have its present keys, or those that it was adopted with."""
+        now, shard_fn = self._present(), self._adopter.shard_fn
+        is_older = (
+            require_params(params, "load's argument").keys() == shard_fn._layout.leaves.keys() != now.before.keys()
+        )
+        shard_fn._check(params, shard_fn._layout if is_older else now.layout)
         with torch.no_grad():
-            for name in self._slots.names:
-                mine._piece(name).local.copy_(params._piece(name).local)
-            for table, name, leaf in self._buffers:
-                table[name].detach().copy_(params._piece(leaf).local)
+            for name, mine in self._locals(now):
+                if (source := now.before[name] if is_older else name) is not None:
+                    mine.copy_(params._piece(source).local)
 
     @contextlib.contextmanager
     def call(self, name: str = "call") -> Iterator[None]:
@@ -92,7 +104,11 @@ class Adopted:
         Gradients, and the state of optimizers that have stepped, become whole too. What tensor parallelism had split
         is split again.
         """
-        params, adopter, slots = self.params, self._adopter, self._slots
+        adopter, slots = self._live(), self._slots
+        adopter.pause()
+        slots.unshard_buffers()
+        pieces = {name: Piece(adopter.params._piece(name).local.detach()) for name in slots.names}
+        params = Params(adopter.params._world, adopter.params._layout, pieces, ())
         world, members = params._world, [member for unit in adopter.shard_fn._units for member in unit]
         device = device or world.device
 
@@ -109,7 +125,8 @@ class Adopted:
 
         indices = {name: index for index, name in enumerate(slots.names)}
         wholes = whole_leaves(params, None, "release")
-        values = {indices[name]: mine(indices[name], whole) for name, whole in wholes if name in indices}
+        values = {indices[name]: mine(indices[name], whole) for name, whole in wholes}
+        _unshard_newcomers(self.model, slots.weights)
         self._undo.close()
         slots.adopter = None
         for index, (weight, leaf) in enumerate(zip(slots.weights, adopter.shards, strict=True)):
@@ -130,10 +147,84 @@ class Adopted:
     def __repr__(self) -> str:
         return f"Adopted({self._adopter.shard_fn!r})"
 
+    # ---- This object is easily taken for the model, since other wrappers return one.
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(NOT_THE_MODEL.format("be called"))
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(NOT_THE_MODEL.format("be iterated over"))
+
+    def __getitem__(self, key: object) -> NoReturn:
+        raise TypeError(NOT_THE_MODEL.format("be indexed"))
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError(NOT_THE_MODEL.format("be copied or pickled"))
+
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(NOT_THE_MODEL.format(f"give you {name!r}"))
+
+        def __setattr__(self, name: str, value: object) -> None:
+            if not name.startswith("_") and hasattr(self.model, name):
+                raise AttributeError(NOT_THE_MODEL.format(f"set the model's {name!r}"))
+            super().__setattr__(name, value)
+
+    def _present(self) -> Present:
+        adopter = self._live()
+        adopter.pause()
+        self._slots.read()
+        self._slots.unshard_buffers()
+        lineup = adopter.shard_fn._lineup
+        return lineup.present(self.model, lineup.seats(self.model))
+
+    def _locals(self, now: Present) -> Iterator[tuple[str, Tensor]]:
+        """Each weight's shard, and each of the model's buffers."""
+        for name, leaf in now.layout.leaves.items():
+            before = now.before[name]
+            yield (
+                name,
+                (
+                    self._adopter.params._piece(before).local if leaf.is_weight and before else now.tensors[name]
+                ).detach(),
+            )
+
     def _live(self) -> Adopter:
         if self._slots.adopter is None:
             raise RuntimeError("the model was released. Adopt it again to shard it.")
         return self._adopter
+
+
+class Taken:
+    """The origin of `adopted.params`. A copy of those is a value from the past, but they themselves are the model."""
+
+    def __init__(self, adopted: Adopted, now: Present) -> None:
+        self._adopted, self._keys = weakref.ref(adopted), now.before
+
+    def present(self, params: Params) -> Params:
+        adopted = self._adopted()
+        if adopted is None or adopted._slots.adopter is None:
+            return params
+        shards = {_internals.local_of(shard).untyped_storage() for shard in adopted._adopter.shards}
+        is_shared = any(params._piece(name).local.untyped_storage() in shards for name in params)
+        if is_shared and adopted._present().before != self._keys:
+            raise RuntimeError("the model has changed since these Params were taken. Take adopted.params again.")
+        return params
+
+    require_current = present
+
+
+def _unshard_newcomers(model: nn.Module, weights: list[Tensor]) -> None:
+    """A Parameter that was made from an adopted weight, as `weight_norm` makes them, is sharded like that weight."""
+    known, made = set(map(id, weights)), dict[int, tuple[Tensor, nn.Parameter]]()
+    for table in (_internals.tables(module)[0] for module in model.modules()):
+        for name, weight in table.items():
+            if isinstance(weight, Sharded) and id(weight) not in known:
+                if id(weight) not in made:
+                    with torch.no_grad():
+                        made[id(weight)] = weight, nn.Parameter(weight.full_tensor().clone(), weight.requires_grad)
+                table[name] = made[id(weight)][1]
 
 
 def adopt(model: nn.Module, *, source: Any = None, **options: Any) -> Adopted:

@@ -17,6 +17,7 @@ from .._control import checksum
 from .._errors import listed
 from .._grid import assembled
 from .._params import Params, check_dtype, require_params, stored_as
+from .._state_dict import as_of_now
 from . import adapters, huggingface, naming, weights_folder
 from .save import Location, located
 from .stored import Computed, InMemory, Stored
@@ -62,19 +63,20 @@ def export(
     <All keys matched successfully>
     """
     world = require_params(params, "export's first argument")._world
-    engine, leaves = world.engine, params._layout.leaves
+    engine = world.engine
     with engine.together():
         check_dtype("dtype", dtype)
         if not isinstance(max_file_bytes, int | float) or not max_file_bytes > 0:
             raise ValueError(f"max_file_bytes must be a positive number, not {max_file_bytes!r}")
         target, new_name = located(path), naming.renamer(rename)
+        params = as_of_now(params)
         gatherer = Gatherer(params, None if merge else dtype)  # A small update would be lost in a rounded weight.
     engine.meet(f"export to {target.name} of Params #{gatherer.checksum:08x}")
     if world.rank:
         return gatherer.serve()
     with engine.together(), torch.no_grad():
         tensors = _state_dict(params, gatherer)
-        buffers = {id(tensors[name]) for name in params if not leaves[name].is_weight}
+        buffers = {id(tensors[name]) for name in params if not params._layout.leaves[name].is_weight}
         contents = _contents(params, tensors, dtype, merge, new_name)
         weights_folder.write(
             target,
