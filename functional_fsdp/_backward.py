@@ -28,6 +28,7 @@ class Backward(Activity):
         self.older_calls = engine.newest  # Later ones are made by a checkpoint, to recompute.
         self.can_deliver = is_managed or _internals.fills_every_leaf()
         self.links: dict[int, Any] = {}  # For a pass that makes a graph, by call.
+        self.news: dict[str, int] = {}  # Bits for the last handshake, and after it those of all ranks.
         self._unbind = contextlib.ExitStack()
         if engine.current.label:
             engine.check("a backward pass through an earlier call")
@@ -46,7 +47,7 @@ class Backward(Activity):
         for supply in sorted(self.touched.values(), key=lambda supply: -supply.number):
             if supply.got:
                 self.engine.collect(supply)
-        self.engine.check("the end of the pass")
+        self.news = self.engine.check("the end of the pass", self.news)
         calls: dict[int, Any] = self.pinned | self.touched
         for supply in calls.values():  # The caller may next write to shards that a gather is still reading.
             supply.home.give()
@@ -103,21 +104,44 @@ class Run:
     own, and those numbers decide both the order of a later pass and which nodes belong to the call.
     """
 
-    __slots__ = ("_older", "_threads")
+    __slots__ = ("_older", "_threads", "node", "task")
 
     @_internals.never_compiled
     def __enter__(self) -> None:
         self._older = tuple(_unmanaged)
-        is_nested = _internals.backward_id() == -1 and has_opened_a_call()
+        self.task = _internals.backward_id()
+        if self.task != -1:
+            self.node = _internals.running_node_number()
+            _inner.append(self)
+        is_nested = self.task == -1 and has_opened_a_call()
         self._threads = torch.autograd.set_multithreading_enabled(False) if is_nested else None
 
     @_internals.never_compiled
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if self.task != -1:
+            _inner.remove(self)
         if self._threads:
             self._threads.__exit__(None, None, None)
         for backward in reversed(_unmanaged.copy()) if error else ():
             if backward not in self._older:
                 backward.end(error)
+
+
+_inner: list[Run] = []  # Those that a node of another run has started, as a reentrant checkpoint's does.
+
+
+def is_running_one_of(nodes: range, task: int) -> bool:
+    """Whether autograd is in one of these nodes, however many passes deep. They were made in the pass `task`, or -1.
+
+    Each thread numbers nodes from a count of its own, so a number means something only among the nodes of one pass.
+    Those that were made in a pass are run by a pass that was started in it.
+    """
+    node = _internals.running_node_number()
+    for run in reversed(_inner):
+        if run.task == task:
+            return node in nodes
+        node = run.node
+    return task == -1 and node in nodes
 
 
 @functools.cache

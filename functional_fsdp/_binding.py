@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from . import _aliases, _internals, _precision
+from ._backward import is_running_one_of
 from ._handle import Handle
 from ._slots import Slots, Table, Tree
 from ._supply import Supply
@@ -48,6 +49,16 @@ class Binding:
 
     def __del__(self) -> None:
         self.supply.release()
+
+    def backdate(self, first_node: int, outer_hooks: Any) -> None:
+        """An adopted model's call opens at its first weight, which may be inside a checkpoint that belongs to it."""
+        if first_node < self.nodes.start and (enter := self.supply.enter()) is not None:
+            _internals.run_after(enter, first_node)
+        self.nodes, self.supply.outer_hooks = range(first_node, first_node), outer_hooks
+
+    def is_recomputing(self) -> bool:
+        """Whether the model's code is running for a checkpoint inside this call, and so is a part of it."""
+        return is_running_one_of(self.nodes, self.task)
 
     def add_buffers(self, stored: dict[str, Tensor], compute_dtype: torch.dtype | None) -> None:
         """The call gets copies of the buffers in Params, so that it cannot change its input."""

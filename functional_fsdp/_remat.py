@@ -1,7 +1,8 @@
 """Activation checkpointing of a model's blocks, for the length of a call, without editing the model."""
 
 import contextlib
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import torch
@@ -13,7 +14,9 @@ from ._units import find_blocks
 
 Choice = bool | Literal["selective"]
 Remat = Choice | Callable[[str, nn.Module], Choice]
-COSTLY = ("mm", "addmm", "bmm", "convolution", "_scaled_dot_product")
+# By words of an operator's name, which covers grouped, scaled and quantised products, and other libraries' too.
+COSTLY = re.compile(r"(^|_)((add|badd)?b?mm|matmul|convolution|scaled_dot_product|attention_forward)(_|\.|$)")
+LAZY_BYTES = 2**16
 
 
 def choose(model: nn.Module, remat: Remat) -> dict[nn.Module, Choice]:
@@ -41,21 +44,29 @@ def selective_contexts() -> tuple[Any, Any]:
 def checkpointed(module: nn.Module, choice: Choice, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return call(*args, **kwargs)
-    tables = [_internals.tables(inner)[1] for inner in module.modules()]
-    before = [(table, name, buffer.clone()) for table in tables for name, buffer in table.items() if buffer is not None]
-
-    def contexts() -> tuple[Any, Any]:
-        first, again = (contextlib.nullcontext(),) * 2
-        if choice == "selective":
-            first, again = selective_contexts()
-        return first, _Replay(before, again)
-
+    contexts = replaying([module], choice)
     count = len(args)  # The closure must not keep the arguments, which an outer checkpoint may drop.
 
     def run(*given: Any) -> Any:
         return call(*given[:count], **kwargs)
 
     return checkpoint(run, *args, *on_the_gpu(), use_reentrant=False, context_fn=contexts)
+
+
+def replaying(modules: Iterable[nn.Module], choice: Choice = True, is_lazy: bool = False) -> Callable[[], Any]:
+    """A `context_fn` for a region that is about to run, and may use the buffers of these modules.
+
+    If it probably leaves most of them alone, `is_lazy` spares the large ones a copy until they are written to.
+    """
+    tables = {id(table): table for module in modules for it in module.modules() if (table := _internals.tables(it)[1])}
+    slots = [(table, name) for table in tables.values() for name, buffer in table.items() if buffer is not None]
+    copies = _copies([table[name] for table, name in slots], is_lazy)
+
+    def contexts() -> tuple[Any, Any]:
+        first, again = selective_contexts() if choice == "selective" else (contextlib.nullcontext(),) * 2
+        return first, _Replay(slots, copies, again)
+
+    return contexts
 
 
 def on_the_gpu() -> list[torch.Tensor]:
@@ -66,18 +77,30 @@ def on_the_gpu() -> list[torch.Tensor]:
 class _Replay:
     """The block recomputes with its buffers as they were, and its writes to them count once."""
 
-    def __init__(self, buffers: list[tuple[Any, str, torch.Tensor]], inner: Any) -> None:
-        self._buffers, self._inner, self._undo = buffers, inner, contextlib.ExitStack()
+    def __init__(self, slots: list[tuple[Any, str]], buffers: list[torch.Tensor], inner: Any) -> None:
+        self._slots, self._buffers, self._inner, self._undo = slots, buffers, inner, contextlib.ExitStack()
 
     def __enter__(self) -> None:
-        for table, name, buffer in self._buffers:
+        for (table, name), copy in zip(self._slots, _copies(self._buffers), strict=True):
             self._undo.callback(table.__setitem__, name, table[name])
-            table[name] = buffer.clone()
+            table[name] = copy
         self._undo.enter_context(self._inner)
 
     def __exit__(self, *error: Any) -> None:
         self._undo.__exit__(*error)
 
 
+def _copies(buffers: list[torch.Tensor], is_lazy: bool = False) -> list[torch.Tensor]:
+    """A buffer that several modules share stays one."""
+    distinct = {id(buffer): buffer for buffer in buffers}
+    copies = {
+        key: _internals.lazy_clone(it) if is_lazy and it.numel() * it.element_size() >= LAZY_BYTES else it.clone()
+        for key, it in distinct.items()
+    }
+    return [copies[id(buffer)] for buffer in buffers]
+
+
 def _keep_costly(ctx: object, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    return CheckpointPolicy.MUST_SAVE if op.__name__.startswith(COSTLY) else CheckpointPolicy.PREFER_RECOMPUTE
+    """An operator that writes, such as `addmm_`, must run again: the kept result would not reach its argument."""
+    is_kept = COSTLY.search(op.__name__) and not (hasattr(op, "overloadpacket") and _internals.written_arguments(op))
+    return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE

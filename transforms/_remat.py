@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from functional_fsdp import _internals, _tape
+from functional_fsdp import _internals, _slots, _tape
 from functional_fsdp._internals import pytree
 from functional_fsdp._params import is_params
-from functional_fsdp._remat import on_the_gpu
+from functional_fsdp._remat import on_the_gpu, replaying
 from functional_fsdp._world import is_inside_a_call
 from functional_fsdp.transforms._scope import params_in, require_function
 
@@ -20,7 +20,7 @@ def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Returns `fn`, made to keep only its arguments, and to run again in the backward pass for the rest.
 
     Inside a call, around a block, it recomputes with the weights that the backward pass gathers anyway. Around a
-    call it repeats that call, gathers included, and all ranks must use it alike.
+    call it repeats that call, gathers included, and all ranks must use it alike. Buffers are updated once.
 
     >>> import torch, functional_fsdp as ff
     >>> def loss(model, x):
@@ -57,14 +57,24 @@ def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
             args, kwargs = pytree.tree_unflatten([found.get(at, leaf) for at, leaf in enumerate(others)], structure)
             return fn(*args, **kwargs), _Recompute.apply(*anchors) if anchors else None
 
+        modules = [leaf for leaf in leaves if isinstance(leaf, nn.Module)]
+        if (owner := _module_of(fn)) is None:  # A function may reach any model that has its buffers in place.
+            modules += [slots.model for slots in _slots.everywhere if slots.bound or slots.adopter]
+        contexts = replaying(modules if owner is None else [owner, *modules], is_lazy=owner is None)
         # Around calls, ranks would stop at different points, and a rank that stops early leaves out calls.
         with set_checkpoint_early_stop(not is_outside):
-            result, token = checkpoint(run, *tensors, *on_the_gpu(), use_reentrant=False)
+            result, token = checkpoint(run, *tensors, *on_the_gpu(), use_reentrant=False, context_fn=contexts)
         for tape in tapes:
             tape.calls.append((None, token))
         return result
 
     return rematerialized
+
+
+def _module_of(fn: Callable[..., Any]) -> nn.Module | None:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return next((it for it in (fn, getattr(fn, "__self__", None)) if isinstance(it, nn.Module)), None)
 
 
 class _Recompute(torch.autograd.Function):

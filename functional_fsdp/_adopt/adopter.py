@@ -32,6 +32,8 @@ class Scope:
     place: tuple[int, int]  # How deep in calls and transforms it began, and in which backward pass.
     is_attended: bool = False  # Ranks that use no weight in it serve those that do.
     steps: int = 0  # The optimizer steps that are running in it. They compute with shards.
+    first_node: int = dataclasses.field(default_factory=_internals.next_node_number)  # Since its last call ended.
+    outer_hooks: Any = dataclasses.field(default_factory=_internals.saved_tensor_hooks)
 
 
 @dataclasses.dataclass
@@ -62,7 +64,7 @@ class Adopter:
         if self._slots.adopter is not self:  # Somebody kept a method of a model that is now released.
             return method(*args, **kwargs)
         bound = self._slots.bound
-        if bound is not None and (bound.supply.running or _internals.running_node_number() in bound.nodes):
+        if bound is not None and (bound.supply.running or bound.is_recomputing()):
             if bound.supply.may_differentiate or not torch.is_grad_enabled() or not bound.supply.running:
                 return method(*args, **kwargs)
             self.pause()  # The call was opened without gradients, and now they are wanted.
@@ -168,6 +170,8 @@ class Adopter:
         call = Call(Method(self.shard_fn, operator.call, name, returns_state=True), self.params)
         with contextlib.ExitStack() as contexts, torch.inference_mode(False), torch.set_grad_enabled(differentiates):
             binding = contexts.enter_context(call.running())
+            if self.scope:
+                binding.backdate(self.scope.first_node, self.scope.outer_hooks)
             contexts.enter_context(binding.installed())
             _open.append(Open(self, call, contexts.pop_all(), self._engine.stack[-1], differentiates))
 
@@ -180,6 +184,8 @@ class Adopter:
             with it.contexts:
                 it.call.outputs = Outputs(result)
             it.call.finish()
+        if self.scope:
+            self.scope.first_node = _internals.next_node_number()
         it.call._binding.supply.frozen.clear()  # From here on the leaves' own flags decide.
         if it.call.writes.weights:
             with torch.no_grad():
