@@ -112,3 +112,29 @@ def test_bad_arguments_are_named():
     for message, case in cases.items():
         with pytest.raises((TypeError, ValueError), match=message):
             case()
+
+
+@on_ranks(1, 3)
+def test_a_loss_of_the_bare_model_is_refused():
+    shard_fn, x = ff.shard(model := Tower(depth=1)), batch().requires_grad_()
+    params = shard_fn.init()
+    for loss in (
+        lambda params: model(x).sum(),
+        lambda params: checkpoint(model, x, use_reentrant=True).sum(),
+        lambda params: (model(x) - shard_fn(params, x).detach()).sum(),
+        lambda params: (x if rank() else model(x)).sum(),
+    ):
+        with pytest.raises(RuntimeError, match=r"own weights and on none of its Params.*shard_fn\(params, x\)"):
+            ff.grad(loss)(params)
+    with pytest.raises(RuntimeError, match="none of its Params"):
+        ff.vjp(lambda params: model(x), params)[1](torch.ones(4, 5))
+    assert not used(ff.grad(lambda params: x.sum())(params))
+
+    def taught(params):  # The model is a teacher here, and only one rank has a student.
+        student = shard_fn(params, x)
+        return (model(x) if rank() else model(x) * student).sum()
+
+    assert len(used(ff.grad(taught)(params))) == len(params)
+    adopted = ff.adopt(model)
+    with pytest.raises(RuntimeError, match=r"loss\.backward\(\)"):
+        ff.grad(lambda params: model(x).sum())(adopted.params)

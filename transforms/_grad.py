@@ -86,7 +86,7 @@ class Gradient:
                 loss, aux = self._split(self.fn(*(fresh.get(place, arg) for place, arg in enumerate(args)), **kwargs))
             tape.is_recording = False
             seed = torch.ones_like(loss) if seed is None else seed.to(loss).reshape(loss.shape)
-            grads = pull([(loss, seed)], variables.leaves, tape, is_nested)
+            grads = pull([(loss, seed)], variables, tape, is_nested)
         if not (is_nested or any(grad is not None and grad.requires_grad for grad in grads)):
             loss, aux = variables.detach((loss, aux))
         return loss, aux, variables, grads

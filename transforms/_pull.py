@@ -18,16 +18,18 @@ from functional_fsdp._sharded import Sharded
 from functional_fsdp._tape import Tape
 from functional_fsdp.transforms._keep_grads import KeepGrads
 from functional_fsdp.transforms._twice import is_dtensors, watch_for_lost_graphs
+from functional_fsdp.transforms._variables import Variables
 
 
 def pull(
     pairs: Sequence[tuple[Tensor, Tensor]],
-    leaves: Sequence[Tensor],
+    variables: Variables,
     tape: Tape,
     create_graph: bool,
     retain_graph: bool = False,
 ) -> list[Tensor | None]:
     """The gradient of each leaf, from outputs paired with their cotangents. `tape` saw the outputs being made."""
+    leaves = variables.leaves
     with torch.enable_grad():
         pairs = [(out.view_as(out), given) for out, given in pairs if out.requires_grad]
     # Through its token, each call gets its gradients on this rank too, even if this rank's loss ignores it.
@@ -75,7 +77,21 @@ def pull(
                     torch.autograd.backward(edges, seeds, retain_graph=retain_graph)
             elif roots:
                 torch.autograd.backward(roots, seeds, retain_graph=retain_graph, inputs=inputs)
+            # A rank may have no use for the Params, so only all ranks together can tell that they were forgotten.
+            grads = found if is_attached else [leaf.grad for leaf in leaves]
+            is_used = bool(tape.takers and tokens) or any(grads[place] is not None for place in variables.weights)
+            is_bare = not is_used and not variables.own_weights().isdisjoint(guard.noted())
+            for backward in passes:
+                backward.news = {"bare": 1} if is_bare else {"used": int(is_used)}
+            del grads
         found = found[:-1] if is_attached else [leaf.grad for leaf in leaves]
+        news = {name for backward in passes for name, bit in backward.news.items() if bit}
+        if "bare" in news and "used" not in news:
+            raise RuntimeError(
+                "the loss depends on the model's own weights and on none of its Params, so every gradient would be "
+                "zero. Call shard_fn(params, x) where it calls model(x), and shard_fn.method(name)(params, x) for "
+                "another method. An adopted model is differentiated with loss.backward()."
+            )
         return [grad if grad is None else plain(grad) for grad in found]
 
 

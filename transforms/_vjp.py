@@ -106,7 +106,7 @@ class Linearized:
                 raise ValueError(f"the {what} must have the structure of the {of}. {error}") from None
             with torch.enable_grad():
                 pairs = [pair for both in zip(self.nodes, given, strict=True) for pair in _pairs(*both, what, of)]
-            grads = pull(pairs, self._variables.leaves, self._tape, create_graph, retain_graph=True)
+            grads = pull(pairs, self._variables, self._tape, create_graph, retain_graph=True)
         return tuple(self._variables.gradients(grads))
 
 
