@@ -120,8 +120,9 @@ def test_a_number_from_the_devices_thread_is_not_taken_for_one_of_the_callers():
     first = reentrant(model, x)
     out = reentrant(model, first)
     out.register_hook(functools.partial(catch_up, _internals.node_number(first.grad_fn)))
+    out = model(out).square().mean()  # This call keeps the pass open, and so each recomputation stays bound.
     calls = adopted.params._world.engine.newest
-    out.square().mean().backward()
+    out.backward()
     assert adopted.params._world.engine.newest == calls + 2
-    plain(plain(x)).square().mean().backward()
+    plain(plain(plain(x))).square().mean().backward()
     assert_same({name: weight.grad for name, weight in model.named_parameters()}, average_gradients(plain))

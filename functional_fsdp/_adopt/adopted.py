@@ -80,9 +80,8 @@ class Adopted:
     def load(self, params: Params) -> None:
         """Copies Params into the model. They have its present keys, or those that it was adopted with."""
         now, shard_fn = self._present(), self._adopter.shard_fn
-        is_older = (
-            require_params(params, "load's argument").keys() == shard_fn._layout.leaves.keys() != now.before.keys()
-        )
+        names = set(require_params(params, "load's argument"))
+        is_older = names == set(shard_fn._layout.leaves) and names != set(now.before)
         shard_fn._check(params, shard_fn._layout if is_older else now.layout)
         with torch.no_grad():
             for name, mine in self._locals(now):
@@ -183,12 +182,8 @@ class Adopted:
         """Each weight's shard, and each of the model's buffers."""
         for name, leaf in now.layout.leaves.items():
             before = now.before[name]
-            yield (
-                name,
-                (
-                    self._adopter.params._piece(before).local if leaf.is_weight and before else now.tensors[name]
-                ).detach(),
-            )
+            local = self._adopter.params._piece(before).local if leaf.is_weight and before else now.tensors[name]
+            yield name, local.detach()
 
     def _live(self) -> Adopter:
         if self._slots.adopter is None:
