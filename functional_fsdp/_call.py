@@ -139,7 +139,9 @@ def call(method: Method, params: Params, args: Any, kwargs: Any) -> Any:
     if is_cut_short:
         raise _internals.RecomputationDone
     result = this.finish()
-    return (result, this.writes.new_params()) if method.returns_state else result
+    new = this.writes.new_params() if method.returns_state else params
+    new = shard_fn._origin_of(params).after_call(new, wrote=bool(this.writes.weights))
+    return (result, new) if method.returns_state else result
 
 
 def _close(supply: Supply, writes: Writes, differentiable: int) -> int:

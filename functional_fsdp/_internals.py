@@ -168,6 +168,14 @@ def mark_as_shared(tensor: Tensor) -> bool:
     return True
 
 
+def lazy_clone(tensor: Tensor) -> Tensor:
+    """A copy that is made when either side is written to. Memory that cannot be marked for that is copied now."""
+    try:
+        return torch._lazy_clone(tensor)
+    except RuntimeError:
+        return tensor.clone()
+
+
 def still_shared(tensor: Tensor) -> bool:
     """Most writes clear the mark, even through `.data`. CUDA's `_foreach_` and fused kernels do not."""
     return bool(_C._is_cow_tensor(tensor))
@@ -295,6 +303,11 @@ def has_tangents() -> bool:
 def run_first(node: Any) -> None:
     """Autograd runs the ready node with the highest number, so this one runs as soon as it is ready."""
     node._set_sequence_nr(2**62)
+
+
+def run_after(node: Any, number: int) -> None:
+    """As if it had been made before the node with this number."""
+    node._set_sequence_nr(max(number - 1, 0))
 
 
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr

@@ -159,6 +159,19 @@ def test_a_write_through_data_clears_the_mark_of_sharing_and_copies_nothing():
     assert not it.still_shared(tensor) and tensor.data_ptr() == address
 
 
+def test_a_lazy_clone_keeps_the_old_values():
+    copy = it.lazy_clone(tensor := torch.ones(4))
+    tensor.data.mul_(2)
+    assert copy.sum() == 4 and it.lazy_clone(torch.from_numpy(tensor.numpy())).sum() == 8
+
+
+def test_a_node_can_be_made_older():
+    x = torch.ones((), requires_grad=True)
+    _, early, late = x * 1, x * 2, x * 3
+    it.run_after(late.grad_fn, it.node_number(early.grad_fn))
+    assert it.node_number(late.grad_fn) < it.node_number(early.grad_fn)
+
+
 def test_a_bare_apply_makes_the_functions_node():
     class Twice(torch.autograd.Function):
         forward = backward = staticmethod(lambda ctx, x: 2 * x)

@@ -30,6 +30,10 @@ class KeepGrads:
                 self._saved[id(tensor)] = weakref.ref(tensor), tensor.grad
                 tensor.grad = None
 
+    def noted(self) -> set[int]:
+        """The ids of the other leaves that the pass has met."""
+        return {key for key, (reference, _) in self._saved.items() if reference() is not None}
+
     def watching(self) -> TorchFunctionMode:
         """A leaf that is used only inside a reentrant checkpoint is not in the graph until it is recomputed."""
         return _Watching(self)

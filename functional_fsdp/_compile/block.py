@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _internals, _tape
+from .. import _tape
 from .._remat import Choice
 from . import dynamo
 from .loan import Loan
@@ -138,4 +138,4 @@ def _may_compile(supply: Any, loan: Loan) -> bool:
         return True
     if supply.running:  # In the other cases an adopted model starts a new call.
         return bool(supply.may_differentiate or not torch.is_grad_enabled())
-    return _internals.running_node_number() in bound.nodes
+    return bool(bound.is_recomputing())

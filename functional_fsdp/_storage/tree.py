@@ -19,6 +19,7 @@ from .._optim.nested import is_wrapper, parts_of
 from .._optim.optimizer import OptState
 from .._params import Params, is_params
 from .._sharded import DONATED, check_alive, generation_of, leaf_of, placement_of
+from .._state_dict import require_current
 from .._world import World, latest_world, world_on
 from .stored import Stored, dtype_name, dtype_named
 
@@ -144,6 +145,7 @@ class Encoder:
                 del self.tensors[key]
 
     def _params(self, params: Params, path: str) -> Any:
+        require_current(params)
         leaves, ties = {}, dict[str, str]()
         for name in params:
             leaf, piece = params._layout.leaves[name], params._piece(name)
