@@ -54,3 +54,12 @@ class Blueprint:
         self.names = [name_of_unit([leaf for leaf, _ in members]) for members in units]
         dtypes = [(weight.meta.dtype, weight.stored) for weight in self.weights]
         self.checksum = checksum((self.leaves, list(map(len, units)), dtypes, live, wire.legs))
+        self._stored_gathers: dict[int, Route] = {}
+
+    def stored_gather(self, index: int) -> Route:
+        """For one weight in its stored dtype, which only a write needs."""
+        if index not in self._stored_gathers:
+            weight = self.weights[index]
+            stored = dataclasses.replace(weight, meta=weight.meta.to(weight.stored))
+            self._stored_gathers[index] = Route([stored], self.wire)
+        return self._stored_gathers[index]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from . import _internals, _parameter, _plans, _tape, _trace  # noqa: F401  Importing `_parameter` completes `Handle`.
+from . import _exact, _internals, _parameter, _plans, _tape, _trace  # noqa: F401  `_parameter` completes `Handle`.
 from ._binding import Binding
 from ._engine import Activity
 from ._nodes import make_handles
@@ -53,7 +53,7 @@ class Forward(Activity):
         return key, _plans.in_module_order(len(supply.blueprint.units)) if is_new else (), supply.number
 
     def phase_ended(self, gathered: list[int]) -> None:
-        self._supply.gathered.append(gathered)
+        self._supply.gathered.append([unit for unit in gathered if unit < len(self._supply.blueprint.units)])
 
 
 class Call:
@@ -85,9 +85,9 @@ class Call:
         if shelf:
             supply.window, supply.edition = shelf.window, shelf.edition_for(supply, seen, is_same=not is_changed)
             supply.is_warm = not is_changed
-        supply.running, flags = True, list(supply.flags)
+        supply.running, supply.may_write, flags = True, returns_state, list(supply.flags)
         try:
-            with engine.inside(Forward(label, supply)):
+            with engine.inside(Forward(label, supply)), _exact.for_one_call() as settle_twins:
                 with _internals.outside_transforms():
                     first_node = _internals.next_node_number()
                     with _internals.no_overrides():
@@ -102,9 +102,10 @@ class Call:
                 self.writes.look_at_buffers(buffers, exactly=not returns_state)
                 if not returns_state:
                     self.writes.refuse()
+                settle_twins(bool(self.writes.weights))
                 self._differentiable = _close(supply, self.writes, self.outputs.differentiable())
         finally:
-            supply.running = False
+            supply.running, supply.stored = False, {}
 
     def finish(self) -> Any:
         binding, result = self._binding, self.outputs.value
@@ -122,8 +123,9 @@ def call(method: Method, params: Params, args: Any, kwargs: Any) -> Any:
 
     def body() -> None:
         if method.ranks is None or shard_fn._world.rank in method.ranks:
-            given, named = shard_fn._cast_inputs(args, kwargs)
-            this.outputs = Outputs(method.fn(shard_fn.model, *given, **named))
+            with shard_fn._cast_inputs(args, kwargs) as (given, named):
+                result = method.fn(shard_fn.model, *given, **named)
+            this.outputs = Outputs(result)
             if inspect.isgenerator(this.outputs.value):
                 raise TypeError(
                     f"{method.name} returned a generator, which would run after the call, on the model's own weights. "

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _internals
+from ._operations import widened
 from ._route import Weight
 from ._source import Source, laid_out
 from ._supply import Supply
@@ -78,15 +79,19 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor.clone() if isinstance(tensor, Handle) else tensor
 
 
-def rebind(handle: Handle, value: Tensor) -> None:
-    """`handle.data = value`. Views taken earlier keep the old data, as they do in PyTorch."""
+def rebind(handle: Handle, value: Tensor, exact: Tensor | None = None) -> None:
+    """`handle.data = value`. Views taken earlier keep the old data, as they do in PyTorch.
+
+    `exact` is the value in the stored dtype, if that is known better than from the value itself.
+    """
     source, meta = handle._source, handle._view.meta
     if value.shape != meta.shape or value.device != source.supply.device:
         raise RuntimeError(
             f"{source.weight.leaf.name} is {tuple(meta.shape)} on {source.supply.device}, and cannot become "
             f"{tuple(value.shape)} on {value.device} inside a call. Change the model, then shard it again."
         )
-    if value.dtype != meta.dtype:
+    stored = source.exact_dtype(handle._view)
+    if value.dtype not in (meta.dtype, stored):
         raise RuntimeError(
             f"{source.weight.leaf.name} cannot change from {meta.dtype} to {value.dtype} inside a call. "
             "Use shard(..., compute_dtype=...), or params.copy(dtype)."
@@ -101,8 +106,22 @@ def rebind(handle: Handle, value: Tensor) -> None:
     if not handle._view.is_whole:
         handle._view = View(torch.empty_like(meta))
         _internals.reshape_hollow(handle, handle._view.meta)
-    is_alike = data.stride() == handle._view.meta.stride() and data.storage_offset() == 0
-    handle._source.copy = data if is_alike else laid_out(data, handle._view.meta)
+    meta = handle._view.meta
+    if stored is not None:
+        exact = _read_exact(value).clone() if exact is None else exact.detach()
+        handle._source.exact = _alike(exact, meta, stored)
+        if data.dtype != meta.dtype:
+            data = exact
+    handle._source.copy = _alike(data, meta, meta.dtype)
+
+
+def _alike(data: Tensor, meta: Tensor, dtype: torch.dtype) -> Tensor:
+    is_alike = data.dtype == dtype and data.stride() == meta.stride() and data.storage_offset() == 0
+    return data if is_alike else laid_out(data, meta, dtype)
+
+
+def _read_exact(value: Tensor) -> Tensor:
+    return (value._source.read_exact(value._view) if isinstance(value, Handle) else value).detach()
 
 
 @functools.cache
@@ -161,17 +180,28 @@ def _write(op: Any, args: Any, kwargs: Any, targets: list[tuple[int, str]] | Non
     for at, name in targets or _internals.written_arguments(op):
         value = args[at] if at < len(args) else kwargs.get(name)
         handles += [item for item in (value if type(value) in (list, tuple) else [value]) if isinstance(item, Handle)]
-    data = {id(handle): handle._view.of(handle._source.write()).detach() for handle in handles}
+    # A copy from the compute dtype that gets here may be of the weight itself, so only what it changes is stored.
+    is_rounded = op is aten.copy_.default and type(args[1]) is Tensor and args[1].dtype == args[0].dtype
+    exact = {id(it): dtype for it in handles if not is_rounded and (dtype := it._source.exact_dtype(it._view))}
+    widest = max(exact.values(), key=lambda dtype: dtype.itemsize, default=None)
+    data = {
+        id(it): (it._source.write_exact(it._view) if id(it) in exact else it._view.of(it._source.write())).detach()
+        for it in handles
+    }
 
     def resolve(value: Any) -> Any:
         if type(value) in (list, tuple):
             return [resolve(item) for item in value]
-        return data[id(value)] if id(value) in data else read(value)
+        if id(value) in data:
+            return data[id(value)]
+        return widened(_read_exact(value), widest) if widest and isinstance(value, Tensor) else read(value)
 
     result = op(*map(resolve, args), **{name: resolve(value) for name, value in kwargs.items()})
     for handle in handles:
         if data[id(handle)].shape != handle._view.meta.shape:
             raise RuntimeError(f"{op} resized {handle._source.weight.leaf.name}, which cannot change its shape")
+        if id(handle) in exact:
+            handle._view.of(handle._source.write()).copy_(data[id(handle)])
     back = {id(data[id(handle)]): handle for handle in handles}
     data.clear()  # `resolve` refers to itself, and would hold the data until the garbage collector ran.
     return tuple(back.get(id(one), one) for one in result) if type(result) is tuple else back.get(id(result), result)
@@ -179,7 +209,13 @@ def _write(op: Any, args: Any, kwargs: Any, targets: list[tuple[int, str]] | Non
 
 def _batch_norm(op: Any, args: Any, kwargs: Any) -> Any:
     """Its schema does not say that it writes the running statistics, which some models keep as frozen weights."""
-    return _write(op, args, kwargs, [(3, "running_mean"), (4, "running_var")]) if args[5] else NotImplemented
+    if not args[5]:
+        return NotImplemented
+    out, *rest = _write(op, args, kwargs, [(3, "running_mean"), (4, "running_var")])
+    if out.dtype == args[0].dtype:
+        return out, *rest
+    # It ran in the statistics' stored dtype. What it saves for backward is float32 on a GPU, and otherwise the input's.
+    return out.to(args[0].dtype), *(saved if saved.is_cuda else saved.to(args[0].dtype) for saved in rest)
 
 
 def _reshape(op: Any, args: Any, kwargs: Any) -> Any:

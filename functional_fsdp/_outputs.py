@@ -1,5 +1,6 @@
 """Finds the tensors in whatever a call returns, and ties them to the call's backward pass."""
 
+import collections
 import functools
 import types
 from collections.abc import Callable
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from . import _aliases, _graph, _internals, _precision, _recompute
+from . import _aliases, _exact, _graph, _internals, _precision, _recompute
 from ._binding import Binding
 from ._handle import Handle, plain
 from ._nodes import Exit
@@ -17,8 +18,8 @@ from ._params import Params
 from ._supply import PENDING_UNITS
 
 DEEPEST = 8
-_OPAQUE = (nn.Module, Params, type, types.ModuleType, types.FunctionType, types.MethodType)
-_ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+OPAQUE = (nn.Module, Params, type, types.ModuleType, types.FunctionType, types.MethodType)
+ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
@@ -27,13 +28,13 @@ def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
 
 
 def _visit(value: Any, change: Callable[[Tensor], Tensor], seen: dict[int, tuple[Any, Any]], depth: int) -> Any:
-    if type(value) in _ATOMS:
+    if type(value) in ATOMS:
         return value
     if id(value) in seen:
         return seen[id(value)][1]
     if isinstance(value, Tensor):
         return seen.setdefault(id(value), (value, change(value)))[1]
-    if not depth or isinstance(value, _OPAQUE):
+    if not depth or isinstance(value, OPAQUE):
         return value
     seen[id(value)] = value, value
     if isinstance(value, tuple):
@@ -41,18 +42,18 @@ def _visit(value: Any, change: Callable[[Tensor], Tensor], seen: dict[int, tuple
         if any(new is not old for new, old in zip(items, value, strict=True)):
             seen[id(value)] = value, type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
         return seen[id(value)][1]
-    for entries, put in _places_in(value):
+    for entries, put in places_in(value):
         for key, old in entries:
             if (new := _visit(old, change, seen, depth - 1)) is not old:
                 put(value, key, new)
     return value
 
 
-def _places_in(value: Any) -> list[tuple[list[tuple[Any, Any]], Callable[[Any, Any, Any], None]]]:
+def places_in(value: Any) -> list[tuple[list[tuple[Any, Any]], Callable[[Any, Any, Any], None]]]:
     names = _slots_of(type(value))  # type: ignore[arg-type]
     attributes = [*getattr(value, "__dict__", {}).items(), *((name, getattr(value, name, None)) for name in names)]
     places: list[Any] = [(attributes, object.__setattr__)]
-    if isinstance(value, dict | list):
+    if isinstance(value, dict | list | collections.deque):
         places.append((list(value.items() if isinstance(value, dict) else enumerate(value)), type(value).__setitem__))
     return places
 
@@ -96,6 +97,7 @@ class Outputs:
             tensor = _precision.tightened(plain(_aliases.stand_in(tensor)))
             if isinstance(tensor, DTensor) and isinstance(_internals.local_of(tensor), Handle):
                 tensor = tensor.clone()
+            _exact.release(tensor)
         if tensor.is_floating_point() or tensor.is_complex():
             self.floats.append(tensor)
         return tensor

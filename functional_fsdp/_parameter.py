@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _internals, _precision, _recompute
+from . import _exact, _internals, _precision, _recompute
 from ._arguments import DIFFERENTIATE, among, differentiate, name_of, swapped
 from ._handle import Handle, WeightHandle, plain, rebind
 from ._shortcuts import READS, linear, without_graph
@@ -43,7 +43,7 @@ def intercept(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = No
         return result
     if is_altered:
         args, kwargs = swapped(_as_altered, args, kwargs)
-    if len(types) > 1 and any(other is not Tensor and not issubclass(other, Handle) for other in types):
+    if len(types) > 1 and any(other not in _exact.PLAIN and not issubclass(other, Handle) for other in types):
         if is_mixed and (aligned := _precision.aligned(func, args, kwargs)):
             args, kwargs = aligned
         args, kwargs = swapped(_inert, args, kwargs)
@@ -53,6 +53,8 @@ def intercept(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = No
             return result
         if supply.device_type == "cuda" and name_of(func) in RECURRENT:  # cuDNN reads its weights' storage.
             args, kwargs = swapped(plain, args, kwargs)
+        if is_mixed and (supply.may_write or _exact.Followed in types):
+            return _exact.follow(_precision.run, func, args, kwargs)
         return _precision.run(func, args, kwargs) if is_mixed else func(*args, **kwargs)
 
 
@@ -208,7 +210,11 @@ def _set_data(handle: Tensor, value: Tensor) -> Any:
             source.supply.widened.pop(source.weight.index, None)
             source.supply.widened |= {} if dtype == source.weight.meta.dtype else {source.weight.index: dtype}
             return None
-    return rebind(handle, value) if isinstance(handle, Handle) else NotImplemented
+    if not isinstance(handle, Handle):
+        return NotImplemented
+    with _internals.no_overrides():
+        dtype = handle._source.exact_dtype(handle._view)
+        return rebind(handle, value, _exact.for_data(handle, value, dtype) if dtype else None)
 
 
 def _is_set_to(first: Tensor, second: Tensor) -> bool:

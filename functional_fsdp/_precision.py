@@ -1,25 +1,20 @@
 """Mixed precision inside a call: weights have their compute dtype, and what meets them follows."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_buffer_registration_hook
 
-from . import _internals
+from . import _exact, _internals
 from ._arguments import among, name_of, swapped, written_by
 from ._handle import Handle
+from ._operations import CASTS, NORMS, PRODUCTS
 
-# Operations that refuse operands of two dtypes.
-PRODUCTS = frozenset(
-    "linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv dot addmm addbmm addmv baddbmm einsum tensordot inner "
-    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution prelu cdist lerp "
-    "grouped_mm _grouped_mm multi_head_attention_forward scaled_dot_product_attention grid_sample "
-    "lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell".split()
-)
-NORMS = frozenset({"layer_norm", "group_norm", "rms_norm", "instance_norm", "batch_norm"})
-LOOKUPS = frozenset({"__getitem__", "index_select", "embedding", "gather", "narrow"})
-CASTS = frozenset({"float", "double", "half", "bfloat16", "type", "type_as", "to", "as_subclass"})
+__all__ = ["NORMS"]
+
 Arguments = tuple[list[Any], dict[str, Any]]
 
 
@@ -52,45 +47,47 @@ def aligned(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Argume
     return swapped(lambda tensor: _cast(tensor, weight.dtype), args, kwargs)
 
 
-class Loose(Tensor):
+class Loose(_exact.Stored):
     """A floating buffer, or what is computed from buffers alone, in a call that computes in another dtype.
 
     It keeps its own precision until it meets an activation, and then takes the activation's dtype. So rotary
-    frequencies and running averages are never rounded, and a position table does not widen the whole model.
+    frequencies are never rounded, and a position table does not widen the whole model.
     """
-
-    _is_part = False  # Rows were picked from it or repeated, so it is no running average.
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, name_of(func)
-        with _internals.no_overrides():
-            if name in ("__get__", "__set__", "__delete__", "requires_grad_"):
-                result = func(*args, **kwargs)
-                return loosened(result) if type(result) is Tensor and func != _internals.GET_VIEW_BASE else result
-            floats, targets = _floats(args, kwargs), written_by(func, args, kwargs)
-            loose = [tensor for tensor in floats if isinstance(tensor, Loose)]
-            firm = [tensor for tensor in floats if not isinstance(tensor, Loose)]
-            dtype, stays_loose = _common_dtype(name, loose, firm, targets)
-            bare = {id(tensor): tightened(tensor) for tensor in among(Loose, args, kwargs)}
-            moved = {id(tensor) for tensor in (firm if stays_loose else loose)} - set(map(id, targets))
+        return _exact.follow(meet, func, args, kwargs or {})
 
-        def swap(tensor: Tensor) -> Tensor:
-            found = bare.get(id(tensor), tensor)
-            return found.to(dtype) if dtype is not None and id(tensor) in moved else found
 
-        cast_args, cast_kwargs = swapped(swap, args, kwargs)
-        result = func(*cast_args, **cast_kwargs)
-        if name in CASTS:
-            stays_loose = name == "to" and not among(torch.dtype, args, kwargs) and not firm
-        if stays_loose and args and result is bare.get(id(args[0]), bare):
-            return args[0]
-        if stays_loose and isinstance(result, Tensor | tuple | list):
-            result = _internals.pytree.tree_map_only(Tensor, loosened, result)
-            with _internals.no_overrides():
-                for new in among(Loose, [result], None):
-                    new._is_part = name in LOOKUPS or any(old._is_part or old.numel() < new.numel() for old in loose)
-        return result
+def meet(func: Any, args: Any, kwargs: Any) -> Any:
+    """Runs an operation on a loose tensor."""
+    name = name_of(func)
+    with _internals.no_overrides():
+        if name in ("__get__", "__set__", "__delete__", "requires_grad_"):
+            result = func(*args, **kwargs)
+            return loosened(result) if type(result) is Tensor and func != _internals.GET_VIEW_BASE else result
+        floats, targets = _floats(args, kwargs), written_by(func, args, kwargs)
+        loose = [tensor for tensor in floats if isinstance(tensor, Loose)]
+        firm = [tensor for tensor in floats if not isinstance(tensor, Loose)]
+        dtype, stays_loose = _common_dtype(name, loose, firm, targets)
+        bare = {id(tensor): tightened(tensor) for tensor in among(Loose, args, kwargs)}
+        moved = {id(tensor) for tensor in (firm if stays_loose else loose)} - set(map(id, targets))
+
+    def swap(tensor: Tensor) -> Tensor:
+        found = bare.get(id(tensor), tensor)
+        return found.to(dtype) if dtype is not None and id(tensor) in moved else found
+
+    cast_args, cast_kwargs = swapped(swap, args, kwargs)
+    result = func(*cast_args, **cast_kwargs)
+    if name in CASTS:
+        stays_loose = name == "to" and not among(torch.dtype, args, kwargs) and not firm
+    if stays_loose and args and result is bare.get(id(args[0]), bare):
+        return args[0]
+    if stays_loose and isinstance(result, Tensor):
+        return loosened(result)
+    if stays_loose and isinstance(result, tuple | list):
+        return _internals.pytree.tree_map_only(Tensor, loosened, result)
+    return result
 
 
 def _common_dtype(
@@ -103,14 +100,11 @@ def _common_dtype(
         return None, False
     if targets:
         return targets[0].dtype, isinstance(targets[0], Loose)
-    if name not in PRODUCTS and all(isinstance(tensor, Handle) for tensor in firm):
-        return None, True  # A weight is no activation.
-    size = max(tensor.numel() for tensor in loose)
-    is_update = name not in PRODUCTS and not any(getattr(tensor, "_is_part", False) for tensor in loose)
-    is_update = is_update and all(tensor.numel() <= size and not tensor.requires_grad for tensor in firm)
-    if is_update or (name not in PRODUCTS and all(tensor.ndim == 0 for tensor in firm)):
+    # As in PyTorch, a scalar has no say in the dtype.
+    activations = [tensor for tensor in firm if tensor.ndim and not isinstance(tensor, Handle)]
+    if not activations and name not in PRODUCTS:
         return None, True
-    return max(firm, key=Tensor.numel).dtype, False
+    return (activations or [tensor for tensor in firm if tensor.ndim] or loose)[0].dtype, False
 
 
 def loosened(tensor: Tensor) -> Tensor:
@@ -122,18 +116,23 @@ def tightened(tensor: Tensor) -> Tensor:
         return tensor.as_subclass(Tensor) if isinstance(tensor, Loose) else tensor
 
 
-def cast_inputs(tree: Any, dtype: torch.dtype) -> Any:
-    """Containers are rebuilt only if they hold something to cast, so that a model can still fill a caller's list."""
+def pass_on_data(alias: Tensor, own: Tensor) -> None:
+    """A call sees the model's own buffer through a loose alias, whose `.data` it may have assigned."""
+    with _internals.no_overrides():
+        if alias.layout is torch.strided and alias.untyped_storage() is not own.untyped_storage():
+            own.data = alias.data
 
-    def needs_cast(value: object) -> bool:
-        return type(value) is Tensor and value.is_floating_point() and value.dtype != dtype
 
-    def is_settled(node: object) -> bool:
-        return hasattr(node, "_pieces") or not any(map(needs_cast, _internals.pytree.tree_leaves(node)))
+def keep_buffers_exact() -> contextlib.AbstractContextManager[Any]:
+    """`self.average = ...` is a write too."""
+    return register_module_buffer_registration_hook(_assigned)
 
-    leaves, structure = _internals.pytree.tree_flatten(tree, is_leaf=is_settled)
-    casts = {id(leaf): leaf.to(dtype) for leaf in leaves if needs_cast(leaf)}  # `q is k` must stay true.
-    return _internals.pytree.tree_unflatten([casts.get(id(leaf), leaf) for leaf in leaves], structure)
+
+def _assigned(module: nn.Module, name: str, value: Tensor | None) -> Tensor | None:
+    old = _internals.tables(module)[1].get(name)
+    if type(old) is not Loose or value is None or not _exact.twin_of(value):
+        return None
+    return loosened(_exact.exact(value, old.dtype))
 
 
 def _floats(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:

@@ -26,6 +26,11 @@ class Weight:
     meta: Tensor  # The whole weight's shape, strides and compute dtype.
     stored: torch.dtype
 
+    @functools.cached_property
+    def is_rounded(self) -> bool:
+        """Whether the compute dtype cannot hold what is stored."""
+        return self.meta.dtype != self.stored and self.meta.dtype.itemsize <= self.stored.itemsize
+
 
 class Message:
     """Weights that travel together, as a table with a row for each rank and a run of columns for each weight."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from . import _internals, _recompute
+from . import _exact, _internals, _recompute
 from ._handle import Handle, WeightHandle, read
 
 # Functions that neither write to an operand nor return a view of one.
@@ -18,7 +18,7 @@ READS = frozenset({functional.linear, Tensor.mul, Tensor.add, torch.mul, torch.a
 
 def without_graph(func: Any, args: Any) -> Any:
     """One of `READS`, while gradients are off. NotImplemented if anything is out of the ordinary."""
-    plain, dtype = [], None
+    plain, dtype, weight = [], None, None
     for arg in args:
         if type(arg) is WeightHandle:
             source = arg._source
@@ -27,6 +27,8 @@ def without_graph(func: Any, args: Any) -> Any:
             if supply.may_differentiate:
                 _recompute.prepare(supply)
             arg = source.read()
+            if supply.may_write and source.weight.is_rounded:
+                weight = arg
         elif type(arg) is not Tensor:
             if isinstance(arg, Tensor):
                 return NotImplemented
@@ -35,12 +37,19 @@ def without_graph(func: Any, args: Any) -> Any:
         if arg.dtype is not (dtype := dtype or arg.dtype) or arg.layout is not torch.strided or not arg.is_contiguous():
             return NotImplemented
         plain.append(arg)
-    return func(*plain)
+    result = func(*plain)
+    if weight is not None and func is not functional.linear and result.shape == weight.shape:
+        _exact.note(func, args, {}, result)
+    return result
 
 
 def linear(x: Any, weight: Any, bias: Any = None) -> Any:
     """Runs with overrides off. NotImplemented if anything is out of the ordinary."""
-    if type(x) is not Tensor or type(weight) is not WeightHandle or not (bias is None or type(bias) is WeightHandle):
+    if (
+        type(x) not in _exact.PLAIN
+        or type(weight) is not WeightHandle
+        or not (bias is None or type(bias) is WeightHandle)
+    ):
         return NotImplemented
     dtype, device = x.dtype, weight._source.supply.device_type
     if dtype is not weight.dtype or not dtype.is_floating_point or not (x.ndim >= 2 == weight.ndim):

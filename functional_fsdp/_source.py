@@ -5,20 +5,25 @@ import zlib
 import torch
 from torch import Tensor
 
+from ._audit import differs
 from ._route import Weight
 from ._supply import Supply
 from ._views import View
 
 
 class Source:
-    """The gathered weight, until the call writes to it. From then on it is a copy that belongs to this rank."""
+    """The gathered weight, until the call writes to it. From then on it is a copy that belongs to this rank.
 
-    __slots__ = ("cast", "copy", "is_read_only", "is_weight", "original", "supply", "weight")
+    If the compute dtype rounds the weight, a write goes to a second copy in the stored dtype, which the first follows.
+    """
+
+    __slots__ = ("cast", "copy", "exact", "is_read_only", "is_weight", "original", "supply", "weight")
 
     def __init__(self, supply: Supply, weight: Weight, is_weight: bool = True) -> None:
         self.supply, self.weight, self.is_weight = supply, weight, is_weight
         self.is_read_only = False
         self.copy: Tensor | None = None
+        self.exact: Tensor | None = None  # Where it does not round to the copy, the copy's bytes were written since.
         self.cast: tuple[Source, View, Tensor] | None = None  # Of what, and to which dtype and strides.
         self.original: Tensor | None = None  # The copy was only exposed, and had these values.
 
@@ -31,6 +36,35 @@ class Source:
         return laid_out(view.of(source.read()), meta)
 
     def write(self) -> Tensor:
+        self._begin_write()
+        return self._own_copy()
+
+    def exact_dtype(self, view: View) -> torch.dtype | None:
+        """What the view's dtype would be without mixed precision, if that would make its values more precise."""
+        weight, dtype = self.weight, view.meta.dtype
+        if not weight.is_rounded or view.replays or not dtype.is_floating_point:
+            return None
+        return weight.stored if dtype == weight.meta.dtype else dtype
+
+    def read_exact(self, view: View) -> Tensor:
+        if self.exact_dtype(view) is None:
+            return view.of(self.read())
+        if self.copy is None:
+            return view.of(self._unrounded())
+        return merged(view.of(self._own_copy()), view.of(self._own_exact()))
+
+    def write_exact(self, view: View) -> Tensor:
+        """The caller writes to the result, and then copies that into the same view of `write()`."""
+        self._begin_write()
+        exact = view.of(self._own_exact())
+        if self.copy is not None:
+            return exact.copy_(self.read_exact(view))
+        with self.supply.home.entered(), torch.inference_mode(False):
+            self.copy = laid_out(self._own_exact(), self._meta)
+        self.supply.home.give([self.copy])
+        return exact
+
+    def _begin_write(self) -> None:
         if self.is_read_only:
             raise RuntimeError(
                 f"the call changed the dtype of {self.weight.leaf.name}, and then wrote to it. "
@@ -42,7 +76,6 @@ class Source:
                 "that was kept. The write would be lost: change the Params instead, or write inside the call."
             )
         self.original = None
-        return self._own_copy()
 
     def expose(self) -> Tensor:
         """For NumPy and others that can write unseen. Whether they did is found out at the end of the call."""
@@ -59,9 +92,15 @@ class Source:
 
     def casted(self, view: View, meta: Tensor) -> "Source":
         """A cast is a copy, so it reads through a source of its own, which later writes do not reach."""
-        before, after = Source(self.supply, self.weight), Source(self.supply, self.weight, is_weight=False)
-        before.cast, after.cast = self.cast, (before, view, meta)
+        after = Source(self.supply, self.weight, is_weight=False)
+        after.cast = self.as_it_is_now(), view, meta
         return after
+
+    def as_it_is_now(self) -> "Source":
+        """For one that has no copy yet."""
+        source = Source(self.supply, self.weight)
+        source.cast = self.cast
+        return source
 
     def is_lossless_cast_of(self, weight: "Source", view: View) -> bool:
         if self.cast is None or self.copy is not None or weight.copy is not None:
@@ -78,13 +117,37 @@ class Source:
             with self.supply.home.entered():
                 whole = self.read()
                 with torch.inference_mode(False):
-                    self.copy = laid_out(whole, self.cast[2] if self.cast else self.weight.meta)
+                    self.copy = laid_out(whole, self._meta)
         self.supply.home.give([self.copy])
         return self.copy
 
+    def _own_exact(self) -> Tensor:
+        if self.exact is None:
+            with self.supply.home.entered():
+                whole = self._unrounded()
+                with torch.inference_mode(False):
+                    self.exact = laid_out(whole, self._meta, whole.dtype)
+        self.supply.home.give([self.exact])
+        return self.exact
 
-def laid_out(values: Tensor, like: Tensor) -> Tensor:
-    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=values.device).copy_(values)
+    def _unrounded(self) -> Tensor:
+        if self.cast is None:
+            return self.supply.fetch_stored(self.weight)
+        source, view, meta = self.cast
+        return laid_out(source.read_exact(view), meta, self.exact_dtype(View(meta)))
+
+    @property
+    def _meta(self) -> Tensor:
+        return self.cast[2] if self.cast else self.weight.meta
+
+
+def laid_out(values: Tensor, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.empty_strided(like.shape, like.stride(), dtype=dtype or like.dtype, device=values.device).copy_(values)
+
+
+def merged(rounded: Tensor, exact: Tensor) -> Tensor:
+    """The exact values, except where the rounded ones were changed."""
+    return torch.where(differs(rounded, exact.to(rounded.dtype)), rounded.to(exact.dtype), exact)
 
 
 def digest(tensor: Tensor) -> int:

@@ -31,6 +31,7 @@ from ._streams import CallStream
 PENDING_UNITS = 2  # Units whose whole gradients autograd may hold while it waits for more, as for a tied embedding.
 _NO_RANGE = contextlib.nullcontext()
 LENT_WEIGHTS = 8  # Weights kept alive because a kernel has their pointer.
+STORED_WEIGHTS = 2  # Weights kept in their stored dtype, for a loop that writes row by row.
 
 
 def nobody() -> None:
@@ -60,6 +61,8 @@ class Supply:
         self.running = False
         self.may_differentiate = torch.is_grad_enabled()
         self.is_mixed = False
+        self.may_write = False  # What it writes to weights is returned.
+        self.stored: dict[int, Tensor] = {}  # The last few weights that it gathered in their stored dtype.
         self.outer_hooks = _internals.saved_tensor_hooks()
         self.binding: Callable[[], Any] = nobody  # Weak references, both.
         self.enter: Callable[[], Any] = nobody
@@ -86,11 +89,8 @@ class Supply:
     # ---- Weights
 
     def fetch(self, weight: Weight) -> Tensor:
-        if not self.running and _internals.version(self.shards[weight.index]) != self.versions[weight.index]:
-            raise RuntimeError(
-                f"{weight.leaf.name} is needed by an earlier call or its backward pass, but was modified by an "
-                "inplace operation, or donated, since that call. Run backward first, or step without donate=True."
-            )
+        if not self.running:
+            self._refuse_if_changed(weight)
         if self.home.side() is not None:
             with self.home.entered():
                 whole = self.fetch(weight)
@@ -100,6 +100,28 @@ class Supply:
         if unit is None or not (self.running or self.engine.current.label):
             unit = self._gather(weight)
         return unit[weight.index]
+
+    def fetch_stored(self, weight: Weight) -> Tensor:
+        """Unrounded, for a write. To the schedule it is a unit of its own, numbered after the others."""
+        if not self.running:
+            self._refuse_if_changed(weight)
+            if join_backward(self) is None and not self.engine.current.label:
+                return self.fetch(weight).to(weight.stored)
+        if (whole := self.stored.pop(weight.index, None)) is None:
+            event = Event(GATHER, self.number, len(self.blueprint.units) + weight.index)
+            with self.home.entered(), self._range("wait", weight.unit):
+                whole = self.engine.need(self, event, self._kind_of_pass)[weight.index]
+        if self.running:
+            self.stored = dict([*self.stored.items(), (weight.index, whole)][-STORED_WEIGHTS:])
+        self.home.give([whole])
+        return whole
+
+    def _refuse_if_changed(self, weight: Weight) -> None:
+        if _internals.version(self.shards[weight.index]) != self.versions[weight.index]:
+            raise RuntimeError(
+                f"{weight.leaf.name} is needed by an earlier call or its backward pass, but was modified by an "
+                "inplace operation, or donated, since that call. Run backward first, or step without donate=True."
+            )
 
     def _gather(self, weight: Weight) -> dict[int, Tensor]:
         engine, event = self.engine, Event(GATHER, self.number, weight.unit)
@@ -213,10 +235,12 @@ class Supply:
     # ---- Serving
 
     def start(self, event: Event, is_last: bool) -> Flight[Any]:
-        unit, counters = event.unit, self.engine.watch.counters
+        unit, counters, blueprint = self._unit_of(event.unit), self.engine.watch.counters, self.blueprint
         with self._range("gather" if event.kind == GATHER else "reduce", unit):
             if event.kind == GATHER:
-                flight: Flight[Any] = Flight(self.home.carry(self.blueprint.gathers[unit].gather(self.shards)))
+                index = event.unit - len(blueprint.units)
+                route = blueprint.gathers[unit] if index < 0 else blueprint.stored_gather(index)
+                flight: Flight[Any] = Flight(self.home.carry(route.gather(self.shards)))
                 counters.gathers += 1
             else:
                 flight = Flight(self.home.carry(self._reduction(unit, is_last)))
@@ -225,7 +249,12 @@ class Supply:
         return flight
 
     def size(self, unit: int) -> int:
-        return self.blueprint.sizes[unit]
+        return self.blueprint.sizes[self._unit_of(unit)]
+
+    def _unit_of(self, number: int) -> int:
+        """See `fetch_stored`."""
+        index = number - len(self.blueprint.units)
+        return number if index < 0 else self.blueprint.weights[index].unit
 
     def _reduction(self, unit: int, is_last: bool) -> Legs[None]:
         route = self.blueprint.reductions[unit]

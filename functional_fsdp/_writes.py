@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _internals, _precision
+from . import _exact, _internals, _precision
 from ._audit import Audit, changes, differs
 from ._binding import Binding
 from ._control import agree, both_ways, checksum
 from ._errors import listed
+from ._handle import Handle
 from ._params import Params
 from ._piece import Piece
 from ._source import Source, digest
@@ -32,7 +33,7 @@ class Writes:
         self.weights: dict[int, Tensor] = {}
         for index, (handle, source) in enumerate(zip(binding.handles, sources, strict=True)):
             if handle._source is not source or source.copy is not None:
-                self.weights[index] = handle.detach().clone() if handle._source.copy is None else handle._source.copy
+                self.weights[index] = _written(handle)
         self.weights |= {index: self._assigned(index, value) for index, value in binding.assigned.items()}
         self.buffers: dict[str, Tensor] = {}
         self.frozen: set[str] = set()
@@ -108,7 +109,7 @@ class Writes:
             leaf, old = self._supply.blueprint.weights[index].leaf, self._params._piece(name)
             with _internals.plain_mode():
                 rows = leaf.part(whole, world.place.shard, world.place.shards).to(world.device)
-                # Elements that the call left alone keep their stored precision.
+                # After a write to the bytes of the compute dtype, the other elements keep their stored precision.
                 rows = torch.where(differs(rows, old.local.to(rows.dtype)), rows.to(old.local.dtype), old.local)
             if torch.is_grad_enabled() and (tracked := old.tracked()).requires_grad:
                 rows = _Overwritten.apply(tracked, rows)
@@ -142,7 +143,8 @@ class Writes:
         return f"wrote {index}" + f".{slice_number}" * (self._supply.blueprint.leaves[index].cut is not None)
 
     def _assigned(self, index: int, value: Tensor) -> Tensor:
-        meta = self._supply.blueprint.weights[index].meta
+        weight = self._supply.blueprint.weights[index]
+        meta = weight.meta
         replaced = f"the call replaced the Parameter {self._names[index]} with a new one"
         if index in self._binding.slots.wrappers:
             raise RuntimeError(f"{replaced}, which a split or quantised weight cannot be. Write to it in place.")
@@ -155,7 +157,17 @@ class Writes:
             raise RuntimeError(
                 f"{replaced}, whose gradient would reach no shard. Assign to its .data instead, under with_state."
             )
-        return value.detach().to(self._supply.device, meta.dtype).clone()
+        dtype = weight.stored if weight.is_rounded else meta.dtype
+        return _exact.exact(value, dtype).detach().to(self._supply.device, dtype).clone()
+
+
+def _written(handle: Handle) -> Tensor:
+    source = handle._source
+    if source.copy is not None and source.exact is None:
+        return source.copy
+    with _internals.plain_mode():
+        whole = source.read_exact(handle._view)
+    return whole.clone() if source.copy is None else whole
 
 
 class _Overwritten(torch.autograd.Function):

@@ -216,6 +216,16 @@ def with_rotary_table():
     return model
 
 
+def with_averages():
+    def forward(net, x):
+        hidden = net.layer(x)
+        change = hidden.mean(0) - net.average
+        net.average.data.copy_((net.average + change / 1024).clamp(min=-9).to(hidden.dtype).detach())
+        return hidden[:1] * net.average + hidden
+
+    return Tower(lambda: Net(forward, layer=nn.Linear(WIDTH, WIDTH), average=nn.Buffer(torch.randn(WIDTH))))
+
+
 def wide_norms(name):
     return None if name.split(".")[-2] == "0" else torch.bfloat16
 
@@ -223,6 +233,7 @@ def wide_norms(name):
 MIXED = {
     "batch norm": (lambda: Tower(normed), torch.bfloat16),
     "tables": (with_tables, torch.bfloat16),
+    "averages": (with_averages, torch.bfloat16),
     "rotary table": (with_rotary_table, torch.bfloat16),
     "wide norms": (lambda: Tower(lambda: nn.Sequential(nn.LayerNorm(WIDTH), mlp())), wide_norms),
 }
@@ -245,6 +256,24 @@ def test_mixed_precision_makes_the_same_casts(name):
     torch.testing.assert_close(results[1][:2], results[0][:2], rtol=0, atol=0)
     assert_same(results[1][2], results[0][2], 0.01)
     assert (backend.compilations, backend.runs) == (1, 4)
+
+
+@pytest.mark.parametrize("target", ["buffer", "argument"])
+@on_ranks(1)
+def test_a_write_that_a_graph_would_round_stays_eager(target):
+    def forward(net, x, total):
+        (net.shadow if target == "buffer" else total).add_(net.bias.detach() / 1000)
+        return x + net.bias
+
+    def make():
+        return Net(forward, bias=nn.Parameter(torch.randn(WIDTH)), shadow=nn.Buffer(torch.ones(WIDTH)))
+
+    backend, plain, got, want = Counting(), build(make), torch.ones(WIDTH), torch.ones(WIDTH)
+    shard_fn = ff.shard(build(make), compute_dtype=torch.bfloat16, compile=backend.options)
+    _, params = ff.with_state(shard_fn)(shard_fn.init(), batch(), got)
+    plain(batch(), want)
+    assert_same({"shadow": params["shadow"], "total": got}, {"shadow": plain.shadow, "total": want}, 1e-8)
+    assert backend.runs == 0
 
 
 # ---- How often it compiles

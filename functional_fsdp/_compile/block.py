@@ -11,9 +11,10 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .. import _internals, _tape
+from .._exact import Followed
 from .._remat import Choice
 from . import dynamo
 from .loan import Loan
@@ -65,8 +66,8 @@ class Block:
         loan = Loan(self._module, args, kwargs)
         if not loan.slots or not _may_compile(supply := loan.slots[0][2]._source.supply, loan):
             return eager(*args, **kwargs)
-        given = *args, *kwargs.values()
-        situation = is_enabled, self._module.training, loan.hooks, loan.looseness(), *map(type, given)
+        given = (Tensor if type(it) is Followed else type(it) for it in (*args, *kwargs.values()))
+        situation = is_enabled, self._module.training, loan.hooks, loan.looseness(), *given
         history = self._histories.get(situation) or self._histories.setdefault(situation, History())
         if history.is_closed and not history.variants:
             return eager(*args, **kwargs)

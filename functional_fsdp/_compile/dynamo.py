@@ -156,6 +156,14 @@ class Frame:
     def assign(self, name: str, constant: Any) -> None:
         self._translator.symbolic_locals[name] = ConstantVariable.create(constant)
 
+    def variable(self, name: str) -> Any:
+        """As the compiler holds it, for `assign_list` in a later frame."""
+        return self._translator.symbolic_locals[name]
+
+    def assign_list(self, name: str, variables: list[Any]) -> None:
+        items = [ConstantVariable.create(None) if variable is None else variable for variable in variables]
+        self._translator.symbolic_locals[name] = ListVariable(items)
+
 
 class Trace:
     """Tensors are the fake ones of the trace, which share storage where the real ones would."""

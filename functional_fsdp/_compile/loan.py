@@ -1,11 +1,12 @@
 """Lends a module plain weights for one run of its compiled code, and keeps autograd from holding on to them."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .. import _internals, _recompute
+from .. import _exact, _internals, _recompute
 from .._arguments import among, swapped
 from .._handle import Handle, WeightHandle
 from .._precision import Loose, tightened
@@ -49,7 +50,9 @@ class Loan:
                     self.slots.append((given, key, value))
                 elif type(value) is Loose or (type(value) is tuple and Loose in map(type, value)):
                     self._loose_slots.append((given, key, value))
-        self.loose: dict[int, bool] = {}  # By the id of the plain tensor: whether it is a part.
+        self.loose: set[int] = set()  # The ids of the plain tensors.
+        self.followed: dict[Any, bool] = {}  # By the storage of what has a twin: whether it is the call's argument.
+        self._unfollow = contextlib.ExitStack()
         self.lent: dict[Any, Lent] = {}  # By the storage of the plain tensor.
         self._undo: list[tuple[Any, Any, Any]] = []
         self._modes: list[Any] = []
@@ -57,7 +60,7 @@ class Loan:
 
     def looseness(self) -> tuple[Any, ...]:
         """What the compiler's guards cannot see."""
-        return tuple((key, *(it._is_part for it in among(Loose, [value], None))) for _, key, value in self._loose_slots)
+        return tuple((key, len(among(Loose, [value], None))) for _, key, value in self._loose_slots)
 
     def can_be_made(self, supply: Any) -> bool:
         """Handles from other calls, and weights that are cast or quantised, follow rules that only they know."""
@@ -72,6 +75,9 @@ class Loan:
             _recompute.prepare(supply)
         if modes := dynamo.function_modes():
             self._hide_own(modes)
+        if supply.is_mixed and (living := _exact.living()):
+            self.followed = {storage_of(twin.rounded): twin.origin is not None for _, twin in living}
+            self._unfollow.enter_context(_exact.unfollowed([tensor for tensor, _ in living]))
         handles = {id(handle): handle for _, _, handle in self.slots}
         with _internals.no_overrides():
             plain = self._plain(handles, supply)
@@ -95,6 +101,7 @@ class Loan:
             dynamo.pop_hooks()
         for container, key, value in reversed(self._undo):
             container[key] = value
+        self._unfollow.close()
         vars(self).clear()  # Autograd keeps `_pack`, and so this object, until the backward pass.
 
     def versions(self) -> dict[str, int]:
@@ -111,7 +118,7 @@ class Loan:
     def _tighten(self) -> None:
         loose = among(Loose, [value for _, _, value in self._loose_slots], None)
         plain = {id(tensor): tightened(tensor) for tensor in loose}
-        self.loose = {id(plain[id(tensor)]): tensor._is_part for tensor in loose}
+        self.loose = set(map(id, plain.values()))
         for container, key, value in self._loose_slots:
             self._undo.append((container, key, value))
             container[key] = swapped(lambda tensor: plain.get(id(tensor), tensor), [value], {})[0][0]

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 
-from .. import _arguments
+from .. import _arguments, _operations
 from .._arguments import among, name_of, written_by
 from .._precision import Loose
 from .._remat import Choice, selective_contexts
@@ -25,7 +25,7 @@ MISS = object()
 # A plain weight is no leaf, and lasts for one run.
 _OF_LEAVES = frozenset("is_leaf grad grad_fn retain_grad register_hook register_post_accumulate_grad_hook".split())
 _PACKAGE, _TORCH = (os.path.dirname(path) + os.sep for path in (_arguments.__file__, torch.__file__))
-_TRACEABLE = {__file__, *(module.__file__ for module in (mixed, dynamo, _arguments))}
+_TRACEABLE = {__file__, *(module.__file__ for module in (mixed, dynamo, _arguments, _operations))}
 _CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 
 
@@ -150,8 +150,13 @@ class Inspection:
             yield "it returns a weight"
         if any(isinstance(real, Loose) for _, real in inputs):
             yield "it uses a buffer of another dtype that is neither its own nor an argument"
-        if any(self._rehearsal.role(node) in (mixed.LOOSE, mixed.PART) for node in results):
+        if any(self._rehearsal.role(node) == mixed.LOOSE for node in results):
             yield "it returns a buffer of another dtype, or what it has computed from such buffers alone"
+        if self._rehearsal.lacks_a_twin:
+            yield "it writes to a buffer what only eager code can compute in the buffer's precision"
+        twinned = (dynamo.fake_value(node) for node in results if node in self._rehearsal.twins)
+        if torch.is_grad_enabled() and any(not fake.requires_grad for fake in twinned):
+            yield "it returns what may be a new value for a buffer of another dtype"
         written, has_checkpoint = set(), False
         for target, args, kwargs, result in trace.operations():
             written |= set(map(storage_of, _written(target, args, kwargs, result)))
@@ -162,6 +167,8 @@ class Inspection:
                 yield "its weights meet another dtype"
         if written & weights:
             yield "it writes to a weight"
+        if written & {storage_of(fake) for fake, real in inputs if self._loan.followed.get(storage_of(real))}:
+            yield "it writes to an argument of the call that compute_dtype has cast"
         if has_checkpoint and written & {storage_of(fake) for fake, _ in inputs}:
             yield "it writes to a buffer or an input, and has a checkpoint"
 
