@@ -18,7 +18,7 @@ from torch import Tensor
 from . import _internals
 from ._arguments import among, name_of, swapped, written_by
 from ._handle import Handle
-from ._operations import CASTS, PRODUCTS, is_arithmetic, is_known, widened
+from ._operations import CASTS, PRODUCTS, RESHAPING, is_arithmetic, is_known, widened
 from ._recipes import Constant, Gathered, Item, Memo, Recipe, Step, Window
 from ._source import laid_out, merged
 from ._views import Geometry
@@ -26,11 +26,15 @@ from ._views import Geometry
 # A residual stream that begins at a position table would otherwise be followed through the whole model.
 MOST_HELD, MOST_STEPS = 8, 128
 Run = Callable[[Any, Any, Any], Any]
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_HARMLESS = frozenset({"__set__", "__deepcopy__", "__reduce_ex__", "grad", "backward", "register_hook"})
 _numbers = itertools.count()
 
 
 class Stored(Tensor):
     """A tensor that is not rounded, and that a write may be meant to last in."""
+
+    has_new_data = False  # Its `.data` was assigned, so it is no longer a view of what it was made from.
 
 
 class Followed(Tensor):
@@ -41,11 +45,12 @@ class Followed(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # In a function that the user compiled.
-            with _internals.no_overrides():
-                return func(*args, **(kwargs or {}))
+            _internals.let_compiled_code_take(Followed)
+            return _without_overrides(func, args, kwargs or {})
         if len(types) > 1 and any(issubclass(other, Handle | Stored) for other in types):
             return NotImplemented  # They follow it too.
-        return follow(_as_plain, func, args, kwargs or {})
+        is_simple = len(types) == 1 and is_known(name_of(func))  # It runs none of the user's code.
+        return follow(_without_overrides if is_simple else _as_plain, func, args, kwargs or {})
 
 
 PLAIN = (Tensor, Followed)
@@ -124,7 +129,7 @@ def living() -> list[tuple[Tensor, Twin]]:
 def release(tensor: Tensor) -> None:
     """Makes a tensor ordinary again. It keeps a twin that needs no following."""
     if type(tensor) is Followed:
-        tensor.__class__ = Tensor
+        tensor.__class__ = Tensor  # type: ignore[assignment]
     reference, twin = _twins.get(id(tensor), (None, None))
     if reference is None or twin is None:
         return
@@ -169,7 +174,7 @@ def for_one_call() -> Iterator[Callable[[bool], None]]:
 def unfollowed(tensors: Sequence[Tensor]) -> Iterator[None]:
     hidden = [tensor for tensor in tensors if type(tensor) is Followed]
     for tensor in hidden:
-        tensor.__class__ = Tensor
+        tensor.__class__ = Tensor  # type: ignore[assignment]
     try:
         yield
     finally:
@@ -178,11 +183,15 @@ def unfollowed(tensors: Sequence[Tensor]) -> Iterator[None]:
                 tensor.__class__ = Followed
 
 
+def _without_overrides(func: Any, args: Any, kwargs: Any) -> Any:
+    with _internals.no_overrides():
+        return func(*args, **kwargs)
+
+
 def _as_plain(func: Any, args: Any, kwargs: Any) -> Any:
     tensors = _operands(args, kwargs)
     if not any(type(tensor) is Followed for tensor in tensors):  # It is somewhere deeper among the arguments.
-        with _internals.no_overrides():
-            return func(*args, **kwargs)
+        return _without_overrides(func, args, kwargs)
     with unfollowed(tensors):
         return func(*args, **kwargs)
 
@@ -237,15 +246,14 @@ def note(func: Any, args: Any, kwargs: Any, result: Any) -> None:
     """Gives twins to the results of an operation that wrote nothing."""
     results = result if isinstance(result, tuple | list) else (result,)
     places = [at for at, one in enumerate(results) if type(one) is Tensor or isinstance(one, Stored)]
-    name = name_of(func)
-    if not places or not is_arithmetic(name) or _internals.under_transforms():
+    if not places or not is_arithmetic(name := name_of(func)) or _internals.under_transforms():
         return
     step = None
     with _internals.no_overrides():
         operands = _operands(args, kwargs)
         for at in places:
             new = results[at]
-            if new.layout is not torch.strided or new.is_nested or _shares_a_twin(new, operands):
+            if not _has_memory(new) or _shares_a_twin(new, operands):
                 continue
             if name != "__get__" and (narrow := _rounding(name, operands, new)) and _is_dense(new):
                 step = step or Step(func, args, kwargs, [_recipe(operand) for operand in operands], narrow)
@@ -303,8 +311,9 @@ def _recipe(tensor: Tensor) -> Recipe:
 def _unknown(run: Run, func: Any, args: Any, kwargs: Any) -> Any:
     if func == _SET_DATA and not isinstance(args[0], Handle):
         return _set_data(run, *args)
-    if name_of(func) not in ("__set__", "grad", "backward", "register_hook"):
-        _expose(_operands(args, kwargs))
+    if name_of(func) not in _HARMLESS:
+        spares_its_input = getattr(func, "__module__", None) == "torch.nn.functional" and not kwargs.get("inplace")
+        _expose(_operands(args, kwargs)[int(spares_its_input) :])
     return run(func, args, kwargs)
 
 
@@ -315,8 +324,6 @@ def _expose(tensors: Sequence[Tensor]) -> None:
 
 
 # ---- Writes
-
-_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 def exact(tensor: Tensor, dtype: torch.dtype, memo: Memo | None = None) -> Tensor:
@@ -330,10 +337,8 @@ def exact(tensor: Tensor, dtype: torch.dtype, memo: Memo | None = None) -> Tenso
             recipe = twin.recipe_for(tensor)
         else:
             return widened(tensor.as_subclass(Tensor) if isinstance(tensor, Stored) else tensor, dtype)
-        memo = {} if memo is None else memo
-        memo[-id(recipe)] = recipe  # type: ignore[assignment]  # While it lives, no other recipe gets its id.
         with _internals.plain_mode():
-            value = recipe.value(dtype, memo)
+            value = recipe.value(dtype, {} if memo is None else memo)
         return with_values(tensor, value) if value.shape == tensor.shape else widened(tensor, dtype)
 
 
@@ -395,13 +400,13 @@ def _stored_dtype(target: Tensor) -> torch.dtype | None:
 def _write(run: Run, func: Any, args: Any, kwargs: Any, targets: list[Tensor]) -> Any:
     with _internals.no_overrides():
         dtypes = [dtype for target in targets if (dtype := _stored_dtype(target))]
-        reshapes = name_of(func) in _RESHAPING
+        reshapes = name_of(func) in RESHAPING
     if reshapes or _internals.under_transforms():
         _expose(targets if name_of(func) != "detach_" else ())
         return run(func, args, kwargs)
     if not dtypes:
         return _write_to_temporaries(run, func, args, kwargs, targets)
-    dtype, memo = max(dtypes, key=lambda dtype: dtype.itemsize), dict[int, Tensor]()
+    dtype, memo = max(dtypes, key=lambda dtype: dtype.itemsize), Memo()
     for handle in among(Handle, targets, None):
         _check_operands(handle, _operands(args, kwargs))
     is_out = kwargs.get("out") is not None
@@ -416,15 +421,13 @@ def _write(run: Run, func: Any, args: Any, kwargs: Any, targets: list[Tensor]) -
     return _write_through(run, func, args, kwargs, twins)
 
 
-_RESHAPING = frozenset(
-    "resize_ resize_as_ set_ t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ as_strided_ detach_ "
-    "share_memory_".split()
-)
-
-
 def _write_through(run: Run, func: Any, args: Any, kwargs: Any, twins: list[tuple[Tensor, Twin]]) -> Any:
     """Runs the operation on stored values. A `copy_` of the result into each target keeps autograd informed."""
     with _internals.no_overrides():
+        # Filling a row of a cache should not cost a pass over all of it.
+        is_slice = name_of(func) == "__setitem__" and not _operands(args[1:2], {})
+        if is_slice and (part := args[0][args[1]]).untyped_storage() is args[0].untyped_storage():
+            args, twins = (part, ..., args[2]), [(part, twins[0][1])]
         stand_ins = {}
         for target, twin in twins:
             if twin.dtype is None:
@@ -457,8 +460,10 @@ def _write_to_temporaries(run: Run, func: Any, args: Any, kwargs: Any, targets: 
         operands, recipes = _operands(args, kwargs), list[Recipe]()
         for target in targets:
             twin = twin_of(target)
-            is_new = not twin and _has_memory(target) and _is_dense(target) and _internals.view_base(target) is None
-            narrow = twin.narrow if twin else _rounding(name, operands, target) if is_new else None
+            is_new = type(target) in PLAIN and _has_memory(target) and _internals.view_base(target) is None
+            narrow = (
+                twin.narrow if twin else _rounding(name, operands, target) if is_new and _is_dense(target) else None
+            )
             if narrow is None or not is_arithmetic(name) or not all(map(_can_be_kept, operands)):
                 continue
             recipes = recipes or [_recipe(operand) for operand in operands]
@@ -486,6 +491,8 @@ def _set_data(run: Run, tensor: Tensor, value: Tensor) -> None:
         dtype = _stored_dtype(tensor) if isinstance(tensor, Stored) else None
     if dtype is not None:
         value = exact(value, dtype)
+    if isinstance(tensor, Stored):
+        tensor.has_new_data = True
     _expose([tensor])
     run(_SET_DATA, (tensor, value), {})
     _twins.pop(id(tensor), None)

@@ -17,6 +17,10 @@ PRODUCTS = frozenset(
 )
 NORMS = frozenset({"layer_norm", "group_norm", "rms_norm", "instance_norm", "batch_norm"})
 CASTS = frozenset({"float", "double", "half", "bfloat16", "type", "type_as", "to", "as_subclass"})
+RESHAPING = frozenset(
+    "resize_ resize_as_ set_ t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ as_strided_ detach_ "
+    "share_memory_".split()
+)
 _LAYERS = ("linear", "bilinear", "conv", "embedding", "lstm", "gru", "rnn_", "multi_head_attention")
 # Python's spellings of PyTorch's operators, and functions that are made of those.
 _SPELLINGS = frozenset(

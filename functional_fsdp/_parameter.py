@@ -213,8 +213,8 @@ def _set_data(handle: Tensor, value: Tensor) -> Any:
     if not isinstance(handle, Handle):
         return NotImplemented
     with _internals.no_overrides():
-        dtype = handle._source.exact_dtype(handle._view)
-        return rebind(handle, value, _exact.for_data(handle, value, dtype) if dtype else None)
+        stored = handle._source.exact_dtype(handle._view)
+        return rebind(handle, value, _exact.for_data(handle, value, stored) if stored else None)
 
 
 def _is_set_to(first: Tensor, second: Tensor) -> bool:

@@ -116,16 +116,9 @@ def tightened(tensor: Tensor) -> Tensor:
         return tensor.as_subclass(Tensor) if isinstance(tensor, Loose) else tensor
 
 
-def pass_on_data(alias: Tensor, own: Tensor) -> None:
-    """A call sees the model's own buffer through a loose alias, whose `.data` it may have assigned."""
-    with _internals.no_overrides():
-        if alias.layout is torch.strided and alias.untyped_storage() is not own.untyped_storage():
-            own.data = alias.data
-
-
 def keep_buffers_exact() -> contextlib.AbstractContextManager[Any]:
     """`self.average = ...` is a write too."""
-    return register_module_buffer_registration_hook(_assigned)
+    return register_module_buffer_registration_hook(_assigned)  # type: ignore[arg-type]
 
 
 def _assigned(module: nn.Module, name: str, value: Tensor | None) -> Tensor | None:

@@ -11,7 +11,7 @@ from ._operations import unrounded, widened
 from ._source import Source, laid_out
 from ._views import Geometry, View
 
-Memo = dict[int, Tensor]
+Memo = dict["Recipe", Any]
 _HOLE = torch.empty((), device="meta")  # Stands for an operand, so that a step keeps no rounded tensor alive.
 
 
@@ -22,9 +22,10 @@ class Recipe:
 
     def value(self, dtype: torch.dtype, memo: Memo) -> Tensor:
         """In at least this dtype. Its memory may be shared, so it is only for reading."""
-        if id(self) not in memo:
-            memo[id(self)] = widened(self._compute(dtype, memo), dtype)
-        return memo[id(self)]
+        if self not in memo:
+            memo[self] = widened(self._compute(dtype, memo), dtype)
+        value: Tensor = memo[self]
+        return value
 
     def _compute(self, dtype: torch.dtype, memo: Memo) -> Tensor:
         raise NotImplementedError
@@ -118,6 +119,7 @@ class Item(Composite):
         self._step, self._place = step, place
 
     def _compute(self, dtype: torch.dtype, memo: Memo) -> Tensor:
-        if id(self._step) not in memo:
-            memo[id(self._step)] = self._step.results(dtype, memo)
-        return memo[id(self._step)][self._place]
+        if self._step not in memo:
+            memo[self._step] = self._step.results(dtype, memo)
+        item: Tensor = memo[self._step][self._place]
+        return item

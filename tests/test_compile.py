@@ -276,6 +276,14 @@ def test_a_write_that_a_graph_would_round_stays_eager(target):
     assert backend.runs == 0
 
 
+@on_ranks(1)
+def test_a_function_that_the_user_compiled_takes_a_cast_argument():
+    scaled = torch.compile(lambda x, gain: (x * gain).sin(), backend="aot_eager", fullgraph=True)
+    model, x = Net(lambda net, x: scaled(x, net.gain * 2), gain=nn.Parameter(torch.ones(WIDTH))), batch()
+    shard_fn = ff.shard(model, compute_dtype=torch.bfloat16)
+    assert torch.equal(ff.with_state(shard_fn)(shard_fn.init(), x)[0], (x.bfloat16() * 2).sin())
+
+
 # ---- How often it compiles
 
 

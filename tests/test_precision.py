@@ -249,8 +249,8 @@ def test_a_write_is_computed_in_the_stored_precision(how):
     for _ in range(2):
         run(x)
         write(plain, x)
-    got = state()
-    wrong = [name for name, want in plain.state_dict().items() if not torch.allclose(got[name], want, 1e-6, 1e-6)]
+    got, want = state(), plain.state_dict()
+    wrong = [name for name in want if not torch.allclose(got[name].cpu(), want[name].cpu(), 1e-6, 1e-6)]
     assert not wrong, "\n".join(f"{name}: {WRITES[int(name.split('.')[0])]}" for name in wrong)
 
 

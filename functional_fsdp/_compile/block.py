@@ -67,7 +67,7 @@ class Block:
         if not loan.slots or not _may_compile(supply := loan.slots[0][2]._source.supply, loan):
             return eager(*args, **kwargs)
         given = (Tensor if type(it) is Followed else type(it) for it in (*args, *kwargs.values()))
-        situation = is_enabled, self._module.training, loan.hooks, loan.looseness(), *given
+        situation: Any = is_enabled, self._module.training, loan.hooks, loan.looseness(), *given
         history = self._histories.get(situation) or self._histories.setdefault(situation, History())
         if history.is_closed and not history.variants:
             return eager(*args, **kwargs)
