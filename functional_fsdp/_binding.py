@@ -31,6 +31,7 @@ class Binding:
         self.after: list[tuple[Table, str, Any]] = []  # Each slot as the call left it.
         self.seen: list[Tensor] = list(handles)  # What goes into each weight's slots.
         self.indices: dict[int, int] = {}  # Of those that are wrappers, by id.
+        self.inputs: list[Callable[[], Any]] = []  # Contexts that put cast arguments back into their containers.
         self._patches: list[Patch] = []
         for index, wrapper in slots.wrappers.items():
             with _internals.no_overrides(), torch.inference_mode(False), torch.set_grad_enabled(bool(supply.inputs)):
@@ -99,7 +100,9 @@ class Binding:
             if name in table:
                 table[name] = value
         try:
-            with self._redirected(), self.slots.wrapped():
+            with self._redirected(), self.slots.wrapped(), contextlib.ExitStack() as inputs:
+                for context in self.inputs:
+                    inputs.enter_context(context())
                 yield
         finally:
             for table, name, value in before:
@@ -142,7 +145,7 @@ class Binding:
         try:
             for attributes, name, value in self._patches:
                 attributes[name] = value
-            with _aliases.redirected(self._own, self._stand_ins):
+            with _aliases.redirected(self._own, self._stand_ins), _precision.keep_buffers_exact():
                 yield
         finally:
             self.slots.bound = outer
@@ -170,6 +173,8 @@ class Binding:
                 self.left[leaf] = now
             elif leaf is None and key in self.buffers and now is not self.buffers[key]:
                 table[name] = now if now is None else _precision.tightened(now)
+            elif leaf is None and type(now) is _precision.Loose and now.has_new_data:  # It was an alias.
+                self.slots.placed(table, name, self.supply.device).data = _precision.tightened(now).data
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import datetime
 import functools
+import importlib
 import sys
 import traceback
 import types
@@ -222,6 +223,18 @@ def never_compiled(function: F, nor_its_callees: bool = True) -> F:
     callees = skip if nor_its_callees else frames._FrameAction.DEFAULT
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, callees))
     return function
+
+
+def let_compiled_code_take(cls: type[Tensor]) -> bool:
+    """A compiled function's first run checks its operators under a mode that refuses all but a few exact types."""
+    wrappers: Any = importlib.import_module("torch._functorch._aot_autograd.runtime_wrappers")
+    if cls not in getattr(wrappers, "HANDLED_TYPES", (cls,)):
+        wrappers.HANDLED_TYPES = (*wrappers.HANDLED_TYPES, cls)
+    return True
+
+
+# A trace then runs it, and leaves it out of the graph. `assume_constant_result` takes seconds to load.
+let_compiled_code_take._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 # ---- Modules. The tables are read directly, since `named_parameters` costs more than the rest of a call.

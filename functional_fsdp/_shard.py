@@ -22,6 +22,7 @@ from ._blueprint import Blueprint
 from ._call import Method, call
 from ._control import checksum
 from ._counters import Counters
+from ._inputs import cast_inputs
 from ._keep import Shelf
 from ._layout import Layout, Leaf, describe, refuse_differences, wrong_shape
 from ._lineup import Lineup
@@ -29,7 +30,6 @@ from ._mesh import split_mesh_of
 from ._options import Options
 from ._origin import Origin
 from ._params import Params, check_dtype, require_params
-from ._precision import cast_inputs
 from ._remat import Remat
 from ._slots import Slots
 from ._storage.naming import Patterns, Rename
@@ -190,7 +190,7 @@ class ShardFn:
         return origin if isinstance(origin, Origin) and origin.lineup is self._lineup else self._origin
 
     def _cast_inputs(self, args: Any, kwargs: Any) -> Any:
-        return (args, kwargs) if self._activation_dtype is None else cast_inputs((args, kwargs), self._activation_dtype)
+        return cast_inputs(args, kwargs, self._activation_dtype, self._slots.bound)
 
     def _blueprint(self, stored: tuple[torch.dtype, ...], live: tuple[bool, ...]) -> Blueprint:
         if (blueprint := self._blueprints.get((stored, live))) is None:

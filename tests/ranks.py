@@ -47,6 +47,7 @@ CONTEXT.set_forkserver_preload(PRELOADED)
 PRETEND_SERVER = multiprocessing.forkserver.ForkServer()
 PRETEND_SERVER.set_forkserver_preload(["pretend_cuda", *PRELOADED])
 os.environ["USE_HUB_KERNELS"] = "NO"  # On CUDA, transformers would otherwise download kernels.
+os.environ.setdefault("HF_HUB_OFFLINE", "1")  # Importing bitsandbytes would look for some.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
 
 NO_CUDA = torch.version.cuda is not None and not HAS_GPU

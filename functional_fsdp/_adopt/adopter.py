@@ -75,8 +75,10 @@ class Adopter:
         with self.scoped(f"{type(module).__name__}.{name}") as result:
             if name == "forward":
                 self.begin()
-                args, kwargs = self.shard_fn._cast_inputs(args, kwargs)
-            result.append(method(*args, **kwargs))
+                with self.shard_fn._cast_inputs(args, kwargs) as (args, kwargs):
+                    result.append(method(*args, **kwargs))
+            else:
+                result.append(method(*args, **kwargs))
         return result[0]
 
     def notice_use(self, may_be_update: bool) -> None:

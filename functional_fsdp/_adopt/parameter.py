@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .. import _aliases, _internals, _recompute
+from .. import _aliases, _exact, _internals, _recompute
 from .._arguments import DIFFERENTIATE, among, name_of, swapped, written_by
 from .._piece import converted
 from .._sharded import Sharded
@@ -26,6 +26,8 @@ _ARITHMETIC = frozenset(
     "clone to cpu float double half bfloat16 norm vector_norm linalg_vector_norm".split()
 )
 _numbers = itertools.count()  # Orders the weights of all adopted models alike on every rank.
+# `weight.data` is a plain sharded tensor, and so is a gradient, which may well take rounded values.
+Sharded._unrounded = staticmethod(functools.partial(_exact.for_shards, refuses=False))
 
 
 class Adoptee:
@@ -63,6 +65,8 @@ class Adoptee:
             may_be_update = not torch.is_grad_enabled() and _is_arithmetic(name, args, kwargs)
             for weight in among(Adoptee, args, kwargs):
                 weight._adopter.notice_use(may_be_update)
+        if args and isinstance(args[0], Adoptee) and not _aliases.is_redirected(args[0]):  # type: ignore[arg-type]
+            args, kwargs = _exact.for_shards(func, args, kwargs)
         if name in hooks.REGISTER and not _aliases.is_redirected(args[0]):
             return hooks.register(func, *args, **kwargs)
         if name in ("requires_grad_", "detach_") or func == Tensor.requires_grad.__set__:  # type: ignore[attr-defined]

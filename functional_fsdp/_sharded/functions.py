@@ -47,6 +47,8 @@ def intercept(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = No
             with in_force():
                 return func(*args, **kwargs)
         targets = [tensor for tensor in _written(func, args, kwargs) if isinstance(tensor, DTensor)]
+        if targets:
+            args, kwargs = Sharded._unrounded(func, args, kwargs)
         if targets or not _is_own(name, tensors, ours, is_tracked):
             if is_tracked:
                 return _tracked(func, name, args, kwargs, ours, targets)

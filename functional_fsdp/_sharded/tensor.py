@@ -26,6 +26,7 @@ class Sharded(DTensor):
     _viewed: Base | None = None
     _mirror: Mirror | None = None  # What its local tensor is a view of.
     _copy_of: tuple[Tensor, int] | None = None  # A tensor with the version of the last value of `.data`, and that one.
+    _unrounded: Any = staticmethod(lambda func, args, kwargs: (args, kwargs))  # Swaps the operands of a write.
 
     @property
     def _unused(self) -> bool:
