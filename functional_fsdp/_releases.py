@@ -18,7 +18,10 @@ CORE = {
     "_dispatch_has_kernel_for_dispatch_key _dispatch_keyset_full_after _is_cow_tensor _is_fwd_grad_enabled "
     "_meta_in_tls_dispatch_include _only_lift_cpu_tensors _set_conj _set_grad_enabled "
     "_set_meta_in_tls_dispatch_include _set_neg _set_only_lift_cpu_tensors _set_throw_on_mutable_data_ptr "
-    "_swap_tensor_impl _will_engine_execute_node",
+    "_swap_tensor_impl _will_engine_execute_node _AutoDispatchBelowADInplaceOrView _SetExcludeDispatchKeyGuard "
+    "_push_on_torch_dispatch_stack",
+    "torch._ops": "OpOverload",
+    "torch:ops.aten": "_has_compatible_shallow_copy_type",
     "torch._C:_FunctionBase": "_sequence_nr _set_sequence_nr",
     "torch._C:_autograd": "_get_sequence_nr _pop_saved_tensors_default_hooks _profiler_enabled "
     "_push_saved_tensors_default_hooks _top_saved_tensors_default_hooks",
