@@ -225,6 +225,12 @@ def never_compiled(function: F, nor_its_callees: bool = True) -> F:
     return function
 
 
+def leave_frame_uncompiled(reason: str) -> None:
+    """If `torch.compile` is tracing, makes it run the function as it is."""
+    if torch._guards.TracingContext.try_get() is not None:
+        raise importlib.import_module("torch._dynamo.exc").SkipFrame(reason)
+
+
 def let_compiled_code_take(cls: type[Tensor]) -> bool:
     """A compiled function's first run checks its operators under a mode that refuses all but a few exact types."""
     wrappers: Any = importlib.import_module("torch._functorch._aot_autograd.runtime_wrappers")

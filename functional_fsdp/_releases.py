@@ -20,6 +20,7 @@ CORE = {
     "_set_meta_in_tls_dispatch_include _set_neg _set_only_lift_cpu_tensors _set_throw_on_mutable_data_ptr "
     "_swap_tensor_impl _will_engine_execute_node _AutoDispatchBelowADInplaceOrView _SetExcludeDispatchKeyGuard "
     "_push_on_torch_dispatch_stack",
+    "torch._guards": "TracingContext",
     "torch._ops": "OpOverload",
     "torch:ops.aten": "_has_compatible_shallow_copy_type",
     "torch._C:_FunctionBase": "_sequence_nr _set_sequence_nr",
@@ -58,7 +59,7 @@ COMPILER = {
     "torch._dynamo.config": "disable recompile_limit skip_fwd_side_effects_in_bwd_under_checkpoint "
     "skip_nnmodule_hook_guards",
     "torch._dynamo.eval_frame": "_debug_get_cache_entry_list _stance",
-    "torch._dynamo.exc": "ShortenTraceback TorchDynamoException",
+    "torch._dynamo.exc": "ShortenTraceback SkipFrame TorchDynamoException",
     "torch._dynamo.symbolic_convert": "InstructionTranslator",
     "torch._dynamo.variables": "ConstantVariable ListVariable TensorVariable TupleVariable VariableTracker",
     "torch._dynamo.variables.base": "AttributeMutationExisting ValueMutationExisting",

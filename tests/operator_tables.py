@@ -24,7 +24,6 @@ from functional_fsdp._layout import Leaf
 from functional_fsdp._piece import converted
 
 IS_FULL = os.environ.get("TABLES") == "all"
-ONLY = os.environ.get("ONLY", "").split()
 # Their results are whatever was in memory.
 UNSET = ("empty", "new_empty", "resize_", "resize_as_")
 
@@ -79,7 +78,7 @@ def chosen(table, share):
     """Everything, or a fixed share of it."""
     for entry in table:
         name = getattr(entry, "full_name", None) or entry.name
-        if name in ONLY if ONLY else IS_FULL or zlib.crc32(name.encode()) % share == 0:
+        if IS_FULL or zlib.crc32(name.encode()) % share == 0:
             yield name, entry
 
 

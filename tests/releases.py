@@ -12,6 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 CORE = "releases internals handles faults grad wire adopt optimizers params precision remat transforms compile programs"
+CORE += " outside_calls operator_tables"
 # Each table of programs runs once, on two ranks.
 CHOSEN = "not (trains_as_the_unsharded_model_does and not 2ranks)"
 
@@ -23,7 +24,7 @@ def passes(version):
     if not python.exists():
         venv.create(folder, with_pip=True)
     pins = (ROOT / "tests" / "requirements.txt").read_text().split()
-    tools = [pin for pin in pins if re.match(r"(pytest|pytest-timeout|psutil|transformers|peft)==", pin)]
+    tools = [pin for pin in pins if re.match(r"(expecttest|pytest|pytest-timeout|psutil|transformers|peft)==", pin)]
     torch = "torch" if version == "newest" else f"torch=={version}.*"
     subprocess.run([python, "-m", "pip", "install", "-q", "--upgrade", torch, *tools, "-e", ROOT], check=True)
     subprocess.run([python, "-c", "import torch; print('PyTorch', torch.__version__)"], check=True)

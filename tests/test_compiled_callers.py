@@ -23,3 +23,16 @@ def test_a_model_compiled_in_place_and_then_adopted():
         one(x).square().mean().backward()
     assert_same({name: weight.grad for name, weight in model.named_parameters()}, average_gradients(plain))
     torch.compiler.reset()
+
+
+@on_ranks(2, device="cpu")
+def test_a_compiled_optimizer_step_runs_as_it_is():
+    model, plain, x = build(Tower), build(Tower), batch()
+    ff.adopt(model)
+    for one in (model, plain):
+        one(x).square().mean().backward()
+    average_gradients(plain)
+    torch.compile(torch.optim.SGD(model.parameters(), 0.1, momentum=0.9).step, backend="eager")()
+    torch.optim.SGD(plain.parameters(), 0.1, momentum=0.9).step()
+    assert_same(model.state_dict(), plain.state_dict())
+    torch.compiler.reset()

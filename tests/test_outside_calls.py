@@ -52,6 +52,7 @@ def test_elementwise_work_sends_nothing_and_clipping_sends_once():
             for way in ({"foreach": False}, {"foreach": True}, *[{"fused": True}] * (cls is torch.optim.AdamW)):
                 optimizer = cls(weights, lr=0.01, weight_decay=0.1, maximize=True, **way)
                 optimizer.step(), optimizer.step()
+        torch.optim.Adagrad(weights, fused=device() == "cpu").step()
         averages = [weight.detach().clone() for weight in weights]
         torch._foreach_lerp_(averages, weights, 0.1)
         for average, weight in zip(averages, weights, strict=True):
@@ -146,7 +147,28 @@ def under_inference_mode(weight, other):
         return row.clone(), weight.to(torch.float64).flatten(), weight.norm()
 
 
+def views_are_written_in_a_graph(weight, other):
+    doubled = weight.requires_grad_() * 2
+    doubled[1].zero_()
+    doubled.view(-1)[7:20].mul_(3)
+    return torch.autograd.grad(doubled.square().sum(), weight)
+
+
+def a_derivative_of_a_derivative(weight, other):
+    loss = torch.linalg.svdvals(weight.requires_grad_()).pow(3).sum() + weight[1].exp().sum() + weight.norm()
+    (grad,) = torch.autograd.grad(loss, weight, create_graph=True)
+    return torch.autograd.grad(grad.square().sum() / 100, weight)
+
+
+def other_dtypes_are_gathered(weight, other):
+    scaled = weight.detach() * 9
+    return [scaled.to(dtype).flip(0).float() for dtype in (torch.int16, torch.bool)], torch.func.vmap(torch.sum)(scaled)
+
+
 HABITS = [
+    views_are_written_in_a_graph,
+    a_derivative_of_a_derivative,
+    other_dtypes_are_gathered,
     views_follow_their_base,
     data_is_shared_with_what_was_assigned,
     data_is_swapped_and_restored,

@@ -25,6 +25,7 @@ _ARITHMETIC = frozenset(
     "add sub mul div neg pow abs sign sqrt square lerp clamp clip addcmul addcdiv true_divide truediv radd rsub rmul "
     "clone to cpu float double half bfloat16 norm vector_norm linalg_vector_norm".split()
 )
+_TRANSPOSES = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH")}
 _numbers = itertools.count()  # Orders the weights of all adopted models alike on every rank.
 # `weight.data` is a plain sharded tensor, and so is a gradient, which may well take rounded values.
 Sharded._unrounded = staticmethod(functools.partial(_exact.for_shards, refuses=False))
@@ -74,7 +75,11 @@ class Adoptee:
                 func(*args, **kwargs)
         if name == "__set__" and func == Tensor.grad.__set__ and type(args[1]) is Tensor:  # type: ignore[union-attr]
             args = args[0], split_like(args[0], args[1].detach())
-        is_tracked = name not in _BOOKKEEPING and torch.is_grad_enabled() and _computes(func, name, args, kwargs)
+        is_tracked = (
+            (name not in _BOOKKEEPING or func in _TRANSPOSES)
+            and torch.is_grad_enabled()
+            and _computes(func, name, args, kwargs)
+        )
         new_args, new_kwargs = swapped(_hooked_stand_in if is_tracked else _stand_in, args, kwargs)
         result = func(*new_args, **new_kwargs)
         if name == "__set__" and isinstance(args[0], Adoptee):
@@ -86,6 +91,8 @@ class Adoptee:
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Only what skips `__torch_function__` gets here, as `torch.tensor(weight)` and C++ extensions do."""
+        if func is torch.ops.aten.view.default and list(args[0]._shard.shape) == args[1]:
+            return _internals.hollow(_Hollow, args[0]._shard, args[0]._shard.device)  # How autograd finds its node.
         weights = among(Adoptee, args, kwargs)
         if torch.is_grad_enabled() and name_of(func) != "detach" and any(w._shard.requires_grad for w in weights):
             raise RuntimeError(

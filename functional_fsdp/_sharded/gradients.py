@@ -40,7 +40,8 @@ def _edges(operands: Iterable[Tensor]) -> Edges:
 
 def _follow(tensors: Sequence[Tensor], edges: Edges, first: int) -> None:
     """Hooks the nodes under these tensors that were made since number `first`."""
-    made, seen, waiting = range(first, _internals.next_node_number() + 2**20), set(), [t.grad_fn for t in tensors]
+    waiting = [tensor.grad_fn for tensor in tensors]  # A view's node is made when it is asked for.
+    made, seen = range(first, _internals.next_node_number()), set()
     while waiting:
         node = waiting.pop()
         if node is None or node in seen or hasattr(node, "variable") or _internals.node_number(node) not in made:

@@ -53,6 +53,7 @@ def operator_of(func: Any) -> Operator:
     name, writes = name_of(func), _internals.written_arguments(func)
     if func.namespace == "aten" and "batch_norm" in name and "backward" not in name:
         writes += [(at, key) for at, key in enumerate(_internals.default_arguments(func)) if key in _STATISTICS]
+    writes = [(at, key) for at, key in writes if key != "state_steps"]  # Plain counts, which each rank keeps.
     is_random = torch.Tag.nondeterministic_seeded in func.tags
     return Operator(func, name, _kind(func, name), is_random, name.startswith(_ELEMENTWISE_LISTS), tuple(writes))
 

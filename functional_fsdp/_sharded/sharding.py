@@ -72,8 +72,9 @@ class Sharding:
             flat = local.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
             rows = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).view(*local.shape, local.element_size())
             return as_bytes.gather(rows).view(-1).view(local.dtype).view(self.shape)
-        parts = _internals.make_dtensor(local.detach().resolve_neg().contiguous(), self.spec(local.dtype))
-        return DTensor.full_tensor(parts).contiguous()  # 2.11 leaves the padding of uneven columns in it.
+        with _internals.outside_transforms():
+            parts = _internals.make_dtensor(local.detach().resolve_neg().contiguous(), self.spec(local.dtype))
+            return DTensor.full_tensor(parts).contiguous()  # 2.11 leaves the padding of uneven columns in it.
 
     def equalize(self, local: Tensor) -> None:
         """In place. For copies that were computed apart, and may differ: all take the first one's bits."""

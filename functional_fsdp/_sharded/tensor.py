@@ -62,6 +62,11 @@ class Sharded(DTensor):
         moved._is_own = self._is_own and moved._sharding.is_replicated
         return moved
 
+    def __tensor_flatten__(self) -> Any:
+        """The compiler would take this for a plain `DTensor`, and use the rules of that."""
+        _internals.leave_frame_uncompiled("it uses a sharded tensor")
+        return DTensor.__tensor_flatten__(self)
+
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.ndim == 0 else format(str(self), spec)
 

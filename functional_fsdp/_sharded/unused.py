@@ -62,16 +62,10 @@ def _constant(op: Operator, row: Sequence[Tensor], args: list[Any], kwargs: Any)
         for sample in itertools.product(*choices):
             copies = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in sample]
             given, named = _internals.pytree.tree_unflatten(copies, structure)
-            outputs = _internals.pytree.tree_leaves(
-                op.func(*given, **named) if not op.writes else _written(op, given, named)
-            )
+            result = op.func(*given, **named)
+            outputs = op.written(given, named) or _internals.pytree.tree_leaves(result)
             results |= {output.item() for output in outputs}
     return results.pop() if len(results) == 1 else None
-
-
-def _written(op: Operator, args: Any, kwargs: Any) -> list[Tensor]:
-    op.func(*args, **kwargs)
-    return op.written(args, kwargs)
 
 
 def _samples(tensor: Tensor) -> list[Tensor]:
