@@ -259,7 +259,9 @@ def test_no_attribute_of_a_weight_is_a_placeholder():
             if not answers:
                 break
         if len(answers) == 2 and isinstance(answers[0], torch.Tensor) and not name.startswith(("new", "index")):
-            want, got = (whole(answer.detach()).to_dense() for answer in answers)
+            want, got = (
+                whole(answer.detach() if answer.layout == torch.strided else answer.to_dense()) for answer in answers
+            )
             torch.testing.assert_close(got, want, equal_nan=True, msg=lambda text, name=name: f"{name}: {text}")
             compared += 1
     assert compared > 120
@@ -294,7 +296,7 @@ def test_a_gradient_hook_sees_this_ranks_whole_gradient(when):
     def loop(model, tools):
         adopted = tools.adopt(model) if when == "after" else None
         model.head.weight.register_hook(lambda grad: grad.clamp(-0.05, 0.05))
-        model.stem.weight.register_hook(lambda grad: grad * torch.eye(6))
+        model.stem.weight.register_hook(lambda grad: grad * torch.eye(6, device=grad.device))
         adopted = adopted or tools.adopt(model)
         for step in range(2):
             if adopted and step:

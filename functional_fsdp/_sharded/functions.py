@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from .. import _internals
 from .._arguments import DIFFERENTIATE, among, differentiate, name_of, swapped, written_by
-from . import gradients
+from . import gradients, unused
 from .averaging import averaging
 from .operators import may_be_view, tags_of
 from .raw import OVERRIDES
@@ -45,7 +45,10 @@ def intercept(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = No
         is_tracked = torch.is_grad_enabled() and name not in _UNTRACKED and any(t.requires_grad for t in tensors)
         if not (is_tracked or len(ours) < len(tensors)):
             with in_force():
-                return func(*args, **kwargs)
+                result = func(*args, **kwargs)
+            if name == "where" and len(args) == 3 and not kwargs and any(getattr(t, "_unused", False) for t in ours):
+                unused.marked(result, unused.sampled(func, args, {}))  # Below, its number is a tensor on the device.
+            return result
         targets = [tensor for tensor in _written(func, args, kwargs) if isinstance(tensor, DTensor)]
         if targets:
             args, kwargs = Sharded._unrounded(func, args, kwargs)

@@ -53,18 +53,19 @@ def _constant(op: Operator, row: Sequence[Tensor], args: list[Any], kwargs: Any)
     is_computable = bounds and not any(isinstance(bound, Tensor) for bound in _internals.pytree.tree_leaves(bounds))
     if not is_computable and any(constant_of(tensor) == 0 for tensor in row[: _ABSORBING.get(name, 0)]):
         return 0
-    if name == "_to_copy":  # Its sample would go to the device.
-        return None
+    return None if name == "_to_copy" else sampled(op.func, args, kwargs)  # A sample must not go to the device.
+
+
+def sampled(func: Any, args: Any, kwargs: Any) -> complex | None:
+    """The one value that an element-wise function can have for these operands, if there is only one."""
     leaves, structure = _internals.pytree.tree_flatten((args, kwargs))
+    results = set()
     with _internals.no_dispatch():
-        choices = [_samples(leaf) if isinstance(leaf, Tensor) else [leaf] for leaf in leaves]
-        results = set()
-        for sample in itertools.product(*choices):
+        for sample in itertools.product(*(_samples(leaf) if isinstance(leaf, Tensor) else [leaf] for leaf in leaves)):
             copies = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in sample]
             given, named = _internals.pytree.tree_unflatten(copies, structure)
-            result = op.func(*given, **named)
-            outputs = op.written(given, named) or _internals.pytree.tree_leaves(result)
-            results |= {output.item() for output in outputs}
+            outputs = given[0] if (result := func(*given, **named)) is None else result
+            results |= {output.item() for output in _internals.pytree.tree_leaves(outputs)}
     return results.pop() if len(results) == 1 else None
 
 
@@ -73,6 +74,6 @@ def _samples(tensor: Tensor) -> list[Tensor]:
     values: list[Any] = [False, True] if tensor.dtype == torch.bool else []
     if (constant := constant_of(tensor)) is not None:
         values = [constant]
-    elif type(tensor) is Tensor and tensor.is_cpu and not tensor.ndim:  # As `where` makes of a number.
+    elif type(tensor) is Tensor and tensor.is_cpu and not tensor.ndim:  # As assignment makes of a number.
         values = [tensor.item()]
     return [torch.full((), value, dtype=tensor.dtype, device="cpu") for value in values]
