@@ -170,7 +170,7 @@ def test_different_calls_are_an_error_that_says_who_did_what(what):
             lambda: [shard_fn(tracked, batch()) for _ in range(2)],
             r"the call Tower\.forward",
         ),
-        "a leaf": (lambda: train(params), lambda: params["head.bias"].norm().item(), "the collective allreduce"),
+        "a leaf": (lambda: train(params), lambda: params["head.bias"].norm().item(), "the collective allgather"),
     }[what]
     with pytest.raises(ff.RankError, match=rf"rank 0, rank 2: .*test_faults.py:\d+\n  rank 1: {words}"):
         odd() if rank() == 1 else usual()

@@ -60,7 +60,8 @@ def keep_sharded(optimizer: Optimizer) -> None:
     """Splits the state that is whole, and from now on splits a state dict before it reaches the device."""
     if optimizer not in _optimizers:
         _optimizers[optimizer] = None
-        optimizer.register_load_state_dict_pre_hook(_before_load)
+        with contextlib.suppress(AttributeError):  # One that wraps another may never have run the constructor.
+            optimizer.register_load_state_dict_pre_hook(_before_load)
     for weight, state in optimizer.state.items():
         if _adopter(weight):
             state.update(_split(weight, state))

@@ -42,10 +42,10 @@ class _Mean(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, mesh: DeviceMesh, axes: list[int]) -> Tensor:
         ctx.mesh, ctx.axes = mesh, axes
-        total = tensor.to_dense().to(wide(tensor.dtype), copy=True).contiguous()
+        total = tensor.to_dense().to(mesh.device_type, wide(tensor.dtype), copy=True).contiguous()
         for axis in reversed(axes):  # The replicas come last, so that one sum gives them all their bits.
             torch.distributed.all_reduce(total, group=mesh.get_group(axis))
-        return total.div_(math.prod(map(mesh.size, axes))).to(tensor.dtype)
+        return total.div_(math.prod(map(mesh.size, axes))).to(tensor)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:

@@ -109,11 +109,11 @@ def _tracked(func: Any, name: str, args: Any, kwargs: Any, ours: list[DTensor], 
         spared = set(map(id, targets))
         args, kwargs = swapped(lambda tensor: tensor if id(tensor) in spared else _as_own(tensor), args, kwargs)
     result = gradients.recorded(func, args, kwargs)
-    if targets or is_view:
+    if targets or (is_view and type(result) is not Tensor):  # `.cpu()` may be a view, too.
         for view in among(Sharded, [result], None) if is_view else ():
             view._is_own = all(claim(tensor)._is_own for tensor in ours)
         return result
-    if not is_own:
+    if not is_own or is_view:
         return _map_results(lambda tensor: _as_own(tensor, ours[0]) if _is_whole(tensor) else tensor, result)
     for tensor in among(Sharded, [result], None):
         tensor._is_own = True
