@@ -120,6 +120,10 @@ def arrays_of_temporaries_are_free(weight, other):
     return torch.from_numpy(array), torch.tensor(weight.tolist()), torch.tensor(weight.detach()), torch.tensor(other)
 
 
+def numbers_make_a_tensor(weight, other):
+    return torch.tensor([weight.detach().norm(), other.detach()[4, 1], (weight > 0).sum()])
+
+
 def collectives_act_on_the_whole(weight, other):
     if world_size() > 1:
         dist.broadcast(other.data, 0)
@@ -169,6 +173,7 @@ HABITS = [
     views_are_written_in_a_graph,
     a_derivative_of_a_derivative,
     other_dtypes_are_gathered,
+    numbers_make_a_tensor,
     views_follow_their_base,
     data_is_shared_with_what_was_assigned,
     data_is_swapped_and_restored,

@@ -25,15 +25,15 @@ def is_from_torch(cls: Any) -> bool:
 
 def switches_of(options: dict[str, Any]) -> Any:
     """Numbers may follow a schedule, and only whether one is zero can switch a feature. A trial picks its own rate."""
+    return _switch(options | {"lr": None})
 
-    def switch(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: switch(item) for name, item in value.items()}
-        if isinstance(value, tuple | list):
-            return list(map(switch, value))
-        return "a tensor" if isinstance(value, Tensor) else bool(value) if isinstance(value, float) else value
 
-    return switch(options | {"lr": None})
+def _switch(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _switch(item) for name, item in value.items()}
+    if isinstance(value, tuple | list):
+        return list(map(_switch, value))
+    return "a tensor" if isinstance(value, Tensor) else bool(value) if isinstance(value, float) else value
 
 
 @contextlib.contextmanager

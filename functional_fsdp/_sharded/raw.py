@@ -138,6 +138,11 @@ def _as_subclass(tensor: Sharded, cls: type[Tensor]) -> Tensor:
     raise RuntimeError(f"a sharded tensor cannot become a {cls.__name__}. {_CURE}")
 
 
+def _read(method: Callable[..., Any], tensor: Sharded) -> Any:
+    """`torch.tensor([...])` asks its items for their numbers with `__torch_dispatch__` turned off."""
+    return method(gathered(tensor).detach())
+
+
 def _of_local(method: Callable[..., Any], tensor: Sharded, *args: Any) -> Any:
     local = current(tensor)
     return tensor if (result := method(local, *args)) is local else result
@@ -154,6 +159,7 @@ _GUARD = _internals.before_data_is_set(_refuse_as_data)
 _T: Any = Tensor
 _ROUTES: dict[Callable[..., Any], list[str]] = {
     _pointer: ["data_ptr", "const_data_ptr"],
+    _read: ["tolist", "item", "__float__", "__int__", "__bool__", "__complex__", "__index__"],
     _exported: ["__dlpack__"],
     _array: ["numpy", "__array__"],
     _applied: ["apply_", "map_", "map2_"],
@@ -161,7 +167,6 @@ _ROUTES: dict[Callable[..., Any], list[str]] = {
 }
 OVERRIDES: dict[Any, Callable[..., Any]] = {
     _T.data.__set__: assign,
-    _T.tolist: lambda tensor: gathered(tensor).tolist(),
     _T.is_set_to: _is_set_to,
     _T.as_subclass: _as_subclass,
     _T.__cuda_array_interface__.__get__: functools.partial(_exported, _T.__cuda_array_interface__.__get__),
