@@ -559,6 +559,15 @@ def _ignores_subclasses() -> bool:
 DTENSOR_IGNORES_SUBCLASSES = _ignores_subclasses()
 
 
+def handle_for_dtensors(prefixes: tuple[str, ...], handler: Callable[[Any, Any, Any], Any]) -> None:
+    """Gives `DTensor` a rule for each operator whose full name starts so."""
+    for qualified in _C._dispatch_get_all_op_names():
+        if qualified.startswith(prefixes):
+            space, name, form = [*qualified.replace("::", ".").split("."), "default"][:3]
+            op = getattr(getattr(getattr(torch.ops, space), name), form)
+            DTensor._op_dispatcher._custom_op_handlers.setdefault(op, handler)
+
+
 def wait_for(work: Any) -> None:
     """As a `c10d` operator returns it. NCCL returns an empty one for a collective on the current stream."""
     if work is not None and (unboxed := dist.Work.unbox(work)) is not None:

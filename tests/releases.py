@@ -24,7 +24,11 @@ def passes(version):
     if not python.exists():
         venv.create(folder, with_pip=True)
     pins = (ROOT / "tests" / "requirements.txt").read_text().split()
-    tools = [pin for pin in pins if re.match(r"(expecttest|pytest|pytest-timeout|psutil|transformers|peft)==", pin)]
+    tools = [
+        pin
+        for pin in pins
+        if re.match(r"(bitsandbytes|expecttest|pytest|pytest-timeout|psutil|transformers|peft)==", pin)
+    ]
     torch = "torch" if version == "newest" else f"torch=={version}.*"
     subprocess.run([python, "-m", "pip", "install", "-q", "--upgrade", torch, *tools, "-e", ROOT], check=True)
     subprocess.run([python, "-c", "import torch; print('PyTorch', torch.__version__)"], check=True)

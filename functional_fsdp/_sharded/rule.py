@@ -64,6 +64,17 @@ def in_force() -> contextlib.AbstractContextManager[Any]:
     return Rule() if _internals.DTENSOR_IGNORES_SUBCLASSES else _NOTHING
 
 
+def _without_a_function(func: Any, args: Any, kwargs: Any) -> Any:
+    """No mode is in force for what skips `__torch_function__`. `DTensor` has no rule of its own for these."""
+    if not any(isinstance(leaf, Sharded) for leaf in _internals.pytree.tree_leaves(args)):
+        raise NotImplementedError(f"{func} does not take a DTensor")
+    return dispatch(Sharded, func, (Sharded, Tensor), args, kwargs)
+
+
+if _internals.DTENSOR_IGNORES_SUBCLASSES:
+    _internals.handle_for_dtensors(("c10d::", "aten::set_."), _without_a_function)
+
+
 def _as_sharded(tensor: Tensor) -> Tensor:
     return claim(_internals.alias_dtensor(tensor)) if type(tensor) is DTensor else tensor
 
