@@ -35,7 +35,7 @@ def redirected(tensors: Sequence[Tensor], stand_ins: Mapping[int, StandIn]) -> I
 
 
 def is_redirected(tensor: Tensor) -> bool:
-    return any(id(tensor) in table for table in _stand_ins)
+    return bool(_stand_ins) and any(id(tensor) in table for table in _stand_ins)
 
 
 def stand_in(tensor: Tensor) -> Tensor:

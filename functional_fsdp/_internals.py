@@ -559,7 +559,7 @@ def _ignores_subclasses() -> bool:
 DTENSOR_IGNORES_SUBCLASSES = _ignores_subclasses()
 
 
-def handle_for_dtensors(prefixes: tuple[str, ...], handler: Callable[[Any, Any, Any], Any]) -> None:
+def handle_for_dtensors(prefixes: tuple[str, ...], handler: Any) -> None:
     """Gives `DTensor` a rule for each operator whose full name starts so."""
     for qualified in _C._dispatch_get_all_op_names():
         if qualified.startswith(prefixes):

@@ -26,6 +26,7 @@ from .._optim.nested import (
     through_parts,
 )
 from .._piece import converted
+from .._sharded import Sharded
 from .._split import SplitWeight
 from .adopter import Adopter, pause_all
 from .opaque import take_over_if_opaque
@@ -63,7 +64,7 @@ def keep_sharded(optimizer: Optimizer) -> None:
         with contextlib.suppress(AttributeError):  # One that wraps another may never have run the constructor.
             optimizer.register_load_state_dict_pre_hook(_before_load)
     for weight, state in optimizer.state.items():
-        if _adopter(weight):
+        if _adopter(weight) and any(type(it) is not Sharded for key, it in state.items() if key != "step"):
             state.update(_split(weight, state))
 
 

@@ -26,6 +26,7 @@ _ARITHMETIC = frozenset(
     "clone to cpu float double half bfloat16 norm vector_norm linalg_vector_norm".split()
 )
 _TRANSPOSES = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH")}
+_ASKED_AT_EVERY_STEP = {torch.is_complex, Tensor.grad.__get__, Tensor.device.__get__}  # type: ignore[attr-defined]
 _numbers = itertools.count()  # Orders the weights of all adopted models alike on every rank.
 # `weight.data` is a plain sharded tensor, and so is a gradient, which may well take rounded values.
 Sharded._unrounded = staticmethod(functools.partial(_exact.for_shards, refuses=False))
@@ -61,6 +62,8 @@ class Adoptee:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _ASKED_AT_EVERY_STEP and args:
+            return func(_stand_in(args[0]))
         kwargs, name = kwargs or {}, name_of(func)
         if name not in _BOOKKEEPING and _computes(func, name, args, kwargs):
             may_be_update = not torch.is_grad_enabled() and _is_arithmetic(name, args, kwargs)

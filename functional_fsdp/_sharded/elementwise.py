@@ -48,6 +48,8 @@ def _lead(operands: Sequence[Tensor], targets: Sequence[Tensor]) -> Any:
     """The result's sharding, which is that of an operand, or else None."""
     shardings = [tensor._sharding if isinstance(tensor, Sharded) else None for tensor in operands]
     first = shardings[0]
+    if shardings[-1] is None and not operands[-1].ndim and all(operands[-1] is not target for target in targets):
+        shardings.pop()  # A number, such as a fused step's count.
     if first is not None and first.is_regular and all(sharding is first for sharding in shardings):
         return first
     shapes = {tensor.shape for tensor in operands if tensor.ndim}
