@@ -46,7 +46,8 @@ def with_gradients():
 @on_ranks(3)
 def test_elementwise_work_sends_nothing_and_clipping_sends_once():
     model = with_gradients()
-    weights = list(model.parameters())
+    weights = [*model.parameters(), temperature := nn.Parameter(torch.ones(3))]  # One that is not sharded.
+    temperature.grad = torch.ones(3)
     with collectives() as counts, torch.no_grad():
         for cls in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.NAdam):
             for way in ({"foreach": False}, {"foreach": True}, *[{"fused": True}] * (cls is torch.optim.AdamW)):
@@ -144,6 +145,13 @@ def operands_in_any_position(weight, other):
         return plain, F.mse_loss(weight, other), weight[[4, 1]], weight[weight > 0], torch.where(weight > 0, 1, other)
 
 
+def lists_have_plain_tensors_too(weight, other):
+    with torch.no_grad():
+        mixed = [torch.ones(2), weight, torch.ones(()), other]
+        torch._foreach_addcmul_(mixed, torch._foreach_neg(mixed), mixed)
+        return mixed[::2], torch._foreach_norm(mixed, 1), torch._foreach_max(mixed), torch._foreach_add(mixed, mixed)
+
+
 def under_inference_mode(weight, other):
     with torch.inference_mode():
         row = weight[1]
@@ -174,6 +182,7 @@ HABITS = [
     a_derivative_of_a_derivative,
     other_dtypes_are_gathered,
     numbers_make_a_tensor,
+    lists_have_plain_tensors_too,
     views_follow_their_base,
     data_is_shared_with_what_was_assigned,
     data_is_swapped_and_restored,

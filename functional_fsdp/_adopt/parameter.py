@@ -26,7 +26,7 @@ _ARITHMETIC = frozenset(
     "clone to cpu float double half bfloat16 norm vector_norm linalg_vector_norm".split()
 )
 _TRANSPOSES = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH")}
-_ASKED_AT_EVERY_STEP = {torch.is_complex, Tensor.grad.__get__, Tensor.device.__get__}  # type: ignore[attr-defined]
+_ASKED_AT_EVERY_STEP = {torch.is_complex, *(getattr(Tensor, name).__get__ for name in ("grad", "device"))}
 _numbers = itertools.count()  # Orders the weights of all adopted models alike on every rank.
 # `weight.data` is a plain sharded tensor, and so is a gradient, which may well take rounded values.
 Sharded._unrounded = staticmethod(functools.partial(_exact.for_shards, refuses=False))

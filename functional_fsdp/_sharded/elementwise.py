@@ -25,7 +25,7 @@ def run(op: Operator, args: Any, kwargs: Any) -> Any:
     else:
         rows, targets = [among(Tensor, args, kwargs)], [written]
     leads = [_lead(row, mine) for row, mine in zip(rows, targets, strict=True)]
-    if None in leads or _leaves_the_mesh(kwargs, leads[0]):
+    if NotImplemented in leads or (not lists and _leaves_the_mesh(kwargs, leads[0])):
         return NotImplemented
     if lists:
         given, named = [_parts(arg, leads) for arg in args], {key: _parts(arg, leads) for key, arg in kwargs.items()}
@@ -34,7 +34,7 @@ def run(op: Operator, args: Any, kwargs: Any) -> Any:
     constants = unused.constants(op, rows, args, kwargs)
     result = op.func(*given, **named)
     for at, mine in enumerate(targets if written else ()):
-        for target in mine:
+        for target in mine if leads[at] else ():
             note_write(target)  # type: ignore[arg-type]
             unused.keep_if_equal(target, constants.get(at))  # type: ignore[arg-type]
     if written:
@@ -45,23 +45,30 @@ def run(op: Operator, args: Any, kwargs: Any) -> Any:
 
 
 def _lead(operands: Sequence[Tensor], targets: Sequence[Tensor]) -> Any:
-    """The result's sharding, which is that of an operand, or else None."""
+    """The result's sharding, which is that of an operand. None if all are plain, and NotImplemented if none fits."""
     shardings = [tensor._sharding if isinstance(tensor, Sharded) else None for tensor in operands]
     first = shardings[0]
-    if shardings[-1] is None and not operands[-1].ndim and all(operands[-1] is not target for target in targets):
+    if (
+        first is not None
+        and shardings[-1] is None
+        and not operands[-1].ndim
+        and all(operands[-1] is not target for target in targets)
+    ):
         shardings.pop()  # A number, such as a fused step's count.
     if first is not None and first.is_regular and all(sharding is first for sharding in shardings):
         return first
     shapes = {tensor.shape for tensor in operands if tensor.ndim}
     shape = torch.broadcast_shapes(*shapes) if len(shapes) > 1 else next(iter(shapes), torch.Size())
     known = [sharding for sharding in shardings if sharding is not None]
+    if not known:
+        return None
     if targets:
         lead = getattr(targets[0], "_sharding", None)
         is_aligned = all(getattr(target, "_sharding", None) is lead for target in targets)
-        return lead if lead and is_aligned and lead.is_regular and lead.shape == shape else None
-    if known and all(sharding.is_replicated for sharding in known):
+        return lead if lead and is_aligned and lead.is_regular and lead.shape == shape else NotImplemented
+    if all(sharding.is_replicated for sharding in known):
         return known[0].replicated(shape)
-    return next((sharding for sharding in known if sharding.is_split and sharding.shape == shape), None)
+    return next((sharding for sharding in known if sharding.is_split and sharding.shape == shape), NotImplemented)
 
 
 def _leaves_the_mesh(kwargs: Any, lead: Sharding) -> bool:
@@ -79,7 +86,9 @@ def _parts(arg: Any, leads: list[Any]) -> Any:
     return gathered(arg) if isinstance(arg, Tensor) else arg
 
 
-def _part(tensor: Tensor, lead: Sharding) -> Tensor:
+def _part(tensor: Tensor, lead: Sharding | None) -> Tensor:
+    if lead is None:
+        return tensor
     if isinstance(tensor, Sharded) and (tensor._sharding is lead or _broadcasts_in_place(tensor._sharding, lead)):
         return current(tensor)
     return lead.part(gathered(tensor))
@@ -94,5 +103,7 @@ def _broadcasts_in_place(operand: Sharding, lead: Sharding) -> bool:
     return is_cut_alike and all(operand.shape[dim] == lead.shape[dim + shift] for dim in operand.spans)
 
 
-def _made(local: Tensor, lead: Sharding, constant: complex | None) -> Tensor:
+def _made(local: Tensor, lead: Sharding | None, constant: complex | None) -> Tensor:
+    if lead is None:
+        return local
     return unused.marked(make(local.contiguous() if lead.is_split else local, lead), constant)

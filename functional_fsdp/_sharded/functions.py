@@ -52,6 +52,8 @@ def intercept(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = No
         targets = [tensor for tensor in _written(func, args, kwargs) if isinstance(tensor, DTensor)]
         if targets:
             args, kwargs = Sharded._unrounded(func, args, kwargs)
+        elif name.startswith("_foreach_") and not is_tracked:
+            tensors = _without_plain_rows(args, tensors)
         if targets or not _is_own(name, tensors, ours, is_tracked):
             if is_tracked:
                 return _tracked(func, name, args, kwargs, ours, targets)
@@ -67,6 +69,13 @@ def _written(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
     if kwargs.get("inplace") or getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
         return among(Tensor, args[:1], None)
     return _internals.written_by_schema(func, args, kwargs) or written_by(func, args, kwargs)
+
+
+def _without_plain_rows(args: Any, tensors: list[Tensor]) -> list[Tensor]:
+    """An optimizer's lists may also have a weight that is not sharded, which no sharded one meets."""
+    lists = [arg for arg in args if type(arg) in (list, tuple) and arg and isinstance(arg[0], Tensor)]
+    rows = [row for row in zip(*lists, strict=False) if among(DTensor, row, None)]
+    return [*(arg for arg in args if isinstance(arg, Tensor)), *(t for row in rows for t in row)] if rows else tensors
 
 
 def _is_own(name: str, tensors: list[Tensor], ours: list[DTensor], is_tracked: bool) -> bool:

@@ -126,7 +126,10 @@ def _of_list(op: Operator, named: dict[str, Any]) -> Any:
     results: dict[int, Tensor] = {}
     groups: dict[Any, list[int]] = {}
     for at, tensor in enumerate(tensors):
-        if not (isinstance(tensor, Sharded) and tensor._sharding.is_regular and tensor.numel()):
+        if not isinstance(tensor, Sharded):
+            (results[at],) = op.func(**named | {"self": [tensor]})
+            continue
+        if not (tensor._sharding.is_regular and tensor.numel()):
             return NotImplemented
         groups.setdefault((tensor._sharding.mesh, tensor._sharding.cut_axes, tensor.dtype), []).append(at)
     reductions = {key: _reduction(op.name, named, key[2], 0) for key in groups}
