@@ -1,6 +1,7 @@
 """Activation checkpointing of a model's blocks, for the length of a call, without editing the model."""
 
 import contextlib
+import inspect
 import re
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
@@ -16,6 +17,8 @@ Choice = bool | Literal["selective"]
 Remat = Choice | Callable[[str, nn.Module], Choice]
 # By words of an operator's name, which covers grouped, scaled and quantised products, and other libraries' too.
 COSTLY = re.compile(r"(^|_)((add|badd)?b?mm|matmul|convolution|scaled_dot_product|attention_forward)(_|\.|$)")
+# Under saved-tensor hooks, PyTorch 2.16 must be told whether they see what a selective checkpoint keeps.
+AS_BEFORE: Any = dict.fromkeys({"respect_saved_tensors_hooks"} & inspect.signature(checkpoint).parameters.keys(), False)
 LAZY_BYTES = 2**16
 
 
@@ -50,7 +53,7 @@ def checkpointed(module: nn.Module, choice: Choice, call: Callable[..., Any], /,
     def run(*given: Any) -> Any:
         return call(*given[:count], **kwargs)
 
-    return checkpoint(run, *args, *on_the_gpu(), use_reentrant=False, context_fn=contexts)
+    return checkpoint(run, *args, *on_the_gpu(), use_reentrant=False, context_fn=contexts, **AS_BEFORE)
 
 
 def replaying(modules: Iterable[nn.Module], choice: Choice = True, is_lazy: bool = False) -> Callable[[], Any]:

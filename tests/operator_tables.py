@@ -138,7 +138,7 @@ def operators():
     tally = Tally()
     for name, op in chosen(op_db, 16):
         supported = op.supported_dtypes("cpu")
-        dtypes = [dtype for dtype in (torch.float32, torch.complex64, torch.int64) if dtype in supported]
+        dtypes = [dtype for dtype in (torch.float32, torch.complex128, torch.int64) if dtype in supported]
         for dtype in dtypes[: 3 if IS_FULL else 1]:
             is_tracked = op.supports_autograd and dtype != torch.int64
             samples = op.sample_inputs(device(), dtype, requires_grad=is_tracked)

@@ -119,7 +119,8 @@ def shared(key, make):
     for other, pool in () if HAS_GPU else POOLS.items():  # NCCL's watchdog would take the sleep for a hang.
         for worker in filter(CONTEXT.Process.is_alive, pool.workers):
             os.kill(worker.pid, signal.SIGCONT if other == key else signal.SIGSTOP)
-    if key in POOLS and POOLS[key].workers and POOLS[key].run(dist.get_pg_count)[0] > MOST_GROUPS:
+    is_alive = key in POOLS and POOLS[key].workers and all(worker.is_alive() for worker in POOLS[key].workers)
+    if key in POOLS and (not is_alive or POOLS[key].run(dist.get_pg_count)[0] > MOST_GROUPS):
         POOLS[key].close()
     if key not in POOLS or not POOLS[key].workers:
         POOLS[key] = make()
