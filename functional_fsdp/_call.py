@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import traceback
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -104,6 +105,11 @@ class Call:
                     self.writes.refuse()
                 settle_twins(bool(self.writes.weights))
                 self._differentiable = _close(supply, self.writes, self.outputs.differentiable())
+        except BaseException as error:
+            # PyTorch 2.11's `checkpoint` leaves its hooks in force for as long as the traceback holds its frame.
+            if _internals.saved_tensor_hooks() != supply.outer_hooks:
+                traceback.clear_frames(error.__traceback__)
+            raise
         finally:
             supply.running, supply.stored = False, {}
 
