@@ -86,13 +86,15 @@ def test_nothing_grows_without_the_garbage_collector(by_grad):
             loss = shard_fn.method(lambda model, step=step: model(batch(), range((step + rank()) % 3)).square().mean())
             grads = ff.clip_by_global_norm(ff.grad(loss)(params), 1.0)[0] if by_grad else loss(params).backward()
             params, state = optimizer.step(params, grads, state, donate=step % 2 == 0)
-            if step in (20, 200):
+            if step in (20, 26, 32, 188, 194, 200):
                 objects = gc.get_objects()
                 counts.append((len(objects), sum(issubclass(type(it), torch.Tensor) for it in objects)))
                 del objects
     finally:
         gc.enable()
-    assert counts[1][1] == counts[0][1] and counts[1][0] - counts[0][0] < 90, counts
+    # The least of three, since on a GPU another thread may not yet have let go of the last pass.
+    early, late = (min(three, key=lambda count: count[::-1]) for three in (counts[:3], counts[3:]))
+    assert late[1] == early[1] and late[0] - early[0] < 90, counts
 
 
 @on_ranks(1, 2)
