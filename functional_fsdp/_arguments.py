@@ -42,6 +42,12 @@ def name_of(func: Any) -> str:
     return str(getattr(func, "__name__", "")).partition(".")[0]
 
 
+def overloads_of(name: str) -> list[Any]:
+    """PyTorch's own operators of this name, if there are any."""
+    packet: Any = getattr(torch.ops.aten, name, None) if name else None
+    return [getattr(packet, form) for form in packet.overloads()] if hasattr(packet, "overloads") else []
+
+
 def written_by(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     """By PyTorch's naming rule."""
     name = name_of(func)

@@ -123,7 +123,7 @@ class Binding:
                 self.supply.hooked.add(index)
             if _internals.gradient_hooks(own) and index not in self._connected and self.handles[index].requires_grad:
                 self._connected.add(index)
-                self.seen[index].register_hook(functools.partial(_run_hooks, own))
+                self.seen[index].register_hook(functools.partial(run_hooks, own))
 
     def has_hooks(self, index: int) -> bool:
         return index in self._connected or index in self.supply.hooked
@@ -199,7 +199,7 @@ def _view_of(handle: Tensor, shape: Any, strides: Any, offset: int, is_attached:
     return (handle if is_attached else handle.detach()).as_strided(shape, strides, offset)
 
 
-def _run_hooks(own: Tensor, grad: Tensor | None) -> Tensor | None:
+def run_hooks(own: Tensor, grad: Tensor | None) -> Tensor | None:
     with _internals.no_overrides():
         hooks = _internals.gradient_hooks(own)
     for hook in hooks:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import swapped
+from ._arguments import overloads_of, swapped
 
 # Operations that refuse operands of two dtypes.
 PRODUCTS = frozenset(
@@ -58,5 +58,4 @@ def unrounded(func: Any, args: Any, kwargs: Any, narrow: torch.dtype, wide: torc
 
 
 def _overloads(name: str) -> list[Any]:
-    packet: Any = getattr(torch.ops.aten, name.strip("_") if name.endswith("__") else name, None)
-    return [getattr(packet, overload) for overload in packet.overloads()] if hasattr(packet, "overloads") else []
+    return overloads_of(name.strip("_") if name.endswith("__") else name)

@@ -13,8 +13,6 @@ from ._arguments import among, name_of, swapped, written_by
 from ._handle import Handle
 from ._operations import CASTS, NORMS, PRODUCTS
 
-__all__ = ["NORMS"]
-
 Arguments = tuple[list[Any], dict[str, Any]]
 
 

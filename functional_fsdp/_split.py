@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from . import _internals, _parameter, _precision, _recompute
 from ._arguments import DIFFERENTIATE, among, differentiate, name_of, swapped
 from ._handle import Handle
+from ._operations import NORMS
 from ._wrappers import Patch, Wrapper
 
 _T: Any = Tensor
@@ -95,7 +96,7 @@ class SplitWeight(DTensor):
             if not supply.is_mixed or (cast := _precision.aligned(func, (*args, handle), kwargs)) is None:
                 return func(*args, **kwargs)
             result = func(*cast[0][:-1], **cast[1])
-            return result.to(among(Tensor, args, kwargs)[0].dtype) if name_of(func) in _precision.NORMS else result
+            return result.to(among(Tensor, args, kwargs)[0].dtype) if name_of(func) in NORMS else result
 
     # No `__torch_function__` hears of these two.
 

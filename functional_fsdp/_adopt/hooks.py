@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import _internals
+from .._binding import run_hooks
 
 REGISTER = frozenset({"register_hook", "register_post_accumulate_grad_hook"})
 _due: dict[int, Any] = {}  # The weights whose gradient has arrived, by their numbers.
@@ -42,16 +43,12 @@ def watched(weight: Any) -> Tensor:
         if not (_internals.gradient_hooks(weight) and shard.requires_grad):
             return shard
     used = shard.view_as(shard)
-    used.register_hook(functools.partial(_run_hooks, weight))
+    used.register_hook(functools.partial(_run_on_the_whole, weight))
     return used
 
 
-def _run_hooks(weight: Any, grad: Any) -> Tensor:
-    whole = grad.full_tensor()
-    with _internals.no_overrides():
-        hooks = _internals.gradient_hooks(weight)
-    for hook in hooks:
-        whole = whole if (changed := hook(whole)) is None else changed
+def _run_on_the_whole(weight: Any, grad: Any) -> Tensor:
+    whole: Any = run_hooks(weight, grad.full_tensor())
     return torch.empty_like(grad).copy_(whole)
 
 

@@ -65,7 +65,8 @@ class Adoptee:
         if func in _ASKED_AT_EVERY_STEP and args:
             return func(_stand_in(args[0]))
         kwargs, name = kwargs or {}, name_of(func)
-        if name not in _BOOKKEEPING and _computes(func, name, args, kwargs):
+        computes = (name not in _BOOKKEEPING or func in _TRANSPOSES) and _computes(func, name, args, kwargs)
+        if computes and name not in _BOOKKEEPING:
             may_be_update = not torch.is_grad_enabled() and _is_arithmetic(name, args, kwargs)
             for weight in among(Adoptee, args, kwargs):
                 weight._adopter.notice_use(may_be_update)
@@ -78,11 +79,7 @@ class Adoptee:
                 func(*args, **kwargs)
         if name == "__set__" and func == Tensor.grad.__set__ and type(args[1]) is Tensor:  # type: ignore[union-attr]
             args = args[0], split_like(args[0], args[1].detach())
-        is_tracked = (
-            (name not in _BOOKKEEPING or func in _TRANSPOSES)
-            and torch.is_grad_enabled()
-            and _computes(func, name, args, kwargs)
-        )
+        is_tracked = computes and torch.is_grad_enabled()
         new_args, new_kwargs = swapped(_hooked_stand_in if is_tracked else _stand_in, args, kwargs)
         result = func(*new_args, **new_kwargs)
         if name == "__set__" and isinstance(args[0], Adoptee):

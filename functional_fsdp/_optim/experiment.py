@@ -91,7 +91,7 @@ class _Writes(_internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        for at, name in _internals.written_arguments(func) if func.namespace == "aten" else ():
-            written = among(Tensor, [args[at] if at < len(args) else kwargs.get(name)], None)
+        if func.namespace == "aten":
+            written = _internals.written_by_schema(func, args, kwargs)
             self.seen |= any(t.layout == torch.strided and t.untyped_storage() is self._memory for t in written)
         return func(*args, **kwargs)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _internals
-from .._arguments import among, name_of
+from .._arguments import among, name_of, overloads_of
 
 # Element-wise, though PyTorch has no tag that says so.
 _UNTAGGED = frozenset(
@@ -82,14 +82,9 @@ def _is_elementwise(name: str) -> bool:
 @functools.cache
 def tags_of(name: str) -> frozenset[torch.Tag]:
     """Of all the operators that have this name, in place or not."""
-    return frozenset(tag for form in {name, name.removesuffix("_")} for func in _overloads(form) for tag in func.tags)
+    return frozenset(tag for form in {name, name.removesuffix("_")} for func in overloads_of(form) for tag in func.tags)
 
 
 @functools.cache
 def may_be_view(name: str) -> bool:
-    return name in ("__get__", "__getitem__", "__iter__") or any(func.is_view for func in _overloads(name))
-
-
-def _overloads(name: str) -> list[Any]:
-    packet: Any = getattr(torch.ops.aten, name, None) if name else None
-    return [getattr(packet, form) for form in packet.overloads()] if hasattr(packet, "overloads") else []
+    return name in ("__get__", "__getitem__", "__iter__") or any(func.is_view for func in overloads_of(name))

@@ -56,12 +56,13 @@ def reshape_in_place(op: Operator, args: Any, kwargs: Any) -> Any:
     if op.name == "set_":
         raise RuntimeError("set_ cannot give a sharded tensor a storage. Pass it a tensor, or use copy_.")
     before, after = _geometry(tensor), _geometry(tensor)
-    op.func(after, *(_geometry(arg) if isinstance(arg, Tensor) else arg for arg in args[1:]), **kwargs)
+    rest = [_geometry(arg) if isinstance(arg, Tensor) else arg for arg in args[1:]]
+    op.func(after, *rest, **kwargs)
     if not _is_same(before, after):
         refuse_for_a_leaf(tensor, f"{op.name} would change")
         view = tensor if tensor._sharding.is_replicated else of_whole(tensor)
         local = current(view).detach()
-        op.func(local, *(_geometry(arg) if isinstance(arg, Tensor) else arg for arg in args[1:]), **kwargs)
+        op.func(local, *rest, **kwargs)
         become(tensor, _alias(view, local, view._sharding.replicated(local.shape)))
     return tensor
 

@@ -144,8 +144,7 @@ def written_by(op: Any, name: str, args: Any, kwargs: Any) -> list[Tensor]:
         return among(Tensor, args[3:5], None) if args[5] else []
     if op.namespace == "c10d":  # Nor do these say what they write.
         return among(Tensor, args, kwargs)
-    values = [args[at] if at < len(args) else kwargs.get(key) for at, key in _internals.written_arguments(op)]
-    return among(Tensor, values, None)
+    return _internals.written_by_schema(op, args, kwargs)
 
 
 def _is_mask(index: Tensor | None) -> bool:
