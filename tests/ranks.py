@@ -12,6 +12,7 @@ A test's arguments are pickled, so parametrize by names and numbers. `tmp_path` 
 """
 
 import datetime
+import faulthandler
 import functools
 import gc
 import importlib
@@ -199,6 +200,7 @@ def _serve(number, ranks, device, init_method, pipe):
         dist.init_process_group("nccl" if device == "cuda" else "gloo", init_method, timeout, ranks, number)
     while True:
         module, name, arguments = pipe.recv()
+        faulthandler.dump_traceback_later(0.7 * PATIENCE_S)  # Shows where a rank hangs, before its group gives up.
         try:
             torch.set_default_device(None)
             while torch._C._len_torch_function_stack():  # One test's default device must not reach the next.
@@ -213,6 +215,8 @@ def _serve(number, ranks, device, init_method, pipe):
                 result = body(**arguments)
             if IS_PRETEND:
                 assert not (early := sys.modules["pretend_cuda"].take_early_frees()), early
+            faulthandler.cancel_dump_traceback_later()
             pipe.send((True, result))
         except BaseException:
+            faulthandler.cancel_dump_traceback_later()
             pipe.send((False, traceback.format_exc()))
