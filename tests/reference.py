@@ -1,5 +1,6 @@
 """The plain unsharded model, trained as DDP would train it, and the comparison with it."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from torch.distributed.tensor import DTensor
 import functional_fsdp as ff
 
 WIDTH, STEPS, RATE = 6, 3, 0.05
+NOISE_MARGIN = 100  # One measurement of a rounding error may be far below the next.
 
 
 def batch():
@@ -108,14 +110,26 @@ def used(grads):
     return {name: wholes[name] for name, grad in grads.items() if not grad._unused}
 
 
-def assert_same(got, want, tolerance=1e-5):
-    """For two mappings of tensors. The tolerance is relative to the largest value of all."""
+def size(tensor):
+    """The largest finite magnitude in it."""
+    is_inexact = tensor.is_floating_point() or tensor.is_complex()
+    return tensor.abs().nan_to_num(0, 0).max().item() if is_inexact and tensor.numel() else 0
+
+
+def assert_same(got, want, tolerance=1e-5, noise=None):
+    """For two mappings of tensors. Each is compared at its own scale, however large the others are.
+
+    A tensor that is zero but for rounding, such as the gradient of a bias before a norm, has no scale of its own. So
+    `noise` may give each name's rounding error, as `rounding_noise` measures it.
+    """
     assert sorted(got) == sorted(want), sorted(set(got) ^ set(want))
-    floats = [value for value in want.values() if value.is_floating_point() and value.numel()]
-    scale = max((value.abs().max().item() for value in floats), default=1)
     got = {name: whole(value).cpu() for name, value in got.items()}
     want = {name: value.detach().cpu() for name, value in want.items()}
-    torch.testing.assert_close(got, want, rtol=10 * tolerance, atol=tolerance * scale)
+    largest = max(map(size, want.values()), default=0)
+    for name in want:
+        floor = min(NOISE_MARGIN * noise.get(name, 0), tolerance * largest) if noise else 0
+        atol = max(tolerance * size(want[name]), floor)
+        torch.testing.assert_close({name: got[name]}, {name: want[name]}, rtol=10 * tolerance, atol=atol)
 
 
 def build(make):
@@ -137,6 +151,41 @@ def train_unsharded(make):
                 if weight.grad is not None:
                     weight -= RATE * weight.grad
     return history, program.model.state_dict()
+
+
+def rounding_noise(make):
+    """How far rounding alone moves each gradient, and each trained weight, of the unsharded model.
+
+    It trains twice, the second time from weights that are off in their last bit. That barely moves a true value, and
+    draws afresh one that is only the error of a sum that cancels.
+    """
+
+    def nudged():
+        program = make()
+        generator = torch.Generator().manual_seed(0)
+        for weight in program.model.parameters():
+            if weight.is_floating_point():
+                signs = torch.randint(-1, 2, weight.shape, generator=generator, device="cpu").to(weight)
+                weight.data *= 1 + torch.finfo(weight.dtype).eps * signs
+        return program
+
+    (history, state), (other_history, other_state) = train_unsharded(make), train_unsharded(nudged)
+    of_grads = collections.defaultdict(float)
+    for (_, grads), (_, others) in zip(history, other_history, strict=True):
+        for name in grads.keys() & others.keys():
+            of_grads[name] = max(of_grads[name], size(grads[name] - others[name]))
+    return of_grads, {name: size(value - other_state[name]) for name, value in state.items() if size(value)}
+
+
+def assert_beyond_noise(compare, make):
+    """Calls `compare(noise of gradients, noise of weights)`. Few programs need the noise, so it first tries without."""
+    try:
+        compare({}, {})
+        is_same = True
+    except AssertionError:
+        is_same = False
+    if total(torch.tensor(float(not is_same))):  # All ranks take part in measuring it.
+        compare(*rounding_noise(make))
 
 
 def train_sharded(make, inside, by_grad):
@@ -177,11 +226,15 @@ def assert_trains_alike(make, by_grad=(True, False)):
     """`make()` returns a Program. Compares each step's loss and gradients, and the exported weights."""
     program = build(make)
     want, want_state = train_unsharded(make)
-    for inside in (True, False) if program.only_calls else (True,):
-        for style in by_grad:
-            got, got_state = train_sharded(make, inside, style)
+    places = (True, False) if program.only_calls else (True,)
+    runs = [train_sharded(make, inside, style) for inside in places for style in by_grad]
+
+    def compare(of_grads, of_weights):
+        for got, got_state in runs:
             for (loss, grads), (want_loss, want_grads) in zip(got, want, strict=True):
                 assert_same({"loss": loss}, {"loss": want_loss}, 10 * program.tolerance)
-                assert_same(grads, want_grads, program.tolerance)
+                assert_same(grads, want_grads, program.tolerance, of_grads)
             if rank() == 0:  # Buffers may differ by rank, and the export has rank 0's.
-                assert_same(got_state, want_state, program.tolerance)
+                assert_same(got_state, want_state, program.tolerance, of_weights)
+
+    assert_beyond_noise(compare, make)

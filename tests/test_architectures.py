@@ -57,8 +57,12 @@ def test_bfloat16_gradients_are_near_the_float32_ones(name):
     want, got = unsharded_gradients(architecture, torch.float32), bfloat16_gradients(architecture)
     assert sorted(got) == sorted(want)
     assert all(grad.dtype == torch.float32 and grad.isfinite().all() for grad in got.values())
-    if distance(got, want) > 0.1:  # Rounding alone can do this, by tipping a ReLU or a maximum the other way.
-        assert distance(got, want) < 1.25 * distance(unsharded_gradients(architecture, torch.bfloat16), want)
+    narrow = unsharded_gradients(architecture, torch.bfloat16)
+    # Rounding alone can move a gradient far, by tipping a ReLU or a maximum the other way. It then moves `narrow` too.
+    assert distance(got, want, want) <= max(0.1 * length(want.values()), 1.25 * distance(narrow, want, want))
+    for name, grad in want.items():
+        if grad.numel() >= 8:  # The errors of fewer values say little about one another.
+            assert distance(got, want, [name]) <= max(0.5 * length([grad]), 4 * distance(narrow, want, [name])), name
 
 
 @pytest.mark.parametrize("name", WITHOUT_BFLOAT16)
@@ -105,7 +109,9 @@ def bfloat16_gradients(architecture):
     return used(ff.grad(loss)(params))
 
 
-def distance(got, want):
-    """Relative to the norm of the whole gradient."""
-    got, want = (torch.cat([grads[name].flatten().cpu() for name in want]) for grads in (got, want))
-    return ((got - want).norm() / want.norm()).item()
+def length(tensors):
+    return torch.cat([tensor.flatten().cpu() for tensor in tensors]).norm().item()
+
+
+def distance(got, want, names):
+    return length(got[name].cpu() - want[name].cpu() for name in names)

@@ -27,6 +27,7 @@ from reference import (
     mlp,
     seed,
     squared,
+    total,
     used,
 )
 from test_memory import BLOCK, DEPTH, LOSSES, WIDE, Deep, row
@@ -43,6 +44,21 @@ QUICK = """checkpoint_reentrant checkpoint_two_forwards activations_saved_on_the
     batch_norm_recomputed jvp_in_loss vmap_in_loss loss_from_inner_tensor weight_masked_in_place
     adapter_on_integer_weights attributes parameter_subclass hook_added_once_in_a_call written_by_many_routes
     buffer_reassigned aliases_recomputed aliases_from_the_first_call inference_mode_inside""".split()
+# The cases in which no block runs compiled, because each block...
+NOT_COMPILED = {
+    "is under a transform": "jvp_in_loss vmap_in_loss",
+    "has a graph break": """recurrent attributes read_into_python copied_and_pickled kernel_reads_a_pointer
+        widened_for_one_use state_dict_loaded parametrized_for_one_call nested_functional_call input_of_another_subclass
+        inference_mode_inside scripted""",
+    "writes to a weight": """weight_masked_in_place views_reshaped_in_place data_assigned data_swapped_and_restored
+        written_by_many_routes cast_is_a_copy""",
+    "treats a weight as a leaf": "frozen_for_one_use frozen_on_one_rank hook_added_once_in_a_call",
+    "changes a Python object": """spectral_norm buffer_reassigned unsaved_buffer_counts aliases_from_the_first_call
+        pruned old_spectral_norm""",
+    "reaches a weight outside its slots": """aliases_from_construction aliases_recomputed_reentrantly aliases_recomputed
+        alias_of_a_buffer""",
+    "was compiled by the user, for another backend": "compiled_whole",
+}
 
 
 class Counting:
@@ -106,7 +122,8 @@ def assert_gradients_match(model, shard_fn, loss):
 @pytest.mark.parametrize("name", CASES if EVERYTHING else QUICK)
 @on_ranks(3)
 def test_trains_as_the_unsharded_model_does(name):
-    trained(CASES[name])
+    runs = total(torch.tensor(trained(CASES[name]).runs)).item()
+    assert (runs == 0) == any(name in names.split() for names in NOT_COMPILED.values())
 
 
 @pytest.mark.parametrize("choice", [True, "selective"])
@@ -122,7 +139,8 @@ def test_with_remat(name, choice):
         except Exception:  # Not every habit survives a checkpoint, compiled or not.
             return
     backend = trained(make)
-    assert name != "plain" or backend.runs
+    # "selective" runs a block that writes to its buffers eagerly.
+    assert backend.runs or not (name == "plain" or (name == "batch_norm" and choice is True))
 
 
 @pytest.mark.parametrize("run", [reentrant, non_reentrant], ids=["reentrant", "non-reentrant"])

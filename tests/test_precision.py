@@ -351,7 +351,7 @@ def test_statistics_that_are_frozen_weights_are_not_rounded():
 
     def make():
         statistics = {name: nn.Parameter(torch.rand(WIDTH) + 1, requires_grad=False) for name in ("mean", "var")}
-        return Net(None, layer=nn.Linear(WIDTH, WIDTH), **statistics)
+        return Net(None, layer=nn.Linear(WIDTH, WIDTH, bias=False), **statistics)
 
     plain, x, shard_fn = build(make), batch(), ff.shard(build(make), compute_dtype=torch.bfloat16)
     grads, params = ff.grad(ff.with_state(shard_fn.method(loss)), has_aux=True)(shard_fn.init(), x)

@@ -71,7 +71,9 @@ class Drifting(nn.Sequential):
     """Reads a large buffer, and then writes to it without a trace."""
 
     def __init__(self):
-        super().__init__(nn.utils.parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH)), nn.BatchNorm1d(WIDTH))
+        super().__init__(
+            nn.utils.parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH, bias=False)), nn.BatchNorm1d(WIDTH)
+        )
         self.register_buffer("codes", torch.randn(4096, WIDTH))
 
     def forward(self, x):
