@@ -334,6 +334,13 @@ def test_format_1_still_opens():
     assert got["own"].value == (rank() if world_size() == 2 else None)
 
 
+@on_ranks(2)
+def test_a_loss_scale_of_the_first_release_still_opens():
+    """A checkpoint names the class of each node, so the name is part of the format."""
+    scale = ff.load(FORMAT_1.with_name("loss-scale"), {"scale": ff.loss_scale()})["scale"]
+    assert scale.factor == 1024
+
+
 def test_the_command_line_inspects_verifies_and_exports(tmp_path, capsys):
     assert main(["inspect", str(FORMAT_1)]) == main(["verify", str(FORMAT_1)]) == 0
     printed = " ".join(capsys.readouterr().out.split())

@@ -8,7 +8,7 @@ from lightning.fabric.strategies import DDPStrategy
 from ranks import device, on_ranks, rank, world_size
 from reference import WIDTH, Tower, assert_same, batch, mlp, seed
 from test_compile import Counting
-from test_lightning import RunningRanks, settled
+from test_lightning import DATA, RunningRanks, settled
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -78,6 +78,15 @@ def test_trains_saves_and_resumes_as_ddp_does(precision, tolerance, tmp_path):
     ours, theirs = (torch.load(tmp_path / name, weights_only=True) for name in ("end", "ddp"))
     assert_same(ours["model"], theirs["model"], tolerance)
     assert_same(ours["optimizer"]["state"][0], theirs["optimizer"]["state"][0], tolerance)
+
+
+@on_ranks(2, device="cpu")
+def test_a_checkpoint_of_the_first_release_resumes(tmp_path):
+    """That release wrote it after two steps of `train`. Never write it again."""
+    old = DATA / "integrations" / "fabric.ckpt"
+    got = train(launched("functional_fsdp"), tmp_path / "ours", 3, old)
+    assert list(got) == ["norm 2", "features"]
+    assert_same(got, train(launched(ddp()), tmp_path / "ddp", 3, old))
 
 
 @on_ranks(2)

@@ -5,6 +5,7 @@ import operator
 import os
 import pickle
 import re
+from pathlib import Path
 from unittest import mock
 
 import lightning.pytorch as pl
@@ -36,6 +37,7 @@ import functional_fsdp as ff
 from functional_fsdp.integrations.lightning import FunctionalFSDPStrategy
 
 MOVES_ITS_TENSORS = True
+DATA = Path(__file__).parent / "data"
 
 
 def settled():
@@ -344,6 +346,13 @@ def resume_both(folder):
 def test_resuming_on_another_number_of_ranks(tmp_path):
     begin_both(("cpu", 2), folder=tmp_path)
     resume_both(("cpu", 3), folder=tmp_path)
+
+
+@on_ranks(2, device="cpu")
+def test_a_checkpoint_of_the_first_release_resumes():
+    """That release wrote it after one epoch of `Automatic`, with `averaging()`. Never write it again."""
+    _, trainer = fit_both(Automatic, averaging, ckpt_path=DATA / "integrations" / "lightning.ckpt")
+    assert trainer.fit_loop.epoch_progress.total.completed == 2 and trainer.global_step == 6
 
 
 @on_ranks(2)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from pathlib import Path
 from unittest import mock
 
 import peft
@@ -20,6 +21,7 @@ import functional_fsdp as ff
 from functional_fsdp.integrations.transformers import Seq2SeqTrainer, Trainer
 
 MOVES_ITS_TENSORS = True
+DATA = Path(__file__).parent / "data"
 WORDS = 31
 
 
@@ -121,6 +123,18 @@ def test_trains_evaluates_saves_and_resumes(kind, tmp_path):
             resumed.train(str(tmp_path / "ours" / "checkpoint-2"))
             resumed.save_model()
             assert_same(load_file(tmp_path / "resumed" / file), load_file(lasts[1] / file))
+
+
+@on_ranks(2, device="cpu")
+def test_a_checkpoint_of_the_first_release_resumes(tmp_path):
+    """That release wrote it after two of `llama()`'s four steps. Never write it again."""
+    with launched():
+        ours, plain = (trainer_for(cls, llama(), tmp_path) for cls in (Trainer, transformers.Trainer))
+        for trainer in (ours, plain):
+            with mock.patch.object(trainer, "training_step", wraps=trainer.training_step) as training_step:
+                trainer.train(str(DATA / "integrations" / "transformers"))
+            assert training_step.call_count == 4  # Two steps of two micro-batches.
+        assert_alike(ours, plain)
 
 
 @on_ranks(2, device="cpu")
