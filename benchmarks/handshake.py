@@ -19,8 +19,8 @@ import setting
 import torch
 import torch.distributed as dist
 
-from functional_fsdp._control import Vote
-from functional_fsdp._world import world_for
+from functional_fsdp._comm.handshake import Vote
+from functional_fsdp._comm.world import world_for
 
 MARK = 2**14  # Bytes, more than any handshake sends. They show which connections are for weights.
 

@@ -43,15 +43,17 @@ __all__ = [
 
 try:
     from ._adopt.adopted import adopt
-    from ._clip import clip_by_global_norm
-    from ._collectives import all_mean, all_sum
-    from ._explain import explain
+    from ._comm.world import fence
+    from ._explain.explain import explain
     from ._optim import OptState, loss_scale, optimizer
-    from ._params import Params
-    from ._shard import ShardFn, shard, with_state
-    from ._state_dict import full_state_dict
-    from ._storage import PerRank, export, from_torch_state, load, save, to_torch_state
-    from ._world import fence
+    from ._params.clip import clip_by_global_norm
+    from ._params.collectives import all_mean, all_sum
+    from ._params.params import Params
+    from ._params.state_dict import full_state_dict
+    from ._shard.function import ShardFn, shard, with_state
+    from ._storage import PerRank, from_torch_state, to_torch_state
+    from ._storage.checkpoints import load, save
+    from ._storage.exports import export
     from .transforms import (
         accumulate,
         global_norm,

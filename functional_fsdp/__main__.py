@@ -6,14 +6,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ._check.run import check
-from ._errors import in_bytes, listed
-from ._params import stored_as
-from ._storage import folder, weights_folder
-from ._storage.checkpoint import Checkpoint
-from ._storage.export import FILE_BYTES
-from ._storage.stored import dtype_name, dtype_named
-from ._storage.tree import PerRank, SavedGenerator, SavedParams, SavedTensor, joined, walk
+from functional_fsdp._check.run import check
+from functional_fsdp._errors import in_bytes, listed
+from functional_fsdp._params.params import stored_as
+from functional_fsdp._storage.checkpoints import folder
+from functional_fsdp._storage.checkpoints.checkpoint import Checkpoint
+from functional_fsdp._storage.checkpoints.tree import PerRank, SavedGenerator, SavedParams, SavedTensor, joined, walk
+from functional_fsdp._storage.exports import weights_folder
+from functional_fsdp._storage.exports.export import FILE_BYTES
+from functional_fsdp._storage.stored import dtype_name, dtype_named
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -17,7 +17,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from functional_fsdp import _internals, _world
+from functional_fsdp import _torch as _internals
+from functional_fsdp._comm import world as _world
 from functional_fsdp.transforms._jit import cuda, guard
 
 CAPTURABLE = "adadelta adam adamax asgd nadam radam rmsprop rprop".split()

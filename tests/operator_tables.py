@@ -20,8 +20,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import functional_fsdp as ff
 from functional_fsdp._adopt.parameter import hollow_out
-from functional_fsdp._layout import Leaf
-from functional_fsdp._piece import converted
+from functional_fsdp._layout.leaves import Leaf
+from functional_fsdp._params.local_shard import converted
 
 IS_FULL = os.environ.get("TABLES") == "all"
 # Their results are whatever was in memory.

@@ -17,8 +17,8 @@ from ranks import Pool, device, on_ranks, rank
 import functional_fsdp as ff
 from functional_fsdp.__main__ import main
 from functional_fsdp._check import race, run
+from functional_fsdp._comm.transport import PointToPoint
 from functional_fsdp._optim.optimizer import Optimizer
-from functional_fsdp._transport import PointToPoint
 
 TIED, BUFFERS, ADOPT = "Transformer with tied weights", "Batch norm's buffers", "adopt, with buffers"
 RESUME, HANDSHAKE, GATHER, AVERAGE = "Save and resume", "Wire: handshake", "Wire: gather", "Wire: average of float32"

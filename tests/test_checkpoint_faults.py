@@ -27,7 +27,7 @@ from torch import nn
 
 import functional_fsdp as ff
 from functional_fsdp.__main__ import main
-from functional_fsdp._storage import folder
+from functional_fsdp._storage.checkpoints import folder
 
 MANIFEST = "functional_fsdp.json"
 

@@ -12,8 +12,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import functional_fsdp as ff
-from functional_fsdp._transport import Collectives
-from functional_fsdp._wire import Wire
+from functional_fsdp._comm.topology import Wire
+from functional_fsdp._comm.transport import Collectives
 
 
 @pytest.mark.parametrize("direct_bytes", [0, 2**20])

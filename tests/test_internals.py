@@ -10,8 +10,8 @@ from torch import nn
 from torch.distributed.tensor import Shard
 from torch.utils import _pytree as theirs
 
-from functional_fsdp import _internals as it
-from functional_fsdp import _pytree as ours
+from functional_fsdp import _torch as it
+from functional_fsdp._torch import pytree as ours
 
 
 class Empty(torch.Tensor):

@@ -12,8 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard
 
 import functional_fsdp as ff
-from functional_fsdp._grid import Axis
-from functional_fsdp._mesh import grid_for
+from functional_fsdp._comm.mesh import grid_for
+from functional_fsdp._layout.grid import Axis
 
 HYBRID = "replicate=2 shard=2"
 

@@ -12,7 +12,7 @@ from reference import WIDTH, assert_same, average_gradients, batch, build, mlp, 
 from torch import nn
 
 import functional_fsdp as ff
-from functional_fsdp import _internals
+from functional_fsdp import _torch as _internals
 
 KINDS = {
     "-": lambda fn, x: fn(x),

@@ -19,7 +19,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import functional_fsdp as ff
-from functional_fsdp import _engine
+from functional_fsdp._comm import coordinator as _engine
 
 
 @contextlib.contextmanager

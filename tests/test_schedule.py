@@ -6,13 +6,13 @@ import threading
 
 import pytest
 
-from functional_fsdp import _plans
-from functional_fsdp._control import Vote, partners
-from functional_fsdp._engine import Activity, Engine
-from functional_fsdp._flight import Flight
-from functional_fsdp._plans import GATHER, REDUCE, Event
-from functional_fsdp._schedule import Pace
-from functional_fsdp._watch import Watch
+from functional_fsdp._comm.coordinator import Activity, Engine
+from functional_fsdp._comm.handshake import Vote, partners
+from functional_fsdp._comm.watchdog import Watch
+from functional_fsdp._schedule import plans as _plans
+from functional_fsdp._schedule.pending import Flight
+from functional_fsdp._schedule.phase import Pace
+from functional_fsdp._schedule.plans import GATHER, REDUCE, Event
 
 BLOCKS = 32
 

@@ -4,9 +4,9 @@ from programs import Net, llama
 from reference import mlp
 from torch import nn
 
-from functional_fsdp import _units
-from functional_fsdp._layout import Leaf
-from functional_fsdp._units import find_units
+from functional_fsdp._layout import units as _units
+from functional_fsdp._layout.leaves import Leaf
+from functional_fsdp._layout.units import find_units
 
 
 def stack(count, make=mlp):

@@ -6,11 +6,11 @@ from ranks import on_ranks, rank, world_size
 from reference import Tower, total
 
 import functional_fsdp as ff
-from functional_fsdp._flight import Flight
-from functional_fsdp._layout import Leaf
-from functional_fsdp._route import Route, Weight
-from functional_fsdp._transport import Collectives, PointToPoint
-from functional_fsdp._wire import Wire
+from functional_fsdp._comm.messages import Route, Weight
+from functional_fsdp._comm.topology import Wire
+from functional_fsdp._comm.transport import Collectives, PointToPoint
+from functional_fsdp._layout.leaves import Leaf
+from functional_fsdp._schedule.pending import Flight
 
 SHAPES = [(), (0, 3), (3, 0), (1,), (2, 5), (7, 3, 2), (12, 4)]
 KINDS = ["point to point", "collectives", "collectives between hosts"]

@@ -1,13 +1,14 @@
 """Transforms of functions of Params. Import them from `functional_fsdp`, or from `functional_fsdp.transforms`."""
 
-from functional_fsdp._clip import global_norm
-from functional_fsdp.transforms._accumulate import accumulate
-from functional_fsdp.transforms._grad import grad, value_and_grad
-from functional_fsdp.transforms._jit import jit
-from functional_fsdp.transforms._remat import remat
-from functional_fsdp.transforms._tree import moving_average, tree_cast, tree_dot, tree_map
-from functional_fsdp.transforms._vjp import jvp, vjp
-from functional_fsdp.transforms._vmap import vmap
+from functional_fsdp._params.clip import global_norm
+
+from ._accumulate import accumulate
+from ._grad import grad, value_and_grad
+from ._jit import jit
+from ._remat import remat
+from ._tree import moving_average, tree_cast, tree_dot, tree_map
+from ._vjp import jvp, vjp
+from ._vmap import vmap
 
 __all__ = [
     "accumulate",

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_fsdp._clip import sum_over
-from functional_fsdp._dtypes import wide
-from functional_fsdp._world import World, latest_world
-from functional_fsdp.transforms._grad import DEFINITIONS
-from functional_fsdp.transforms._hoard import Hoard, average_replicas, spare_replicas
-from functional_fsdp.transforms._scope import is_under_a_derivative, params_in, refuse_vmap
+from functional_fsdp._comm.world import World, latest_world
+from functional_fsdp._params.clip import sum_over
+from functional_fsdp._torch.dtypes import wide
+
+from ._deferred import Hoard, average_replicas, spare_replicas
+from ._grad import DEFINITIONS
+from ._scope import is_under_a_derivative, params_in, refuse_vmap
 
 Weigh = Callable[[Any], float | Tensor]
 

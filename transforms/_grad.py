@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from functional_fsdp._sharded import claim
-from functional_fsdp._tape import Tape
-from functional_fsdp.transforms._pull import pull
-from functional_fsdp.transforms._scope import derivative, is_under_a_derivative, require_function
-from functional_fsdp.transforms._variables import Variables
+from functional_fsdp._tracing.grad_tape import Tape
+
+from ._backward import pull
+from ._scope import derivative, is_under_a_derivative, require_function
+from ._variables import Variables
 
 Argnums = int | Sequence[int]
 

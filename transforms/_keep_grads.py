@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from functional_fsdp import _internals
-from functional_fsdp._arguments import among
+from functional_fsdp import _torch as _internals
+from functional_fsdp._torch.arguments import among
 
 
 class KeepGrads:

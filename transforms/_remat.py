@@ -8,12 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from functional_fsdp import _internals, _slots, _tape
-from functional_fsdp._internals import pytree
-from functional_fsdp._params import is_params
-from functional_fsdp._remat import on_the_gpu, replaying
-from functional_fsdp._world import is_inside_a_call
-from functional_fsdp.transforms._scope import params_in, require_function
+from functional_fsdp import _torch as _internals
+from functional_fsdp._blocks.remat import on_the_gpu, replaying
+from functional_fsdp._call import slots as _slots
+from functional_fsdp._comm.world import is_inside_a_call
+from functional_fsdp._params.params import is_params
+from functional_fsdp._torch import pytree
+from functional_fsdp._tracing import grad_tape as _tape
+
+from ._scope import params_in, require_function
 
 
 def remat(fn: Callable[..., Any]) -> Callable[..., Any]:

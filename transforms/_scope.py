@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from functional_fsdp import _internals, _tape
-from functional_fsdp._internals import pytree
-from functional_fsdp._params import Params, is_params
-from functional_fsdp._world import is_inside_a_call
+from functional_fsdp import _torch as _internals
+from functional_fsdp._comm.world import is_inside_a_call
+from functional_fsdp._params.params import Params, is_params
+from functional_fsdp._torch import pytree
+from functional_fsdp._tracing import grad_tape as _tape
 
 
 @contextlib.contextmanager

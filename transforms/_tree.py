@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_fsdp._clip import inner_product
-from functional_fsdp._internals import pytree
-from functional_fsdp._layout import refuse_differences
-from functional_fsdp._params import Other, Params, check_dtype, is_inexact, is_params, stored_as
-from functional_fsdp._piece import Piece, adopted, fits
+from functional_fsdp._layout.leaves import refuse_differences
+from functional_fsdp._params.clip import inner_product
+from functional_fsdp._params.local_shard import Piece, adopted, fits
+from functional_fsdp._params.params import Other, Params, check_dtype, is_inexact, is_params, stored_as
 from functional_fsdp._sharded import retire
-from functional_fsdp.transforms._scope import require_function
+from functional_fsdp._torch import pytree
+
+from ._scope import require_function
 
 UNFIT = "the trees do not fit one another"
 

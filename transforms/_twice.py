@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_fsdp import _internals, _tape
+from functional_fsdp import _torch as _internals
+from functional_fsdp._tracing import grad_tape as _tape
 
 Grads = tuple[Tensor | None, ...]
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _slots
-from functional_fsdp._internals import pytree
-from functional_fsdp._layout import Leaf
-from functional_fsdp._outputs import map_tensors
-from functional_fsdp._params import Params, is_inexact, is_params
-from functional_fsdp._piece import Piece
-from functional_fsdp._world import World
+from functional_fsdp._call import slots as _slots
+from functional_fsdp._call.outputs import map_tensors
+from functional_fsdp._comm.world import World
+from functional_fsdp._layout.leaves import Leaf
+from functional_fsdp._params.local_shard import Piece
+from functional_fsdp._params.params import Params, is_inexact, is_params
+from functional_fsdp._torch import pytree
 
 
 class Variables:

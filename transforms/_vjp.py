@@ -9,17 +9,18 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from functional_fsdp import _tape
-from functional_fsdp._internals import pytree
-from functional_fsdp._layout import wrong_shape
-from functional_fsdp._params import Params, is_inexact, is_params
-from functional_fsdp._piece import Piece
+from functional_fsdp._layout.leaves import wrong_shape
+from functional_fsdp._params.local_shard import Piece
+from functional_fsdp._params.params import Params, is_inexact, is_params
 from functional_fsdp._sharded import claim
-from functional_fsdp.transforms._grad import split_aux
-from functional_fsdp.transforms._pull import pull
-from functional_fsdp.transforms._scope import derivative, is_under_a_derivative, require_function
-from functional_fsdp.transforms._tree import with_values_of
-from functional_fsdp.transforms._variables import Variables
+from functional_fsdp._torch import pytree
+from functional_fsdp._tracing import grad_tape as _tape
+
+from ._backward import pull
+from ._grad import split_aux
+from ._scope import derivative, is_under_a_derivative, require_function
+from ._tree import with_values_of
+from ._variables import Variables
 
 
 def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from functional_fsdp._internals import pytree
-from functional_fsdp._params import is_params
-from functional_fsdp.transforms._scope import params_in, require_function
+from functional_fsdp._params.params import is_params
+from functional_fsdp._torch import pytree
+
+from ._scope import params_in, require_function
 
 
 def vmap(fn: Callable[..., Any], in_dims: Any = 0, out_dims: Any = 0, randomness: str = "error") -> Callable[..., Any]:

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .. import _internals
-from .._lineup import Present
-from .._params import Params, require_params
-from .._piece import Piece
-from .._quantised import Flattened, Quantised
-from .._shard import ShardFn, shard
-from .._sharded import Sharded
-from .._split import Split
-from .._state_dict import whole_leaves
+from functional_fsdp import _torch as _internals
+from functional_fsdp._handle.tensor_parallel import Split
+from functional_fsdp._layout.quantised import Flattened, Quantised
+from functional_fsdp._params.local_shard import Piece
+from functional_fsdp._params.params import Params, require_params
+from functional_fsdp._params.state_dict import whole_leaves
+from functional_fsdp._shard.function import ShardFn, shard
+from functional_fsdp._shard.tree_changes import Present
+from functional_fsdp._sharded import Sharded
+
 from . import optimizers
 from .adopter import Adopter
 from .methods import route_methods

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _internals
-from .._call import Call, Method
-from .._engine import Activity
-from .._outputs import Outputs
-from .._params import Params
-from .._shard import ShardFn
-from .._sharded import note_edit
-from .._supply import Supply
+from functional_fsdp import _torch as _internals
+from functional_fsdp._call.call import Call, Method
+from functional_fsdp._call.outputs import Outputs
+from functional_fsdp._comm.coordinator import Activity
+from functional_fsdp._gather.call_state import Supply
+from functional_fsdp._params.params import Params
+from functional_fsdp._shard.function import ShardFn
+from functional_fsdp._sharded import note_edit
 
 
 @dataclasses.dataclass

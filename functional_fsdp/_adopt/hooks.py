@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _internals
-from .._binding import run_hooks
+from functional_fsdp import _torch as _internals
+from functional_fsdp._call.binding import run_hooks
 
 REGISTER = frozenset({"register_hook", "register_post_accumulate_grad_hook"})
 _due: dict[int, Any] = {}  # The weights whose gradient has arrived, by their numbers.

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _internals
-from .._compile.options import options_of
+from functional_fsdp import _torch as _internals
+from functional_fsdp._blocks.compile.options import options_of
+
 from .adopter import pause_all
 
 _OF_EVERY_MODULE = frozenset(dir(nn.Module)) - {"forward"}

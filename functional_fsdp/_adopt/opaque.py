@@ -13,21 +13,21 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from .. import _internals
-from .._layout import Leaf
-from .._optim.experiment import switches_of
-from .._optim.nested import opened
-from .._optim.probe import needs_plain_tensors
-from .._optim.recipes import Planner
-from .._optim.state import Task, shown_state, task_for
-from .._optim.targets import Target
-from .._optim.tasks import prepared
-from .._optim.twin import Twin, can_have_a_twin, options_of, overrides_of
-from .._optim.update import Job, carried_past, in_the_group, is_carried
-from .._optim.wrappers import closed
-from .._piece import Piece, converted
-from .._sharded import leaf_of, note_edit
-from .._world import world_on
+from functional_fsdp import _torch as _internals
+from functional_fsdp._comm.world import world_on
+from functional_fsdp._layout.leaves import Leaf
+from functional_fsdp._optim.experiment import switches_of
+from functional_fsdp._optim.nested import opened
+from functional_fsdp._optim.probe import needs_plain_tensors
+from functional_fsdp._optim.recipes import Planner
+from functional_fsdp._optim.state import Task, shown_state, task_for
+from functional_fsdp._optim.targets import Target
+from functional_fsdp._optim.tasks import prepared
+from functional_fsdp._optim.twin import Twin, can_have_a_twin, options_of, overrides_of
+from functional_fsdp._optim.update import Job, carried_past, in_the_group, is_carried
+from functional_fsdp._optim.wrappers import closed
+from functional_fsdp._params.local_shard import Piece, converted
+from functional_fsdp._sharded import leaf_of, note_edit
 
 
 class Deputy:

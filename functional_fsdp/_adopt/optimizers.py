@@ -12,9 +12,10 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from .._handle import WeightHandle
-from .._optim.experiment import is_from_torch
-from .._optim.nested import (
+from functional_fsdp._handle.handle import WeightHandle
+from functional_fsdp._handle.tensor_parallel import SplitWeight
+from functional_fsdp._optim.experiment import is_from_torch
+from functional_fsdp._optim.nested import (
     Path,
     found_in,
     is_worth_splitting,
@@ -25,9 +26,9 @@ from .._optim.nested import (
     parts_of,
     through_parts,
 )
-from .._piece import converted
-from .._sharded import Sharded
-from .._split import SplitWeight
+from functional_fsdp._params.local_shard import converted
+from functional_fsdp._sharded import Sharded
+
 from .adopter import Adopter, pause_all
 from .opaque import take_over_if_opaque
 from .parameter import split_like

@@ -8,10 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .. import _aliases, _exact, _internals, _recompute
-from .._arguments import DIFFERENTIATE, among, name_of, swapped, written_by
-from .._piece import converted
-from .._sharded import Sharded
+from functional_fsdp import _torch as _internals
+from functional_fsdp._handle import aliases as _aliases
+from functional_fsdp._handle import full_precision as _exact
+from functional_fsdp._handle import recompute as _recompute
+from functional_fsdp._params.local_shard import converted
+from functional_fsdp._sharded import Sharded
+from functional_fsdp._torch.arguments import DIFFERENTIATE, among, name_of, swapped, written_by
+
 from . import hooks
 
 # What asks about a weight, and computes nothing from its values that a loss could use.

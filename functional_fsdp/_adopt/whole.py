@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .. import _internals
-from .._optim.nested import found_in, is_wrapper, parts_of, through_parts
+from functional_fsdp import _torch as _internals
+from functional_fsdp._optim.nested import found_in, is_wrapper, parts_of, through_parts
+
 from .adopter import pause_all
 from .parameter import Adoptee
 

@@ -8,7 +8,8 @@ import subprocess
 
 import torch
 
-from .._errors import in_bytes, ranks_named
+from functional_fsdp._errors import in_bytes, ranks_named
+
 from .setting import Setting, is_stand_in, shares_a_device
 
 PREFIXES = "NCCL_", "TORCH_NCCL_", "GLOO_", "PYTORCH_CUDA_", "PYTORCH_ALLOC_", "CUDA_LAUNCH_", "OMP_NUM_THREADS"

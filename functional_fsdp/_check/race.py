@@ -14,8 +14,8 @@ from torch.distributed import HashStore, fsdp  # type: ignore[attr-defined]
 from torch.distributed.device_mesh import init_device_mesh
 
 import functional_fsdp as ff
+from functional_fsdp._errors import in_bytes
 
-from .._errors import in_bytes
 from .clock import in_ms, median_seconds
 from .errors import Mismatch
 from .models import Transformer, batch_on

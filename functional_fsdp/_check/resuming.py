@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 import functional_fsdp as ff
+from functional_fsdp._errors import ranks_named
 
-from .._errors import ranks_named
 from .errors import Mismatch, Skip
 from .models import Transformer, seeded
 from .setting import Setting

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from .._errors import RankError, RankLost, ranks_named
+from functional_fsdp._errors import RankError, RankLost, ranks_named
+
 from . import facts, wire
 from .errors import Mismatch, Skip
 from .models import Convolutions, Detours, Transformer

@@ -6,7 +6,7 @@ import socket
 
 import torch
 
-from .._world import World, device_for, world_for
+from functional_fsdp._comm.world import World, device_for, world_for
 
 STAND_IN = "CUDA stand-in"  # The name of the device that the tests emulate on CPUs.
 

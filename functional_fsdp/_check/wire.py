@@ -6,9 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._errors import in_bytes
-from .._flight import Flight
-from .._transport import Parcel
+from functional_fsdp._comm.transport import Parcel
+from functional_fsdp._errors import in_bytes
+from functional_fsdp._schedule.pending import Flight
+
 from .clock import in_ms, median_seconds
 from .errors import Mismatch, Skip
 from .setting import Setting

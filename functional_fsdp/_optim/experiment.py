@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .. import _internals, _trace
-from .._arguments import among, name_of
+from functional_fsdp import _torch as _internals
+from functional_fsdp._torch.arguments import among, name_of
+from functional_fsdp._tracing import jit_trace as _trace
+
 from .nested import found_in, is_wrapper
 
 _T: Any = Tensor

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._internals import pytree
-from .._layout import Leaf
-from .._quantised.flattened import Recipe
+from functional_fsdp._layout.leaves import Leaf
+from functional_fsdp._layout.quantised.flattened import Recipe
+from functional_fsdp._torch import pytree
 
 Path = tuple[Hashable, ...]
 State = dict[Any, Any]

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _internals
-from .._clip import on_any_rank
-from .._errors import listed
-from .._offload import empty_as
-from .._sharded import DONATED, generation_of, retire
-from .._world import latest_world
+from functional_fsdp import _torch as _internals
+from functional_fsdp._comm.host_copier import empty_as
+from functional_fsdp._comm.world import latest_world
+from functional_fsdp._errors import listed
+from functional_fsdp._params.clip import on_any_rank
+from functional_fsdp._sharded import DONATED, generation_of, retire
+
 from .nested import copied
 from .recipes import Groups, Recipes, require_class
 from .schedules import Moment

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._grid import Place
-from .._layout import Leaf
+from functional_fsdp._layout.grid import Place
+from functional_fsdp._layout.leaves import Leaf
+
 from .experiment import Looks, aside, is_from_torch, is_opaque
 from .nested import Path, copied, found_in, leaf_like, mapped, opened
 from .update import Job, Update

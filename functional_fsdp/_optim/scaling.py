@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._clip import global_norm, scaled
-from .._internals import pytree
+from functional_fsdp._params.clip import global_norm, scaled
+from functional_fsdp._torch import pytree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

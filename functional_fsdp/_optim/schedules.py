@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .. import _trace
-from .._trace import Clock, Script
+from functional_fsdp._tracing import jit_trace as _trace
+from functional_fsdp._tracing.jit_trace import Clock, Script
 
 Schedule = Callable[[int], Any]
 

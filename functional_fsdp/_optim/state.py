@@ -6,13 +6,14 @@ from typing import Any, cast
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .. import _internals
-from .._errors import listed
-from .._internals import pytree
-from .._layout import Leaf, refuse_differences, wrong_shape
-from .._piece import converted
-from .._sharded import check_alive, placement_of, wrap
-from .._world import World
+from functional_fsdp import _torch as _internals
+from functional_fsdp._comm.world import World
+from functional_fsdp._errors import listed
+from functional_fsdp._layout.leaves import Leaf, refuse_differences, wrong_shape
+from functional_fsdp._params.local_shard import converted
+from functional_fsdp._sharded import check_alive, placement_of, wrap
+from functional_fsdp._torch import pytree
+
 from .nested import Path, State, found_in, is_worth_splitting, leaf_like, mapped, name_at
 from .probe import Plan
 from .recipes import Recipe

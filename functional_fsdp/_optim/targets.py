@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .. import _tape
-from .._internals import pytree
-from .._layout import Leaf, refuse_differences, wrong_shape
-from .._params import Other, Params, is_inexact, is_params
-from .._piece import Piece, converted
-from .._world import World
+from functional_fsdp._comm.world import World
+from functional_fsdp._layout.leaves import Leaf, refuse_differences, wrong_shape
+from functional_fsdp._params.local_shard import Piece, converted
+from functional_fsdp._params.params import Other, Params, is_inexact, is_params
+from functional_fsdp._torch import pytree
+from functional_fsdp._tracing import grad_tape as _tape
 
 FIRST_STAMP = 1 << 32  # Of weights from `init` or `load`, and of their copies and updates. Other values start at 0.
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .._world import World
+from functional_fsdp._comm.world import World
+
 from .state import Task, note_split
 from .update import updates_for
 from .whole import step_whole

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _internals, _trace
-from .._offload import moved_to
+from functional_fsdp import _torch as _internals
+from functional_fsdp._comm.host_copier import moved_to
+from functional_fsdp._tracing import jit_trace as _trace
+
 from .experiment import is_from_torch
 from .nested import State, opened
 from .schedules import Rate

@@ -14,9 +14,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .._grid import Axis, Place, assembled
-from .._layout import Leaf
-from .._world import World
+from functional_fsdp._comm.world import World
+from functional_fsdp._layout.grid import Axis, Place, assembled
+from functional_fsdp._layout.leaves import Leaf
+
 from .nested import Path, found_in, is_worth_splitting, leaf_like, mapped, strangers_in
 from .state import Task
 from .update import Job, Update

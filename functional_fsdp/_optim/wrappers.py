@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._layout import refuse_differences, wrong_shape
-from .._quantised.flattened import Recipe
+from functional_fsdp._layout.leaves import refuse_differences, wrong_shape
+from functional_fsdp._layout.quantised.flattened import Recipe
+
 from .experiment import aside, switches_of
 from .nested import Parts, Path, State, found_in, is_wrapper, made, mapped, name_at, parts_of, recipe_of
 

@@ -6,7 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .. import _internals
+from functional_fsdp import _torch as _internals
+
 from .memory import DONATED, edits_of, generation_of, note_edit
 from .sharding import Sharding
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from .. import _internals
-from .._dtypes import wide
+from functional_fsdp import _torch as _internals
+from functional_fsdp._torch.dtypes import wide
 
 
 def averaging(tensor: Tensor, mesh: DeviceMesh, axes: Sequence[int] | None = None) -> Any:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import among, swapped
+from functional_fsdp._torch.arguments import among, swapped
+
 from . import unused
 from .operators import Operator
 from .sharding import Sharding

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .. import _internals
-from .._arguments import DIFFERENTIATE, among, differentiate, name_of, swapped, written_by
+from functional_fsdp import _torch as _internals
+from functional_fsdp._torch.arguments import DIFFERENTIATE, among, differentiate, name_of, swapped, written_by
+
 from . import gradients, unused
 from .averaging import averaging
 from .operators import may_be_view, tags_of

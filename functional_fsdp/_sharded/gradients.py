@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 
-from .. import _internals
-from .._arguments import among
+from functional_fsdp import _torch as _internals
+from functional_fsdp._torch.arguments import among
+
 from .rule import Rule, in_force
 from .sharding import Sharding
 from .tensor import Sharded, claim, make

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from .._grid import Axis
-from .._layout import Leaf
+from functional_fsdp._layout.grid import Axis
+from functional_fsdp._layout.leaves import Leaf
+
 from .sharding import sharding_of
 from .tensor import Sharded, claim, make
 
 if TYPE_CHECKING:
-    from .._world import World
+    from functional_fsdp._comm.world import World
 
 
 def placement_of(leaf: Leaf, world: "World") -> tuple[Placement, ...]:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _internals
-from .._arguments import among, name_of, overloads_of
+from functional_fsdp import _torch as _internals
+from functional_fsdp._torch.arguments import among, name_of, overloads_of
 
 # Element-wise, though PyTorch has no tag that says so.
 _UNTAGGED = frozenset(

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .. import _internals
-from .._arguments import name_of, swapped
+from functional_fsdp import _torch as _internals
+from functional_fsdp._torch.arguments import name_of, swapped
+
 from . import views
 from .memory import expose
 from .tensor import Sharded, base_of, claim, current, gathered, make

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Replicate, Shard
 
-from .._dtypes import wide
+from functional_fsdp._torch.dtypes import wide
+
 from . import unused
 from .operators import Operator
 from .sharding import Sharding, sharding_of

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .. import _internals
-from .._arguments import among, swapped
+from functional_fsdp import _torch as _internals
+from functional_fsdp._torch.arguments import among, swapped
+
 from . import elementwise, raw, reductions, views, whole
 from .operators import Kind, operator_of
 from .tensor import Sharded, claim

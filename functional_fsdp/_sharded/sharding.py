@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from .. import _internals
-from .._grid import share
+from functional_fsdp import _torch as _internals
+from functional_fsdp._layout.grid import share
 
 # What both gloo and NCCL take.
 _SENDABLE = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.uint8, torch.int32, torch.int64}

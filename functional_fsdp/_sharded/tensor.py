@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .. import _internals
+from functional_fsdp import _torch as _internals
+
 from .aliases import Base, Mirror
 from .averaging import averaging
 from .memory import DONATED, expose, generation_of, note_edit

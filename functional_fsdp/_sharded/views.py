@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _internals
+from functional_fsdp import _torch as _internals
+
 from .operators import Operator
 from .sharding import Sharding
 from .tensor import Sharded, base_of, current, make

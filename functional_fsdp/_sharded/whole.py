@@ -6,8 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _internals
-from .._arguments import among, swapped
+from functional_fsdp import _torch as _internals
+from functional_fsdp._torch.arguments import among, swapped
+
 from . import unused, views
 from .operators import Operator
 from .sharding import Sharding

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from .._grid import Block
-from .._layout import Leaf
-from .._world import World
+from functional_fsdp._comm.world import World
+from functional_fsdp._layout.grid import Block
+from functional_fsdp._layout.leaves import Leaf
 
 
 class Stored(abc.ABC):

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._precision import tightened
+from functional_fsdp._handle.precision import tightened
 
 
 class BufferSync:

@@ -7,8 +7,8 @@ from typing import Any
 import lightning.pytorch as pl
 import torch.distributed as dist
 
-from .._adopt.adopter import Adopter
-from .._adopt.methods import Routed
+from functional_fsdp._adopt.adopter import Adopter
+from functional_fsdp._adopt.methods import Routed
 
 # Those that all ranks reach together, between steps.
 HOOKS = ["on_fit_start", "on_sanity_check_start", "on_sanity_check_end"] + [

@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from .. import _internals
-from .._adopt.adopted import adopt
-from .._adopt.adopter import Adopter, adopter_of
-from .._compile.options import Compile
-from .._remat import Remat
-from .._shard import ComputeDtype
+from functional_fsdp import _torch as _internals
+from functional_fsdp._adopt.adopted import adopt
+from functional_fsdp._adopt.adopter import Adopter, adopter_of
+from functional_fsdp._blocks.compile.options import Compile
+from functional_fsdp._blocks.remat import Remat
+from functional_fsdp._shard.function import ComputeDtype
 
 Mesh = DeviceMesh | tuple[int, int] | None  # A shape, since a framework starts the ranks after it gets its options.
 

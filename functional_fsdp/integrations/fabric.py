@@ -15,14 +15,15 @@ from torch import Tensor, nn
 from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 
-from .._adopt.adopted import Adopted
-from .._adopt.adopter import adopter_of
-from .._adopt.optimizers import keep_sharded
-from .._adopt.whole import gathered
-from .._blocks import wrapping
-from .._compile.options import Compile, compiler_in_force, options_for
-from .._remat import Remat
-from .._shard import ComputeDtype
+from functional_fsdp._adopt.adopted import Adopted
+from functional_fsdp._adopt.adopter import adopter_of
+from functional_fsdp._adopt.optimizers import keep_sharded
+from functional_fsdp._adopt.whole import gathered
+from functional_fsdp._blocks.compile.options import Compile, compiler_in_force, options_for
+from functional_fsdp._blocks.remat import Remat
+from functional_fsdp._blocks.wrappers import wrapping
+from functional_fsdp._shard.function import ComputeDtype
+
 from ._buffers import BufferSync
 from ._options import Mesh, Options
 from ._strategy import DESCRIPTION, NAME, StartMethod, plain, refuse_precision

@@ -18,13 +18,14 @@ from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
-from .._adopt.adopted import Adopted, adopt
-from .._adopt.adopter import Adopter, adopter_of
-from .._adopt.optimizers import keep_sharded
-from .._adopt.whole import gathered
-from .._compile.options import Compile, options_in
-from .._remat import Remat
-from .._shard import ComputeDtype
+from functional_fsdp._adopt.adopted import Adopted, adopt
+from functional_fsdp._adopt.adopter import Adopter, adopter_of
+from functional_fsdp._adopt.optimizers import keep_sharded
+from functional_fsdp._adopt.whole import gathered
+from functional_fsdp._blocks.compile.options import Compile, options_in
+from functional_fsdp._blocks.remat import Remat
+from functional_fsdp._shard.function import ComputeDtype
+
 from ._buffers import BufferSync
 from ._hooks import attend_hooks
 from ._options import Mesh, Options, is_offloaded

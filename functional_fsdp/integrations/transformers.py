@@ -11,13 +11,14 @@ from accelerate.utils import DynamoBackend  # type: ignore[import-untyped]
 from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from .._adopt.adopted import Adopted
-from .._adopt.adopter import Adopter, adopter_of
-from .._adopt.optimizers import keep_sharded
-from .._adopt.whole import gathered
-from .._compile.options import Compile, options_of
-from .._remat import Remat
-from .._shard import ComputeDtype
+from functional_fsdp._adopt.adopted import Adopted
+from functional_fsdp._adopt.adopter import Adopter, adopter_of
+from functional_fsdp._adopt.optimizers import keep_sharded
+from functional_fsdp._adopt.whole import gathered
+from functional_fsdp._blocks.compile.options import Compile, options_of
+from functional_fsdp._blocks.remat import Remat
+from functional_fsdp._shard.function import ComputeDtype
+
 from ._buffers import BufferSync
 from ._options import Mesh, Options
 

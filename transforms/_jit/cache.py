@@ -7,9 +7,9 @@ every rank at once. All ranks change their slots alike, and only as a vote says.
 import collections
 import dataclasses
 
-from functional_fsdp.transforms._jit.flat import Flat
-from functional_fsdp.transforms._jit.graph import Graph
-from functional_fsdp.transforms._jit.signature import Signature
+from .flat import Flat
+from .graph import Graph
+from .signature import Signature
 
 SLOTS = 16
 WARM_UPS = 2  # The first learns the plans, and the second follows them.

@@ -13,15 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from functional_fsdp import _internals, _trace
+from functional_fsdp import _torch as _internals
+from functional_fsdp._comm.world import World
 from functional_fsdp._sharded import generation_of
-from functional_fsdp._trace import Clock, Script, Trace
-from functional_fsdp._world import World
-from functional_fsdp.transforms._jit.cuda import Graphs
-from functional_fsdp.transforms._jit.flat import Flat, built
-from functional_fsdp.transforms._jit.graph import Copies, Graph, Result, Source
-from functional_fsdp.transforms._jit.guard import Constants, Guard
-from functional_fsdp.transforms._jit.signature import is_constant
+from functional_fsdp._tracing import jit_trace as _trace
+from functional_fsdp._tracing.jit_trace import Clock, Script, Trace
+
+from .cuda import Graphs
+from .flat import Flat, built
+from .graph import Copies, Graph, Result, Source
+from .guard import Constants, Guard
+from .signature import is_constant
 
 Step = Callable[[list[Any]], Any]  # Of the trees that a `Flat` was made from.
 ORIGIN = 2**40  # In a capture, a piece's stamp is its number times this, so a result's stamp shows where it came from.

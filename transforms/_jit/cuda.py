@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import UntypedStorage
 
-from functional_fsdp import _internals
+from functional_fsdp import _torch as _internals
 
 
 class Recording(NamedTuple):

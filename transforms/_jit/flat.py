@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _internals
-from functional_fsdp._internals import pytree
+from functional_fsdp import _torch as _internals
 from functional_fsdp._optim import OptState
-from functional_fsdp._params import Params
-from functional_fsdp._piece import Piece
+from functional_fsdp._params.local_shard import Piece
+from functional_fsdp._params.params import Params
 from functional_fsdp._sharded import DONATED, check_alive, claim, generation_of
+from functional_fsdp._torch import pytree
 
 Leaf = Piece | Tensor
 Form = tuple[Any, ...]  # A tree without its tensors. The first item says what kind of node it is.

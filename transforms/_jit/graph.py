@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from functional_fsdp import _internals
+from functional_fsdp import _torch as _internals
+from functional_fsdp._comm.watchdog import Watch
 from functional_fsdp._sharded import retire
-from functional_fsdp._trace import Script
-from functional_fsdp._watch import Watch
-from functional_fsdp.transforms._jit.cuda import Recording
-from functional_fsdp.transforms._jit.flat import Flat, Form, Leaf, Wrapper, built
+from functional_fsdp._tracing.jit_trace import Script
+
+from .cuda import Recording
+from .flat import Flat, Form, Leaf, Wrapper, built
 
 
 class Source(enum.Enum):

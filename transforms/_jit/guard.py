@@ -12,9 +12,11 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from functional_fsdp import _errors, _internals, _trace
-from functional_fsdp._arguments import among, swapped
+from functional_fsdp import _errors
+from functional_fsdp import _torch as _internals
 from functional_fsdp._sharded import generation_of
+from functional_fsdp._torch.arguments import among, swapped
+from functional_fsdp._tracing import jit_trace as _trace
 
 aten = torch.ops.aten
 CONSTANT_BYTES = 2**20

@@ -7,19 +7,22 @@ from typing import Any
 
 import torch
 
-from functional_fsdp import _internals, _tape, _trace
-from functional_fsdp._internals import pytree
+from functional_fsdp import _torch as _internals
+from functional_fsdp._comm.world import World, is_inside_a_call, latest_world
 from functional_fsdp._optim import OptState
-from functional_fsdp._params import Params
-from functional_fsdp._shard import name_of_function
+from functional_fsdp._params.params import Params
+from functional_fsdp._shard.function import name_of_function
 from functional_fsdp._sharded import generation_of, retire
-from functional_fsdp._world import World, is_inside_a_call, latest_world
-from functional_fsdp.transforms._jit import cuda
-from functional_fsdp.transforms._jit.cache import MOVES, Cache, Slot
-from functional_fsdp.transforms._jit.capture import Capture
-from functional_fsdp.transforms._jit.flat import Flat, built
-from functional_fsdp.transforms._jit.signature import Surroundings
-from functional_fsdp.transforms._scope import require_function
+from functional_fsdp._torch import pytree
+from functional_fsdp._tracing import grad_tape as _tape
+from functional_fsdp._tracing import jit_trace as _trace
+
+from .._scope import require_function
+from . import cuda
+from .cache import MOVES, Cache, Slot
+from .capture import Capture
+from .flat import Flat, built
+from .signature import Surroundings
 
 PATIENCE = 24  # Eager calls in a row, after which a warning says why.
 

@@ -14,12 +14,13 @@ import numpy
 import torch
 from torch import nn
 
-from functional_fsdp import _internals
-from functional_fsdp._call import Method
+from functional_fsdp import _torch as _internals
+from functional_fsdp._call.call import Method
 from functional_fsdp._optim import Optimizer
-from functional_fsdp._shard import ShardFn
-from functional_fsdp.transforms._grad import Gradient
-from functional_fsdp.transforms._jit.flat import Flat
+from functional_fsdp._shard.function import ShardFn
+
+from .._grad import Gradient
+from .flat import Flat
 
 Signature = dict[str, Any]  # By what a message calls each part.
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})

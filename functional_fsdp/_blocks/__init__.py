@@ -1,0 +1,1 @@
+"""What goes around a model's blocks: activation checkpointing, and `torch.compile`."""

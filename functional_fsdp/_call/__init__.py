@@ -1,0 +1,1 @@
+"""Binding handles into the model, running it, and closing the call."""

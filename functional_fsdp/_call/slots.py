@@ -1,0 +1,214 @@
+"""Where the live model keeps each weight and buffer. The tree is read at every call, since it may have changed."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from functional_fsdp import _torch as _internals
+from functional_fsdp._errors import listed
+from functional_fsdp._handle import aliases as _aliases
+from functional_fsdp._handle.handle import WeightHandle
+from functional_fsdp._handle.tensor_parallel import Split
+from functional_fsdp._layout.leaves import Layout
+from functional_fsdp._layout.wrappers import Wrapper, emptied
+from functional_fsdp._sharded import Sharded
+
+Table = dict[str, Any]  # A module's parameters, or its buffers.
+Entry = tuple[Table, str, Tensor]
+
+
+class Root(nn.Module):
+    """What `functional_call` gets: a flat module over the model's tables, whose forward is any function."""
+
+    def forward(self, body: Any) -> Any:
+        return body()
+
+
+@dataclasses.dataclass
+class Tree:
+    root: Root
+    weights: list[tuple[str, Table, str, int]]  # The name under `root`, the slot, and the weight's index.
+    buffers: list[tuple[str, Table, str, str | None]]  # Likewise with a leaf's name, or None if it is not in Params.
+    rnns: list[nn.RNNBase]
+    strangers: list[tuple[Table, str]]  # Parameters that were not there at `shard`.
+
+
+everywhere: "weakref.WeakSet[Slots]" = weakref.WeakSet()  # Of all sharded models.
+
+
+class Slots:
+    def __init__(self, model: nn.Module, layout: Layout, own: dict[str, Tensor], names: list[str]) -> None:
+        """`names` are the weights, in the order that gives them their indices."""
+        self.model, self.names = model, names
+        self.wrapped: Callable[[], AbstractContextManager[None]] = (
+            nullcontext  # Wraps blocks, for the length of a call.
+        )
+        self.adopter: Any = None
+        self.weights = [own[name] for name in names]
+        self.wrappers: dict[int, Wrapper] = {i: Split(w) for i, w in enumerate(self.weights) if type(w) is DTensor}
+        self.classes: list[type] = [type(weight) for weight in self.weights]
+        for index, name in enumerate(names):
+            if whole := layout.leaves[name].part_of:
+                self.weights[index], self.classes[index] = nn.Parameter(own[name], requires_grad=False), nn.Parameter
+                if name == layout.quantised[whole].names(whole)[0]:
+                    self.wrappers[index] = layout.quantised[whole]
+        for index, wrapper in self.wrappers.items():
+            self.weights[index], self.classes[index] = wrapper.own, wrapper.first_class
+        self.buffers = {name: own[name] for name, leaf in layout.leaves.items() if not leaf.is_weight}
+        self.views = [(view, index, _geometry(view, self.weights[index])) for view, index in self._views()]
+        self.bound: Any = None  # The binding whose handles are in the model now.
+        self.grown: set[tuple[int, str]] = set()  # The slots of the buffers that the model gave itself in a call.
+        self._indices = {id(weight): index for index, weight in enumerate(self.weights)}
+        self._buffer_names = {id(buffer): name for name, buffer in self.buffers.items()}
+        self._known: dict[tuple[int, str], tuple[Table, Any]] = {}  # The table keeps its id from being reused.
+        self._placed: dict[tuple[int, str], tuple[Tensor, int, Tensor]] = {}
+        self._retired: list[Tensor] = []  # Their ids are keys above.
+        self._cached: tuple[list[Any], Tree] | None = None
+        self.read()
+        everywhere.add(self)
+
+    def read(self) -> Tree:
+        """Refuses a parameter that is in no Params."""
+        tree = self.read_leniently()
+        if tree.strangers:
+            raise RuntimeError(
+                f"{self.names_of(tree.strangers)} joined the model after shard(), so no Params holds it. "
+                "Add adapters, heads and ties first, or call shard(model) again."
+            )
+        return tree
+
+    def read_leniently(self) -> Tree:
+        modules, weights, buffers = self._scan()
+        key: list[Any] = [(id(table), name, self._index_of(weight)) for table, name, weight in weights]
+        key += [(id(table), name) for table, name, _ in buffers]
+        if self._cached and self._cached[0] == key:
+            return self._cached[1]
+        tree = Tree(Root(), [], [], [module for module in modules if isinstance(module, nn.RNNBase)], [])
+        with _internals.no_overrides():
+            self._emptied = {index for index, weight in enumerate(self.weights) if weight.is_meta}
+        prefixes: dict[int, str] = {}
+        for number, module in enumerate(modules):
+            if any(tables := _internals.tables(module)):
+                tree.root.add_module(str(number), _internals.module_over(*tables))
+                prefixes |= dict.fromkeys(map(id, tables), f"{number}.")
+        for table, name, weight in weights:
+            if (index := self._identify(table, name, weight)) is None:
+                tree.strangers.append((table, name))
+            else:
+                tree.weights.append((prefixes[id(table)] + name, table, name, index))
+        for table, name, buffer in buffers:
+            if self.bound is not None and (id(table), name) not in self._known:
+                self.grown.add((id(table), name))
+            _, leaf = self._known.setdefault((id(table), name), (table, self._buffer_names.get(id(buffer))))
+            tree.buffers.append((prefixes[id(table)] + name, table, name, leaf))
+        self._cached = None if tree.strangers else (key, tree)
+        return tree
+
+    def names_of(self, slots: list[tuple[Table, str]]) -> str:
+        tables = ((path, table) for path, module in self.model.named_modules() for table in _internals.tables(module))
+        paths = {id(table): path for path, table in tables}
+        return listed(f"{paths.get(id(table), '')}.{name}".lstrip(".") for table, name in slots)
+
+    def placed(self, table: Table, name: str, device: torch.device) -> Tensor:
+        """A buffer that is not in the state dict, on the call's device. It is state of the model's own."""
+        latest = self.latest(table, name)
+        return self.place(table, name, latest.to(device)) if latest is table[name] else latest
+
+    def latest(self, table: Table, name: str) -> Tensor:
+        """Such a buffer, or the copy that calls have been using in its place."""
+        if isinstance(table[name], Sharded):  # It was made from an adopted weight, as a pruning mask is.
+            with torch.inference_mode(False), torch.no_grad():
+                table[name] = table[name].full_tensor().clone()
+        buffer: Tensor = table[name]
+        own, version, copy = self._placed.get((id(table), name), (None, 0, buffer))
+        if own is buffer and version == _internals.version(buffer):
+            return copy
+        if buffer.is_meta:
+            raise RuntimeError(
+                f"the buffer {self.names_of([(table, name)])} is on the meta device and not in the state dict, so "
+                "nothing fills it. Build the module that owns it on the CPU, or assign the buffer its values."
+            )
+        return buffer
+
+    def place(self, table: Table, name: str, copy: Tensor) -> Tensor:
+        if copy is table[name]:
+            self._placed.pop((id(table), name), None)
+        else:
+            self._placed[id(table), name] = table[name], _internals.version(table[name]), copy
+        return copy
+
+    def unshard_buffers(self) -> None:
+        """Collective, if the model has gained a sharded one."""
+        for table, name, buffer in self._scan()[2]:
+            if isinstance(buffer, Sharded):
+                self.latest(table, name)
+
+    def disown_buffers(self) -> None:
+        """From now on all buffers are the model's own state, and calls use them in place."""
+        self.buffers, self._buffer_names, self._cached = {}, {}, None
+        self._known = {slot: found for slot, found in self._known.items() if isinstance(found[1], int)}
+
+    def free_weights(self) -> None:
+        for index, weight in enumerate(self.weights):
+            if wrapper := self.wrappers.get(index):
+                wrapper.fill([emptied(value) for value in wrapper.values()])
+            else:
+                _internals.become(weight, nn.Parameter(emptied(weight), weight.requires_grad))
+
+    def _views(self) -> list[tuple[Tensor, int]]:
+        views = _aliases.views_of_weights(self.model, self.weights) if self.weights else []
+        for name, buffer in self.buffers.items():
+            if index := [index for view, index in views if view is buffer]:
+                raise ValueError(f"the buffer {name} shares memory with {self.names[index[0]]}. Clone it.")
+        if odd := [index for view, index in views if isinstance(self.weights[index], DTensor)]:
+            raise ValueError(f"the model keeps a view of the split weight {self.names[odd[0]]}. Take it in forward.")
+        return views
+
+    def _scan(self) -> tuple[list[nn.Module], list[Entry], list[Entry]]:
+        modules, seen = [self.model], {id(self.model), id(None)}
+        weights: list[Entry] = []
+        buffers: list[Entry] = []
+        for module in modules:
+            own_weights, own_buffers = _internals.tables(module)
+            if own_weights:
+                weights += [(own_weights, name, value) for name, value in own_weights.items() if value is not None]
+            if own_buffers:
+                buffers += [(own_buffers, name, value) for name, value in own_buffers.items() if value is not None]
+            for child in _internals.children(module).values():
+                if id(child) not in seen:
+                    seen.add(id(child))
+                    modules.append(child)
+        return modules, weights, buffers
+
+    def _index_of(self, weight: Tensor) -> int | None:
+        if type(weight) is not nn.Parameter and isinstance(weight, WeightHandle):
+            source = weight._source
+            weight = source.supply.owner.weights[source.weight.index]
+        index = self._indices.get(id(weight))
+        return self.bound.indices.get(id(weight)) if index is None and self.bound else index
+
+    def _identify(self, table: Table, name: str, weight: Tensor) -> int | None:
+        index = self._index_of(weight)
+        _, before = self._known.get((id(table), name), (table, index))
+        if index is None and before in self._emptied and self.bound is None and not weight.is_meta:
+            if wrapper := self.wrappers.get(before):
+                if type(weight) is not type(wrapper.own):
+                    return None
+                wrapper.own = weight
+            # `load_state_dict(..., assign=True)` has refilled the model, and has untied what was tied.
+            self._retired.append(self.weights[before])
+            self.weights[before], self._indices[id(weight)], index = weight, before, before
+        if index is None or index != before:
+            return None
+        self._known[id(table), name] = table, index
+        return index
+
+
+def _geometry(view: Tensor, weight: Tensor) -> tuple[Any, ...]:
+    return view.shape, view.stride(), view.storage_offset() - weight.storage_offset(), view.requires_grad

@@ -1,0 +1,1 @@
+"""Process groups, messages, handshakes and the watchdog."""

@@ -1,0 +1,333 @@
+"""Keeps the ranks in step. It is the package's one long-lived mutable thing, and the only one that votes.
+
+A rank that cannot go on without the others states a wish, and serves whichever wish wins until its own does.
+"""
+
+import contextlib
+import enum
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NoReturn, Protocol
+
+import torch
+
+from functional_fsdp import _errors
+from functional_fsdp import _torch as _internals
+from functional_fsdp._errors import RankError, RankLost
+from functional_fsdp._schedule.pending import Flight
+from functional_fsdp._schedule.phase import Pace, Phase
+from functional_fsdp._schedule.plans import Event, Plan, Plans
+from functional_fsdp._schedule.unit_cache import Window
+
+from .handshake import Control, Vote, checksum
+from .watchdog import Watch
+
+LONGEST_MESSAGE = 4000
+
+
+class Wish(enum.IntEnum):
+    """In order of precedence."""
+
+    EVENT = 0  # One that the plan lacks.
+    LOAD = 1  # A call's backward plan.
+    COLLECT = 2  # A call's gradients, which needs every rank to be done with that call.
+    MEET = 3  # A point that all ranks must reach.
+    FAIL = 4
+
+
+class Server(Protocol):
+    """A call, as the schedule sees it."""
+
+    number: int
+    got: int  # A bit for each weight that has a gradient on this rank.
+    pace: Pace
+
+    def start(self, event: Event, is_last: bool) -> Flight[Any]: ...
+    def size(self, unit: int) -> int: ...
+    def backward_plan(self, load: int, bits: Mapping[str, int]) -> tuple[Hashable, Plan]: ...
+    def settle(self, got: int) -> None: ...
+    def flush(self) -> None: ...
+    def discard(self) -> None: ...
+
+
+class Activity:
+    """Something that all ranks are in together: a call, a backward pass, or a `grad` around those."""
+
+    has_phases = True
+
+    def __init__(self, label: str) -> None:
+        self.label, self.context = label, checksum(label)
+        self.task, self.thread = _internals.backward_id(), threading.get_ident()
+        self.failure: BaseException | None = None  # Set once the other ranks know.
+        self.pinned: dict[int, Server] = {}  # The calls that every rank is known to hold.
+        self.touched: dict[int, Server] = {}  # Those with gradients here.
+        self.loads: dict[int, int] = {}
+        self.loaded: set[int] = set()
+        self.gathering: Phase | None = None  # The last of its phases that had a gather.
+
+    def next_phase(self) -> tuple[Hashable, Plan, int] | None:
+        """The key, the first plan and the call of the phase that follows a meeting, if it is known without a vote."""
+        return None
+
+    def phase_ended(self, gathered: list[int]) -> None:
+        pass
+
+    def reap(self) -> None:
+        """Abandons this activity if it was left without notice."""
+
+    def abandon(self) -> None:
+        raise RuntimeError("calls on sharded weights must come from one thread at a time")
+
+
+class Engine:
+    def __init__(self, rank: int, control: Control, watch: Watch) -> None:
+        self.rank, self.control, self.watch = rank, control, watch
+        self.stack: list[Activity] = []
+        self.plans, self.window = Plans(), Window()
+        self.calls: weakref.WeakValueDictionary[int, Server] = weakref.WeakValueDictionary()
+        self.newest = 0
+        self.trusts = False  # The latest call promised that all ranks take the same path.
+        self.lock = threading.RLock()  # Autograd has a thread for each device.
+        self.failed_task: int | None = None  # The last backward pass that ended in an exception.
+        self._outside = Activity("")
+        self._phase: Phase | None = None
+
+    @property
+    def current(self) -> Activity:
+        for activity in reversed(self.stack):
+            if activity.has_phases:
+                return activity
+        return self._outside
+
+    def is_inside(self, or_under_grad: bool = False) -> bool:
+        """Whether this thread is running a call or a backward pass."""
+        self.current.reap()
+        if not self.stack or (self.current is self._outside and not or_under_grad):
+            return False
+        return self.stack[-1].thread == threading.get_ident() or _internals.backward_id() != -1
+
+    def refuse_stragglers(self) -> None:
+        """Autograd reports a failure while its other threads are still in their nodes. It ignores what those raise."""
+        if self.failed_task == _internals.backward_id():
+            raise RuntimeError("this backward pass has failed")
+
+    def register(self, call: Server) -> None:
+        """Right after a meeting, so that a call has the same number on all ranks."""
+        call.number = self.newest = self.newest + 1
+        self.calls[call.number] = call
+
+    @contextlib.contextmanager
+    def inside(self, activity: Activity) -> Iterator[None]:
+        """An exception in the block is raised on every rank."""
+        self.stack.append(activity)
+        try:
+            yield
+        except BaseException as error:
+            self.leave(activity, error)
+            raise
+        self.leave(activity)
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """For work that precedes a meeting: if it fails on this rank, the others hear of it at that meeting."""
+        self.current.reap()
+        activity = Activity("")
+        activity.has_phases = False
+        return self.inside(activity)
+
+    def leave(self, activity: Activity, error: BaseException | None = None) -> None:
+        with self.lock:
+            while self.stack[-1] is not activity:
+                self.stack[-1].abandon()
+            try:
+                if error is not None and activity.failure is None and not self.watch.verdict:
+                    self._fail(error)
+            finally:
+                self.stack.pop()
+                activity.failure = None  # Its traceback leads back here.
+                if activity.has_phases:
+                    self._phase = None
+                    activity.pinned.clear()
+                    activity.gathering = None
+
+    @_internals.never_compiled
+    def need(self, call: Server, event: Event, bits: Callable[[], dict[str, int]] = dict) -> Any:
+        """Runs an event, asking the other ranks for it if the plan does not have it. `bits` choose a backward plan."""
+        with self._working():
+            activity = self.current
+            while True:
+                phase = self._open_phase()
+                if phase and phase.expects(event):
+                    return phase.use(event)
+                if phase and (not phase.backward or call.number in activity.loaded):
+                    self._round([Wish.EVENT, self._age(call), *phase.urgency(event), event.unit])
+                else:
+                    self._round([Wish.LOAD, self._age(call)], bits())
+
+    def collect(self, call: Server) -> None:
+        """Returns when every rank's gradients for this call are averaged."""
+        self._until([Wish.COLLECT, self._age(call)], {}, "", is_routine=True)
+
+    def meet(self, doing: str, bits: dict[str, int] | None = None) -> dict[str, int]:
+        """Serves the others until all ranks are here. Returns the "or" of their bits."""
+        self.current.reap()
+        return self._until([Wish.MEET, checksum(doing)], bits or {}, doing, is_routine=False).bits
+
+    def check(self, doing: str, bits: dict[str, int] | None = None) -> dict[str, int]:
+        """A meeting that is part of every step, and is no barrier: ranks that promised the same paths may skip it."""
+        self.current.reap()
+        return self._until([Wish.MEET, checksum(doing)], bits or {}, doing, is_routine=True).bits
+
+    def _age(self, call: Server) -> int:
+        """Votes name a call by how many came after it, so that they are the same from step to step."""
+        return self.newest - call.number
+
+    @_internals.never_compiled
+    def _until(self, wish: list[int], bits: dict[str, int], doing: str, is_routine: bool) -> Vote:
+        with self._working():
+            for call in list(self.current.touched.values()):
+                call.flush()
+            while (vote := self._round(wish, bits, doing, is_routine)).wish != wish:
+                pass
+            return vote
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        with self.lock, _internals.plain_mode():
+            self.refuse_stragglers()
+            if self.stack and (failure := self.stack[-1].failure):
+                raise failure  # The model caught it, but the other ranks have left.
+            try:
+                yield
+            except KeyboardInterrupt:
+                self.watch.verdict = f"rank {self.rank} was interrupted while it was communicating"
+                raise
+
+    def _open_phase(self) -> Phase | None:
+        if self._phase is None and (first := self.current.next_phase()):
+            self._begin(*first, backward=False)
+        return self._phase
+
+    def _begin(self, key: Hashable, guess: Plan, call: int, backward: bool) -> None:
+        plan, activity = self.plans.get(key), self.current
+        pinned = activity.pinned
+        self._phase = Phase(
+            lambda event, is_last: pinned[event.call].start(event, is_last),
+            lambda event: pinned[event.call].size(event.unit),
+            pinned[call].pace if call in pinned else Pace(),
+            key,
+            guess if plan is None else plan,
+            call,
+            backward,
+        )
+        activity.gathering = self._phase.follow(activity.gathering, self.plans)
+
+    def _cast(self, wish: list[int], bits: dict[str, int], failure: list[Any] | None = None) -> Vote:
+        """Finishes the plan, and returns what this rank has to say."""
+        activity = self.current
+        if phase := self._open_phase():
+            phase.drain()
+            phase.finish_reductions()
+            bits = bits | phase.report()
+        if wish[0] != Wish.EVENT:
+            bits = bits | {f"got {self._age(call)}": call.got for call in activity.touched.values() if call.got}
+        return Vote(wish, activity.context, bits, failure)
+
+    def _round(
+        self, wish: list[int], bits: dict[str, int] | None = None, doing: str = "", is_routine: bool = True
+    ) -> Vote:
+        mine = self._cast(wish, bits or {})
+        if is_routine and self.trusts:
+            vote = self.control.vote_if_new(mine, is_fresh_start=not self.current.label)
+        else:
+            vote = self.control.vote(mine)
+        if vote.failure:
+            depth, _, rank, kind, message = vote.failure
+            self._abort(_errors.remote_error(kind, f"rank {rank} raised {message}"), depth)
+        if not vote.same_context or (vote.wish[0] == Wish.MEET and not vote.same_wish):
+            self._abort(RankError(self._describe_mismatch(doing)), 0)
+        activity, kind = self.current, vote.wish[0]
+        if kind == Wish.EVENT and self._phase:
+            _, _, visit, _, event_kind, unit = vote.wish
+            self._phase.grant(Event(event_kind, self._pin(vote).number, unit), visit)
+            self.watch.counters.negotiations += 1
+            return vote
+        if phase := self._phase:
+            self._phase = None
+            activity.phase_ended(phase.learn(self.plans, vote.bits))
+        if kind == Wish.LOAD:
+            call = self._pin(vote)
+            load = activity.loads[call.number] = activity.loads.get(call.number, -1) + 1
+            self._begin(*call.backward_plan(load, vote.bits), call.number, backward=True)
+            activity.loaded.add(call.number)
+            return vote
+        activity.loaded.clear()
+        if kind == Wish.COLLECT:
+            call = self._pin(vote)
+            activity.touched[call.number] = call
+            call.settle(vote.bits.get(f"got {self._age(call)}", 0))
+        return vote
+
+    def _pin(self, vote: Vote) -> Server:
+        """A rank that did not ask may have freed the call, and must say so before anything is sent."""
+        number, pinned = self.newest - vote.wish[1], self.current.pinned
+        if number not in pinned:
+            call = self.calls.get(number)
+            lacking = 0 if vote.same_wish else self.control.vote(Vote([], bits={"": (not call) << self.rank})).bits[""]
+            if lacking or call is None:
+                ranks = _errors.ranks_named(rank for rank in range(lacking.bit_length()) if lacking >> rank & 1)
+                advice = "Keep the call's Params until its backward pass is over, or use ff.grad."
+                self._abort(RankError(f"a rank needs an earlier call's weights, which {ranks} freed. {advice}"), 0)
+            pinned[number] = call
+        return pinned[number]
+
+    def _fail(self, error: BaseException) -> None:
+        kind, message = _errors.kind_of(error), f"{type(error).__name__}: {error}"[:LONGEST_MESSAGE]
+        failure: list[Any] = [len(self.stack) - 1, isinstance(error, RankError), self.rank, kind, message]
+        self.window.clear()
+        with _internals.plain_mode():
+            try:
+                try:
+                    mine = self._cast([Wish.FAIL], {}, failure)
+                except torch.OutOfMemoryError:  # The traceback holds the activations.
+                    traceback.clear_frames(error.__traceback__)
+                    mine = self._cast([Wish.FAIL], {}, failure)
+                vote = self.control.vote(mine)
+            except RankLost:
+                return  # This rank's own error says more. Its next call reports the loss.
+            except Exception:
+                self.watch.give_up(f"rank {self.rank} could not serve the other ranks after {message}")
+                raise
+            self._drop(error, (vote.failure or failure)[0])
+        if self.watch.ranks > 1 and not isinstance(error, RankError):
+            _errors.sign(error, self.rank)
+
+    def _abort(self, error: RankError, depth: int) -> NoReturn:
+        self._drop(error, depth)
+        try:
+            raise error
+        finally:
+            del error  # Or the error and this frame would keep each other alive.
+
+    def _drop(self, error: BaseException, depth: int) -> None:
+        for activity in self.stack[depth:]:
+            activity.failure = error
+        self._phase = None
+        self.current.loaded.clear()
+        self.current.gathering = None
+        self.window.clear()
+        self.control.break_habits()
+        for activity in self.stack[depth:]:
+            for call in (activity.pinned | activity.touched).values():
+                call.discard()
+
+    def _describe_mismatch(self, doing: str) -> str:
+        steps = [activity.label for activity in self.stack if activity.label] + [doing] * bool(doing)
+        line = _errors.user_line(next(_internals.callers()))
+        groups: dict[str, list[int]] = {}
+        for rank, text in self.control.collect(f"{' > '.join(steps)}, at {line}").items():
+            groups.setdefault(text, []).append(rank)
+        lines = [f"\n  {_errors.ranks_named(ranks)}: {text}" for text, ranks in groups.items()]
+        advice = "All ranks must make the same calls and backward passes, with the same Params, in the same order."
+        return f"the ranks are doing different things:{''.join(lines[:16])}\n{advice}"

@@ -1,0 +1,130 @@
+"""The library's own process groups: one for each team of ranks that talks, on one kind of device."""
+
+import collections
+import datetime
+import functools
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from functional_fsdp import _torch as _internals
+from functional_fsdp._layout.grid import Axis, Grid, Team, by_host
+
+from .handshake import checksum
+from .host_copier import Courier
+from .topology import Wire
+from .transport import Collectives, PointToPoint, Transport
+from .watchdog import Watch
+
+# The watch enforces the timeout, and can name a rank. A backend must not come first.
+NEVER = datetime.timedelta(days=7)
+ABORT_S = 3.0
+
+_aborters: dict[Any, object] = {}
+_made: collections.Counter[Team] = collections.Counter()
+
+
+def new_group(teams: Sequence[Team], backend: str, device: torch.device | None = None) -> Any:
+    """This rank's group. All ranks of all the teams make the call. With a `device`, NCCL's communicator is made now."""
+    mine = next(team for team in teams if dist.get_rank() in team)
+    make = functools.partial(dist.new_group, timeout=NEVER, backend=backend, device_id=device)
+    with _internals.without_splitting():
+        if sum(map(len, teams)) == dist.get_world_size():
+            return {team: make(list(team)) for team in teams}[mine]
+        _made[mine] += 1
+        with _internals.naming_groups(f"functional_fsdp_{checksum(mine):08x}_{_made[mine]}"):
+            return make(list(mine), use_local_synchronization=True)
+
+
+def is_nccl(group: Any) -> bool:
+    return _internals.is_registered(group) and "nccl" in dist.get_backend(group)
+
+
+def close_groups(groups: Iterable[Any]) -> None:
+    """Makes every operation that is waiting on them end."""
+    aborts = []
+    for group in dict.fromkeys(groups):
+        if is_nccl(group):
+            if _aborters.setdefault(group, caller := object()) is not caller:  # Another model's watch came first.
+                continue
+            # An abort releases its own kernels at once, and then waits for the device, where another's may be stuck.
+            aborts.append(threading.Thread(target=group.abort, name="functional_fsdp abort", daemon=True))
+            aborts[-1].start()
+        elif _internals.is_registered(group):
+            backend = _internals.backend_of(group, torch.device("cpu"))
+            PointToPoint(backend, group.rank(), [0] * group.size(), Watch(0, 1, 0)).disconnect()
+    deadline = time.monotonic() + ABORT_S
+    for abort in aborts:
+        abort.join(max(0.0, deadline - time.monotonic()))
+
+
+class Teams:
+    """All ranks of the grid must ask for the same things in the same order."""
+
+    def __init__(
+        self, grid: Grid, rank: int, hosts: dict[int, int], device: torch.device, backend: str, watch: Watch
+    ) -> None:
+        self._grid, self._rank, self._hosts, self._device, self._watch = grid, rank, hosts, device, watch
+        self._kind = backend
+        self._groups: dict[Team, Any] = {}
+        self._transports: dict[Team, Transport] = {}
+
+    def along(self, *axes: Axis) -> Transport:
+        return self._transport(self._grid.teams(*axes))
+
+    def group(self, *axes: Axis) -> Any:
+        return self._group(self._grid.teams(*axes))
+
+    def wire(self, courier: Courier | None = None) -> Wire:
+        shards = self._grid.teams(Axis.SHARD)
+        near, far = by_host(shards, self._hosts) or (shards, None)
+        transports = self._transport(near), self._transport(far) if far else None, self.along(Axis.REPLICA)
+        return Wire(self._device, *transports, courier)
+
+    def mesh(self, axes: Sequence[Axis]) -> DeviceMesh:
+        if len(self._grid.ranks) == 1 and len(axes) == 1:
+            return _internals.mesh_of_one(self._device.type, self._rank)
+        if len(axes) == 1:
+            return DeviceMesh.from_group(self.group(*axes), self._device.type)
+        ranks = self._grid.tensor.reshape([self._grid.shape[axis] for axis in axes])
+        names = tuple(("replicate", "tp", "shard")[axis] for axis in axes)
+        return DeviceMesh.from_group(
+            [self.group(axis) for axis in axes], self._device.type, ranks, mesh_dim_names=names
+        )
+
+    def groups(self) -> list[Any]:
+        return list(self._groups.values())
+
+    def follow_timeout(self) -> None:
+        """For a stall that the watch cannot see, NCCL's own watchdog ends the process, well after the timeout."""
+        seconds = min(2 * self._watch.timeout + 60, NEVER.total_seconds())
+        for group in filter(is_nccl, self.groups()):
+            group.set_timeout(datetime.timedelta(seconds=seconds))
+
+    def _group(self, teams: list[Team]) -> Any:
+        if (mine := self._mine(teams)) not in self._groups:
+            self._groups[mine] = new_group(teams, self._kind, self._device if self._kind == "nccl" else None)
+            self.follow_timeout()
+        return self._groups[mine]
+
+    def _transport(self, teams: list[Team]) -> Transport:
+        if (mine := self._mine(teams)) not in self._transports:
+            backend = self._backend(teams) if len(mine) > 1 else None
+            kind = PointToPoint if self._kind == "gloo" or backend is None else Collectives
+            transport = kind(backend, mine.index(self._rank), [self._hosts[r] for r in mine], self._watch)
+            if isinstance(transport, Collectives) and is_nccl(self._groups.get(mine)):
+                self._watch.stalls.device = self._device
+                transport.connect(self._device)
+            self._transports[mine] = transport
+        return self._transports[mine]
+
+    def _backend(self, teams: list[Team]) -> Any:
+        return _internals.backend_of(self._group(teams), self._device)
+
+    def _mine(self, teams: list[Team]) -> Team:
+        return next(team for team in teams if self._rank in team)

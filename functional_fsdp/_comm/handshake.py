@@ -1,0 +1,147 @@
+"""The handshake: a reduction of one small record over all ranks, on the host, in log N rounds."""
+
+import dataclasses
+import json
+import struct
+import zlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from functional_fsdp._errors import RankLost
+
+from .transport import PointToPoint
+from .watchdog import parted
+
+FRAME = 1024  # Bytes. A longer record sends the rest in a second message.
+LENGTH = struct.Struct("<Q")
+MOST_HABITS = 2**14
+T = TypeVar("T")
+
+
+@dataclasses.dataclass
+class Vote:
+    """What one rank says at a handshake, and also what they all said."""
+
+    wish: list[int]  # The least wins.
+    context: int = 0
+    bits: dict[str, int] = dataclasses.field(default_factory=dict)  # Joined by "or".
+    failure: list[Any] | None = None  # Depth, rank, class and message. The least wins.
+    same_wish: bool = True
+    same_context: bool = True
+
+    def merge(self, other: "Vote") -> "Vote":
+        """Commutative, associative and idempotent, so a vote may be counted twice."""
+        bits = self.bits | {key: value | self.bits.get(key, 0) for key, value in other.bits.items()}
+        return Vote(
+            min(self.wish, other.wish),
+            min(self.context, other.context),
+            bits,
+            min((vote.failure for vote in (self, other) if vote.failure), default=None),
+            self.same_wish and other.same_wish and self.wish == other.wish,
+            self.same_context and other.same_context and self.context == other.context,
+        )
+
+    def encode(self) -> Any:
+        return vars(self) | {"bits": {key: f"{value:x}" for key, value in self.bits.items()}}
+
+    @staticmethod
+    def decode(fields: Any) -> "Vote":
+        return Vote(**fields | {"bits": {key: int(value, 16) for key, value in fields["bits"].items()}})
+
+
+def partners(rank: int, ranks: int) -> list[tuple[int, int]]:
+    """Whom a rank sends to and hears from in each round. After round k it has heard of 2**k ranks."""
+    steps = [2**k for k in range((ranks - 1).bit_length())]
+    return [((rank + step) % ranks, (rank - step) % ranks) for step in steps]
+
+
+def both_ways(value: int) -> int:
+    """Bits for a 32-bit value, whose "or" over the ranks shows whether all had the same."""
+    return value << 32 | value ^ 2**32 - 1
+
+
+def agree(joined: int) -> bool:
+    return not joined >> 32 & joined
+
+
+class Control:
+    def __init__(self, link: PointToPoint) -> None:
+        self.link, self._watch, self._partners = link, link.watch, partners(link.rank, link.ranks)
+        self._habits: dict[int, int] = {}  # From a history of votes to the vote that all ranks cast after it.
+        self._history = 0
+
+    def vote(self, mine: Vote) -> Vote:
+        watch = self._watch
+        watch.counters.handshakes += 1
+        if watch.skipped or self._habits:
+            mine = dataclasses.replace(mine, bits=mine.bits | {"skipped": both_ways(watch.skipped % 2**32)})
+        watch.surprise = f"raised {mine.failure[-1]}" if mine.failure else "took another"
+        vote = self._reduce(mine, lambda vote, heard: vote.merge(Vote.decode(heard)), Vote.encode)
+        if not agree(vote.bits.pop("skipped", 0)):
+            how = f"rank {vote.failure[2]} raised {vote.failure[-1]}" if vote.failure else "one took another"
+            watch.give_up(parted(how))
+            raise RankLost(watch.verdict or parted(how))
+        return vote
+
+    def vote_if_new(self, mine: Vote, is_fresh_start: bool) -> Vote:
+        """Skips the handshake if all ranks cast this very vote the last time that they were here.
+
+        Only one vote can be skipped at a point, so ranks that skip stay in step. One that cannot skip sends nothing
+        else until all have voted, so a broken promise ends in an error, and never in mixed messages.
+        """
+        mark, before = checksum(mine), self._history
+        self._history = checksum((0 if is_fresh_start else before, mark))
+        if self._habits.get(before) == mark:
+            self._watch.skipped += 1
+            return mine
+        vote = self.vote(dataclasses.replace(mine, bits=mine.bits | {"mark": both_ways(mark)}))
+        if len(self._habits) > MOST_HABITS:
+            self._habits.clear()
+        if agree(vote.bits.pop("mark")) and vote.same_wish and vote.same_context:
+            self._habits[before] = mark
+        else:
+            self.break_habits()
+        return vote
+
+    def break_habits(self) -> None:
+        """For all ranks at once, when their histories may differ."""
+        self._habits.clear()
+        self._history = 0
+
+    def disconnect(self) -> None:
+        self.link.disconnect([peer for pair in self._partners for peer in pair])
+
+    def has_hung_up(self, rank: int) -> bool:
+        """Only a partner has a connection to tell by."""
+        return any(rank in pair for pair in self._partners) and self.link.has_hung_up(rank)
+
+    def collect(self, mine: Any) -> dict[int, Any]:
+        """A JSON value from each rank that has one. Its size grows with the ranks, so it is not for the hot path."""
+        known = {} if mine is None else {str(self.link.rank): mine}
+        known = self._reduce(known, lambda known, heard: known | heard, lambda known: known)
+        return dict(sorted((int(rank), value) for rank, value in known.items()))
+
+    def _reduce(self, value: T, merge: Callable[[T, Any], T], encode: Callable[[T], Any]) -> T:
+        for to, source in self._partners:
+            value = merge(value, json.loads(self._swap(json.dumps(encode(value)).encode(), to, source)))
+        return value
+
+    def _swap(self, text: bytes, to: int, source: int) -> bytearray:
+        sent, got = bytearray((LENGTH.pack(len(text)) + text).ljust(FRAME)), bytearray(FRAME)
+        self.link.swap(_tensor(sent[:FRAME]), to, _tensor(got), source)
+        end = LENGTH.size + LENGTH.unpack_from(got)[0]
+        rest = bytearray(max(0, end - FRAME))
+        if rest or len(sent) > FRAME:
+            self.link.swap(_tensor(sent[FRAME:]), to, _tensor(rest), source)
+        return (got + rest)[LENGTH.size : end]
+
+
+def _tensor(buffer: bytearray) -> torch.Tensor | None:
+    return torch.frombuffer(buffer, dtype=torch.uint8) if buffer else None
+
+
+def checksum(value: object) -> int:
+    """Unlike `hash`, the same in every process."""
+    return zlib.crc32(repr(value).encode())

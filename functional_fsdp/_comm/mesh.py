@@ -1,0 +1,75 @@
+"""Reads the user's `DeviceMesh`, and refuses one that does not fit the ranks or the model."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from functional_fsdp import _torch as _internals
+from functional_fsdp._layout.grid import Grid
+
+
+def split_mesh_of(model: nn.Module) -> DeviceMesh | None:
+    """The mesh that tensor parallelism has split the model over."""
+    meshes = {weight.device_mesh: name for name, weight in model.named_parameters() if isinstance(weight, DTensor)}
+    if len(meshes) > 1:
+        raise ValueError(f"{' and '.join(meshes.values())} are split over different meshes. Use one for all weights.")
+    for mesh, name in meshes.items():
+        if mesh.ndim != 1:
+            raise ValueError(f"{name} is split over {mesh.ndim} mesh dimensions. Tensor parallelism takes one.")
+    return next(iter(meshes), None)
+
+
+def grid_for(mesh: DeviceMesh | None, split: DeviceMesh | None) -> Grid:
+    if mesh is not None and not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh must be a DeviceMesh, as init_device_mesh returns, not {type(mesh).__name__}")
+    for given in (given for given in (mesh, split) if given is not None):
+        _check_members(given)
+    if split is None and mesh is None:
+        return Grid((1, 1, count := dist.get_world_size() if dist.is_initialized() else 1), tuple(range(count)))
+    ranks, names = _stacked(mesh, split) if split else (mesh.mesh[None], mesh.mesh_dim_names or ())  # type: ignore[union-attr]
+    if ranks.ndim > 3:
+        raise ValueError(
+            f"mesh has {ranks.ndim - 1} dimensions to shard over. Pass one, or two: ('replicate', 'shard')."
+        )
+    if len(names) == 2 and "replica" in names[1]:
+        raise ValueError(f"the mesh's first dimension replicates and its second shards, and they are named {names}")
+    if len(names) == 2 and "tp" in names:  # Its ranks would share their data, and be counted as if they did not.
+        raise ValueError(
+            f"the mesh has the dimensions {names}, and no weight of the model is split over 'tp'. Call "
+            "parallelize_module first, or pass a mesh without that dimension."
+        )
+    return Grid.of(ranks.reshape(len(ranks), -1, ranks.shape[-1] if ranks.ndim > 1 else 1).transpose(0, 1))
+
+
+def _check_members(mesh: DeviceMesh) -> None:
+    ranks, count = mesh.mesh.flatten().tolist(), dist.get_world_size() if dist.is_initialized() else 1
+    if len(set(ranks)) < len(ranks) or not all(0 <= rank < count for rank in ranks):
+        raise ValueError(f"the mesh must name some of the ranks 0 to {count - 1}, each once, not {mesh.mesh.tolist()}")
+    if (rank := dist.get_rank() if dist.is_initialized() else 0) not in ranks:
+        raise ValueError(f"rank {rank} is not in the mesh {mesh.mesh.tolist()}")
+
+
+def _stacked(mesh: DeviceMesh | None, split: DeviceMesh) -> tuple[torch.Tensor, tuple[str, ...]]:
+    """The ranks, with tensor parallelism's dimension first, and the names of the other dimensions."""
+    # Not the root of `split`, if that can be helped: PyTorch's caches give a weight an equal mesh from an older root.
+    root = _internals.root_mesh(split if mesh is None else mesh)
+    given, (along,) = root if mesh is None else mesh, split.mesh_dim_names or [""]
+    order = root.mesh.flatten().tolist()
+    where = {rank: at for at, rank in enumerate(order)}
+    if not where.keys() >= set(split.mesh.tolist()):
+        raise ValueError(
+            f"the model is split over {split}, and {given} is not made of the same mesh's dimensions. Make one "
+            "mesh with named dimensions, and pass mesh['tp'] to parallelize_module and the rest to shard."
+        )
+    names, others = list(given.mesh_dim_names or [""]), given.mesh
+    if along in names and (mesh is None or len(names) > 1):
+        others = others.select(names.index(along), given.get_local_rank(names.index(along)))
+        names.remove(along)
+    # Both are lattices in the root mesh that meet at this rank, so their offsets add, even if one was flattened.
+    offsets = [where[rank] - where[dist.get_rank()] for rank in others.flatten().tolist()]
+    places = [where[rank] + offset for rank in split.mesh.tolist() for offset in offsets]
+    if along in names or len(set(places) & set(where.values())) < len(places):
+        raise ValueError(f"the model is split over {split} already. Shard it over another dimension of the mesh.")
+    return torch.tensor([order[at] for at in places], device="cpu").view(-1, *others.shape), tuple(names)

@@ -1,0 +1,70 @@
+"""The stream that a call began on. All of the library's work for that call runs there, whichever stream asks for it.
+
+So the library's tensors need no care among themselves, and cross to another stream only here.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from functional_fsdp import _torch as _internals
+from functional_fsdp._schedule.pending import Legs
+
+T = TypeVar("T")
+_HERE = contextlib.nullcontext()
+
+
+class CallStream:
+    __slots__ = ("_device", "stream")
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def side(self) -> torch.cuda.Stream | None:
+        """The current stream, if it is another."""
+        if self.stream is None or (current := torch.cuda.current_stream(self._device)) == self.stream:
+            return None
+        return current
+
+    def entered(self) -> contextlib.AbstractContextManager[Any]:
+        return _HERE if self.side() is None else torch.cuda.stream(self.stream)
+
+    def take(self, tensors: Iterable[Tensor], source: torch.cuda.Stream | None) -> None:
+        """Makes what a side stream has computed safe to use here."""
+        if source is not None and self.stream is not None:
+            _cross(tensors, source, self.stream)
+
+    def give(self, tensors: Iterable[Tensor] = ()) -> None:
+        """Makes the library's work so far safe to use on the current stream."""
+        if (side := self.side()) is not None and self.stream is not None:
+            _cross(tensors, self.stream, side)
+
+    def carry(self, legs: Legs[T]) -> Legs[T]:
+        """The same message, whose legs all start here."""
+        return legs if self.stream is None else self._carried(legs)
+
+    def _carried(self, legs: Legs[T]) -> Legs[T]:
+        while True:
+            try:
+                with self.entered():
+                    has_next = next(legs)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+            yield has_next
+
+
+def _cross(tensors: Iterable[Tensor], source: torch.cuda.Stream, target: torch.cuda.Stream) -> None:
+    target.wait_stream(source)
+    for tensor in _dense_parts(tensors):
+        tensor.record_stream(target)  # Or the allocator would hand its memory out again as soon as it is freed.
+
+
+def _dense_parts(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    for tensor in tensors:
+        if tensor.is_cuda:
+            yield from _internals.sparse_parts(tensor) if tensor.is_sparse else (tensor,)

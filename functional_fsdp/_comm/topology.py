@@ -1,0 +1,73 @@
+"""The legs of a gather and of a reduction. Between hosts, each byte travels once per host, not once per rank."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from functional_fsdp._schedule.pending import Legs
+
+from .host_copier import Courier
+from .transport import Parcel, Transport
+
+
+class Wire:
+    """Connects a rank with those that hold the other rows of its weights, and with its replicas."""
+
+    def __init__(
+        self, device: torch.device, near: Transport, far: Transport | None, replicas: Transport, courier: Courier | None
+    ) -> None:
+        """With `far`, the ranks form a table: `near` is this host's row, and `far` this rank's column."""
+        self.device, self.near, self.far, self.replicas = device, near, far, replicas
+        self.rank = near.rank + (far.rank * near.ranks if far else 0)
+        self.ranks = near.ranks * (far.ranks if far else 1)
+        self.direct_bytes = (far or near).direct_bytes
+        self.courier = courier  # If the shards are on the host.
+        self.legs = 1 + bool(far) + bool(courier)  # Of a gather.
+        self.row = near.rank * far.ranks + far.rank if far else self.rank  # The one to fill, in a table to gather.
+
+    def gather(self, tables: list[Tensor]) -> Legs[list[Tensor]]:
+        """The same tables, with row r from rank r."""
+        near, far = self.near, self.far
+        if far is None:
+            wait = near.start_gather(tables)
+            yield False
+            wait()
+            return tables
+        cubes = [table.unflatten(0, (near.ranks, far.ranks)) for table in tables]
+        wait = far.start_gather([cube[near.rank] for cube in cubes])
+        yield True
+        wait()
+        wait = near.start_gather([cube.flatten(1) for cube in cubes])
+        yield False
+        wait()
+        return [cube.transpose(0, 1).flatten(0, 1) for cube in cubes]
+
+    def average(self, parcels: list[Parcel], goes_on: bool) -> Legs[list[Tensor]]:
+        """The mean over the shards' ranks of this rank's part of each parcel. It empties the list, to free them."""
+        near, far = self.near, self.far
+        kinds = [(parcel.sizes[self.rank], parcel.is_exact) for parcel in parcels]
+        means = near.start_average([self._by_column(parcel, far.ranks) for parcel in parcels] if far else parcels)
+        parcels.clear()
+        if far:
+            yield True
+            for mean, (_, is_exact) in zip(means(), kinds, strict=True):
+                parcels.append(Parcel(mean, [len(mean) // far.ranks] * far.ranks, mean.dtype, is_exact))
+            means = far.start_average(parcels)
+        yield goes_on
+        return [mean[:size] for mean, (size, _) in zip(means(), kinds, strict=True)] if far else means()
+
+    def average_replicas(self, means: Sequence[Tensor], goes_on: bool) -> Legs[None]:
+        """In place."""
+        wait = self.replicas.start_sum(means)
+        yield goes_on
+        wait()
+        for mean in means:
+            mean.div_(self.replicas.ranks)
+
+    def _by_column(self, parcel: Parcel, hosts: int) -> Parcel:
+        width, flat = parcel.sizes[0], parcel.flat
+        if padding := width * self.ranks - len(flat):
+            flat = torch.nn.functional.pad(flat, (0, padding))
+        flat = flat.view(hosts, self.near.ranks, width).transpose(0, 1).contiguous().view(-1)
+        return Parcel(flat, [hosts * width] * self.near.ranks, parcel.dtype, parcel.is_exact)

@@ -1,0 +1,253 @@
+"""Moves flat tensors among one team of ranks. This is the only place where gloo and NCCL differ."""
+
+import abc
+import contextlib
+import dataclasses
+import datetime
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functional_fsdp import _torch as _internals
+
+from .watchdog import Watch
+
+Wait = Callable[[], None]
+
+
+@dataclasses.dataclass(slots=True)
+class Parcel:
+    """One message of gradients: `sizes[r]` consecutive elements of `flat` belong to rank r."""
+
+    flat: Tensor
+    sizes: list[int]
+    dtype: torch.dtype  # Of the average: float32 at least.
+    is_exact: bool = False  # It has a value that every rank gets, so all must add in the same order.
+
+
+class Transport(abc.ABC):
+    """A `start_` method allocates all that it needs before it sends, so that running out of memory sends nothing."""
+
+    direct_bytes: int  # A weight of this size travels alone and is not copied. Smaller ones are packed.
+
+    def __init__(self, backend: Any, rank: int, hosts: Sequence[int], watch: Watch) -> None:
+        """`hosts` has a number for each rank of the team."""
+        self.backend, self.rank, self.ranks, self.watch = backend, rank, len(hosts), watch
+        self._peers = [(rank + step) % self.ranks for step in range(1, self.ranks)]
+        self._remote = [peer for peer in self._peers if hosts[peer] != hosts[rank]]
+        self._ring_leaves_host = hosts[(rank + 1) % self.ranks] != hosts[rank]
+        self.spans_hosts = bool(self._remote)
+
+    @abc.abstractmethod
+    def start_gather(self, tables: Sequence[Tensor]) -> Wait:
+        """Fills row r of each table from rank r, in place."""
+
+    @abc.abstractmethod
+    def start_average(self, parcels: Sequence[Parcel]) -> Callable[[], list[Tensor]]:
+        """The mean over ranks of this rank's part of each parcel."""
+
+    def start_sum(self, tensors: Sequence[Tensor]) -> Wait:
+        """In place. All ranks get the same bits."""
+        tensors = [_real(tensor) for tensor in tensors if tensor.numel() and self.ranks > 1]
+        self._count_ring(2 * sum(tensor.nbytes for tensor in tensors) // self.ranks)
+        with self.watch:
+            return functools.partial(self._wait, [self.backend.allreduce([tensor]) for tensor in tensors])
+
+    def sum(self, tensor: Tensor) -> None:
+        self.start_sum([tensor])()
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> None:
+        if self.ranks > 1 and tensor.numel():
+            with self.watch:
+                work = self.backend.broadcast(as_bytes(tensor), source)
+            self._wait([work])
+
+    def exchange(self, sent: Tensor, sent_sizes: list[int], received_sizes: list[int]) -> Tensor:
+        """An all-to-all of bytes."""
+        if self.ranks == 1:
+            return sent.clone()
+        received = sent.new_empty(sum(received_sizes))
+        self._count(sent_sizes, 1)
+        with self.watch:
+            work = self.backend.alltoall_base(received, sent, received_sizes, sent_sizes)
+        self._wait([work])
+        return received
+
+    def _wait(self, works: list[Any]) -> None:
+        with self.watch:
+            for work in works:
+                work.wait()
+
+    def _count(self, sizes: Sequence[int], itemsize: int) -> None:
+        counters = self.watch.counters
+        counters.bytes_sent += (sum(sizes) - sizes[self.rank]) * itemsize
+        if self._remote:
+            counters.bytes_between_hosts += sum(sizes[peer] for peer in self._remote) * itemsize
+
+    def _count_ring(self, part: int) -> None:
+        """A backend's collective is counted as a ring in rank order, whichever route it takes."""
+        self.watch.counters.bytes_sent += part * (self.ranks - 1)
+        self.watch.counters.bytes_between_hosts += part * (self.ranks - 1) * self._ring_leaves_host
+
+
+class PointToPoint(Transport):
+    """For gloo, whose collectives copy through buffers of their own. With one rank it sends nothing."""
+
+    direct_bytes = 2**20
+
+    def __init__(self, backend: Any, rank: int, hosts: Sequence[int], watch: Watch) -> None:
+        super().__init__(backend, rank, hosts, watch)
+        self._probes: list[Any] = []
+
+    def start_gather(self, tables: Sequence[Tensor]) -> Wait:
+        tables = [table for table in tables if table.numel()]
+        self._count([sum(table.nbytes for table in tables) // self.ranks] * self.ranks, 1)
+        rows = [table.unbind() for table in tables]
+        works = self.post([(row[self.rank], peer, row[peer], peer) for row in rows for peer in self._peers])
+        return functools.partial(self._wait, works)
+
+    def start_average(self, parcels: Sequence[Parcel]) -> Callable[[], list[Tensor]]:
+        swaps, terms = [], []
+        for parcel in parcels:
+            parts = list(parcel.flat.split_with_sizes(parcel.sizes))
+            for peer in self._peers:
+                received = torch.empty_like(parts[self.rank])
+                swaps.append((parts[peer], peer, received, peer))
+                parts[peer] = received
+            terms.append((parts, parcel.dtype))
+            self._count(parcel.sizes, parcel.flat.element_size())
+        works = self.post(swaps)
+
+        def finish() -> list[Tensor]:
+            self._wait(works)
+            return [self._mean(*term) for term in terms]
+
+        return finish
+
+    def swap(self, sent: Tensor | None, to: int, received: Tensor | None, source: int) -> None:
+        self._wait(self.post([(sent, to, received, source)]))
+
+    def post(self, swaps: Sequence[tuple[Tensor | None, int, Tensor | None, int]]) -> list[Any]:
+        works = []
+        with self.watch:
+            for sent, to, received, source in swaps:
+                if received is not None and received.numel():
+                    works.append(self.backend.recv([received], source, 0))
+                if sent is not None and sent.numel():
+                    works.append(self.backend.send([sent], to, 0))
+        return works
+
+    def disconnect(self, peers: Sequence[int] | None = None) -> None:
+        """Makes every operation that is waiting fail. gloo has no abort, but a timeout closes all its connections."""
+        for peer in self._peers if peers is None else peers:
+            with contextlib.suppress(RuntimeError):
+                self.backend.recv([torch.empty(1, device="cpu")], peer, 1).wait(datetime.timedelta(milliseconds=1))
+
+    def has_hung_up(self, peer: int) -> bool:
+        """A receive from a closed connection fails at once. Nothing is ever sent with this tag."""
+        try:
+            self._probes.append(self.backend.recv([torch.empty(1, device="cpu")], peer, 2))
+        except RuntimeError:
+            return True
+        return False
+
+    def _mean(self, parts: list[Tensor], dtype: torch.dtype) -> Tensor:
+        """Adds in rank order, so that a replicated scalar gets the same bits everywhere."""
+        if self.ranks == 1:
+            return parts[0].to(dtype, copy=True)
+        first = int(self.rank == 0)  # One of the first two terms is a buffer of ours, and can hold the sum.
+        total = parts.pop(first).to(dtype)
+        for part in parts:
+            total.add_(part.to(dtype))
+        return total.div_(self.ranks)
+
+
+class Collectives(Transport):
+    """For NCCL."""
+
+    most_peers = 8  # For an all-to-all between hosts, which needs a connection to each.
+
+    def __init__(self, backend: Any, rank: int, hosts: Sequence[int], watch: Watch) -> None:
+        super().__init__(backend, rank, hosts, watch)
+        self.direct_bytes = 2**26 if self.spans_hosts else 2**24  # A slower link has more latency to spread.
+        self._is_near = not self.spans_hosts or (len(self._remote) == len(self._peers) < self.most_peers)
+
+    def start_gather(self, tables: Sequence[Tensor]) -> Wait:
+        rows = [table.view(torch.uint8) for table in tables if table.numel()]
+        gather = functools.partial(functools.partial, _internals.all_gather_into, self.backend)
+        works = self._launch([gather(table.view(-1), table[self.rank]) for table in rows])
+        self._count_ring(sum(table.shape[1] for table in rows))
+        return functools.partial(self._wait, works)
+
+    def start_average(self, parcels: Sequence[Parcel]) -> Callable[[], list[Tensor]]:
+        # One launch holds one kind of collective.
+        prepare = self._all_to_all if any(map(self._suits_all_to_all, parcels)) else self._scatter_sum
+        prepared = list(map(prepare, parcels))
+        works = self._launch([launch for (launch, _), p in zip(prepared, parcels, strict=True) if p.flat.numel()])
+
+        def finish() -> list[Tensor]:
+            self._wait(works)
+            return [mean() for _, mean in prepared]
+
+        return finish
+
+    def connect(self, device: torch.device) -> None:
+        """NCCL allocates an algorithm's buffers at its first use, which could be at the peak of a backward pass.
+
+        It chooses the algorithm by the size of the message.
+        """
+        counters = dataclasses.replace(self.watch.counters)
+        with _internals.plain_mode():
+            for nbytes in (2**10, 2**17, 2**24):
+                width = -(-nbytes // (4 * self.ranks))
+                table = torch.zeros((self.ranks, width), dtype=torch.float32, device=device)
+                self.start_gather([table])()
+                self.start_average([Parcel(table.view(-1), [width] * self.ranks, table.dtype)])()
+                self.sum(table)
+            row = torch.zeros(self.ranks, dtype=torch.uint8, device=device)
+            self.broadcast(row)
+            if self._is_near:
+                self.exchange(row, [1] * self.ranks, [1] * self.ranks)
+        self.watch.counters = counters
+
+    def _wait(self, works: list[Any]) -> None:
+        super()._wait(works)
+        if works:
+            self.watch.stalls.mark()
+
+    def _suits_all_to_all(self, parcel: Parcel) -> bool:
+        """It sends narrow gradients as they are. A reduce-scatter must widen them, but needs no buffer to receive."""
+        return parcel.is_exact or (self._is_near and parcel.flat.dtype != parcel.dtype)
+
+    def _all_to_all(self, parcel: Parcel) -> tuple[Callable[[], Any], Callable[[], Tensor]]:
+        mine, size = parcel.sizes[self.rank], parcel.flat.element_size()
+        received = parcel.flat.new_empty((self.ranks, mine))
+        sizes = [mine * size] * self.ranks, [count * size for count in parcel.sizes]
+        self._count(parcel.sizes, size)
+        launch = functools.partial(self.backend.alltoall_base, as_bytes(received), as_bytes(parcel.flat), *sizes)
+        return launch, lambda: received.mean(0, dtype=parcel.dtype)
+
+    def _scatter_sum(self, parcel: Parcel) -> tuple[Callable[[], Any], Callable[[], Tensor]]:
+        width, sent = parcel.sizes[0], parcel.flat.to(parcel.dtype)
+        if padding := width * self.ranks - len(sent):
+            sent = torch.nn.functional.pad(sent, (0, padding))
+        total = sent.new_empty(width)
+        self._count_ring(total.nbytes)
+        launch = functools.partial(_internals.reduce_scatter_into, self.backend, _real(total), _real(sent))
+        return launch, lambda: total[: parcel.sizes[self.rank]].div_(self.ranks)
+
+    def _launch(self, launches: list[Callable[[], Any]]) -> list[Any]:
+        with self.watch:
+            return _internals.launch_together(self.backend, launches) if launches else []
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """gloo's collectives lack several dtypes, and both backends move bytes."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor

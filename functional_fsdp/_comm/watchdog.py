@@ -1,0 +1,227 @@
+"""Turns a dead, stalled or blocked rank into an error that names it.
+
+A thread on each rank reads a numbered feed in the process group's store. A rank that has waited too long, or whose
+connection broke, posts a roll call there, reads the answers, and posts a verdict if it finds a culprit. A verdict
+closes every rank's connections, which wakes whatever was waiting on them, on the host or on the device.
+"""
+
+import atexit
+import json
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+import torch
+
+from functional_fsdp import _torch as _internals
+from functional_fsdp._errors import RankLost, listed, ranks_named, user_line
+
+from .counters import Counters
+from .stalls import Stalls
+
+POLL_S = 0.25
+ANSWER_S = 2.5  # How long a live rank may take to answer a roll call.
+FIRST_ROLL_S = 3.0  # A wait of this length is looked into, and again each time that it doubles.
+
+
+class Watch:
+    """Communication runs inside `with watch:`."""
+
+    def __init__(self, rank: int, ranks: int, timeout: float) -> None:
+        self.rank, self.ranks, self.timeout = rank, ranks, timeout
+        self.verdict: str | None = None
+        self.partners = [rank]  # In tensor parallelism.
+        self.collectives, self.last_collective = [0, 0], ""  # The program's own: with all ranks, and with the partners.
+        self.counters = Counters()
+        self.skipped, self.surprise = 0, ""  # Handshakes, under `same_paths`, and why the last one was not.
+        self.thread = threading.get_ident()  # The one that makes the calls.
+        self.stalls = Stalls()
+        self._since: float | None = None
+        self._is_spoilt = False  # The device went on with rubbish after a verdict, and nothing has raised since.
+        self._is_exiting = False
+        self._asked_after = 0.0
+        self._broken: str | None = None
+        self._resignation: str | None = None
+        self._read = 0
+        self._stop = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(
+        self,
+        store: Any,
+        is_open: Callable[[], bool],
+        has_hung_up: Callable[[int], bool],
+        disconnect: Callable[[], None],
+    ) -> None:
+        self._store, self._is_open, self._has_hung_up, self._disconnect = store, is_open, has_hung_up, disconnect
+        self._thread = threading.Thread(target=self._run, name="functional_fsdp watch", daemon=True)
+        self._thread.start()
+        atexit.register(self._finish)  # A thread that is inside C++ when Python exits aborts the process.
+
+    def __enter__(self) -> None:
+        self.raise_if_lost()
+        self._asked_after, self._since = 0.0, time.monotonic()
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        try:
+            if isinstance(error, RuntimeError) and not isinstance(error, torch.OutOfMemoryError) and self._thread:
+                self._broken = str(error)
+                self._thread.join(6 * ANSWER_S)
+                self.verdict = self.verdict or f"communication failed on rank {self.rank}: {error}"
+                self._is_spoilt = False
+                raise RankLost(self.verdict) from error
+        finally:
+            self.counters.seconds_waiting += self._waited_on_host()
+            self._since = None
+
+    def raise_if_lost(self) -> None:
+        """An aborted collective ends with rubbish and no error, so this must also follow reading its result."""
+        if self.verdict:
+            self._is_spoilt = False
+            raise RankLost(self.verdict)
+
+    def note_collective(self, what: str, among_partners: bool) -> None:
+        self.collectives[among_partners] += 1
+        self.last_collective = what
+
+    def give_up(self, reason: str) -> None:
+        """Ends the job for all ranks, since this one cannot do its part."""
+        self._resignation = reason
+        if self._thread:
+            self._thread.join(2 * ANSWER_S)
+
+    def _finish(self) -> None:
+        """The other ranks may still need this one's queued collectives, unless it is leaving with an exception."""
+        self._is_exiting, has_failed = True, hasattr(sys, "last_value")
+        if self._thread and self._thread.is_alive() and not (has_failed or self.verdict):
+            self.stalls.mark()
+            while self._thread.is_alive() and not self.stalls.is_over():
+                self._thread.join(POLL_S / 5)
+        self._stop.set()
+        if self._thread:
+            self._thread.join(2 * ANSWER_S)
+        if self._is_spoilt and not has_failed:  # An exit handler has no other way to set the status.
+            sys.stdout.flush()
+            os._exit(1)
+
+    def _run(self) -> None:
+        try:
+            while not self.verdict and not self._stop.wait(POLL_S) and self._is_open():
+                self._poll()
+        except RuntimeError:
+            # Without the store there is no roll call. That is harmless if the job is simply ending.
+            while not (self._broken or self._waited() > ANSWER_S):
+                if self._stop.wait(POLL_S) or not self._is_open():
+                    return
+            self._conclude("rank 0 has died or exited, or the launcher has: the process group's store is gone")
+        if self.verdict:
+            if self._since is None:
+                logging.getLogger("functional_fsdp").error("rank %d: %s", self.rank, self.verdict)
+            if not (self._is_exiting and self._is_spoilt):
+                self._disconnect()
+        elif not self._stop.wait(ANSWER_S):  # The group was destroyed, and a rank that still waits must hear of it.
+            self.verdict = "the process group was destroyed"
+            self._disconnect()
+
+    def _conclude(self, verdict: str) -> None:
+        self._is_spoilt = self.stalls.seconds() > 0
+        self.verdict = verdict
+
+    def _poll(self) -> None:
+        self._catch_up()
+        verdict, waited = self._resignation, self._waited()
+        overdue = waited > max(FIRST_ROLL_S, 2 * self._asked_after) or waited > self.timeout
+        if not (self.verdict or verdict) and (self._broken or overdue):
+            roll = self._read
+            if self._post(f"roll {self.rank}"):
+                verdict = self._judge(self._answers(roll))
+        while verdict and not self.verdict:
+            self._post(f"verdict {verdict}")
+
+    def _catch_up(self) -> None:
+        while not self.verdict and self._store.check([f"feed/{self._read}"]):
+            self._take(self._store.get(f"feed/{self._read}").decode())
+
+    def _post(self, entry: str) -> bool:
+        """False if another rank took this place in the feed."""
+        posted: str = self._store.compare_set(f"feed/{self._read}", "", entry).decode()
+        self._take(posted)
+        return posted == entry
+
+    def _take(self, entry: str) -> None:
+        kind, _, text = entry.partition(" ")
+        if kind == "verdict":
+            self._conclude(text)
+        else:
+            self._asked_after = self._waited()
+            frame = _internals.frame_of(self.thread)
+            answer = {
+                "waiting": self._since is not None or self.stalls.seconds() > 0,
+                "leaving": _internals.is_destroying_groups(frame),
+                "line": user_line(frame),
+                "collectives": self.collectives,
+                "handshakes": self.counters.handshakes,
+                "skipped": self.skipped,
+                "surprise": self.surprise,
+                "last": self.last_collective,
+            }
+            self._store.set(f"answer/{self._read}/{self.rank}", json.dumps(answer))
+        self._read += 1
+
+    def _answers(self, roll: int) -> dict[int, dict[str, Any]]:
+        keys = [f"answer/{roll}/{rank}" for rank in range(self.ranks)]
+        deadline = time.monotonic() + ANSWER_S
+        while not self._store.check(keys) and time.monotonic() < deadline and not self._stop.wait(POLL_S / 5):
+            self._catch_up()  # Another rank may be holding a roll call, and must not take this one for dead.
+        present = [rank for rank, key in enumerate(keys) if self._store.check([key])]
+        return dict(zip(present, map(json.loads, self._store.multi_get([keys[r] for r in present])), strict=True))
+
+    def _judge(self, answers: dict[int, dict[str, Any]]) -> str | None:
+        absent = [rank for rank in range(self.ranks) if rank not in answers]
+        away = {rank: answer for rank, answer in answers.items() if not answer["waiting"]}
+        here = f"rank {self.rank} was waiting at {answers[self.rank]['line']}"
+        if self._broken:
+            if absent:
+                return f"{ranks_named(absent)} died or exited while {here}"
+            return f"communication failed on rank {self.rank}: {self._broken}"
+        if self._waited() < min(FIRST_ROLL_S, self.timeout):  # The wait ended during the roll call.
+            return None
+        # NCCL does not notice a dead peer, and closing a communicator waits for the other ranks.
+        gone = absent.copy() if any(map(self._has_hung_up, absent)) else []
+        gone += [rank for rank, it in away.items() if it["leaving"] and it["handshakes"] < self.counters.handshakes]
+        if gone:
+            return f"{ranks_named(gone)} died or exited while {here}"
+        furthest = max(answers.values(), key=lambda answer: answer["skipped"])
+        for rank, it in answers.items():
+            if it["skipped"] < furthest["skipped"] and it["handshakes"] > furthest["handshakes"]:
+                return parted(f"rank {rank} {it['surprise'] or 'stopped for a handshake'} at {it['line']}")
+        # Such a rank waits for a collective that this one comes to only after a handshake, which that rank is not at.
+        behind = {rank: it for rank, it in away.items() if it["handshakes"] < self.counters.handshakes}
+        if ahead := {rank: it for rank, it in behind.items() if self._is_ahead(rank, *it["collectives"])}:
+            blocked = listed(f"rank {rank} is in {it['last']} at {it['line']}" for rank, it in ahead.items())
+            here += f", having {self.surprise}" * self.surprise.startswith("raised")
+            return f"the ranks are deadlocked: {blocked}, while {here}. All ranks must make the same calls."
+        if self._waited() > self.timeout:
+            stalled = [f"rank {rank} is at {answer['line']}" for rank, answer in away.items()]
+            stalled += [f"rank {rank} does not answer" for rank in absent]
+            return f"timed out after {self.timeout:g} s: {listed(stalled) or 'every rank is waiting'}, while {here}"
+        return None
+
+    def _is_ahead(self, rank: int, with_all: int, with_partners: int) -> bool:
+        return with_all > self.collectives[0] or (rank in self.partners and with_partners > self.collectives[1])
+
+    def _waited(self) -> float:
+        return max(self._waited_on_host(), self.stalls.seconds())
+
+    def _waited_on_host(self) -> float:
+        since = self._since
+        return 0.0 if since is None else time.monotonic() - since
+
+
+def parted(how: str) -> str:
+    return f"the ranks promised the same paths, but {how} while others went on. Leave out same_paths=True."

@@ -1,0 +1,250 @@
+"""The ranks that share a model, and the library's own connections between them."""
+
+import contextlib
+import functools
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
+from torch.distributed.device_mesh import DeviceMesh
+
+from functional_fsdp import _torch as _internals
+from functional_fsdp._layout.grid import Axis, Grid
+
+from .coordinator import Engine
+from .groups import Teams, close_groups, is_nccl, new_group
+from .handshake import Control, checksum
+from .host_copier import Courier
+from .launch import start_process_group
+from .mesh import grid_for
+from .topology import Wire
+from .transport import PointToPoint, Transport
+from .watchdog import Watch
+
+CPU = torch.device("cpu")
+
+
+class World:
+    """`rank` and `ranks` count all who make calls together. `place` says which part of a weight is this rank's."""
+
+    def __init__(self, device: torch.device, grid: Grid, axes: tuple[Axis, ...], mesh: DeviceMesh | None) -> None:
+        """`device` is where values are stored, and `axes` are the dimensions of their mesh."""
+        members, me = tuple(sorted(grid.ranks)), dist.get_rank() if dist.is_initialized() else 0
+        self.device, self.grid, self.axes = device, grid, axes
+        self.rank, self.ranks, self.place = members.index(me), len(members), grid.place(me)
+        self.parent = dist.group.WORLD
+        self.watch = Watch(self.rank, self.ranks, float("inf"))
+        self.watch.partners = [members.index(rank) for team in grid.teams(Axis.SLICE) if me in team for rank in team]
+        # The user's groups that have these ranks.
+        self._borrowed: list[Any] = [*mesh.get_all_groups()] if mesh is not None and self.ranks > 1 else []
+        if self.ranks > 1 and self.ranks == dist.get_world_size():
+            self._borrowed.append(self.parent)
+        self.split_groups: dict[str, Any] = {}  # The models' own, for tensor parallelism.
+        self._teams: dict[torch.device, Teams] = {}
+        self._offloading: dict[torch.device, Wire] = {}
+        self._me, self._is_fake = me, dist.is_initialized() and dist.get_backend() == "fake"
+        if self.ranks == 1 or self._is_fake:  # There, one process plays a rank of many.
+            self.control, self._hosts = Control(PointToPoint(None, 0, [0], self.watch)), dict.fromkeys(members, 0)
+        else:
+            self._connect(members)
+        teams = self.teams = self._teams_on(device)
+        self.transport = teams.along(*Axis)  # To all ranks.
+        self.data = teams.along(Axis.REPLICA, Axis.SHARD)  # To those with other data.
+        self.shards = teams.along(Axis.SHARD)  # To those with the other rows.
+        self.slices = teams.along(Axis.SLICE)
+        self.wire = teams.wire()
+        self.group = teams.group(*Axis) if self.ranks > 1 else None
+        self.mesh = teams.mesh(axes) if mesh is None else mesh
+        self.lines = self.mesh.get_all_groups() if self.mesh.ndim > 1 else []
+        self.groups = [self.group, *(self.lines if mesh is None else ())]  # The library's own.
+        self.engine = Engine(self.rank, self.control, self.watch)
+        self.inits = 0
+
+    def offloading(self, device: torch.device) -> Wire:
+        """The wire for calls on `device`, from shards on the host. Collective the first time."""
+        if device not in self._offloading:
+            self._offloading[device] = self._teams_on(device).wire(Courier(device))
+        return self._offloading[device]
+
+    def set_timeout(self, seconds: float) -> None:
+        self.watch.timeout = seconds
+        for teams in self._teams.values():
+            teams.follow_timeout()
+
+    def transport_for(self, tensor: torch.Tensor) -> Transport:
+        """To all ranks. A tensor on the host stays there, so that it never waits for the device."""
+        return self.transport if tensor.device == self.device else self.control.link
+
+    @property
+    def fastest_wire(self) -> Wire:
+        """One that ends where the shards are. Under offload it runs between the devices."""
+        return next(iter(self._offloading.values()), self.wire)
+
+    def __deepcopy__(self, memo: object) -> "World":
+        return self
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a rank's shards cannot be pickled. Use ff.save, or pickle ff.full_state_dict(params).")
+
+    def _teams_on(self, device: torch.device) -> Teams:
+        if device not in self._teams:
+            backend = "fake" if self._is_fake else "gloo" if device.type == "cpu" else "nccl"
+            self._teams[device] = Teams(self.grid, self._me, self._hosts, device, backend, self.watch)
+        return self._teams[device]
+
+    def _connect(self, members: tuple[int, ...]) -> None:
+        with _connecting_lazily():
+            group = new_group([members], "gloo")
+        link = PointToPoint(_internals.backend_of(group, CPU), self.rank, [0] * self.ranks, self.watch)
+        self.control = Control(link)
+        host = checksum((socket.gethostname(), os.environ.get("GROUP_RANK"), os.environ.get("NCCL_HOSTID")))
+        said = self.control.collect([host, checksum((self.grid, self.axes)), secrets.token_hex(8)])
+        if len({grid for _, grid, _ in said.values()}) > 1:
+            raise ValueError(f"the ranks passed different meshes. Rank {self.rank}'s is {self.grid.tensor.tolist()}")
+        self._hosts = {rank: host for rank, (host, _, _) in zip(members, said.values(), strict=True)}
+
+        def disconnect() -> None:
+            self.control.disconnect()
+            groups = [group for teams in list(self._teams.values()) for group in teams.groups()]
+            groups += self.split_groups.values()  # A rank may be waiting there for one that raised.
+            groups += filter(is_nccl, self._borrowed)  # What is stuck there holds up the device.
+            close_groups(groups)
+
+        # A restarted job may get the same store, and must not read the last run's verdict.
+        store = PrefixStore(f"functional_fsdp/{said[0][2]}", group.get_group_store().clone())
+        self.watch.timeout = _internals.default_timeout().total_seconds()
+        self.watch.start(store, lambda: _internals.is_registered(group), self.control.has_hung_up, disconnect)
+        _intercept_collectives()
+
+
+@contextlib.contextmanager
+def _connecting_lazily() -> Iterator[None]:
+    """gloo would connect every pair of ranks, and a handshake needs log N connections."""
+    name = "TORCH_GLOO_LAZY_INIT"
+    with contextlib.ExitStack() as undo:
+        if name not in os.environ:
+            os.environ[name] = "1"
+            undo.callback(os.environ.pop, name)
+        yield
+
+
+_worlds: dict[object, World] = {}  # The most recently asked for is last.
+
+
+def device_for(device: torch.device | str | int | None, mesh: DeviceMesh | None) -> torch.device:
+    """Where calls run. Starts the process group, if `torchrun` made this process and nobody has."""
+    kind = getattr(mesh, "device_type", None)
+    device = _pick_device(kind if device is None else device)
+    if kind not in (None, device.type):
+        raise ValueError(f"mesh is on {kind}, but device is {device}")
+    start_process_group(device, _hang_up)
+    return device
+
+
+def _hang_up() -> None:
+    for world in list(_worlds.values()):
+        world.control.disconnect()
+
+
+def world_for(device: torch.device, mesh: DeviceMesh | None, split: DeviceMesh | None = None) -> World:
+    """Collective the first time for a device and a mesh. `split` is tensor parallelism's mesh."""
+    grid = grid_for(mesh, split)
+    has_replicas = grid.shape[Axis.REPLICA] > 1 or (split is None and mesh is not None and mesh.ndim == 2)
+    axes = (Axis.REPLICA,) * has_replicas + (Axis.SLICE,) * (split is not None) + (Axis.SHARD,)
+    for key in [key for key, world in _worlds.items() if world.parent is not dist.group.WORLD]:
+        del _worlds[key]
+    is_ours = split is None and mesh is not None and mesh.device_type == device.type
+    world = _worlds.pop((device, grid, axes), None) or World(device, grid, axes, mesh if is_ours else None)
+    _worlds[device, grid, axes] = world
+    if split is not None and split.size() > 1:
+        world.split_groups[split.get_group().group_name] = split.get_group()
+    return world
+
+
+def world_on(mesh: DeviceMesh) -> World:
+    """The ranks of a `DTensor`."""
+    known = (world for world in _worlds.values() if world.mesh == mesh and world.parent is dist.group.WORLD)
+    return next(known, None) or world_for(device_for(None, mesh), mesh)
+
+
+def latest_world() -> World:
+    """The ranks of the model that was sharded last, else all ranks."""
+    known = (world for world in reversed(_worlds.values()) if world.parent is dist.group.WORLD)
+    return next(known, None) or world_for(device_for(None, None), None)
+
+
+class Fence:
+    """Lets `fence()` also head a `with` block."""
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, *error: object) -> None:
+        return None
+
+
+def fence() -> Fence:
+    """Waits until every rank has reached this point of a call, with none of the library's messages in flight.
+
+    Call it before a collective that does not go through `torch.distributed`. Those that do are fences already.
+    Outside a call it does nothing.
+
+    >>> import functional_fsdp as ff
+    >>> with ff.fence():
+    ...     pass  # another library's collective
+    """
+    for world in list(_worlds.values()):
+        if world.engine.is_inside():
+            world.engine.check("fence()")
+    return Fence()
+
+
+@functools.cache
+def _intercept_collectives() -> object:
+    return _internals.before_collectives(_before_collective)
+
+
+def _before_collective(name: str, group: dist.ProcessGroup) -> None:
+    for world in list(_worlds.values()):
+        if world.ranks == 1 or group.size() == 1 or world.parent is not dist.group.WORLD:
+            continue
+        is_everyone = group.size() == dist.get_world_size()
+        if group.group_name in world.split_groups:  # Those ranks take one path, so they need no fence.
+            world.watch.note_collective(f"tensor parallelism's {name}", among_partners=True)
+        elif group in world.groups or world.engine.is_inside(or_under_grad=is_everyone or group in world.lines):
+            world.engine.check(f"the collective {name}")
+        elif is_everyone and threading.get_ident() == world.watch.thread:
+            world.watch.note_collective(f"torch.distributed's {name}", among_partners=False)
+
+
+def _pick_device(wanted: torch.device | str | int | None) -> torch.device:
+    if wanted is None:
+        wanted = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(wanted)
+    if device.type == "cpu":
+        return CPU
+    if device.type != "cuda":
+        raise ValueError(f"device must be the CPU or a CUDA device, not {device}")
+    if not torch.cuda.is_available():
+        raise ValueError(f"device is {device}, but PyTorch sees no GPU")
+    if device.index is None:
+        chosen = torch.cuda.current_device() or int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
+        device = torch.device("cuda", chosen)
+    torch.cuda.set_device(device)
+    return device
+
+
+def is_inside_a_call() -> bool:
+    return any(world.engine.is_inside() for world in list(_worlds.values()))
+
+
+def has_opened_a_call() -> bool:
+    """Whether this very thread has. Any thread may ask, since it reaps nothing."""
+    activities = (world.engine.current for world in list(_worlds.values()))
+    return any(activity.label and activity.thread == threading.get_ident() for activity in activities)

@@ -1,0 +1,1 @@
+"""`explain`, and the dry run that its figures come from."""

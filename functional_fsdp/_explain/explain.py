@@ -1,0 +1,160 @@
+"""`explain`: what a model would cost on so many ranks, before any of them is started."""
+
+import collections
+import dataclasses
+import re
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import nn
+
+from functional_fsdp._comm.mesh import split_mesh_of
+from functional_fsdp._errors import in_bytes
+from functional_fsdp._gather.options import Options
+from functional_fsdp._layout.grid import Grid
+from functional_fsdp._params.local_shard import Piece
+from functional_fsdp._params.params import Params, check_dtype
+from functional_fsdp._shard.function import ComputeDtype, ShardFn
+
+from .dry_run import META, Scales, Stage, rehearse
+
+MOST_RANKS = 2**17
+SHOWN_UNITS = 12
+
+
+class Unit(NamedTuple):
+    name: str
+    values: int
+    nbytes: int  # When it is whole, in the compute dtype.
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """Bytes on rank 0, which holds the most, for one forward and backward pass. Activations are not included."""
+
+    title: str
+    units: list[Unit] = dataclasses.field(repr=False)
+    shards: int
+    gradients: int
+    optimizer: int
+    window: int  # Whole weights, whole gradients and messages, when the sum of all is at its peak.
+    sent: int
+    between_hosts: int
+
+    @property
+    def memory(self) -> int:
+        return self.shards + self.gradients + self.optimizer + self.window
+
+    def __str__(self) -> str:
+        kinds = collections.Counter(unit._replace(name=re.sub(r"\b\d+\b", "*", unit.name)) for unit in self.units)
+        rows = [(name, f"{n} x {values:,} values, {in_bytes(size)}") for (name, values, size), n in kinds.items()]
+        if len(rows) > SHOWN_UNITS:
+            rows[SHOWN_UNITS - 4 : -3] = [("...", "")]
+        memory = {"shards": self.shards, "gradients": self.gradients, "optimizer state": self.optimizer}
+        memory |= {"whole units and messages": self.window, "total": self.memory}
+        traffic = {"sent": self.sent, "of which between hosts": self.between_hosts}
+        parts = {
+            f"{len(self.units)} units": rows,
+            "Memory per rank, at most, without activations": [(key, in_bytes(n)) for key, n in memory.items()],
+            "Traffic per rank, for a forward and a backward pass": [(key, in_bytes(n)) for key, n in traffic.items()],
+        }
+        lines = [self.title]
+        for heading, pairs in parts.items():
+            width = max((len(key) for key, _ in pairs), default=0)
+            lines += [heading, *(f"  {key:{width}}  {text}".rstrip() for key, text in pairs)]
+        return "\n".join(lines)
+
+
+def explain(
+    model: nn.Module,
+    *,
+    ranks: int | tuple[int, int],
+    ranks_per_host: int = 8,
+    device: Literal["cuda", "cpu"] = "cuda",
+    compute_dtype: ComputeDtype = None,
+    keep: float = 0,
+    prefetch: float | None = None,
+    moments: int = 2,
+) -> Explanation:
+    """Prints and returns a model's units, and a rank's memory and traffic. The model may be on the `meta` device.
+
+    It needs no process group and no GPU. It assumes that a step uses each module once, in their order.
+
+    Args:
+        ranks: How many, or a pair `(replicas, shards)`.
+        device: Of the ranks. "cuda" talks by NCCL, and "cpu" by gloo.
+        moments: The tensors of a weight's size that the optimizer keeps. Adam has two.
+
+    >>> import torch, functional_fsdp as ff
+    >>> with torch.device("meta"):
+    ...     model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, bias=False) for _ in range(32)))
+    >>> found = ff.explain(model, ranks=8, compute_dtype=torch.bfloat16)
+    Sequential, 536,870,912 values, on 8 ranks
+    32 units
+      *  32 x 16,777,216 values, 32.0 MiB
+    Memory per rank, at most, without activations
+      shards                    256.0 MiB
+    ...
+    >>> found.sent < 6 * 536_870_912
+    True
+    """
+    sizes = (1, ranks) if type(ranks) is int else ranks
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"explain takes an nn.Module, not {type(model).__name__}")
+    if not (isinstance(sizes, tuple) and len(sizes) == 2 and all(type(n) is int and n > 0 for n in sizes)):
+        raise ValueError(f"ranks is a positive number, or a pair (replicas, shards), not {ranks!r}")
+    if (count := sizes[0] * sizes[1]) > MOST_RANKS:
+        raise ValueError(f"explain takes at most {MOST_RANKS:,} ranks, not {count:,}")
+    for name, number, least in (("ranks_per_host", ranks_per_host, 1), ("moments", moments, 0)):
+        if type(number) is not int or number < least:
+            raise ValueError(f"{name} must be a whole number from {least} up, not {number!r}")
+    if device not in ("cuda", "cpu"):
+        raise ValueError(f'device is "cuda" or "cpu", not {device!r}')
+    if split_mesh_of(model) is not None:
+        raise ValueError("explain takes a model that tensor parallelism has not split")
+    if not callable(compute_dtype):
+        check_dtype("compute_dtype", compute_dtype)
+    stage: Any = Stage(Grid((sizes[0], 1, sizes[1]), tuple(range(count))), ranks_per_host, device)
+    shard_fn = ShardFn(model, stage, stage.wire, compute_dtype, Options(keep, prefetch))
+    params = _empty_params(shard_fn)
+    uses = _uses(shard_fn, params)
+    rehearse(shard_fn, params, uses)  # The first step learns the plan.
+    before = shard_fn.counters()
+    with Scales() as scales:
+        rehearse(shard_fn, params, uses)
+    spent, blueprint = shard_fn.counters() - before, next(iter(shard_fn._blueprints.values()))
+    values = [sum(weight.leaf.numel for weight in unit) for unit in blueprint.units]
+    stored, trained = (sum(some._piece(name).local.nbytes for name in some) for some in (params, params.trainable()))
+    where = f"{count:,} ranks" if sizes[0] == 1 else f"{sizes[0]:,} replicas of {sizes[1]:,} shards"
+    found = Explanation(
+        f"{type(model).__name__}, {sum(values):,} values, on {where}",
+        list(map(Unit, blueprint.names, values, blueprint.sizes)),
+        *(stored, trained, moments * trained, max(0, scales.peak - trained)),
+        *(spent.bytes_sent, spent.bytes_between_hosts),
+    )
+    print(found)
+    return found
+
+
+def _empty_params(shard_fn: ShardFn) -> Params:
+    slots, layout, world = shard_fn._slots, shard_fn._layout, shard_fn._world
+    own = dict(zip(slots.names, slots.weights, strict=True)) | slots.buffers
+    trainable = [name for name in slots.names if own[name].requires_grad]
+    pieces = {}
+    for name, leaf in layout.leaves.items():
+        local = torch.empty(world.place.local_shape(leaf), dtype=own[name].dtype, device=META)
+        pieces[name] = Piece(local.requires_grad_(name in trainable))
+    return Params(world, layout, pieces, trainable)
+
+
+def _uses(shard_fn: ShardFn, params: Params) -> list[tuple[int, bool]]:
+    """A backward pass reads a weight to reach what was trained before it, unless the weight is a lookup table."""
+    layout, indices = shard_fn._layout, {name: index for index, name in enumerate(shard_fn._slots.names)}
+    modules = shard_fn.model.named_modules(remove_duplicate=False)
+    tables = {f"{path}.weight" for path, module in modules if isinstance(module, nn.Embedding | nn.EmbeddingBag)}
+    uses, is_after_trainable = [], False
+    for key in dict.fromkeys((*layout.keys, *indices)):
+        if (name := layout.first_names.get(key)) in indices:
+            uses.append((indices[name], is_after_trainable and key not in tables and not key.endswith("bias")))
+            is_after_trainable |= name in params._trainable
+    return uses

@@ -1,0 +1,1 @@
+"""One call's whole weights in, and its gradients out."""

@@ -1,0 +1,180 @@
+"""A backward pass, from the first node of a call that it reaches to autograd's last callback."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from functional_fsdp import _torch as _internals
+from functional_fsdp._comm.coordinator import Activity, Engine
+from functional_fsdp._comm.world import has_opened_a_call
+
+if TYPE_CHECKING:
+    from .call_state import Supply
+
+
+class Backward(Activity):
+    touched: dict[int, Any]
+    task: Any  # None until autograd has started a managed pass.
+
+    def __init__(self, engine: Engine, is_managed: bool) -> None:
+        """`is_managed` if the library started autograd itself, and so will see an exception."""
+        super().__init__("a backward pass")
+        self.engine, self.is_managed = engine, is_managed
+        if is_managed:
+            self.task = None
+        self.older_calls = engine.newest  # Later ones are made by a checkpoint, to recompute.
+        self.can_deliver = is_managed or _internals.fills_every_leaf()
+        self.links: dict[int, Any] = {}  # For a pass that makes a graph, by call.
+        self.news: dict[str, int] = {}  # Bits for the last handshake, and after it those of all ranks.
+        self._unbind = contextlib.ExitStack()
+        if engine.current.label:
+            engine.check("a backward pass through an earlier call")
+
+    def bind(self, binding: Any) -> None:
+        """Puts a call's handles back into the model, where a checkpoint's recomputation will look for them."""
+        if binding.slots.bound is not binding:
+            self._unbind.enter_context(binding.again())
+
+    def is_inner(self, supply: "Supply") -> bool:
+        """A reentrant checkpoint runs passes of its own inside this one. Their end is not the call's."""
+        return self.task not in (None, _internals.backward_id()) and supply.number <= self.older_calls
+
+    def finish(self) -> list["Supply"]:
+        """Returns the calls that have gradients which autograd did not come for on this rank."""
+        for supply in sorted(self.touched.values(), key=lambda supply: -supply.number):
+            if supply.got:
+                self.engine.collect(supply)
+        self.news = self.engine.check("the end of the pass", self.news)
+        calls: dict[int, Any] = self.pinned | self.touched
+        for supply in calls.values():  # The caller may next write to shards that a gather is still reading.
+            supply.home.give()
+        return [supply for supply in self.touched.values() if supply.settled]
+
+    def end(self, error: BaseException | None) -> None:
+        with self.engine.lock:
+            if self not in self.engine.stack:
+                return
+            if not self.is_managed:
+                _unmanaged.remove(self)
+            if error is not None and self.task is not None:
+                self.engine.failed_task = self.task
+            calls: dict[int, Any] = self.pinned | self.touched
+            self._unbind.close()
+            self.engine.leave(self, error)
+            self.engine.window.tidy()
+            for supply in calls.values():
+                if not supply.running and not supply.settled:
+                    supply.discard()
+
+    def conclude(self) -> None:
+        try:
+            uncollected = self.finish()
+        except BaseException as error:
+            self.end(error)
+            raise
+        self.end(None)
+        if uncollected and not self.can_deliver:
+            for supply in uncollected:
+                supply.discard()
+            raise RuntimeError(
+                "another rank's loss depends on weights that this rank's does not reach, so torch.autograd.grad "
+                "cannot return their gradient here. Use ff.grad, or .backward() without `inputs`."
+            )
+        for supply in uncollected:
+            supply.deliver()
+
+    def reap(self) -> None:
+        if not self.is_managed and _internals.backward_id() == -1:
+            self.abandon()
+
+    def abandon(self) -> None:
+        self.end(RuntimeError("an exception in a backward pass"))
+
+
+_unmanaged: list[Backward] = []  # The open passes that the user's code started.
+
+
+class Run:
+    """One run of autograd. If it fails, so do the passes that began in it.
+
+    Inside a call it stays on the call's thread. A device's thread numbers the nodes that it makes from a count of its
+    own, and those numbers decide both the order of a later pass and which nodes belong to the call.
+    """
+
+    __slots__ = ("_older", "_threads", "node", "task")
+
+    @_internals.never_compiled
+    def __enter__(self) -> None:
+        self._older = tuple(_unmanaged)
+        self.task = _internals.backward_id()
+        if self.task != -1:
+            self.node = _internals.running_node_number()
+            _inner.append(self)
+        is_nested = self.task == -1 and has_opened_a_call()
+        self._threads = torch.autograd.set_multithreading_enabled(False) if is_nested else None
+
+    @_internals.never_compiled
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if self.task != -1:
+            _inner.remove(self)
+        if self._threads:
+            self._threads.__exit__(None, None, None)
+        for backward in reversed(_unmanaged.copy()) if error else ():
+            if backward not in self._older:
+                backward.end(error)
+
+
+_inner: list[Run] = []  # Those that a node of another run has started, as a reentrant checkpoint's does.
+
+
+def is_running_one_of(nodes: range, task: int) -> bool:
+    """Whether autograd is in one of these nodes, however many passes deep. They were made in the pass `task`, or -1.
+
+    Each thread numbers nodes from a count of its own, so a number means something only among the nodes of one pass.
+    Those that were made in a pass are run by a pass that was started in it.
+    """
+    node = _internals.running_node_number()
+    for run in reversed(_inner):
+        if run.task == task:
+            return node in nodes
+        node = run.node
+    return task == -1 and node in nodes
+
+
+@functools.cache
+def watch_autograd() -> None:
+    _internals.around_backward(Run)
+
+
+def join_backward(supply: "Supply") -> Backward | None:
+    """The pass that is going through this call, if one is. A pass inside the call is part of the call."""
+    engine, task = supply.engine, _internals.backward_id()
+    engine.refuse_stragglers()
+    engine.current.reap()
+    if supply.running and supply.owner.adopter and task != -1:
+        supply.owner.adopter.notice_backward()
+    current = engine.current
+    if isinstance(current, Backward):
+        return current
+    if supply.running or task == -1 or (current.label and task == current.task):
+        return None
+    backward = Backward(engine, is_managed=False)
+    engine.stack.append(backward)
+    _unmanaged.append(backward)
+    _internals.after_backward(backward.conclude)
+    return backward
+
+
+@contextlib.contextmanager
+def managed_backward(engine: Engine) -> Iterator[Backward]:
+    backward = Backward(engine, is_managed=True)
+    engine.stack.append(backward)
+    try:
+        yield backward
+    except BaseException as error:
+        backward.end(error)
+        raise
+    backward.conclude()

@@ -1,0 +1,65 @@
+"""All that a call can work out in advance from the model, the stored dtypes and the weights being differentiated."""
+
+import dataclasses
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+
+from functional_fsdp._comm.handshake import checksum
+from functional_fsdp._comm.messages import Route, Weight
+from functional_fsdp._comm.topology import Wire
+from functional_fsdp._comm.world import World
+from functional_fsdp._layout.leaves import Leaf
+from functional_fsdp._layout.units import name_of_unit
+from functional_fsdp._torch.views import View
+
+DtypeOf = Callable[[Leaf, torch.dtype], torch.dtype]
+
+
+class Blueprint:
+    def __init__(
+        self,
+        world: World,
+        wire: Wire,
+        units: Sequence[Sequence[tuple[Leaf, tuple[int, ...]]]],
+        stored: Sequence[torch.dtype],
+        live: Sequence[bool],
+        dtype_of: DtypeOf,
+    ) -> None:
+        """`units` hold each leaf with its slice's strides. `stored` and `live` follow the same order."""
+        self.world, self.wire, self.is_live = world, wire, live
+        self.weights: list[Weight] = []
+        self.units: list[list[Weight]] = [[] for _ in units]
+        for unit, members in enumerate(units):
+            for whole, strides in members:
+                index, leaf = len(self.weights), world.place.sliced(whole)
+                meta = torch.empty_strided(leaf.shape, strides, dtype=dtype_of(leaf, stored[index]), device="meta")
+                self.weights.append(Weight(index, unit, leaf, meta, stored[index]))
+                self.units[unit].append(self.weights[-1])
+        self.leaves = [leaf for members in units for leaf, _ in members]
+        self.views = [View(weight.meta) for weight in self.weights]
+        self.live = [weight for weight in self.weights if live[weight.index]]
+        by_unit = {
+            unit: [weight for weight in members if live[weight.index]] for unit, members in enumerate(self.units)
+        }
+        self.live_units = {unit: members for unit, members in by_unit.items() if members}
+        self.gathers = [Route(members, wire) for members in self.units]
+        self.reductions = {u: Route(members, wire) for u, members in self.live_units.items()}
+        # Tensor-parallel partners must keep and prefetch alike, though their slices may differ in size.
+        first, self.sizes = dataclasses.replace(world.place, slice=0), [0] * len(units)
+        for leaf, weight in zip(self.leaves, self.weights, strict=True):
+            self.sizes[weight.unit] += first.sliced(leaf).numel * weight.meta.element_size()
+        self.block_bytes, self.nbytes = statistics.median_high(self.sizes or [0]), sum(self.sizes)
+        self.names = [name_of_unit([leaf for leaf, _ in members]) for members in units]
+        dtypes = [(weight.meta.dtype, weight.stored) for weight in self.weights]
+        self.checksum = checksum((self.leaves, list(map(len, units)), dtypes, live, wire.legs))
+        self._stored_gathers: dict[int, Route] = {}
+
+    def stored_gather(self, index: int) -> Route:
+        """For one weight in its stored dtype, which only a write needs."""
+        if index not in self._stored_gathers:
+            weight = self.weights[index]
+            stored = dataclasses.replace(weight, meta=weight.meta.to(weight.stored))
+            self._stored_gathers[index] = Route([stored], self.wire)
+        return self._stored_gathers[index]

@@ -1,0 +1,87 @@
+"""Lets whole units outlive a call, for as long as the shards that they came from are untouched."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from functional_fsdp import _torch as _internals
+from functional_fsdp._schedule.unit_cache import Window
+from functional_fsdp._sharded import edits_of, is_exposed
+from functional_fsdp._tracing import jit_trace as _trace
+
+from .call_state import Supply
+from .write_detector import changes
+
+
+class Seal:
+    """Stands for the contents of one storage, which holds it until they change."""
+
+
+class Shelf:
+    """One function's kept units. Calls on the same values share an *edition*: the number of the first of them."""
+
+    def __init__(self, window: Window) -> None:
+        self.window = window
+        self._seen: list[Any] | None = None
+        self._latest: Callable[[], Any] = lambda: None  # A weak reference to the last call.
+
+    def look(self, supply: Supply) -> list[Any] | None:
+        """Describes the shards' values. None if a change to them could go unnoticed."""
+        with _internals.plain_mode():
+            seals = [(_seal_of(shard), shard) for shard in supply.shards if shard.numel()]
+        if any(seal is None for seal, _ in seals):
+            return None
+        stream = supply.home.stream  # Kept units are safe to use only on the stream that made them.
+        return [
+            (weakref.ref(seal), t.storage_offset(), t.stride(), _internals.version(t), edits_of(t), stream)
+            for seal, t in seals
+        ]
+
+    def has(self, seen: list[Any] | None, supply: Supply) -> bool:
+        if seen is None or seen != self._seen or self.window.lasting is None:
+            return False
+        return bool(_trace.script()) or not self._differs_from(supply, self.window.lasting)
+
+    def edition_for(self, call: Any, seen: list[Any] | None, is_same: bool) -> int:
+        """`is_same` if no rank's shards have changed since the last call."""
+        window, latest, self._latest = self.window, self._latest(), weakref.ref(call)
+        if is_same and window.lasting is not None:
+            return window.lasting
+        old, window.lasting, self._seen = window.lasting, call.number if seen else None, seen
+        if old is not None and (latest is None or latest.passes or latest.binding() is None):
+            window.drop(old)  # Otherwise a backward pass is still to come, and drops them.
+        forget = functools.partial(_forget, weakref.ref(window), call.number)
+        self._alarms = [weakref.ref(seal(), forget) for seal, *_ in seen or ()]
+        return int(call.number)
+
+    def _differs_from(self, supply: Supply, edition: int) -> bool:
+        """Whoever has a shard as a plain tensor can write to it without a trace, so only its values can tell."""
+        pairs = []
+        with _internals.plain_mode():
+            for weight, shard in zip(supply.blueprint.weights, supply.shards, strict=True):
+                if is_exposed(shard) and (unit := self.window.peek((edition, weight.unit))):
+                    pairs.append(supply.rows_of(weight, unit[weight.index]))
+            return any(changes(pairs))
+
+
+def _forget(reference: Callable[[], Window | None], edition: int, _: object) -> None:
+    if (window := reference()) is not None and window.lasting == edition:
+        window.lasting = None
+        window.drop(edition)
+
+
+def _seal_of(shard: Tensor) -> Seal | None:
+    storage: Any = shard.untyped_storage()
+    if script := _trace.script():  # A capture sees every write.
+        captured: Seal = script.seals.setdefault(storage, Seal())
+        return captured
+    if not storage.resizable():  # NumPy has its address.
+        return None
+    # Most writes clear PyTorch's copy-on-write mark, even those that go around us. An intact one proves nothing.
+    if not hasattr(storage, "_seal") or (storage._is_marked and not _internals.still_shared(shard)):
+        storage._seal, storage._is_marked = Seal(), _internals.mark_as_shared(shard)
+    seal: Seal = storage._seal
+    return seal

@@ -1,0 +1,1 @@
+"""A weight inside a call: handles, and mixed precision."""

@@ -1,0 +1,91 @@
+"""Finds the code that may run again in backward, and makes it bind its call's handles first.
+
+`functional_call` restores the model when it returns, so a checkpointed block would recompute with the model's own
+weights. A call's outputs bind the handles again, but a loss may start from a tensor that is no output.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from functional_fsdp import _torch as _internals
+from functional_fsdp._gather.backward import join_backward
+from functional_fsdp._gather.call_state import Supply
+
+
+def resume(binding: Any, *_: object) -> None:
+    """A hook for a node of the call."""
+    if (backward := join_backward(binding.supply)) and not binding.supply.running:
+        backward.bind(binding)
+
+
+class Unpack:
+    """Chained in front of a checkpoint's own unpack hook, which is what starts its recomputation."""
+
+    def __init__(self, binding: Any, unpack: Callable[[Any], Tensor]) -> None:
+        self.binding, self._unpack = binding, unpack
+
+    def __call__(self, packed: Any) -> Tensor:
+        resume(self.binding)
+        return self._unpack(packed)
+
+
+def prepare(supply: Supply) -> None:
+    """Runs whenever the model touches a weight."""
+    hooks = _internals.saved_tensor_hooks()
+    if hooks is not None and hooks != supply.outer_hooks and (binding := supply.binding()):
+        pack, unpack = hooks
+        if not (isinstance(unpack, Unpack) and unpack.binding is binding):
+            _internals.replace_saved_tensor_hooks(pack, Unpack(binding, unpack))
+    if _internals.maybe_in_custom_forward() and (binding := supply.binding()):
+        for node in _running_functions():
+            if node is not None and node.metadata.get("functional_fsdp") != supply.number:
+                node.metadata["functional_fsdp"] = supply.number
+                node.register_prehook(functools.partial(resume, binding))
+
+
+def in_place_of(original: Tensor, make: Callable[[], Tensor]) -> Tensor:
+    """What an operation uses for `original`.
+
+    `Function.apply` has no `__torch_function__`, so a custom function that was given `original` is already linked
+    to it. A hook on the function's node sends that gradient to the stand-in instead.
+    """
+    with _internals.no_overrides():
+        edge = get_gradient_edge(original) if _internals.maybe_in_custom_forward() and original.requires_grad else None
+    for node in _running_functions() if edge else ():
+        if node is None:
+            raise RuntimeError(
+                "a custom autograd function with `setup_context` uses a weight that was frozen during the call, or one "
+                "that the model keeps outside its module. Pass it `module.weight`, or `module.weight.detach()`."
+            )
+        places = [at for at, found in enumerate(node.next_functions) if edge and found == (edge.node, edge.output_nr)]
+        if places and not node.metadata.get(("rerouted", places[0])):
+            node.metadata["rerouted", places[0]] = True
+            with torch.enable_grad():
+                node.register_hook(functools.partial(_reroute, places, make()))
+    return make()
+
+
+def _reroute(places: list[int], target: Tensor, grads: tuple[Tensor | None, ...], _: object) -> Any:
+    with _internals.no_overrides():
+        edge = get_gradient_edge(target) if target.requires_grad and _internals.fills_every_leaf() else None
+    for grad in (grads[place] for place in places):
+        if edge and grad is not None:
+            torch.autograd.backward([edge], [grad.to(target.dtype)], retain_graph=True)
+    return tuple(None if place in places else grad for place, grad in enumerate(grads))
+
+
+def _running_functions() -> list[Any]:
+    """The node of each custom function whose `forward` is running. `[None]` if `forward` is not given its node."""
+    nodes = []
+    for frame in _internals.callers():
+        code = frame.f_code
+        if code.co_argcount and (code.co_name == "forward" or code.co_varnames[0] == "ctx"):
+            first = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(first, _internals.FunctionNode) and code.co_name != "backward":
+                nodes.append(first)
+    return nodes or [None]

@@ -1,0 +1,153 @@
+"""How the ranks of a mesh divide a model among them. No process group is needed here."""
+
+import dataclasses
+import enum
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from .leaves import Leaf
+
+Team = tuple[int, ...]
+Block = tuple[slice, ...]  # A range of each dimension.
+
+
+class Axis(enum.IntEnum):
+    REPLICA = 0  # Ranks that hold the same values, and see different data.
+    SLICE = 1  # Tensor parallelism: ranks that compute with different slices of a weight, and see the same data.
+    SHARD = 2  # Ranks that hold different rows of a slice, and see different data.
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """Where a rank is along each axis."""
+
+    shard: int = 0
+    shards: int = 1
+    slice: int = 0
+    slices: int = 1
+    replica: int = 0
+    replicas: int = 1
+
+    def sliced(self, leaf: Leaf) -> Leaf:
+        """What this rank computes with, as a leaf of its own."""
+        if leaf.cut is None:
+            return leaf
+        shape = list(leaf.shape)
+        shape[leaf.cut] = self._columns(leaf)[1]
+        return dataclasses.replace(leaf, shape=tuple(shape), cut=None)
+
+    def slice_of(self, leaf: Leaf, whole: Tensor) -> Tensor:
+        return whole if leaf.cut is None else whole.narrow(leaf.cut, *self._columns(leaf))
+
+    def local_shape(self, leaf: Leaf) -> tuple[int, ...]:
+        return self.sliced(leaf).local_shape(self.shard, self.shards)
+
+    def part(self, leaf: Leaf, whole: Tensor) -> Tensor:
+        """What this rank stores."""
+        return self.sliced(leaf).part(self.slice_of(leaf, whole), self.shard, self.shards)
+
+    def block(self, leaf: Leaf) -> Block:
+        """Where `part` lies in the whole."""
+        block = [slice(0, size) for size in leaf.shape]
+        if leaf.cut is not None:
+            block[leaf.cut] = share(leaf.shape[leaf.cut], self.slice, self.slices)
+        if leaf.is_split:
+            first, rows = block[0].start, self.sliced(leaf).rows(self.shard, self.shards)
+            block[0] = slice(first + rows.start, first + rows.stop)
+        return tuple(block)
+
+    def copies(self, leaf: Leaf) -> int:
+        """How many ranks store each element."""
+        return self.replicas * (self.slices if leaf.cut is None else 1) * (1 if leaf.is_split else self.shards)
+
+    def supplies(self, leaf: Leaf, replica: int = 0) -> bool:
+        """Of the ranks in `replica` that store the same rows, this is true for one."""
+        return self.replica == replica and (leaf.cut is not None or self.slice == 0)
+
+    def _columns(self, leaf: Leaf) -> tuple[int, int]:
+        span = share(leaf.shape[leaf.cut or 0], self.slice, self.slices)
+        return span.start, span.stop - span.start
+
+
+def share(size: int, at: int, count: int) -> slice:
+    """One of `count` ranges of a dimension. Every axis divides by the rule for rows."""
+    return Leaf((), (size,), is_weight=True).rows(at, count)
+
+
+def assembled(leaf: Leaf, parts: Mapping[Place, Tensor]) -> Tensor:
+    """The whole, from a part for each place that `supplies` it."""
+    whole = next(iter(parts.values())).new_empty(leaf.shape)
+    for place, part in parts.items():
+        whole[place.block(leaf)] = part
+    return whole
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """The process group's rank at each place."""
+
+    shape: tuple[int, int, int]  # By `Axis`.
+    ranks: tuple[int, ...]
+
+    @staticmethod
+    def of(ranks: Tensor) -> "Grid":
+        replicas, slices, shards = ranks.shape
+        grid = Grid((replicas, slices, shards), tuple(ranks.flatten().tolist()))
+        # A process group numbers its members in ascending order.
+        if odd := [list(team) for axis in Axis for team in grid._lines(axis) if team != sorted(team)]:
+            raise ValueError(f"the mesh's ranks must be in ascending order along each dimension, not {odd[0]}")
+        return grid
+
+    @property
+    def tensor(self) -> Tensor:
+        return torch.tensor(self.ranks, device="cpu").view(self.shape)
+
+    @property
+    def is_flat(self) -> bool:
+        return self.shape[Axis.SHARD] == len(self.ranks)
+
+    @functools.cached_property
+    def places(self) -> list[Place]:
+        """In ascending order of rank, which is how a `World` counts."""
+        return [self._place_at(at) for at in sorted(range(len(self.ranks)), key=self.ranks.__getitem__)]
+
+    def renumbered(self) -> "Grid":
+        """With the ranks as a `World` counts them."""
+        numbers = {rank: number for number, rank in enumerate(sorted(self.ranks))}
+        return Grid(self.shape, tuple(numbers[rank] for rank in self.ranks))
+
+    def place(self, rank: int) -> Place:
+        return self._place_at(self.ranks.index(rank))
+
+    def describe(self) -> str:
+        """To follow a count of ranks. Empty if they all just shard."""
+        named = zip(self.shape, ("replicas", "slices", "shards"), strict=True)
+        sizes = " x ".join(f"{size} {name}" for size, name in named if size > 1)
+        return "" if self.is_flat else f" ({sizes})"
+
+    def teams(self, *axes: Axis) -> list[Team]:
+        """The sets of ranks that differ along these axes only."""
+        return [tuple(sorted(line)) for line in self._lines(*axes)]
+
+    def _place_at(self, at: int) -> Place:
+        replicas, slices, shards = self.shape
+        rest, shard = divmod(at, shards)
+        return Place(shard, shards, rest % slices, slices, rest // slices, replicas)
+
+    def _lines(self, *axes: Axis) -> list[list[int]]:
+        others = [axis for axis in Axis if axis not in axes]
+        lines: list[list[int]] = self.tensor.permute(*others, *axes).flatten(len(others))[None].flatten(0, -2).tolist()
+        return lines
+
+
+def by_host(teams: Sequence[Team], hosts: dict[int, int]) -> tuple[list[Team], list[Team]] | None:
+    """Splits teams into those inside a host and those across hosts, if all have the same run of ranks on each."""
+    runs = [[tuple(run) for _, run in itertools.groupby(team, hosts.__getitem__)] for team in teams]
+    shapes = {(len(team), len(run)) for team in runs for run in team}
+    if len(shapes) > 1 or 1 in shapes.pop():
+        return None
+    return [run for team in runs for run in team], [line for team in runs for line in zip(*team, strict=True)]

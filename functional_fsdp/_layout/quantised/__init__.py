@@ -1,0 +1,55 @@
+"""Frozen weights that a library has quantised. Their packed data and scales are leaves. No library is imported."""
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from functional_fsdp import _torch as _internals
+
+from .base import Quantised
+from .bitsandbytes import EightBit, FourBit
+from .flattened import Flattened
+
+__all__ = ["Flattened", "Quantised", "quantised_in"]
+
+
+def quantised_in(model: nn.Module) -> dict[int, Quantised]:
+    """By the id of the model's own weight."""
+    found: dict[int, Quantised] = {}
+    for path, module in model.named_modules():
+        _refuse_stray_scales(path, module)
+        for key, weight in _internals.tables(module)[0].items():
+            if weight is None or type(weight) is nn.Parameter or not (kind := _kind_of(weight)):
+                continue
+            name = f"{path}.{key}".lstrip(".")
+            if id(weight) not in found:
+                found[id(weight)] = kind(weight, name)
+            found[id(weight)].modules.append(module)
+            if weight.requires_grad:
+                raise ValueError(
+                    f"{name} is a {type(weight).__name__} and requires a gradient. Such a weight can only be sharded "
+                    "frozen: call requires_grad_(False) on it, and train adapters."
+                )
+    for quantised in found.values():
+        quantised.note_leaves()
+    return found
+
+
+def _refuse_stray_scales(path: str, module: nn.Module) -> None:
+    """Each rank would use its own, with rank 0's data."""
+    is_theirs = type(vars(module).get("quant_state")).__module__.startswith("bitsandbytes.")
+    if is_theirs and not any(hasattr(weight, "quant_state") for weight in _internals.tables(module)[0].values()):
+        raise ValueError(
+            f"{path or 'the model'} is a {type(module).__name__} with a quant_state that belongs to no Params4bit, "
+            "so its scales cannot be sharded with their data. Quantise with Linear4bit."
+        )
+
+
+def _kind_of(weight: Tensor) -> type[Quantised] | None:
+    if hasattr(weight, "_adopter") or isinstance(weight, DTensor):
+        return None
+    if type(weight).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return Flattened if hasattr(weight, "__tensor_flatten__") else None
+    names = {cls.__name__ for cls in type(weight).__mro__ if cls.__module__.startswith("bitsandbytes.")}
+    if "Params4bit" in names:
+        return FourBit
+    return EightBit if "Int8Params" in names and not vars(weight)["has_fp16_weights"] else None

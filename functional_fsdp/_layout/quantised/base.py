@@ -1,0 +1,43 @@
+"""What the rest of the package needs to know of a quantised weight."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..wrappers import Wrapper, emptied
+
+
+class Quantised(Wrapper):
+    settings: object  # All that is no tensor, such as a block size. Its `repr` is the same on ranks that agree.
+
+    def __init__(self, own: Any, name: str) -> None:
+        super().__init__(own)
+        self.name = name
+        self.modules: list[nn.Module] = []  # That hold it.
+        self.likes: list[Tensor] = []  # Each leaf, on the meta device.
+
+    def note_leaves(self) -> None:
+        self.likes = [emptied(value) for value in self.values()]
+        self.leaves = len(self.likes)
+
+    @abc.abstractmethod
+    def names(self, name: str) -> list[str]:
+        """Of its leaves, if the weight has this name."""
+
+    @abc.abstractmethod
+    def entry_names(self, name: str) -> list[str]:
+        """The keys that a state dict has for it, other than the names of leaves."""
+
+    @abc.abstractmethod
+    def entries(self, wholes: Sequence[Tensor]) -> list[Tensor]:
+        """What those keys hold, for these values of the leaves."""
+
+    @abc.abstractmethod
+    def leaves_in(self, name: str, entries: Sequence[Tensor]) -> dict[str, Tensor]:
+        """The leaves that `entries` were made of."""
+
+    def check_settings(self, theirs: object) -> None:
+        if repr(theirs) != repr(self.settings):
+            raise ValueError(f"{self.name} is quantised as {theirs}, but was {self.settings} at shard()")

@@ -1,0 +1,111 @@
+"""Tensor subclasses that follow PyTorch's `__tensor_flatten__` protocol, as torchao's do."""
+
+import copy
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from functional_fsdp import _torch as _internals
+
+from ..wrappers import Patch
+from .base import Quantised
+
+META = torch.device("meta")
+
+
+@dataclasses.dataclass
+class Recipe:
+    """How to make a subclass out of plain tensors. It holds none."""
+
+    cls: Any
+    inner: dict[str, "Recipe | None"]
+    context: Any
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def of(tensor: Any, name: str) -> "Recipe | None":
+        if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+            return None
+        if isinstance(tensor, DTensor) or not hasattr(tensor, "__tensor_flatten__"):
+            raise ValueError(f"{name} is a {type(tensor).__name__}, and the parts of a weight must be plain tensors")
+        keys, context = tensor.__tensor_flatten__()
+        inner = {key: Recipe.of(getattr(tensor, key), f"{name}.{key}") for key in keys}
+        return Recipe(type(tensor), inner, _moved(context, META), tensor.shape, tensor.stride())
+
+    def paths(self) -> list[str]:
+        return [f".{key}{rest}" for key, inner in self.inner.items() for rest in (inner.paths() if inner else [""])]
+
+    def parts(self, tensor: Any) -> list[Tensor]:
+        pairs = ((inner, getattr(tensor, key)) for key, inner in self.inner.items())
+        return [part for inner, value in pairs for part in (inner.parts(value) if inner else [value])]
+
+    def make(self, parts: Iterator[Tensor], device: torch.device) -> Any:
+        given = {key: inner.make(parts, device) if inner else next(parts) for key, inner in self.inner.items()}
+        return self.cls.__tensor_unflatten__(given, _moved(self.context, device), self.shape, self.strides)
+
+    def __repr__(self) -> str:
+        context = re.sub(r" at 0x\w+", "", repr(self.context))
+        return f"{self.cls.__name__}({tuple(self.shape)}, {context}, {self.inner})"
+
+
+class Flattened(Quantised):
+    def __init__(self, own: Any, name: str) -> None:
+        super().__init__(own, name)
+        if (recipe := Recipe.of(own, name)) is None or not recipe.paths():
+            raise ValueError(f"{name} is a {type(own).__name__}, which wraps no tensors. Make it a plain Parameter.")
+        self.settings = self._recipe = recipe
+
+    def names(self, name: str) -> list[str]:
+        return [name + path for path in self._recipe.paths()]
+
+    def values(self) -> list[Tensor]:
+        return [part.detach() for part in self._recipe.parts(self.own)]
+
+    def around(self, handles: Sequence[Tensor]) -> tuple[Tensor, list[Patch]]:
+        weight, attributes = self._made([handle.detach() for handle in handles]), vars(self.own)
+        weight.__dict__ = attributes | vars(weight)  # One of them makes it pass for a Parameter.
+        return weight, [(attributes, key, getattr(weight, key)) for key in self._recipe.inner if key in attributes]
+
+    def fill(self, values: Sequence[Tensor]) -> None:
+        made = self._made(values)
+        for key in self._recipe.inner:
+            setattr(self.own, key, getattr(made, key))
+        _internals.become(self.own, made)
+
+    def entry_names(self, name: str) -> list[str]:
+        return [name]
+
+    def entries(self, wholes: Sequence[Tensor]) -> list[Tensor]:
+        return [self._made([_strided(whole, like) for whole, like in zip(wholes, self.likes, strict=True)])]
+
+    def leaves_in(self, name: str, entries: Sequence[Tensor]) -> dict[str, Tensor]:
+        (value,) = entries
+        self.check_settings(Recipe.of(value, name) or f"a plain {value.dtype} tensor")
+        return dict(zip(self.names(name), self._recipe.parts(value), strict=True))
+
+    def _made(self, values: Sequence[Tensor]) -> Any:
+        return self._recipe.make(iter(values), values[0].device)
+
+
+def _strided(values: Tensor, like: Tensor) -> Tensor:
+    return values if like.is_contiguous() else torch.empty_like(like, device=values.device).copy_(values)
+
+
+def _moved(context: Any, device: torch.device) -> Any:
+    """Some classes note their device among their settings."""
+    if isinstance(context, torch.device):
+        return device
+    if type(context) is dict:
+        return {key: _moved(value, device) for key, value in context.items()}
+    if type(context) in (list, tuple):
+        return type(context)(_moved(value, device) for value in context)
+    if dataclasses.is_dataclass(context) and not isinstance(context, type) and hasattr(context, "__dict__"):
+        context = copy.copy(context)
+        vars(context).update(_moved(vars(context), device))
+    return context

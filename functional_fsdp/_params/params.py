@@ -1,0 +1,233 @@
+"""A model's state as a value."""
+
+import collections
+import dataclasses
+import fnmatch
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from functional_fsdp._errors import in_bytes, listed
+from functional_fsdp._layout.leaves import Layout, refuse_differences, wrong_shape
+from functional_fsdp._sharded import DONATED
+from functional_fsdp._torch import pytree
+
+from .local_shard import Piece, adopted, converted, fits
+
+if TYPE_CHECKING:
+    from functional_fsdp._comm.world import World
+
+SHOWN_ROWS = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class Other:
+    """What a `tree_map` put in a leaf's place, such as its shape or its norm. It is checked when it is used."""
+
+    value: Any
+
+
+class Params(Mapping[str, Tensor]):
+    """This rank's shards of a model's state: an immutable mapping and a pytree, keyed as `state_dict()` is.
+
+    Weights are `DTensor`s split by rows, and buffers are plain tensors. Tied weights are one leaf, under their
+    first name. `ShardFn.init` makes one.
+
+    >>> import torch, functional_fsdp as ff
+    >>> params = ff.shard(torch.nn.Linear(4, 3), device="cpu").init()
+    >>> params.freeze("bias")
+    Params(15 values, 12 trainable, 60 B on rank 0 of 1, cpu)
+      weight  (3, 4)  float32
+      bias    (3,)    float32  frozen
+    """
+
+    __slots__ = ("__weakref__", "_calls", "_is_gradient", "_layout", "_pieces", "_trainable", "_world")
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __init__(
+        self, world: "World", layout: Layout, pieces: Mapping[str, Piece | Other], trainable: Iterable[str]
+    ) -> None:
+        self._world, self._layout, self._pieces, self._trainable = world, layout, pieces, frozenset(trainable)
+        self._calls: collections.deque[object] = collections.deque(maxlen=16)  # That a backward pass may yet reach.
+        self._is_gradient = False  # It comes from one, so an optimizer suspects a slip if it is given as weights.
+
+    def __getitem__(self, name: str) -> Tensor:
+        piece = self._pieces.get(name)
+        if piece is None:
+            first = self._layout.first_names.get(name, name)
+            raise KeyError(name if first == name else f"{name} is tied to {first}, and is kept under that name")
+        if isinstance(piece, Other):
+            return piece.value  # type: ignore[no-any-return]
+        return self._piece(name).shown(self._layout.leaves[name], self._world)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._pieces
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._pieces)
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+    def trainable(self) -> "Params":
+        """The leaves that `grad` differentiates and optimizers update. Gradients have this structure."""
+        pieces = {name: piece for name, piece in self._pieces.items() if name in self._trainable}
+        return Params(self._world, self._layout, pieces, self._trainable)
+
+    def freeze(self, *patterns: str) -> "Params":
+        """The same values, with the matching weights not trainable. A pattern is a module's path or a glob."""
+        return self._replace({}, self._trainable - self._matching(patterns))
+
+    def unfreeze(self, *patterns: str) -> "Params":
+        """The same values, with the matching floating weights trainable."""
+        names = {name for name in self._matching(patterns) if is_inexact(self._piece(name).local)}
+        names -= {name for name in names if self._layout.leaves[name].part_of}
+        return self._replace({}, self._trainable | names)
+
+    def copy(self, dtype: torch.dtype | None = None) -> "Params":
+        """A copy with memory of its own, outside any graph. `dtype` applies to the floating leaves."""
+        check_dtype("dtype", dtype)
+        pieces = {}
+        for name in self._pieces:
+            piece = self._piece(name)
+            local = piece.local.detach().to(self._cast(name, dtype), copy=True)
+            pieces[name] = Piece(local, piece.stamp, piece.is_unused)
+        return self._replace(pieces)
+
+    def __or__(self, updates: Mapping[str, Tensor]) -> "Params":
+        """With some leaves replaced, by sharded values or by whole tensors that are the same on all ranks."""
+        if not isinstance(updates, Mapping):
+            return NotImplemented
+        leaves, first = self._layout.leaves, self._layout.first_names
+        ours = updates if isinstance(updates, Params) and updates._world is self._world else None
+        if ours is not None:
+            shapes = {name: ours._layout.leaves[name].shape for name in ours}
+        else:
+            shapes = {name: getattr(value, "shape", None) for name, value in updates.items()}  # type: ignore[misc]
+        known = {name: leaves[first[name]] for name in shapes if first.get(name) in self._pieces}
+        odd = [
+            (name, leaf) for name, leaf in known.items() if leaf.is_weight and shapes[name] not in (None, leaf.shape)
+        ]
+        wrong = [wrong_shape(name, shapes[name], leaf.shape) for name, leaf in odd]
+        refuse_differences("the updates do not fit these Params", (), (n for n in shapes if n not in known), wrong)
+        if ours is not None and all(ours._layout.leaves[name].cut == leaf.cut for name, leaf in known.items()):
+            return self._replace({leaf.name: ours._piece(name) for name, leaf in known.items()})
+        pieces = {}
+        for name, leaf in known.items():
+            value, old = updates[name], self._pieces[leaf.name]
+            if isinstance(old, Piece) and isinstance(value, Tensor) and not isinstance(value, DTensor):
+                value = value.to(old.local.dtype, copy=not leaf.is_weight)
+            pieces[leaf.name] = converted(value, leaf, self._world)
+        return self._replace(pieces)
+
+    def __repr__(self) -> str:
+        leaves, world = self._layout.leaves, self._world
+        pieces = {name: piece for name, piece in self._pieces.items() if isinstance(piece, Piece)}
+        values = sum(leaves[name].numel for name in self._pieces if leaves[name].is_weight)
+        trainable = sum(leaves[name].numel for name in self._trainable)
+        size = in_bytes(sum(piece.local.nbytes for piece in pieces.values()))
+        rows = [self._row(name) for name in self._pieces]
+        if hidden := rows[SHOWN_ROWS // 2 : -SHOWN_ROWS // 2][1:]:
+            rows[SHOWN_ROWS // 2 + 1 : -SHOWN_ROWS // 2] = [(f"... {len(hidden)} more", "", "", "")]
+        widths = [max((len(row[column]) for row in rows), default=0) for column in range(4)]
+        lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        where = f"on rank {world.rank} of {world.ranks}{world.grid.describe()}, {world.device}"
+        return "\n".join([f"Params({values:,} values, {trainable:,} trainable, {size} {where})", *lines])
+
+    def __deepcopy__(self, memo: object) -> "Params":
+        return self.copy()
+
+    def _row(self, name: str) -> tuple[str, str, str, str]:
+        leaf, piece = self._layout.leaves[name], self._pieces[name]
+        if isinstance(piece, Other):
+            value = piece.value
+            return name, f"tensor{tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)[:40], "", ""
+        notes = {
+            "buffer": not leaf.is_weight,
+            "frozen": leaf.is_weight and name not in self._trainable,
+            f"tensor-parallel in dimension {leaf.cut}": leaf.cut is not None,
+            "unused": piece.is_unused,
+            "donated": piece.is_donated,
+            f"tied to {listed(leaf.names[1:], 2)}": len(leaf.names) > 1,
+        }
+        dtype = str(piece.local.dtype).removeprefix("torch.")
+        return name, str(leaf.shape), dtype, ", ".join(note for note, holds in notes.items() if holds)
+
+    def _piece(self, name: str) -> Piece:
+        piece = self._pieces[name]
+        if isinstance(piece, Other):
+            return converted(piece.value, self._layout.leaves[name], self._world)
+        if piece.is_donated:
+            raise RuntimeError(f"{name} of these Params {DONATED} To keep an old value, take params.copy() first.")
+        piece.check_shown()
+        return piece
+
+    def _cast(self, name: str, dtype: torch.dtype | None) -> torch.dtype:
+        """What a cast makes of a leaf. The data and scales of a quantised weight stay as they are."""
+        return stored_as(self._piece(name).local, None if self._layout.leaves[name].part_of else dtype)
+
+    def _replace(self, pieces: Mapping[str, Piece | Other], trainable: Iterable[str] | None = None) -> "Params":
+        trainable = self._trainable if trainable is None else trainable
+        params = Params(self._world, self._layout, {**self._pieces, **pieces}, trainable)
+        params._is_gradient = self._is_gradient
+        return params
+
+    def _matching(self, patterns: tuple[str, ...]) -> set[str]:
+        weights = [leaf for name in self._pieces if (leaf := self._layout.leaves[name]).is_weight]
+        found: set[str] = set()
+        for pattern in patterns:
+            if not isinstance(pattern, str):
+                raise TypeError(f"a pattern is a string, not {type(pattern).__name__}. Unpack a list with *patterns.")
+            globs = pattern, f"{pattern}.*"
+            hits = {w.name for w in weights for name in w.names for glob in globs if fnmatch.fnmatchcase(name, glob)}
+            if not hits:
+                raise ValueError(f"{pattern!r} matches no weight. They are named {listed(w.name for w in weights)}")
+            found |= hits
+        return found
+
+
+def _flatten(params: Params) -> tuple[list[Any], Any]:
+    return list(params.values()), (params._world, params._layout, tuple(params), params._trainable)
+
+
+def _flatten_with_keys(params: Params) -> tuple[list[Any], Any]:
+    values, structure = _flatten(params)
+    return [(pytree.MappingKey(name), value) for name, value in zip(params, values, strict=True)], structure
+
+
+def _unflatten(values: Iterable[Any], structure: Any) -> Params:
+    world, layout, names, trainable = structure
+    pairs = ((layout.leaves[name], value) for name, value in zip(names, values, strict=True))
+    pieces = {leaf.name: adopted(value, leaf) if fits(value, leaf, world) else Other(value) for leaf, value in pairs}
+    return Params(world, layout, pieces, trainable)
+
+
+pytree.register_pytree_node(
+    Params, _flatten, _unflatten, serialized_type_name="functional_fsdp.Params", flatten_with_keys_fn=_flatten_with_keys
+)
+
+
+def is_params(node: object) -> bool:
+    return isinstance(node, Params)
+
+
+def require_params(value: object, what: str) -> Params:
+    if not isinstance(value, Params):
+        raise TypeError(f"{what} must be Params, as shard_fn.init() returns, not {type(value).__name__}")
+    return value
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def check_dtype(what: str, dtype: object) -> None:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"{what} must be a floating torch.dtype, such as torch.bfloat16, not {dtype!r}")
+
+
+def stored_as(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    return dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype

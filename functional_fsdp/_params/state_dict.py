@@ -1,0 +1,123 @@
+"""Whole weights, for the unsharded model and for other tools."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functional_fsdp import _torch as _internals
+from functional_fsdp._comm.handshake import checksum
+from functional_fsdp._comm.messages import Route, Weight
+from functional_fsdp._comm.world import World, is_inside_a_call
+from functional_fsdp._layout.leaves import Leaf
+from functional_fsdp._schedule.pending import Flight
+
+from .params import Params, check_dtype, require_params, stored_as
+
+BATCH_BYTES = 2**24  # Small weights travel together, up to this size.
+
+
+def full_state_dict(params: Params, *, rank0_only: bool = False, dtype: torch.dtype | None = None) -> dict[str, Any]:
+    """Plain CPU tensors that the unsharded model loads with `strict=True`. Collective.
+
+    Tied names share one tensor, and buffers are rank 0's. With `rank0_only`, the other ranks get an empty dict.
+    Floating tensors have their stored dtype, or `dtype`. A quantised weight stays as it is, in its library's form.
+    The keys are those that the model has now, if it was pruned or parametrized after sharding.
+
+    >>> import torch, functional_fsdp as ff
+    >>> model = torch.nn.Linear(4, 3)
+    >>> model.load_state_dict(ff.full_state_dict(ff.shard(model, device="cpu").init()))
+    <All keys matched successfully>
+    """
+    require_params(params, "full_state_dict's argument")
+    check_dtype("dtype", dtype)
+    with params._world.engine.together():
+        params = as_of_now(params)
+    layout, keeps = params._layout, not rank0_only or params._world.rank == 0
+    state: dict[str, Any] = {}
+    for name, whole in whole_leaves(params, dtype, "full_state_dict"):
+        if keeps:
+            is_padded = whole.untyped_storage().nbytes() != whole.nbytes
+            state |= dict.fromkeys(layout.leaves[name].names, whole.to("cpu", copy=is_padded))
+    params._world.watch.raise_if_lost()
+    if not keeps or len(params) < len(layout.leaves):  # Gradients, say, are only some of a state dict.
+        return state
+    state |= layout.extras(state)
+    for name, weight in layout.quantised.items():
+        state |= zip(weight.entry_names(name), weight.entries([state[n] for n in weight.names(name)]), strict=True)
+    return {name: state[name] for name in layout.keys if name in state}
+
+
+def as_of_now(params: Params) -> Params:
+    """As the state of the live model, which may have changed. Raises if it has, in a way that they cannot follow."""
+    if params._layout.origin is None or is_inside_a_call():  # In a call the model has handles.
+        return params
+    present: Params = params._layout.origin.present(params)
+    return present
+
+
+def require_current(params: Params) -> None:
+    """For a checkpoint, which keeps the Params' own names, since `load` matches by those."""
+    if params._layout.origin is not None and not is_inside_a_call():
+        params._layout.origin.require_current(params)
+
+
+def whole_leaves(params: Params, dtype: torch.dtype | None, doing: str) -> Iterator[tuple[str, Tensor]]:
+    """Each leaf in turn, whole and with memory of its own, on every rank. All ranks must run it to its end."""
+    world, leaves = params._world, params._layout.leaves
+    with world.engine.together():
+        pieces = {name: params._piece(name) for name in params}
+    shards = [piece.local.detach() for piece in pieces.values()]
+    metas = [
+        torch.empty(leaves[name].shape, dtype=stored_as(shard, None if leaves[name].part_of else dtype), device="meta")
+        for name, shard in zip(pieces, shards, strict=True)
+    ]
+    stamps = [
+        (name, meta.dtype, meta.shape, piece.stamp)
+        for (name, piece), meta in zip(pieces.items(), metas, strict=True)
+        if leaves[name].is_weight
+    ]
+    world.engine.meet(f"{doing} of Params #{checksum((list(pieces), stamps)):08x}")
+    buffers = {
+        name: [list(p.local.shape), str(stored_as(p.local, dtype))]
+        for name, p in pieces.items()
+        if not leaves[name].is_weight
+    }
+    buffers = world.control.collect(buffers if world.rank == 0 else None).get(0, buffers)  # A buffer may have grown.
+    batch: list[Weight] = []
+
+    def send() -> list[tuple[str, Tensor]]:
+        with _internals.plain_mode():
+            wholes = Flight(Route(batch, world.wire).gather(shards)).land()
+            done = [(w.leaf.name, _joined(wholes.pop(w.index), leaves[w.leaf.name], world)) for w in batch]
+        batch.clear()
+        return done
+
+    for index, (name, meta) in enumerate(zip(pieces, metas, strict=True)):
+        if leaves[name].is_weight:
+            # By whole sizes, since ranks with slices of other sizes must send at the same points.
+            if sum(metas[weight.index].nbytes for weight in batch) + meta.nbytes > BATCH_BYTES:
+                yield from send()
+            mine = world.place.sliced(leaves[name])
+            batch.append(Weight(index, 0, mine, meta.new_empty(mine.shape), meta.dtype))
+            continue
+        shape, kind = buffers[name]
+        whole = torch.empty(shape, dtype=getattr(torch, kind.removeprefix("torch.")), device=world.device)
+        world.transport.broadcast(whole.copy_(shards[index]) if world.rank == 0 else whole)
+        yield name, whole
+    yield from send()
+
+
+def _joined(mine: Tensor, leaf: Leaf, world: World) -> Tensor:
+    """The whole of a weight that tensor parallelism splits."""
+    if leaf.cut is None:
+        return mine
+    whole = mine.new_empty(leaf.shape)
+    for owner in range(world.place.slices):
+        target = dataclasses.replace(world.place, slice=owner).slice_of(leaf, whole)
+        part = mine if owner == world.place.slice else mine.new_empty(target.shape)
+        world.slices.broadcast(part, owner)
+        target.copy_(part)
+    return whole

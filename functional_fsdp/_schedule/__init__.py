@@ -1,0 +1,1 @@
+"""What is gathered and reduced, and in which order. Nothing here communicates."""

@@ -1,0 +1,178 @@
+"""Runs one phase's events in order, gathering ahead, and learns the next plan. It neither votes nor sees a tensor.
+
+The order in which events start depends on the queue alone, never on what this rank needs or when. The queue
+changes only when it is drained, by a vote. So all ranks issue the same collectives in the same order.
+"""
+
+import collections
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from . import plans as _plans
+from .pending import Flight
+from .plans import GATHER, REDUCE, VISITS, Event, Plan, Plans, Step
+
+BEYOND = -1  # The place of the next phase's first gather.
+
+
+class Pace(NamedTuple):
+    """Gathers start this many ahead, and further ahead while their sizes fit in these bytes."""
+
+    gathers: int = 1
+    nbytes: float = 0
+    crumb: int = 0  # A unit of fewer bytes hides no latency, and is not counted.
+
+
+class Phase:
+    """A stretch of a call, or of its backward pass, between two points where all ranks meet."""
+
+    def __init__(
+        self,
+        start: Callable[[Event, bool], Flight[Any]],
+        size: Callable[[Event], int],
+        pace: Pace,
+        key: Hashable,
+        plan: Plan,
+        call: int,
+        backward: bool,
+    ) -> None:
+        """`start` issues an event, and is told whether the queue has no other like it."""
+        self.key, self.plan, self.call, self.backward = key, plan, call, backward
+        self._start, self._size, self._pace = start, size, pace
+        self._queue: list[Event] = []
+        self._at = 0
+        self._places: dict[Event, collections.deque[int]] = {}  # Of the events that have not run yet.
+        self._last_place: dict[Event, int] = {}
+        self._gathers: collections.deque[tuple[int, Event]] = collections.deque()  # Likewise.
+        self._started: dict[int, Flight[Any]] = {}
+        self._reducing: collections.deque[Flight[Any]] = collections.deque()
+        self._carried: dict[Event, Flight[Any]] = {}
+        self._visits: dict[Event, int] = {}
+        self._used = [0] * VISITS
+        self._last_rank: tuple[int, ...] = ()
+        self._out_of_order = False
+        for step in plan:
+            self._append(Event(step.kind, call, step.unit))
+
+    def follow(self, earlier: "Phase | None", plans: Plans) -> "Phase | None":
+        """Prefetches across fences: each phase gathers the next one's first unit. Returns what the next must follow."""
+        if not self._gathers:
+            return earlier
+        place, event = self._gathers[0]
+        if earlier and earlier.call == self.call:
+            plans.put(("after", earlier.key), (Step(GATHER, event.unit),))
+            if event in earlier._carried:
+                self._started[place] = earlier._carried.pop(event)
+        if after := plans.get(("after", self.key)):
+            plans.put(("after", self.key), ())  # It stays only if a phase follows again.
+            self._gathers.append((BEYOND, Event(GATHER, self.call, after[0].unit)))
+        return self
+
+    def expects(self, event: Event) -> bool:
+        return bool(self._places.get(event))
+
+    def urgency(self, event: Event) -> list[int]:
+        """The least is served first. Serving the earliest in module order lets one gather do for many ranks."""
+        visit, unit, kind = _plans.rank_of(Step(event.kind, event.unit, self._visits.get(event, 0)), self.backward)
+        return [visit, unit, kind]
+
+    def use(self, event: Event) -> Any:
+        """Runs the queue up to an expected event, and returns its result."""
+        place, visit = self._places[event][0], self._visits.get(event, 0)
+        self._visits[event] = visit + 1
+        if visit < VISITS:
+            self._used[visit] |= 1 << place
+        order = _plans.rank_of(Step(event.kind, event.unit, visit), self.backward)
+        self._out_of_order |= order < self._last_rank
+        self._last_rank = order
+        while self._at < place:
+            self._step()
+        return self._step()
+
+    def drain(self) -> None:
+        while self._at < len(self._queue):
+            self._step()
+        if self._gathers:
+            if (flight := self._started.get(BEYOND)) is not None:
+                flight.send_all()
+            _, event = self._gathers.pop()
+            if flight is not None:
+                self._started.pop(BEYOND).land()
+                self._carried[event] = flight
+
+    def grant(self, event: Event, visit: int) -> None:
+        """Queues an event that a rank asked for. A rank that asks again is in a loop, so the last pass is replayed."""
+        replayed = self._queue[self._last_place[event] + 1 :] if visit and event in self._last_place else []
+        for queued in (event, *dict.fromkeys(later for later in replayed if later.kind == GATHER == event.kind)):
+            self._append(queued)
+
+    def finish_reductions(self) -> None:
+        while self._reducing:
+            self._reducing[0].send_all()
+            self._reducing.popleft().land()
+
+    def report(self) -> dict[str, int]:
+        """What this rank used, to be joined with the other ranks' reports."""
+        bits = {f"visit {visit}": mask for visit, mask in enumerate(self._used) if mask}
+        return bits | {"out of order": 1} if self._out_of_order else bits
+
+    def learn(self, plans: Plans, reports: Mapping[str, int]) -> list[int]:
+        """Stores the next plan. Returns the units that some rank gathered, in order."""
+        masks = [reports.get(f"visit {visit}", 0) for visit in range(VISITS)]
+        used = _plans.used_steps(self._queue, self.call, masks)
+        in_order = not reports.get("out of order")
+        if len(self._queue) == len(self.plan):
+            anyone = 0
+            for mask in masks:
+                anyone |= mask
+            plans.put(self.key, _plans.aged(self.plan, anyone))
+        else:
+            plans.put(self.key, _plans.merged(self.plan, used, self.backward) if in_order else tuple(used))
+        if in_order:
+            used.sort(key=lambda step: _plans.rank_of(step, self.backward))
+        return [step.unit for step in used if step.kind == GATHER]
+
+    def _append(self, event: Event) -> None:
+        place = self._last_place[event] = len(self._queue)
+        self._queue.append(event)
+        self._places.setdefault(event, collections.deque()).append(place)
+        if event.kind == GATHER:
+            self._gathers.append((place, event))
+
+    def _step(self) -> Any:
+        """If an event fails to start, the step can be taken again, and what it has sent is not sent twice."""
+        event, at = self._queue[self._at], self._at
+        self._prefetch()
+        if event.kind == REDUCE:
+            # One at a time is on its first leg, which bounds the memory of whole gradients.
+            for flight in [flight for flight in self._reducing if flight.moved < at]:
+                if flight.has_next:
+                    self._advance([flight])
+                else:
+                    self._reducing.remove(flight)
+                    flight.land()
+            self._reducing.append(self._start(event, len(self._places[event]) == 1))
+        else:
+            self._started[at].send_all()
+            self._advance(self._started.values())
+        self._places[event].popleft()
+        self._at += 1
+        return self._started.pop(self._gathers.popleft()[0]).land() if event.kind == GATHER else None
+
+    def _prefetch(self) -> None:
+        wanted, room, crumb = self._pace
+        for place, event in self._gathers:
+            if place != self._at:
+                room -= (size := self._size(event))
+                if wanted <= 0 and room < 0:
+                    break
+                wanted -= size >= crumb
+            if place not in self._started:
+                flight = self._started[place] = self._start(event, True)
+                flight.moved = self._at
+
+    def _advance(self, flights: Iterable[Flight[Any]]) -> None:
+        for flight in flights:
+            if flight.has_next and flight.moved < self._at:
+                flight.advance()
+                flight.moved = self._at

@@ -1,0 +1,1 @@
+"""The front door: `shard`, the first Params, and models that change afterwards."""

@@ -1,0 +1,1 @@
+"""`save` and `load`, and the format that they share."""

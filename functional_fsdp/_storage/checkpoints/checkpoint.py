@@ -1,0 +1,81 @@
+"""An open checkpoint. No process group is needed here."""
+
+import dataclasses
+import functools
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from functional_fsdp._layout.grid import Axis, Grid, Place
+from functional_fsdp._layout.leaves import Leaf
+
+from ..stored import Stored, Tiled, dtype_named
+from ..tensor_file import OnDisk, Span, TensorFile, checked_shape, damaged, parsing
+from . import folder
+from .tree import decode
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self.paths, self.grid = folder.read_manifest(path)
+        self.ranks = len(self.paths)
+        self._files: dict[int, TensorFile] = {}
+
+    def file(self, rank: int) -> TensorFile:
+        if rank not in self._files:
+            self._files[rank] = TensorFile(self.paths[rank], folder.checksum_of(self.paths[rank]))
+        return self._files[rank]
+
+    def tree(self, rank: int = 0) -> Any:
+        """What one rank saved. Its sharded tensors are whole."""
+        file = self.file(rank)
+        with parsing(file.path):
+            return decode(json.loads(file.metadata["tree"]), functools.partial(self._find, rank))
+
+    def has_ranks_of(self, grid: Grid) -> bool:
+        """Whether each rank can take its own values back. Those of a tensor-parallel group must stay equal."""
+        return sorted(self.grid.teams(Axis.SLICE)) == sorted(grid.renumbered().teams(Axis.SLICE))
+
+    def verify(self, rank: int, shards: bool = True) -> None:
+        """Reads all of a rank's file, or all but its part of the sharded tensors."""
+        file = self.file(rank)
+        with parsing(file.path):
+            skipped = set() if shards else set(json.loads(file.metadata["split"]))
+        for name, span in file.spans.items():
+            if name not in skipped:
+                span.verify()
+
+    def _find(self, rank: int, node: dict[str, Any]) -> Stored:
+        key, dtype = node["key"], dtype_named(node["dtype"])
+        leaf = Leaf((key,), checked_shape(node["shape"]), is_weight=node["kind"] == "sharded")
+        if not leaf.is_split:
+            return self._rows(leaf, dtype, [0 if node.get("as_rank_0") else rank])
+        (replicas, slices, shards), replica, cut = self.grid.shape, node.get("replica", 0), node.get("cut")
+        if replica not in range(replicas) or cut not in (None, *range(len(leaf.shape))):
+            raise ValueError(f"{key} claims to be in replica {replica}, and cut in dimension {cut}")
+        leaf, tiles = dataclasses.replace(leaf, cut=cut), []
+        for at in range(1 if cut is None else slices):
+            place, first = Place(slice=at, slices=slices), (replica * slices + at) * shards
+            rows = self._rows(place.sliced(leaf), dtype, self.grid.ranks[first : first + shards])
+            tiles.append(([span.start for span in place.block(leaf)], rows))
+        return tiles[0][1] if cut is None else Tiled(leaf.shape, dtype, tiles)
+
+    def _rows(self, leaf: Leaf, dtype: torch.dtype, ranks: Sequence[int]) -> Stored:
+        """A tensor whose rows are in the files of these ranks."""
+        key = leaf.name
+
+        def size(number: int) -> int:
+            return math.prod(leaf.local_shape(number, len(ranks))) * dtype.itemsize
+
+        def span(number: int) -> Span:
+            file = self.file(ranks[number])
+            if key not in file.spans or file.spans[key].size != size(number):
+                raise damaged(file.path, f"it does not hold its part of {key}, which claims the shape {leaf.shape}")
+            return file.spans[key]
+
+        span(0)  # An absurd shape is refused before anything is allocated for it.
+        return OnDisk(leaf.shape, dtype, span, size(0))

@@ -1,0 +1,156 @@
+"""Reads a folder that `torch.distributed.checkpoint` wrote, without running code from it.
+
+Its metadata is a pickle, and its own loader trusts it. Here the pickle can build only inert records.
+"""
+
+import functools
+import io
+import math
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functional_fsdp._optim.optimizer import OptState
+from functional_fsdp._params.params import Params
+
+from ..stored import InMemory, Stored, Tiled
+from ..tensor_file import checked_shape, damaged, inside, parsing, size_of
+from . import folder as ours
+from .tree import SavedNode, SavedParams, SavedTensor
+
+METADATA = ".metadata"
+
+
+class Record:
+    """Stands for every class and function that the metadata may name."""
+
+    state: Any = None
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        self.state = state
+
+
+class Unreadable(str):
+    """The reason, in the place of a value. It is an error only if that value is asked for."""
+
+
+class Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
+            return dtype
+        if (module, name) == ("torch", "Size"):
+            return tuple
+        is_inert = module.startswith(("torch.distributed.checkpoint.", "pathlib")) or name == "_get_layout"
+        if not is_inert:
+            raise ValueError(f"it is a pickle that asks for {module}.{name}, and loading never runs code")
+        return Record
+
+
+class Chunk(Stored):
+    """The bytes of a `torch.save`."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, place: tuple[Path, int, int]) -> None:
+        super().__init__(shape, dtype)
+        self._place = place
+
+    def read(self, rows: slice | None = None) -> Tensor:
+        values: Tensor = _item(self._place, self.shape)
+        return values if rows is None else values[rows]
+
+
+def is_dcp(folder: Path) -> bool:
+    return (folder / METADATA).is_file() and not (folder / ours.MANIFEST).exists()
+
+
+def read_tree(folder: Path) -> dict[Any, Any]:
+    """Nested dicts and lists, as they were saved."""
+    path = folder / METADATA
+    with parsing(path):
+        try:
+            metadata = Unpickler(io.BytesIO(path.read_bytes())).load().state
+        except (pickle.UnpicklingError, EOFError, MemoryError) as error:
+            raise ValueError(f"it is not a whole pickle: {error}") from None
+        places = {}
+        for index, place in metadata["storage_data"].items():
+            file, offset, size = (
+                inside(folder, place.state["relative_path"]),
+                place.state["offset"],
+                place.state["length"],
+            )
+            if place.state.get("transform_descriptors"):
+                raise ValueError("its tensors are compressed or encrypted, which is not supported")
+            if not 0 <= offset <= offset + size <= size_of(file):
+                raise damaged(file, f"it is shorter than {path.name} claims")
+            places[index.state["fqn"], index.state.get("offset")] = file, offset, size
+        tree: dict[Any, Any] = {}
+        for key, entry in metadata["state_dict_metadata"].items():
+            *parents, last = (metadata.get("planner_data") or {}).get(key, (key,))
+            value = _tensor(key, entry.state, places) if entry.state else _item(places[key, None])
+            functools.reduce(lambda node, part: node.setdefault(part, {}), parents, tree)[last] = value
+    return {key: _with_lists(child) for key, child in tree.items()}
+
+
+def as_params(saved: dict[str, Any], like: Params) -> SavedParams:
+    """A state dict has tied weights under every name, and may hold extra state."""
+    first, keys = like._layout.first_names, like._layout.keys
+    tensors = {k: v for k, v in saved.items() if isinstance(v, SavedTensor) and (k in first or k not in keys)}
+    return SavedParams({first.get(name, name): value for name, value in reversed(tensors.items())}, {})
+
+
+def as_opt_state(saved: dict[str, Any], like: OptState) -> SavedNode:
+    """From what `get_optimizer_state_dict` returns. Its options are left out, since they are not state here."""
+    if not isinstance(saved["state"], dict):
+        raise ValueError("the optimizer's state is keyed by numbers. Save get_optimizer_state_dict(model, optimizer).")
+    counts = [state["step"] for state in saved["state"].values() if "step" in state]
+    step = max((int(count.stored.read() if isinstance(count, SavedTensor) else count) for count in counts), default=0)
+    leaves: dict[str, Any] = {name: {} for name in like.leaves} | saved["state"]
+    for state in leaves.values():  # One rank writes one block, which does not show that it was sharded.
+        for value in state.values():
+            if isinstance(value, SavedTensor) and value.stored.shape:
+                value.is_sharded = True
+    count = SavedTensor(InMemory(torch.tensor(step, device="cpu")), False, "cpu")
+    return SavedNode("OptState", {"step": count, "leaves": leaves})
+
+
+def _tensor(key: str, entry: dict[str, Any], places: dict[Any, Any]) -> SavedTensor:
+    shape, dtype = checked_shape(entry["size"]), entry["properties"].state[0]
+    chunks = []
+    for chunk in entry["chunks"]:
+        offsets, sizes = checked_shape(chunk.state["offsets"]), checked_shape(chunk.state["sizes"])
+        if not math.prod(sizes):
+            continue
+        is_inside = all(at + size <= end for at, size, end in zip(offsets, sizes, shape, strict=True))
+        if not is_inside or math.prod(sizes) * dtype.itemsize > places[key, offsets][2]:
+            raise ValueError(f"{key} claims a block of the shape {sizes}")
+        chunks.append((offsets, Chunk(sizes, dtype, places[key, offsets])))
+    if sum(math.prod(chunk.shape) for _, chunk in chunks) != math.prod(shape):
+        raise ValueError(f"the blocks of {key} do not make up its shape {shape}")
+    return SavedTensor(Tiled(shape, dtype, chunks), len(entry["chunks"]) > 1, None)
+
+
+def _item(place: tuple[Path, int, int], shape: tuple[int, ...] | None = None) -> Any:
+    path, offset, size = place
+    with path.open("rb") as file:
+        file.seek(offset)
+        try:
+            value = torch.load(io.BytesIO(file.read(size)), map_location="cpu", weights_only=True)
+        except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
+            if shape is None:
+                return Unreadable(f"{path} holds a pickled object, and loading never runs code")
+            raise damaged(path, str(error)) from None
+    if shape is not None and getattr(value, "shape", None) != shape:
+        raise damaged(path, f"a block does not have the shape {shape}")
+    return value
+
+
+def _with_lists(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return node
+    children = {key: _with_lists(child) for key, child in node.items()}
+    return [children[at] for at in range(len(node))] if node and set(node) == set(range(len(node))) else children

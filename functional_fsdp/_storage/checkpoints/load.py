@@ -1,0 +1,270 @@
+"""`load`. It checks the whole tree against `like` before it reads or donates anything."""
+
+import collections
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from functional_fsdp._comm.handshake import checksum
+from functional_fsdp._comm.host_copier import empty_as
+from functional_fsdp._comm.world import World
+from functional_fsdp._errors import listed
+from functional_fsdp._layout.grid import Axis
+from functional_fsdp._layout.leaves import Leaf, refuse_differences, wrong_shape
+from functional_fsdp._optim.nested import Parts, found_in, is_wrapper, made, parts_of, recipe_of
+from functional_fsdp._optim.optimizer import OptState
+from functional_fsdp._params.local_shard import Piece, adopted, fits
+from functional_fsdp._params.params import Params, is_params
+from functional_fsdp._sharded import leaf_of, retire, wrap
+from functional_fsdp._torch import pytree
+
+from ..stored import dtype_name
+from . import dcp
+from .checkpoint import Checkpoint
+from .save import Location, finish_pending, located
+from .tree import PerRank, SavedGenerator, SavedNode, SavedParams, SavedTensor, children_of, joined, world_of
+
+Later = Callable[[], Any]
+
+
+def load(path: Location, like: Any, *, strict: bool = True, donate: bool = False) -> Any:
+    """The tree that any number of ranks saved in `path`, with the structure and the sharding of `like`. Collective.
+
+    `like` may be freshly initialised. In it, None and an empty list or dict stand for whatever was saved there.
+    The folder may also come from `torch.distributed.checkpoint`.
+
+    Args:
+        strict: If false, what `like` lacks is not read, and what the checkpoint lacks stays as it is in `like`.
+        donate: Reuse the memory of the Params and optimizer state in `like`, even if a file then proves damaged.
+
+    >>> import tempfile, torch, functional_fsdp as ff
+    >>> params = ff.shard(torch.nn.Linear(4, 3), device="cpu").init()
+    >>> optimizer = ff.optimizer(torch.optim.AdamW)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     ff.save(folder, optimizer.step(params, params, optimizer.init(params)))
+    ...     params, state = ff.load(folder, (params, optimizer.init(params)))
+    >>> state
+    OptState(step=1, 2 leaves with step, exp_avg, exp_avg_sq)
+    """
+    world = world_of(like)
+    finish_pending(world)
+    with world.engine.together():
+        folder = located(path)
+        if dcp.is_dcp(folder):
+            saved, writers, version = dcp.read_tree(folder), "", "torch.distributed.checkpoint"
+            same_ranks = True
+        else:
+            checkpoint = Checkpoint(folder)
+            writers = f"{checkpoint.ranks} ranks{checkpoint.grid.describe()}"
+            same_ranks = checkpoint.has_ranks_of(world.grid)
+            version = f"#{checksum([file.name for file in checkpoint.paths]):08x}"
+            saved = checkpoint.tree(world.rank if same_ranks else 0)
+            for rank in () if same_ranks else range(world.rank, checkpoint.ranks, world.ranks):
+                checkpoint.verify(rank, shards=False)
+        plan = Plan(world, same_ranks, strict, donate)
+        finish = plan.restore(saved, like, "")
+        plan.refuse_differences(f"the checkpoint in {folder} does not fit `like`")
+    world.engine.meet(f"load of {folder.name} ({version})")
+    world.inits += 1
+    with world.engine.together(), torch.inference_mode(False), torch.no_grad():
+        tree = finish()
+    world.engine.meet("the end of a load")
+    if plan.kept and world.rank == 0:
+        readers = f"{world.ranks}{world.grid.describe()}"
+        message = f"{writers} saved {folder}, and {readers} load it, so {listed(plan.kept)} stays as in `like`"
+        warnings.warn(message, stacklevel=2)
+    return tree
+
+
+class Plan:
+    """Each method notes what does not fit, and returns a function that reads the value."""
+
+    def __init__(self, world: World, same_ranks: bool, strict: bool, donate: bool) -> None:
+        self.world, self.same_ranks, self.strict, self.donate = world, same_ranks, strict, donate
+        self.missing: list[str] = []
+        self.unexpected: list[str] = []
+        self.wrong: list[str] = []
+        self.unlike: list[str] = []
+        self.kept: list[str] = []
+        self._states: list[str] = []  # The paths of optimizers' states.
+        self._steps: list[Tensor] = []  # Of those that are donated.
+        self._spare: dict[str, Any] = {}
+        self._cuts: dict[tuple[str, tuple[int, ...]], int | None] = {}  # Of the weights, by name and shape.
+
+    def refuse_differences(self, what: str) -> None:
+        try:
+            refuse_differences(what, self.missing, self.unexpected, self.wrong)
+        except ValueError as error:
+            what = str(error) + "\n  (strict=False allows missing and unexpected parts)" * (not self.wrong)
+            if not self.unlike:
+                raise ValueError(what) from None
+        if self.unlike:
+            raise ValueError(f"{what}\n  wrong type: {listed(self.unlike)}")
+
+    def restore(self, saved: Any, like: Any, path: str) -> Later:
+        if isinstance(saved, dcp.Unreadable):
+            return self._unlike(path, f"cannot be read: {saved}")
+        if isinstance(saved, PerRank | SavedGenerator) and not self.same_ranks:
+            self.kept.append(path)
+            return lambda: like
+        if isinstance(saved, PerRank):
+            own = self.restore(saved.value, like.value if _has_classes(getattr(like, "value", None)) else None, path)
+            return lambda: PerRank(own())
+        if isinstance(like, PerRank):
+            return self._unlike(path, "was not saved as PerRank")
+        if isinstance(like, Params) and isinstance(saved, SavedParams | dict):
+            return self._params(saved if isinstance(saved, SavedParams) else dcp.as_params(saved, like), like, path)
+        if isinstance(saved, SavedParams) or isinstance(like, Params):
+            return self._unlike(path, f"is Params only in {'`like`' if isinstance(like, Params) else 'the checkpoint'}")
+        if isinstance(like, OptState):
+            self._states.append(prefix := joined(path, "leaves/"))
+            if self.donate:
+                self._steps.append(like.step)
+                self._spare |= {prefix + "/".join(map(str, at)): old for at, old in found_in(like.leaves).items()}
+            saved = dcp.as_opt_state(saved, like) if isinstance(saved, dict) and "state" in saved else saved
+            like = dataclasses.replace(like, leaves={name: {} for name in like.leaves})  # Each is made lazily.
+        if is_wrapper(like) and isinstance(saved, SavedNode):
+            parts = self._container(saved, parts_of(like), path)
+            return lambda: made(recipe_of(like), parts())
+        if isinstance(saved, SavedNode | dict | list | tuple) and not isinstance(saved, torch.Size):
+            return self._container(saved, like, path)
+        if _has_sharded(like) and not (isinstance(saved, SavedTensor) and isinstance(like, Tensor)):
+            return self._unlike(path, "is sharded only in `like`")
+        if isinstance(saved, SavedTensor):
+            return self._tensor(saved, like, path)
+        if isinstance(saved, SavedGenerator):
+            device = like.device if isinstance(like, torch.Generator) else self._device(saved.device)
+            return lambda: torch.Generator(device).set_state(saved.state.read())
+        return lambda: saved
+
+    def _container(self, saved: Any, like: Any, path: str) -> Later:
+        is_sequence = isinstance(saved, list | tuple)
+        items = dict(enumerate(saved)) if is_sequence else saved.children if isinstance(saved, SavedNode) else saved
+        opened = None if like is None else children_of(like)
+        if opened is None and like is not None:
+            return self._unlike(path, f"is a container in the checkpoint, and a {type(like).__name__} in `like`")
+        likes = opened[0] if opened else {}
+        has_grown = isinstance(like, list | collections.deque) and len(likes) != len(items) and not _has_sharded(like)
+        if opened is None or not likes or has_grown:
+            parts = {key: self.restore(item, None, joined(path, key)) for key, item in items.items()}
+            return lambda: _rebuilt(saved, like, {key: part() for key, part in parts.items()})
+        self._compare(items, likes, path)
+        found = {key: self.restore(items[key], likes[key], joined(path, key)) for key in likes if key in items}
+        return lambda: opened[1]([found[key]() if key in found else child for key, child in likes.items()])
+
+    def _params(self, saved: SavedParams, like: Params, path: str) -> Later:
+        self._compare(saved.leaves, like, path)
+        self._cuts |= {(name, leaf.shape): leaf.cut for name, leaf in like._layout.leaves.items()}
+        names = [name for name in like if name in saved.leaves]
+        for name in names:
+            leaf, stored, old = like._layout.leaves[name], saved.leaves[name].stored, like._pieces[name]
+            if leaf.is_weight and stored.shape != leaf.shape:
+                self.wrong.append(wrong_shape(joined(path, name), stored.shape, leaf.shape))
+            elif leaf.is_weight and isinstance(old, Piece) and stored.dtype != old.local.dtype:
+                self._unlike(joined(path, name), f"is {dtype_name(stored.dtype)}, not {dtype_name(old.local.dtype)}")
+        return lambda: like._replace({name: self._piece(saved.leaves[name], like, name) for name in names})
+
+    def _piece(self, saved: SavedTensor, like: Params, name: str) -> Piece:
+        leaf, old, world = like._layout.leaves[name], like._pieces[name], self.world
+        if not leaf.is_weight:
+            return Piece(_whole(saved, world.device), world.inits << 32)
+        out = self._donated(old) if self.donate and isinstance(old, Piece) else None
+        if out is None and isinstance(old, Piece) and old.local.is_pinned():
+            out = empty_as(old.local)
+        piece = Piece(saved.stored.shard(leaf, world, saved.stored.dtype, out), world.inits << 32, saved.is_unused)
+        if isinstance(old, Piece) and old.source().requires_grad:
+            piece.shown(leaf, world).requires_grad_()
+        return piece
+
+    def _donated(self, old: Piece) -> Tensor | None:
+        """Memory is reused only if it is this piece's alone, and only once: `like` may hold the same Params twice."""
+        local, storage = old.local, old.local.untyped_storage()
+        is_own = local.is_contiguous() and storage.nbytes() == local.nbytes and not local.is_inference()
+        if old.is_donated or not is_own:
+            return None
+        retire(local)
+        return local.detach()
+
+    def _tensor(self, saved: SavedTensor, like: Any, path: str) -> Later:
+        stored, is_tensor = saved.stored, isinstance(like, Tensor)
+        if is_tensor and like.numel() and like.shape != stored.shape:
+            self.wrong.append(wrong_shape(path, stored.shape, like.shape))
+        needs_grad = is_tensor and like.requires_grad
+        if isinstance(like, DTensor) or (saved.is_sharded and not is_tensor):
+
+            def sharded() -> Tensor:
+                old, out, leaf = self._spare.get(path), None, self._leaf(saved, like, path)
+                if fits(old, leaf, self.world) and old.dtype == stored.dtype:  # type: ignore[union-attr]
+                    while self._steps:
+                        retire(self._steps.pop())
+                    out = self._donated(adopted(old, leaf))
+                tensor: DTensor = wrap(stored.shard(leaf, self.world, stored.dtype, out), leaf, self.world)
+                if isinstance(like, DTensor) and like.placements != tensor.placements:
+                    tensor = tensor.redistribute(placements=like.placements)
+                return tensor.requires_grad_() if needs_grad else tensor
+
+            return sharded
+        # As `torch.optim` does, a CPU run's optimizer state moves to the weights' device, except for its step.
+        follows = path.startswith(tuple(self._states)) and not path.endswith("/step")
+        device = self._device(saved.device or (self.world.device.type if follows else "cpu"))
+        read = functools.partial(_whole, saved, like.device if is_tensor and not like.is_meta else device)
+        if isinstance(like, torch.nn.Parameter):
+            return lambda: torch.nn.Parameter(read(), needs_grad)
+        return lambda: read().requires_grad_(needs_grad)
+
+    def _leaf(self, saved: SavedTensor, like: Any, path: str) -> Leaf:
+        """A fresh optimizer state does not say how it will be cut, so it follows the weight that it is named after."""
+        shape, cut = saved.stored.shape, None
+        if isinstance(like, DTensor) and like.shape == shape:
+            cut = leaf_of(like, path, self.world).cut
+        elif Axis.SLICE in self.world.axes:
+            cut = self._cuts.get((path.rpartition("/")[0].rpartition("/")[2], shape), saved.cut)
+        return Leaf((path,), shape, is_weight=True, cut=cut)
+
+    def _device(self, kind: str) -> torch.device:
+        return torch.device("cpu") if kind == "cpu" else self.world.device
+
+    def _compare(self, saved: Mapping[Any, Any], like: Mapping[Any, Any], path: str) -> None:
+        if self.strict:
+            self.missing += [joined(path, key) for key in like if key not in saved]
+            self.unexpected += [joined(path, key) for key in saved if key not in like]
+
+    def _unlike(self, path: str, why: str) -> Later:
+        self.unlike.append(f"{path or 'the tree'} {why}")
+        return lambda: None
+
+
+def _whole(saved: SavedTensor, device: torch.device) -> Tensor:
+    return saved.stored.read_into(torch.empty(saved.stored.shape, dtype=saved.stored.dtype, device=device))
+
+
+def _rebuilt(saved: Any, like: Any, children: dict[Any, Any]) -> Any:
+    """A container whose keys come from the checkpoint."""
+    name = saved.name if isinstance(saved, SavedNode) else None
+    if name == "deque" or isinstance(like, collections.deque):
+        return collections.deque(children.values(), getattr(saved if like is None else like, "maxlen", None))
+    if isinstance(saved, list | tuple):
+        return type(saved)(children.values())
+    if name == "OptState":
+        return OptState(**children)
+    if name == "Parts":
+        return Parts(children)
+    if isinstance(like, collections.defaultdict):
+        return collections.defaultdict(like.default_factory, children)
+    return getattr(collections, name)(children) if name in ("OrderedDict", "Counter") else children
+
+
+def _has_sharded(like: Any) -> bool:
+    return any(isinstance(leaf, Params | DTensor) for leaf in pytree.tree_leaves(like, is_leaf=is_params))
+
+
+def _has_classes(like: Any) -> bool:
+    """A rank's own state may change its keys and shapes as it runs, so `like` is followed only for its classes."""
+    opened = children_of(like)
+    return opened is not None and (type(like) not in (dict, list, tuple) or any(map(_has_classes, opened[0].values())))

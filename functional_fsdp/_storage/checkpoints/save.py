@@ -1,0 +1,198 @@
+"""`save`. Each rank writes one file, and rank 0 commits them."""
+
+import atexit
+import hashlib
+import json
+import os
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from functional_fsdp import _torch as _internals
+from functional_fsdp._comm.handshake import checksum
+from functional_fsdp._comm.world import World
+
+from .. import tensor_file
+from . import folder
+from .tree import Encoder, world_of
+
+COMPARED_BYTES = 2**20  # A plain tensor of this size is written once if every rank has the same.
+Location = str | os.PathLike[str]
+
+
+class PendingSave:
+    """A save that is being written in the background. `save(..., background=True)` returns one.
+
+    >>> import tempfile, functional_fsdp as ff
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     pending = ff.save(folder, {"step": 7}, background=True)
+    ...     pending.wait()
+    >>> pending.done()
+    True
+    """
+
+    def __init__(self, world: World, path: Path, shards: Path, transaction: folder.Transaction | None) -> None:
+        self._world, self._path, self._shards, self._transaction = world, path, shards, transaction
+        self._written, self._cancelled, self._ended = threading.Event(), threading.Event(), threading.Event()
+        self._write_error: BaseException | None = None
+        self._commit_error: BaseException | None = None
+        self._raised: BaseException | None = None
+
+    def done(self) -> bool:
+        """Whether this rank's part has ended, well or badly. Ranks may differ, so do not call `wait` by it."""
+        return self._ended.is_set()
+
+    def wait(self) -> None:
+        """Returns when the checkpoint is whole on disk, or raises the failure on every rank. Collective."""
+        if self._raised:
+            raise self._raised
+        if self not in _pending:
+            return
+        engine = self._world.engine
+        try:
+            with engine.together():
+                self._written.wait()
+                if self._write_error:
+                    raise self._write_error
+            engine.meet("the end of a save's writing")
+            with engine.together():
+                self._ended.wait()
+                if self._commit_error:
+                    raise self._commit_error
+            engine.meet("the end of a save")
+        except Exception as error:
+            self._raised = error
+            self._cancelled.set()
+            self._ended.wait()
+            _pending.remove(self)
+            raise
+        _pending.remove(self)
+
+    def _run(self, tensors: dict[str, Tensor], metadata: dict[str, str], patience: float) -> None:
+        """May be in another thread, and so reaches the other ranks only through the folder."""
+        rank, likes = self._world.rank, {key: tensor.to("meta") for key, tensor in tensors.items()}
+        try:
+            written = tensor_file.write(folder.unfinished(self._shards, rank), likes, tensors.pop, metadata, True)
+            folder.finish(self._shards, rank, written)
+        except BaseException as error:
+            self._write_error = error
+            tensors.clear()
+            folder.give_up(self._shards, rank)
+        self._written.set()
+        try:
+            if self._transaction:
+                try:
+                    self._transaction.commit(self._cancelled, patience)
+                finally:
+                    self._transaction.close()
+        except BaseException as error:
+            self._commit_error = error
+        self._ended.set()
+
+
+_pending: list[PendingSave] = []
+
+
+@overload
+def save(path: Location, tree: Any, *, background: Literal[False] = False) -> None: ...
+@overload
+def save(path: Location, tree: Any, *, background: Literal[True]) -> PendingSave: ...
+@overload
+def save(path: Location, tree: Any, *, background: bool) -> PendingSave | None: ...
+def save(path: Location, tree: Any, *, background: bool = False) -> PendingSave | None:
+    """Writes a pytree of Params, optimizer state, tensors and Python values to the folder `path`. Collective.
+
+    Whatever happens, the folder holds the old checkpoint or the new one. With `background`, this returns once the
+    tree is copied to host memory. A failure is then raised by `wait()`, or by the next `save` or `load`.
+
+    >>> import tempfile, torch, functional_fsdp as ff
+    >>> params = ff.shard(torch.nn.Linear(4, 3), device="cpu").init()
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     ff.save(folder, {"params": params, "step": 7})
+    ...     ff.load(folder, {"params": params, "step": 0})["step"]
+    7
+    """
+    world = world_of(tree)
+    finish_pending(world)
+    engine, encoder = world.engine, Encoder(world)
+    with engine.together():
+        target = located(path)
+        description = encoder.encode(tree)
+        encoder.drop_copies()
+        large = {key: encoder.tensors[key] for key in encoder.plain if encoder.tensors[key].nbytes >= COMPARED_BYTES}
+        digests = {key: _digest(tensor) for key, tensor in large.items() if world.ranks > 1}
+    engine.meet(
+        f"save to {target.name} (sharded names, shapes and dtypes #{checksum(sorted(encoder.shared.items())):08x})"
+    )
+    transaction = None
+    try:
+        with engine.together():
+            transaction = folder.Transaction(target, world.grid) if world.rank == 0 else None
+        engine.meet("the start of a save")
+        first: Any = [os.path.relpath(transaction.shards, target.parent), digests] if transaction else None
+        name, digests_of_first = world.control.collect(first).get(0, first)
+        with engine.together(), _internals.plain_mode():
+            shards, tensors = target.parent / name, encoder.tensors
+            if not shards.is_dir():
+                raise FileNotFoundError(f"rank 0 made {shards}, and this rank cannot see it. Save to a shared folder.")
+            folder.unfinished(shards, world.rank).touch()
+            for key, digest in digests.items():
+                if world.rank and digests_of_first.get(key) == digest:
+                    encoder.plain[key]["as_rank_0"] = True
+                    del tensors[key]
+            split = [key for key in encoder.shared if key not in encoder.plain]
+            metadata = {"format": "pt", "tree": json.dumps(description), "split": json.dumps(split)}
+            if background:
+                tensors = {k: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for k, t in tensors.items()}
+        engine.meet("the start of a save's writing")
+    except BaseException:
+        if transaction:
+            transaction.close()
+        raise
+    pending = PendingSave(world, target, shards, transaction)
+    _pending.append(pending)
+    arguments = tensors, metadata, world.watch.timeout
+    if background:
+        threading.Thread(target=pending._run, args=arguments, name="functional_fsdp save").start()
+        return pending
+    pending._run(*arguments)
+    pending.wait()
+    return None
+
+
+def finish_pending(world: World) -> None:
+    for pending in [pending for pending in _pending if pending._world is world]:
+        pending.wait()
+
+
+def located(path: object) -> Path:
+    """Absolute, since a background save outlives a change of directory."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"the path must be a string or a Path, not {type(path).__name__}")
+    if not os.fspath(path) or "://" in os.fspath(path):
+        raise ValueError(f"the path must be in a mounted file system, and {path!r} is not")
+    return Path(path).expanduser().resolve()
+
+
+def _digest(tensor: Tensor) -> str:
+    digest = hashlib.sha256(repr((tensor.dtype, tensor.shape)).encode())
+    for block in tensor_file.host_blocks(tensor, tensor.dtype):
+        digest.update(block)
+    return digest.hexdigest()
+
+
+@atexit.register
+def _report_at_exit() -> None:
+    """Python has joined the threads by now. An exception here would leave the exit status at 0."""
+    for pending in _pending:
+        if error := pending._write_error or pending._commit_error:
+            error.add_note(f"The background save to {pending._path} failed, and nothing waited for it.")
+            traceback.print_exception(error)
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(1)

@@ -1,0 +1,247 @@
+"""A pytree as JSON and tensors, and back. What is not a JSON scalar is an object with a "kind"."""
+
+import base64
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from functional_fsdp import _torch as _internals
+from functional_fsdp._comm.world import World, latest_world, world_on
+from functional_fsdp._layout.leaves import Leaf
+from functional_fsdp._optim.nested import is_wrapper, parts_of
+from functional_fsdp._optim.optimizer import OptState
+from functional_fsdp._params.params import Params, is_params
+from functional_fsdp._params.state_dict import require_current
+from functional_fsdp._sharded import DONATED, check_alive, generation_of, leaf_of, placement_of
+from functional_fsdp._torch import pytree
+
+from ..stored import Stored, dtype_name, dtype_named
+
+T = TypeVar("T")
+SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
+
+
+@dataclasses.dataclass(frozen=True)
+class PerRank(Generic[T]):
+    """Marks a part of a checkpoint that belongs to one rank, such as a generator's or a loader's state.
+
+    The same number of ranks, in the same tensor-parallel groups, get their own values back. Others keep those in
+    `like`, with a warning.
+
+    >>> import tempfile, torch, functional_fsdp as ff
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     ff.save(folder, {"rng": ff.PerRank(torch.get_rng_state())})
+    ...     state = ff.load(folder, {"rng": ff.PerRank(torch.get_rng_state())})
+    >>> torch.set_rng_state(state["rng"].value)
+    """
+
+    value: T
+
+
+@dataclasses.dataclass
+class SavedTensor:
+    stored: Stored
+    is_sharded: bool
+    device: str | None  # The type of the one that it was on, if that tells where it belongs.
+    is_unused: bool = False
+    cut: int | None = None
+
+
+@dataclasses.dataclass
+class SavedParams:
+    leaves: dict[str, SavedTensor]
+    ties: dict[str, str]  # From each other name to the first.
+
+
+@dataclasses.dataclass
+class SavedNode:
+    """A container of a registered class. Only `like` can rebuild it, since a checkpoint names no code."""
+
+    name: str
+    children: dict[Any, Any]
+    maxlen: int | None = None  # Of a deque.
+
+
+@dataclasses.dataclass
+class SavedGenerator:
+    state: Stored
+    device: str
+
+
+class Encoder:
+    """Describes a tree, and collects this rank's tensors under the keys that the description uses."""
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.tensors: dict[str, Tensor] = {}
+        self.plain: dict[str, dict[str, Any]] = {}  # The description of each tensor that is not split.
+        self.shared: dict[str, Any] = {}  # What all ranks must agree on.
+        self._split: dict[str, tuple[Leaf, dict[str, Any]]] = {}
+
+    def encode(self, value: Any, path: str = "", is_own: bool = False) -> Any:
+        kind = type(value)
+        if value is None or kind in (bool, str, int) or (kind is float and math.isfinite(value)):
+            return value
+        if isinstance(value, Params | DTensor) and is_own:
+            raise TypeError(f"{path} is sharded, so it cannot be inside PerRank")
+        if isinstance(value, Params):
+            return self._params(value, path)
+        if isinstance(value, DTensor):
+            check_alive(value)
+            leaf = leaf_of(value, path, self.world)
+            if value.placements != placement_of(leaf, self.world):
+                value = value.redistribute(placements=placement_of(leaf, self.world))
+            return self._tensor(_internals.local_of(value), path, leaf)
+        if is_wrapper(value):
+            return self.encode(parts_of(value), path, is_own)
+        if isinstance(value, Tensor):
+            return self._tensor(value, path)
+        if isinstance(value, OptState) and generation_of(value.step):
+            raise RuntimeError(f"the optimizer state {path} {DONATED}")
+        if isinstance(value, PerRank):
+            return {"kind": "per_rank", "value": self.encode(value.value, path, is_own=True)}
+        if isinstance(value, torch.Generator):
+            return {"kind": "generator", "state": self._tensor(value.get_state(), path), "device": value.device.type}
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+            array = self._tensor(torch.from_numpy(np.array(value, value.dtype.newbyteorder("="))), path)
+            return {"kind": "numpy", "array": array, "scalar": isinstance(value, np.generic)}
+        if kind in (float, complex):
+            return {"kind": kind.__name__, "text": repr(value)}
+        if kind is bytes:
+            return {"kind": "bytes", "text": base64.b64encode(value).decode()}
+        if kind is torch.dtype:
+            return {"kind": "dtype", "text": dtype_name(value)}
+        if kind in SEQUENCES.values():
+            items = [self.encode(item, joined(path, at), is_own) for at, item in enumerate(value)]
+            return {"kind": kind.__name__, "items": items}
+        if (opened := children_of(value)) is None:
+            raise TypeError(
+                f"{path or 'the tree'} is a {kind.__name__}, which a checkpoint cannot hold without pickling it. "
+                "Save its state_dict(), or its numbers, strings and tensors, or register its class as a pytree."
+            )
+        pairs = [
+            [self.encode(key, path), self.encode(item, joined(path, key), is_own)] for key, item in opened[0].items()
+        ]
+        if kind is dict:
+            return {"kind": "dict", "items": pairs}
+        limit = {"maxlen": value.maxlen} if kind is collections.deque and value.maxlen is not None else {}
+        return {"kind": "node", "name": kind.__name__, "items": pairs} | limit
+
+    def drop_copies(self) -> None:
+        """Leaves each row to one rank. The replicas take whole tensors in turn, so that all of them write at once."""
+        place = self.world.place
+        sizes = {key: leaf.numel * self.tensors[key].element_size() for key, (leaf, _) in self._split.items()}
+        for turn, key in enumerate(sorted(sizes, key=lambda key: (-sizes[key], key))):
+            leaf, node = self._split[key]
+            if replica := turn % place.replicas:
+                node["replica"] = replica
+            if not place.supplies(leaf, replica):
+                del self.tensors[key]
+
+    def _params(self, params: Params, path: str) -> Any:
+        require_current(params)
+        leaves, ties = {}, dict[str, str]()
+        for name in params:
+            leaf, piece = params._layout.leaves[name], params._piece(name)
+            leaves[name] = self._tensor(piece.local, joined(path, name), leaf if leaf.is_weight else None)
+            if piece.is_unused:
+                leaves[name]["unused"] = True
+            ties |= dict.fromkeys(leaf.names[1:], name)
+        return {"kind": "params", "leaves": leaves, "ties": ties}
+
+    def _tensor(self, local: Tensor, path: str, leaf: Leaf | None = None) -> dict[str, Any]:
+        if local.is_meta or local.layout != torch.strided or local.is_quantized or local.is_nested:
+            raise TypeError(f"{path} is on the meta device, or is sparse, nested or quantized. Save a dense tensor.")
+        key = path or "."
+        while key in self.tensors or key == "__metadata__":  # {"a/b": x} and {"a": {"b": y}} have one path.
+            key += "'"
+        self.tensors[key] = local.detach()
+        shape = list(leaf.shape if leaf else local.shape)
+        kind = "sharded" if leaf else "tensor"
+        node: dict[str, Any] = {"kind": kind, "key": key, "shape": shape, "dtype": dtype_name(local.dtype)}
+        if leaf:
+            self.shared[key] = shape, node["dtype"], leaf.cut
+        elif self.world.device.type != "cpu" or not local.is_cpu:
+            node["device"] = local.device.type
+        if leaf and leaf.cut is not None and self.world.place.slices > 1:
+            node["cut"] = leaf.cut
+        if leaf and leaf.is_split:
+            self._split[key] = leaf, node
+        else:
+            self.plain[key] = node
+        return node
+
+
+def decode(node: Any, find: Callable[[dict[str, Any]], Stored]) -> Any:
+    """Python values are themselves again. Tensors are not read yet."""
+    if not isinstance(node, dict):
+        return node
+    match kind := node["kind"]:
+        case "sharded" | "tensor":
+            is_unused = node.get("unused", False)
+            return SavedTensor(find(node), kind == "sharded", node.get("device"), is_unused, node.get("cut"))
+        case "params":
+            return SavedParams({name: decode(leaf, find) for name, leaf in node["leaves"].items()}, node["ties"])
+        case "per_rank":
+            return PerRank(decode(node["value"], find))
+        case "generator":
+            return SavedGenerator(find(node["state"]), node["device"])
+        case "numpy":
+            array = find(node["array"]).read().numpy()
+            return array[()] if node["scalar"] else array
+        case "float" | "complex" | "bytes" | "dtype":
+            parse: Any = {"float": float, "complex": complex, "bytes": base64.b64decode, "dtype": dtype_named}[kind]
+            return parse(node["text"])
+        case "dict" | "node":
+            children = {decode(key, find): decode(item, find) for key, item in node["items"]}
+            return children if kind == "dict" else SavedNode(node["name"], children, node.get("maxlen"))
+    return SEQUENCES[kind]([decode(item, find) for item in node["items"]])
+
+
+def children_of(value: Any) -> tuple[dict[Any, Any], Callable[[list[Any]], Any]] | None:
+    """One level of a registered container, and the way to put it together again."""
+    pairs, structure = pytree.tree_flatten_with_path(value, is_leaf=lambda child: child is not value)
+    if isinstance(value, collections.Counter):  # A scheduler's state dict may have one.
+        return dict(value), lambda counts: collections.Counter(dict(zip(value, counts, strict=True)))
+    if structure.is_leaf():
+        return None
+    return {_plain_key(path[0]): child for path, child in pairs}, structure.unflatten
+
+
+def _plain_key(key: Any) -> Any:
+    return next((getattr(key, field) for field in ("key", "idx", "name") if hasattr(key, field)), str(key))
+
+
+def walk(saved: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of a decoded tree. Params, PerRank and sequences of scalars count as leaves."""
+    children = saved.children if isinstance(saved, SavedNode) else saved
+    if isinstance(saved, list | tuple) and not all(isinstance(item, int | float | str) for item in saved):
+        children = dict(enumerate(saved))
+    if isinstance(children, dict):
+        for key, child in children.items():
+            yield from walk(child, joined(path, key))
+    else:
+        yield path, saved
+
+
+def joined(path: str, key: object) -> str:
+    return f"{path}/{key}" if path else str(key)
+
+
+def world_of(tree: Any) -> World:
+    """The ranks that a tree is sharded over."""
+    leaves = pytree.tree_leaves(tree, is_leaf=is_params)
+    leaves += [part for leaf in leaves if is_wrapper(leaf) for part in parts_of(leaf).tensors.values()]
+    worlds = {leaf._world for leaf in leaves if isinstance(leaf, Params)}
+    meshes = {leaf.device_mesh for leaf in leaves if isinstance(leaf, DTensor)} - {world.mesh for world in worlds}
+    worlds |= {world_on(mesh) for mesh in meshes}
+    if len(worlds) > 1:
+        raise ValueError("the tree is sharded over several meshes. Give each one's part a checkpoint of its own.")
+    return worlds.pop() if worlds else latest_world()

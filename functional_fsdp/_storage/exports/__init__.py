@@ -1,0 +1,1 @@
+"""`export`: whole weights, in the files that other tools read."""

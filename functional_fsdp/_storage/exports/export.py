@@ -1,0 +1,200 @@
+"""`export`. Rank 0 gathers each weight in turn, and writes it."""
+
+import collections
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functional_fsdp import _torch as _internals
+from functional_fsdp._comm.handshake import checksum
+from functional_fsdp._errors import listed
+from functional_fsdp._layout.grid import assembled
+from functional_fsdp._params.params import Params, check_dtype, require_params, stored_as
+from functional_fsdp._params.state_dict import as_of_now
+
+from ..checkpoints.save import Location, located
+from ..sources import adapters, huggingface, naming
+from ..stored import Computed, InMemory, Stored
+from . import weights_folder
+
+FILE_BYTES = 5 * 10**9
+
+
+@dataclasses.dataclass
+class Contents:
+    tensors: dict[str, Stored]
+    stem: str = "model"
+    has_index: bool = True
+    ties: dict[str, str] = dataclasses.field(default_factory=dict)
+    add_files: Callable[[Path], None] = lambda folder: None
+
+
+def export(
+    params: Params,
+    path: Location,
+    *,
+    dtype: torch.dtype | None = None,
+    rename: naming.Rename = None,
+    merge: bool = False,
+    max_file_bytes: float = FILE_BYTES,
+    progress: bool = True,
+) -> None:
+    """Writes whole weights as a folder of safetensors, or as one file if `path` ends in ".safetensors". Collective.
+
+    A transformers or diffusers model's folder opens with `from_pretrained`, and a peft model's is its adapter.
+
+    Args:
+        dtype: For the floating weights. Buffers keep theirs.
+        rename: Regular expressions and their replacements, or a function from a key to its new name or to None.
+        merge: Write a peft model as its base model, with the active adapters merged in.
+        max_file_bytes: A file is larger only if one tensor is.
+
+    >>> import tempfile, torch, functional_fsdp as ff
+    >>> from safetensors.torch import load_file
+    >>> model = torch.nn.Linear(4, 3)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     ff.export(ff.shard(model, device="cpu").init(), folder, dtype=torch.bfloat16)
+    ...     model.load_state_dict(load_file(f"{folder}/model.safetensors"))
+    <All keys matched successfully>
+    """
+    world = require_params(params, "export's first argument")._world
+    engine = world.engine
+    with engine.together():
+        check_dtype("dtype", dtype)
+        if not isinstance(max_file_bytes, int | float) or not max_file_bytes > 0:
+            raise ValueError(f"max_file_bytes must be a positive number, not {max_file_bytes!r}")
+        target, new_name = located(path), naming.renamer(rename)
+        params = as_of_now(params)
+        gatherer = Gatherer(params, None if merge else dtype)  # A small update would be lost in a rounded weight.
+    engine.meet(f"export to {target.name} of Params #{gatherer.checksum:08x}")
+    if world.rank:
+        return gatherer.serve()
+    with engine.together(), torch.no_grad():
+        tensors = _state_dict(params, gatherer)
+        buffers = {id(tensors[name]) for name in params if not params._layout.leaves[name].is_weight}
+        contents = _contents(params, tensors, dtype, merge, new_name)
+        weights_folder.write(
+            target,
+            contents.tensors,
+            lambda _, stored: stored.dtype if id(stored) in buffers else stored_as(stored.meta, dtype),
+            ties=contents.ties,
+            stem=contents.stem,
+            file_bytes=max_file_bytes if contents.has_index else None,
+            add_files=contents.add_files,
+            progress=progress,
+        )
+    gatherer.ask(None)
+
+
+class Gatherer:
+    """Rank 0 asks for one weight at a time, in any order, and the others send their rows.
+
+    Each request is a meeting, which is also where they hear that rank 0 has failed.
+    """
+
+    def __init__(self, params: Params, dtype: torch.dtype | None) -> None:
+        self._world, self._dtype = params._world, dtype
+        leaves = (params._layout.leaves[name] for name in params)
+        self._weights = [(leaf, params._piece(leaf.name)) for leaf in leaves if leaf.is_split]
+        self.checksum = checksum([(leaf, stored_as(p.local, dtype), p.stamp) for leaf, p in self._weights])
+
+    def tensors(self) -> dict[str, Stored]:
+        return {
+            leaf.name: Computed(
+                torch.empty(leaf.shape, dtype=stored_as(piece.local, self._dtype), device="meta"),
+                functools.partial(self._gather, index),
+            )
+            for index, (leaf, piece) in enumerate(self._weights)
+        }
+
+    def ask(self, index: int | None) -> int | None:
+        """Returns what rank 0 asked for, which at the end is None."""
+        bits = self._world.engine.meet("an export", {} if index is None else {"weight": index})
+        return bits.get("weight")
+
+    def serve(self) -> None:
+        while (index := self.ask(None)) is not None:
+            self._send(index)
+
+    def _gather(self, index: int) -> Tensor:
+        self.ask(index)
+        return self._send(index)
+
+    def _send(self, index: int) -> Tensor:
+        (leaf, piece), world = self._weights[index], self._world
+        with _internals.plain_mode():
+            # Always a copy, since a merge writes to what it gets.
+            rows = piece.local.to(stored_as(piece.local, self._dtype), copy=True, memory_format=torch.contiguous_format)
+            if world.ranks == 1 or not leaf.numel:
+                return rows if world.ranks == 1 else rows.new_empty(leaf.shape)
+            shapes = {place: place.local_shape(leaf) for place in world.grid.places if place.supplies(leaf)}
+            sizes = [math.prod(shapes.get(place, [0])) * rows.element_size() for place in world.grid.places]
+            nothing, flat = [0] * world.ranks, rows.as_strided((rows.numel(),), (1,)).view(torch.uint8)
+            sent = [sizes[world.rank], *nothing[1:]]
+            flat = world.transport.exchange(flat[: sent[0]], sent, nothing if world.rank else sizes)
+            if world.rank:
+                return flat
+            if leaf.cut is None:  # The rows came in order.
+                return flat.view(rows.dtype).view(leaf.shape)
+            parts = flat.view(rows.dtype).split([math.prod(shape) for shape in shapes.values()])
+            return assembled(leaf, {at: part.view(shapes[at]) for at, part in zip(shapes, parts, strict=True)})
+
+
+def _state_dict(params: Params, gatherer: Gatherer) -> dict[str, Stored]:
+    layout, split, tensors = params._layout, gatherer.tensors(), dict[str, Stored]()
+    for name in params:
+        local = params._piece(name).local
+        tensors |= dict.fromkeys(layout.leaves[name].names, split.get(name) or Computed(local, local.clone))
+    if len(params) < len(layout.leaves):
+        return tensors
+    extras = layout.extras()
+    if odd := [name for name, value in extras.items() if not isinstance(value, Tensor)]:
+        warnings.warn(f"the export leaves out {listed(odd)}, since safetensors holds only tensors", stacklevel=3)
+    tensors |= {name: InMemory(value) for name, value in extras.items() if name not in odd}
+    return {name: tensors[name] for name in layout.keys if name in tensors}
+
+
+def _contents(
+    params: Params, tensors: dict[str, Stored], dtype: torch.dtype | None, merge: bool, rename: Callable[[str], Any]
+) -> Contents:
+    model: Any = params._layout.model()
+    if model is None:
+        warnings.warn("the model of these Params no longer exists, so the export has no config", stacklevel=3)
+    model, is_whole = getattr(model, "_orig_mod", model), len(params) == len(params._layout.leaves)
+    tensors = naming.renamed(tensors, naming.unwrapped)
+    if merge and not (adapters.is_peft(model) and is_whole):
+        raise ValueError(f"merge needs all the Params of a peft model, and these are from {type(model).__name__}")
+    if any(params._layout.leaves[name].part_of for name in params) and (merge or not adapters.is_peft(model)):
+        raise ValueError(
+            "a quantised model cannot be exported or merged, only its peft adapter. Use ff.save, or ff.full_state_dict."
+        )
+    if merge:
+        model, tensors = adapters.merged(model, tensors)
+    elif adapters.is_peft(model):
+        adapter = adapters.adapter_of(model, tensors)
+        saved = set(map(id, adapter.values()))
+        if lost := [name for name in params.trainable() if id(tensors.get(naming.unwrapped(name))) not in saved]:
+            warnings.warn(
+                f"{listed(lost, 3)} can be trained and is not in the adapter. merge=True exports it.", stacklevel=3
+            )
+        add_files = functools.partial(adapters.write_config, model)
+        return Contents(naming.renamed(adapter, rename), "adapter_model", has_index=False, add_files=add_files)
+    if is_whole and huggingface.is_transformers(model):
+        sizes = collections.Counter[torch.dtype]()
+        for stored in tensors.values():
+            sizes[stored_as(stored.meta, dtype)] += stored.meta.numel() * stored.dtype.is_floating_point
+        tensors, is_untied = huggingface.without_declared_ties(model, tensors)
+        common = max(sizes, key=sizes.__getitem__, default=None)
+        add_files = functools.partial(huggingface.write_config, model, dtype=common, is_untied=is_untied)
+        return Contents(naming.renamed(huggingface.as_published(model, tensors), rename), add_files=add_files)
+    if is_whole and huggingface.is_diffusers(model):
+        return Contents(naming.renamed(tensors, rename), "diffusion_pytorch_model", add_files=model.save_config)
+    tensors, ties = weights_folder.once_each(naming.renamed(tensors, rename))
+    return Contents(tensors, ties=ties)

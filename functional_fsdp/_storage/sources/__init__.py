@@ -1,0 +1,1 @@
+"""Where `init` finds weights: files, folders, the hub, or a seed."""

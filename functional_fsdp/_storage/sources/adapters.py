@@ -1,0 +1,106 @@
+"""peft models: their base model's names, their adapter alone, and the two merged."""
+
+import copy
+import functools
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _internals
+from ..stored import Computed, Stored
+from .huggingface import is_a
+
+ADDED = re.compile(r"(?<![^.])(base_layer|original_module|modules_to_save\.[^.]+)\.")
+
+
+def is_peft(model: object) -> bool:
+    return is_a(model, "peft.peft_model", "PeftModel")
+
+
+def is_adapted(module: object) -> bool:
+    return is_a(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
+
+
+def names_in_base(model: Any, names: Iterable[str]) -> dict[str, str]:
+    """What each tensor was called before peft wrapped the model."""
+    base = model.get_base_model()
+    prefix = next(f"{path}." for path, module in model.named_modules() if module is base)
+    return {name: ADDED.sub("", name.removeprefix(prefix)) for name in names}
+
+
+def reset_adapters(layer: Any, styles: Mapping[str, Any]) -> None:
+    """A LoRA layer's rule. Without it, B would get the random values of any `nn.Linear`."""
+    for name in layer.r:
+        layer.reset_lora_parameters(name, styles.get(name, True))
+
+
+def adapter_of(model: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    """The active adapter, under the names that peft saves it with."""
+    from peft import get_peft_model_state_dict
+
+    if len(active := model.active_adapters) != 1:
+        raise ValueError(f"the adapters {active} are active, and a folder holds one. Choose with model.set_adapter.")
+    metas = {name: stored.meta.clone() for name, stored in tensors.items()}
+    origins = {id(meta): tensors[name] for name, meta in metas.items()}
+    # For some methods peft computes what it saves from the model's own weights, which are not the trained ones.
+    chosen = {} if model.active_peft_config.is_prompt_learning else get_peft_model_state_dict(model, metas, active[0])
+    if not chosen or any(id(meta) not in origins for meta in chosen.values()):
+        raise ValueError(
+            f"a {model.active_peft_config.peft_type.value} adapter is not a selection of these Params' tensors. Load "
+            "ff.full_state_dict(params.trainable()) into the model with strict=False, and call its save_pretrained."
+        )
+    return {name: origins[id(meta)] for name, meta in chosen.items()}
+
+
+def write_config(model: Any, folder: Path) -> None:
+    config, base = copy.deepcopy(model.active_peft_config), model.get_base_model()
+    config.inference_mode = True
+    config.base_model_name_or_path = config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
+    origin = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+    config.save_pretrained(str(folder), auto_mapping_dict=origin if config.task_type is None else None)
+
+
+def merged(model: Any, tensors: Mapping[str, Stored]) -> tuple[nn.Module, dict[str, Stored]]:
+    """The base model without its adapters, on the meta device, and its tensors with the active adapters merged in."""
+    if model.active_peft_config.is_prompt_learning:
+        raise ValueError("a learnt prompt cannot be merged into weights")
+    twin = _internals.stand_in(model)
+    metas = twin.state_dict(keep_vars=True)
+    origins = {id(meta): tensors[name] for name, meta in metas.items() if name in tensors}
+    layers: dict[int, nn.Module] = {}
+    for module in twin.modules():
+        if is_adapted(module):  # The outermost comes first.
+            layers.setdefault(id(module.get_base_layer()), module)  # type: ignore[operator]
+    kept = {key: (_internals.stand_in(layer), _origins_of(layer, origins)) for key, layer in layers.items()}
+    for module in filter(is_adapted, twin.modules()):  # Only the structure is wanted now. `_merge` makes the values.
+        vars(module)["merge"] = lambda *arguments, **options: None
+    base = twin.merge_and_unload()  # type: ignore[operator]
+    result = {name: origins[id(meta)] for name, meta in base.state_dict(keep_vars=True).items() if id(meta) in origins}
+    for path, module in reversed(list(base.named_modules())):
+        for name, meta in module.state_dict().items() if id(module) in kept else ():
+            full = f"{path}.{name}".lstrip(".")
+            result[full] = Computed(
+                result[full].meta if full in result else meta, functools.partial(_merge, *kept[id(module)], name)
+            )
+    return base, result
+
+
+def _origins_of(layer: nn.Module, origins: Mapping[int, Stored]) -> list[Stored | None]:
+    return [origins.get(id(table[name])) for _, table, name in _internals.slots_of(layer)]
+
+
+def _merge(layer: nn.Module, origins: list[Stored | None], name: str) -> Tensor:
+    """By peft's own code, on one layer that is whole for the moment."""
+    whole: Any = _internals.stand_in(layer)
+    for (_, table, key), stored in zip(list(_internals.slots_of(whole)), origins, strict=True):
+        if stored is not None:
+            table[key] = _internals.holding(stored.read(), like=table[key])
+    with torch.no_grad():
+        for module in list(whole.modules()):
+            if is_adapted(module) and not module.merged:
+                module.merge()
+    return whole.get_base_layer().state_dict()[name]  # type: ignore[no-any-return]

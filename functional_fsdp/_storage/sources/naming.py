@@ -1,0 +1,121 @@
+"""Matches a source's keys to a model's leaves. It looks at names and shapes alone."""
+
+import collections
+import fnmatch
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import TypeVar
+
+from functional_fsdp._errors import listed
+from functional_fsdp._layout.leaves import Layout, refuse_differences, wrong_shape
+
+from ..stored import Stored
+
+Rename = Mapping[str, str] | Callable[[str], str | None] | None
+Patterns = str | Iterable[str]
+T = TypeVar("T")
+WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+
+
+def renamer(rename: Rename) -> Callable[[str], str | None]:
+    """A mapping holds regular expressions and their replacements, which are applied in order."""
+    if rename is None or isinstance(rename, Mapping):
+        try:
+            rules = [(re.compile(old), new) for old, new in (rename or {}).items()]
+        except re.error as error:
+            raise ValueError(f"rename's key {error.pattern!r} is not a regular expression: {error}") from None
+
+        def substitute(name: str) -> str:
+            for old, new in rules:
+                name = old.sub(new, name)
+            return name
+
+        return substitute
+    if not callable(rename):
+        raise TypeError(f"rename is a dict or a function of a key, not {type(rename).__name__}")
+    return rename
+
+
+def renamed(values: Mapping[str, T], rename: Callable[[str], str | None]) -> dict[str, T]:
+    """A key whose new name is None is dropped."""
+    origins: dict[str, str] = {}
+    for old in values:
+        if (new := rename(old)) is None:
+            continue
+        if not isinstance(new, str):
+            raise TypeError(f"rename must return a string or None, and returned {new!r} for {old}")
+        if origins.setdefault(new, old) != old:
+            raise ValueError(f"{origins[new]} and {old} would both be named {new}")
+    return {new: values[old] for new, old in origins.items()}
+
+
+def matcher(what: str, patterns: Patterns, expressions: Iterable[str] = ()) -> Callable[[str], bool]:
+    """As for `Params.freeze`, a pattern is a module's path or a glob."""
+    given = list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
+    if odd := [pattern for pattern in given if not isinstance(pattern, str)]:
+        raise TypeError(f"{what} takes patterns of keys, such as 'head' or '*', not {odd[0]!r}")
+    globs = [r"\A" + fnmatch.translate(f"{pattern}{tail}") for pattern in given for tail in ("", ".*")]
+    compiled = [re.compile(expression) for expression in (*globs, *expressions)]
+    return lambda name: any(expression.search(name) for expression in compiled)
+
+
+def unwrapped(name: str) -> str:
+    """Without what `torch.compile` and checkpoint wrappers add."""
+    return WRAPPERS.sub("", name)
+
+
+def with_fitting_prefix(tensors: dict[str, Stored], names: Collection[str], drop_rest: bool) -> dict[str, Stored]:
+    """Removes or adds the one prefix that makes the most keys match. With `drop_rest`, keys without it go."""
+    votes = collections.Counter((prefix, "") for key in tensors for prefix, rest in _splits(key) if rest in names)
+    votes.update(("", prefix) for name in names for prefix, rest in _splits(name) if rest in tensors)
+    most = max(votes.values(), default=0)
+    if most <= sum(key in names for key in tensors):
+        return tensors
+    (old, new), *rivals = [change for change, count in votes.items() if count == most]
+    if rivals and old:
+        prefixes = listed(repr(a or b) for a, b in [(old, new), *rivals])
+        raise ValueError(
+            f"the source has the model's keys under each of {prefixes}. Choose with rename={{'^{old}': ''}}."
+        )
+    if rivals:
+        return tensors
+
+    def change(key: str) -> str | None:
+        if not key.startswith(old):
+            return None if drop_rest else key
+        return key if new and key in names and new + key not in names else new + key.removeprefix(old)
+
+    return renamed(tensors, change)
+
+
+def match(
+    layout: Layout,
+    tensors: Mapping[str, Stored],
+    may_lack: Callable[[str], bool],
+    may_have: Callable[[str], bool],
+    what: str,
+) -> dict[str, dict[str, Stored]]:
+    """For each leaf that the source has, what it has under each of the leaf's names."""
+    found, missing, wrong = {}, [], []
+    for name, leaf in layout.leaves.items():
+        given = {alias: tensors[alias] for alias in leaf.names if alias in tensors}
+        odd = [wrong_shape(alias, it.shape, leaf.shape) for alias, it in given.items() if it.shape != leaf.shape]
+        if given and not odd:
+            found[name] = given
+        elif not any(map(may_lack, leaf.names)):
+            wrong += odd
+            missing += [name] * (not odd)
+    known = layout.first_names.keys() | layout.keys
+    unexpected = [key for key in tensors if key not in known and not may_have(key)]
+    try:
+        refuse_differences(f"{what} does not fit the model", missing, unexpected, wrong)
+    except ValueError as error:
+        advice = (
+            "rename= changes keys, missing=[patterns] takes weights from the model, unexpected=[patterns] skips keys."
+        )
+        raise ValueError(f"{error}\n{advice}") from None
+    return found
+
+
+def _splits(key: str) -> Iterator[tuple[str, str]]:
+    return ((key[: dot.end()], key[dot.end() :]) for dot in re.finditer(r"\.", key))
