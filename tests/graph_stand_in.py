@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm import world as _world
 from functional_fsdp.transforms._jit import cuda, guard
 
@@ -33,7 +33,7 @@ def at_address(tensor):
     with torch.inference_mode(False):
         empty = torch.empty(0, dtype=tensor.dtype)
         alias = empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
-    _internals.copy_lazy_bits(alias, tensor)
+    _torch.copy_lazy_bits(alias, tensor)
     return alias
 
 

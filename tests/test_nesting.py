@@ -12,7 +12,7 @@ from reference import WIDTH, assert_same, average_gradients, batch, build, mlp, 
 from torch import nn
 
 import functional_fsdp as ff
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 
 KINDS = {
     "-": lambda fn, x: fn(x),
@@ -107,19 +107,19 @@ def test_a_number_from_the_devices_thread_is_not_taken_for_one_of_the_callers():
     adopted = ff.adopt(model)
     x, count = batch().requires_grad_(), []
     probe = x * 1
-    probe.register_hook(lambda _: count.append(_internals.next_node_number()))
+    probe.register_hook(lambda _: count.append(_torch.next_node_number()))
     probe.sum().backward()
 
     def catch_up(number, _):
         with torch.enable_grad():
-            while _internals.next_node_number() < number - 2:
+            while _torch.next_node_number() < number - 2:
                 x * 1
 
-    while _internals.next_node_number() < count[0] + 8:
+    while _torch.next_node_number() < count[0] + 8:
         x * 1
     first = reentrant(model, x)
     out = reentrant(model, first)
-    out.register_hook(functools.partial(catch_up, _internals.node_number(first.grad_fn)))
+    out.register_hook(functools.partial(catch_up, _torch.node_number(first.grad_fn)))
     out = model(out).square().mean()  # This call keeps the pass open, and so each recomputation stays bound.
     calls = adopted.params._world.engine.newest
     out.backward()

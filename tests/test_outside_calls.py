@@ -19,19 +19,19 @@ from torch import nn
 from torch.nn import functional as F
 
 import functional_fsdp as ff
-from functional_fsdp._comm import coordinator as _engine
+from functional_fsdp._comm import coordinator
 
 
 @contextlib.contextmanager
 def collectives():
     """Yields a counter by name. Every collective outside a call begins with a meeting that names it."""
-    counts, check = collections.Counter(), _engine.Engine.check
+    counts, check = collections.Counter(), coordinator.Engine.check
 
     def counted(engine, doing, *args):
         counts[doing] += 1
         return check(engine, doing, *args)
 
-    with mock.patch.object(_engine.Engine, "check", counted):
+    with mock.patch.object(coordinator.Engine, "check", counted):
         yield counts
 
 

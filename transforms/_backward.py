@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_fsdp import _torch as _internals
-from functional_fsdp._call import early_reduction as _graph
+from functional_fsdp import _torch
+from functional_fsdp._call import early_reduction
 from functional_fsdp._gather.backward import managed_backward
 from functional_fsdp._handle.handle import plain
 from functional_fsdp._sharded import Sharded
@@ -39,23 +39,21 @@ def pull(
     roots = [root for root, _ in pairs] + tokens
     seeds = [seed if create_graph else seed.detach() for _, seed in pairs] + [token.detach() for token in tokens]
     inputs = [*leaves, tape.anchor]
-    nodes = _graph.nodes_under(root.grad_fn for root in roots)
+    nodes = early_reduction.nodes_under(root.grad_fn for root in roots)
     ours = set(map(id, inputs))
     others = [node.variable for node in nodes if hasattr(node, "variable") and id(node.variable) not in ours]
     # Weights that the function closes over, and that require gradients, are a derivative further out.
     create_graph |= torch.is_grad_enabled() and any(isinstance(other, Sharded) for other in others)
     is_attached = create_graph or not all(leaf.is_leaf for leaf in leaves)
     custom = [node for node in nodes if _is_custom(node)]
-    may_checkpoint = not all(
-        is_dtensors(it) or _internals.is_compiled(it) for it in map(_internals.function_of, custom)
-    )
+    may_checkpoint = not all(is_dtensors(it) or _torch.is_compiled(it) for it in map(_torch.function_of, custom))
     is_full = may_checkpoint and not (is_attached or tape.meets_other_graphs)
     is_higher = any(call is not None and call.supply.passes for call, _ in tape.calls)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # Calls unwind strictly newest first.
         guard = stack.enter_context(KeepGrads(ours, others))
         stack.enter_context(watch_for_lost_graphs(custom if create_graph else []))
-        for hook in _graph.send_early(nodes) if is_higher else ():
+        for hook in early_reduction.send_early(nodes) if is_higher else ():
             stack.enter_context(hook)
         stack.callback(_clear, [] if is_attached else leaves)
         found: Sequence[Tensor | None] = [None] * len(inputs)
@@ -65,7 +63,7 @@ def pull(
 
             def started(_: object) -> None:
                 for backward in passes:
-                    backward.task = _internals.backward_id()
+                    backward.task = _torch.backward_id()
 
             for root, _ in pairs:
                 root.grad_fn.register_prehook(started)  # type: ignore[union-attr]
@@ -103,5 +101,5 @@ def _clear(leaves: Sequence[Tensor]) -> None:
 
 
 def _is_custom(node: Any) -> bool:
-    is_function = isinstance(node, _internals.FunctionNode)
-    return is_function and not _internals.function_of(node).__module__.startswith("functional_fsdp.")
+    is_function = isinstance(node, _torch.FunctionNode)
+    return is_function and not _torch.function_of(node).__module__.startswith("functional_fsdp.")

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm.messages import Route, Weight
 from functional_fsdp._comm.world import World
 from functional_fsdp._schedule.pending import Flight
@@ -41,7 +41,7 @@ class Hoard:
                         room = BATCH_BYTES
                     batches[-1].append(Weight(place, 0, leaf, meta, meta.dtype))
                     room -= meta.nbytes
-            with _internals.plain_mode():
+            with _torch.plain_mode():
                 for batch in batches:
                     held = [weight for weight in batch if weight.index in self._sums]
                     sums = {w.index: self._sums.pop(w.index).to(wire.device, w.stored) for w in held}
@@ -49,7 +49,7 @@ class Hoard:
         return [means.get(place) for place in range(len(variables.leaves))]
 
     def _take(self, place: int, grad: Tensor) -> None:
-        with _internals.plain_mode():
+        with _torch.plain_mode():
             if place in self._sums:
                 self._sums[place].add_(grad)
             else:
@@ -71,7 +71,7 @@ def average_replicas(sums: dict[int, Tensor], variables: Variables) -> None:
             batches[-1].append(sums[place])
     for (world, _), batches in groups.items():
         world.engine.check("averaging the replicas")
-        with _internals.plain_mode():
+        with _torch.plain_mode():
             for batch in batches:
                 flat = torch.cat([tensor.reshape(-1) for tensor in batch]).to(world.fastest_wire.device)
                 Flight(world.fastest_wire.average_replicas([flat], goes_on=False)).land()

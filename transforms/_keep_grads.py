@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._torch.arguments import among
 
 
@@ -22,7 +22,7 @@ class KeepGrads:
             self.note(tensor)
 
     def note(self, tensor: Tensor) -> None:
-        with _internals.no_overrides():
+        with _torch.no_overrides():
             is_known = id(tensor) in self._ours or (
                 id(tensor) in self._saved and self._saved[id(tensor)][0]() is tensor
             )
@@ -42,7 +42,7 @@ class KeepGrads:
         return self
 
     def __exit__(self, *error: object) -> None:
-        with _internals.no_overrides():
+        with _torch.no_overrides():
             for reference, grad in self._saved.values():
                 if (tensor := reference()) is not None:
                     tensor.grad = grad

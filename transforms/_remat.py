@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._blocks.remat import on_the_gpu, replaying
-from functional_fsdp._call import slots as _slots
+from functional_fsdp._call.slots import all_slots
 from functional_fsdp._comm.world import is_inside_a_call
 from functional_fsdp._params.params import is_params
 from functional_fsdp._torch import pytree
-from functional_fsdp._tracing import grad_tape as _tape
+from functional_fsdp._tracing import grad_tape
 
 from ._scope import params_in, require_function
 
@@ -45,16 +45,16 @@ def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
         places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         tensors = [leaves[place] for place in places]
         others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        if _internals.under_transforms():
+        if _torch.under_transforms():
             raise NotImplementedError("remat cannot run under vmap. Put it outside: remat(vmap(fn)).")
         shards = [params._piece(name).local for params in params_in(others) for name in params]
-        versions = list(map(_internals.version, shards))
+        versions = list(map(_torch.version, shards))
         is_outside = not is_inside_a_call()
-        tapes = _tape.recording() if is_outside else []
+        tapes = grad_tape.recording() if is_outside else []
         anchors = [tape.anchor for tape in tapes]
 
         def run(*given: Tensor) -> Any:
-            if versions != list(map(_internals.version, shards)):
+            if versions != list(map(_torch.version, shards)):
                 raise RuntimeError("the Params given to remat were changed in place, or donated, before it recomputed")
             found = dict(zip(places, given, strict=False))
             args, kwargs = pytree.tree_unflatten([found.get(at, leaf) for at, leaf in enumerate(others)], structure)
@@ -62,7 +62,7 @@ def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
 
         modules = [leaf for leaf in leaves if isinstance(leaf, nn.Module)]
         if (owner := _module_of(fn)) is None:  # A function may reach any model that has its buffers in place.
-            modules += [slots.model for slots in _slots.everywhere if slots.bound or slots.adopter]
+            modules += [slots.model for slots in all_slots if slots.bound or slots.adopter]
         contexts = replaying(modules if owner is None else [owner, *modules], is_lazy=owner is None)
         # Around calls, ranks would stop at different points, and a rank that stops early leaves out calls.
         with set_checkpoint_early_stop(not is_outside):

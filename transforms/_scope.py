@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm.world import is_inside_a_call
 from functional_fsdp._params.params import Params, is_params
 from functional_fsdp._torch import pytree
-from functional_fsdp._tracing import grad_tape as _tape
+from functional_fsdp._tracing import grad_tape
 
 
 @contextlib.contextmanager
-def derivative(name: str, arguments: Any) -> Iterator[_tape.Tape]:
+def derivative(name: str, arguments: Any) -> Iterator[grad_tape.Tape]:
     """Records the calls in the block, and raises its exceptions on all ranks of the Params among `arguments`."""
     is_enabled = torch.is_grad_enabled()  # Leaving inference mode would turn it on.
-    with torch.inference_mode(False), torch.set_grad_enabled(is_enabled), _tape.record() as tape:
+    with torch.inference_mode(False), torch.set_grad_enabled(is_enabled), grad_tape.record() as tape:
         tape.name = name
         join_ranks_of(arguments)
         refuse_vmap(name)
@@ -25,7 +25,7 @@ def derivative(name: str, arguments: Any) -> Iterator[_tape.Tape]:
 
 
 def refuse_vmap(name: str) -> None:
-    if _internals.under_transforms():
+    if _torch.under_transforms():
         raise NotImplementedError(
             f"{name} cannot run under vmap or a torch.func transform. Put vmap inside it. (A gradient of Params is a "
             "mean over ranks, so per-example gradients would mix different ranks' examples.)"
@@ -34,12 +34,12 @@ def refuse_vmap(name: str) -> None:
 
 def is_under_a_derivative() -> bool:
     """Whether a transform's result must itself be differentiable."""
-    return torch.is_grad_enabled() and (bool(_tape.running) or is_inside_a_call())
+    return torch.is_grad_enabled() and (bool(grad_tape.running) or is_inside_a_call())
 
 
 def join_ranks_of(tree: Any) -> None:
     for params in params_in(tree):
-        _tape.join(params._world.engine)
+        grad_tape.join(params._world.engine)
 
 
 def params_in(tree: Any) -> list[Params]:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_fsdp import _torch as _internals
-from functional_fsdp._tracing import grad_tape as _tape
+from functional_fsdp import _torch
+from functional_fsdp._tracing import grad_tape
 
 Grads = tuple[Tensor | None, ...]
 
@@ -22,7 +22,7 @@ def watch_for_lost_graphs(nodes: Sequence[Any]) -> Iterator[None]:
     """For a pass that makes a graph, through these nodes of custom functions."""
     with contextlib.ExitStack() as hooks:
         for node in nodes:
-            hooks.enter_context(node.register_hook(functools.partial(_mark, _internals.function_of(node))))
+            hooks.enter_context(node.register_hook(functools.partial(_mark, _torch.function_of(node))))
         yield
 
 
@@ -36,7 +36,7 @@ def _mark(function: Any, results: Grads, given: Grads) -> Grads:
     def marked(grad: Tensor | None) -> Tensor | None:
         if grad is None or (not is_declared and (grad.grad_fn or any(grad is one for one in given))):
             return grad
-        anchors = [tape.anchor for tape in _tape.recording()]
+        anchors = [tape.anchor for tape in grad_tape.recording()]
         lost: Tensor = _Lost.apply(function, grad.detach(), *links, *anchors)
         return lost
 

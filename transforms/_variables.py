@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp._call import slots as _slots
 from functional_fsdp._call.outputs import map_tensors
+from functional_fsdp._call.slots import all_slots
 from functional_fsdp._comm.world import World
 from functional_fsdp._layout.leaves import Leaf
 from functional_fsdp._params.local_shard import Piece
@@ -39,7 +39,7 @@ class Variables:
     def own_weights(self) -> set[int]:
         """The ids of the weights in the models that the Params come from. An adopted model's are its shards."""
         models = {node._layout.model() for node in self._given if isinstance(node, Params)}
-        adopters = [slots.adopter for slots in _slots.everywhere if slots.adopter and slots.model in models]
+        adopters = [slots.adopter for slots in all_slots if slots.adopter and slots.model in models]
         own = {id(weight) for model in models if model is not None for weight in model.parameters()}
         return own | {id(shard) for adopter in adopters for shard in adopter.shards}
 

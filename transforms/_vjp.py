@@ -14,7 +14,7 @@ from functional_fsdp._params.local_shard import Piece
 from functional_fsdp._params.params import Params, is_inexact, is_params
 from functional_fsdp._sharded import claim
 from functional_fsdp._torch import pytree
-from functional_fsdp._tracing import grad_tape as _tape
+from functional_fsdp._tracing import grad_tape
 
 from ._backward import pull
 from ._grad import split_aux
@@ -65,7 +65,7 @@ def jvp(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any],
         first = Linearized("jvp", fn, primals, has_aux)
 
         def transposed(*cotangents: Any) -> tuple[Any, ...]:
-            for tape in _tape.recording()[-1:]:
+            for tape in grad_tape.recording()[-1:]:
                 tape.meets_other_graphs = True
             return first.pull(Flat(cotangents), "cotangent", "output")
 
@@ -95,11 +95,11 @@ class Linearized:
 
     def pull(self, cotangent: Any, what: str, of: str) -> tuple[Any, ...]:
         create_graph = is_under_a_derivative()
-        for tape in _tape.recording():
+        for tape in grad_tape.recording():
             tape.meets_other_graphs |= create_graph and not self._is_nested
         with derivative(self._name, ()) as scope:
             for engine in self._tape.engines:
-                _tape.join(engine)
+                grad_tape.join(engine)
             scope.is_recording = False
             try:
                 given = cotangent if isinstance(cotangent, Flat) else self.structure.flatten_up_to(cotangent)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._handle.tensor_parallel import Split
 from functional_fsdp._layout.quantised import Flattened, Quantised
 from functional_fsdp._params.local_shard import Piece
@@ -202,7 +202,7 @@ class Taken:
         adopted = self._adopted()
         if adopted is None or adopted._slots.adopter is None:
             return params
-        shards = {_internals.local_of(shard).untyped_storage() for shard in adopted._adopter.shards}
+        shards = {_torch.local_of(shard).untyped_storage() for shard in adopted._adopter.shards}
         is_shared = any(params._piece(name).local.untyped_storage() in shards for name in params)
         if is_shared and adopted._present().before != self._keys:
             raise RuntimeError("the model has changed since these Params were taken. Take adopted.params again.")
@@ -214,7 +214,7 @@ class Taken:
 def _unshard_newcomers(model: nn.Module, weights: list[Tensor]) -> None:
     """A Parameter that was made from an adopted weight, as `weight_norm` makes them, is sharded like that weight."""
     known, made = set(map(id, weights)), dict[int, tuple[Tensor, nn.Parameter]]()
-    for table in (_internals.tables(module)[0] for module in model.modules()):
+    for table in (_torch.tables(module)[0] for module in model.modules()):
         for name, weight in table.items():
             if isinstance(weight, Sharded) and id(weight) not in known:
                 if id(weight) not in made:

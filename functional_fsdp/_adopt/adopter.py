@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._call.call import Call, Method
 from functional_fsdp._call.outputs import Outputs
 from functional_fsdp._comm.coordinator import Activity
@@ -32,8 +32,8 @@ class Scope:
     place: tuple[int, int]  # How deep in calls and transforms it began, and in which backward pass.
     is_attended: bool = False  # Ranks that use no weight in it serve those that do.
     steps: int = 0  # The optimizer steps that are running in it. They compute with shards.
-    first_node: int = dataclasses.field(default_factory=_internals.next_node_number)  # Since its last call ended.
-    outer_hooks: Any = dataclasses.field(default_factory=_internals.saved_tensor_hooks)
+    first_node: int = dataclasses.field(default_factory=_torch.next_node_number)  # Since its last call ended.
+    outer_hooks: Any = dataclasses.field(default_factory=_torch.saved_tensor_hooks)
 
 
 @dataclasses.dataclass
@@ -89,14 +89,14 @@ class Adopter:
 
     def notice_backward(self) -> None:
         """`torch.autograd.grad` stays inside the call, where each rank is free. `.backward()` is for all ranks."""
-        if _open and _open[-1].activity.task != _internals.backward_id() and _internals.fills_every_leaf():
+        if _open and _open[-1].activity.task != _torch.backward_id() and _torch.fills_every_leaf():
             pause_all()
 
     def set_flag(self, supply: Supply, index: int, requires_grad: bool) -> bool:
         """Returns True if the open call has nothing more to do about it."""
         was = self.shards[index].requires_grad
         self.shards[index].requires_grad_(requires_grad)
-        with _internals.no_overrides():
+        with _torch.no_overrides():
             self._slots.weights[index].requires_grad_(requires_grad)
         is_live = supply.blueprint.is_live[index]
         if requires_grad and not was and not is_live and supply.running:
@@ -112,7 +112,7 @@ class Adopter:
         result: list[Any] = []
         try:
             yield result
-        except _internals.RecomputationDone:
+        except _torch.RecomputationDone:
             self.pause()
             raise
         except BaseException as error:
@@ -187,7 +187,7 @@ class Adopter:
                 it.call.outputs = Outputs(result)
             it.call.finish()
         if self.scope:
-            self.scope.first_node = _internals.next_node_number()
+            self.scope.first_node = _torch.next_node_number()
         it.call._binding.supply.frozen.clear()  # From here on the leaves' own flags decide.
         if it.call.writes.weights:
             with torch.no_grad():
@@ -206,7 +206,7 @@ class Adopter:
     def _place(self) -> tuple[int, int]:
         ours = [it.activity for it in _open]
         self._engine.current.reap()
-        return sum(activity not in ours for activity in self._engine.stack), _internals.backward_id()
+        return sum(activity not in ours for activity in self._engine.stack), _torch.backward_id()
 
 
 def pause_all() -> None:

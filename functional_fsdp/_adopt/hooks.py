@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._call.binding import run_hooks
 
 REGISTER = frozenset({"register_hook", "register_post_accumulate_grad_hook"})
@@ -21,7 +21,7 @@ _due: dict[int, Any] = {}  # The weights whose gradient has arrived, by their nu
 
 
 def register(method: Callable[..., Any], weight: Any, hook: Callable[..., Any]) -> Any:
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         removable = method(weight, hook)
     follow(weight)
     return removable
@@ -30,8 +30,8 @@ def register(method: Callable[..., Any], weight: Any, hook: Callable[..., Any]) 
 def follow(weight: Any) -> None:
     """If the weight has hooks that wait for its gradient, makes its shard report that."""
     shard = weight._shard
-    with _internals.no_overrides():
-        if _internals.accumulation_hooks(weight) and shard.requires_grad and not _internals.accumulation_hooks(shard):
+    with _torch.no_overrides():
+        if _torch.accumulation_hooks(weight) and shard.requires_grad and not _torch.accumulation_hooks(shard):
             _watch_autograd()
             shard.register_post_accumulate_grad_hook(functools.partial(_note, weakref.ref(weight)))
 
@@ -39,8 +39,8 @@ def follow(weight: Any) -> None:
 def watched(weight: Any) -> Tensor:
     """The shard, for a use outside a call, whose gradient the weight's hooks must see too."""
     shard: Tensor = weight._shard
-    with _internals.no_overrides():
-        if not (_internals.gradient_hooks(weight) and shard.requires_grad):
+    with _torch.no_overrides():
+        if not (_torch.gradient_hooks(weight) and shard.requires_grad):
             return shard
     used = shard.view_as(shard)
     used.register_hook(functools.partial(_run_on_the_whole, weight))
@@ -59,13 +59,13 @@ def _note(held: Callable[[], Any], _: Tensor) -> None:
 
 @functools.cache
 def _watch_autograd() -> None:
-    _internals.around_backward(_running_due_hooks)
+    _torch.around_backward(_running_due_hooks)
 
 
 @contextlib.contextmanager
 def _running_due_hooks() -> Iterator[None]:
     """All ranks run them in one order, since a hook may communicate."""
-    is_outermost = _internals.backward_id() == -1
+    is_outermost = _torch.backward_id() == -1
     try:
         yield
         due = [_due[number] for number in sorted(_due, reverse=True)] if is_outermost else []
@@ -73,8 +73,8 @@ def _running_due_hooks() -> Iterator[None]:
         if is_outermost:
             _due.clear()
     for weight in due:
-        with _internals.no_overrides():
-            hooks = _internals.accumulation_hooks(weight)
+        with _torch.no_overrides():
+            hooks = _torch.accumulation_hooks(weight)
         with torch.no_grad():
             for hook in hooks:
                 hook(weight)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._blocks.compile.options import options_of
 
 from .adopter import pause_all
@@ -56,8 +56,8 @@ def route_methods(model: nn.Module, route: Callable[..., Any]) -> Callable[[], N
         if next(module.parameters(), None) is None:
             continue
         # If the user compiled the module, a call compiles its blocks in its place.
-        call = _internals.uncompiled_call(module) if options_of(module) else _internals.module_call(module)
-        put(module, _internals.CALL_SLOT, Routed(route, module, "forward", call))
+        call = _torch.uncompiled_call(module) if options_of(module) else _torch.module_call(module)
+        put(module, _torch.CALL_SLOT, Routed(route, module, "forward", call))
         put(module, "_apply", Routed(_convert_buffers, module, "_apply", module._apply))
         put(module, "__getstate__", Routed(_plain_state, module, "__getstate__", module.__getstate__))
         for name in ("state_dict", "_load_from_state_dict"):
@@ -111,7 +111,7 @@ def _device_of_calls(weight: torch.Tensor) -> torch.device:
 
 def _convert_buffers(module: nn.Module, _: str, convert: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """`model.to(...)` is welcome where it leaves the weights as they are."""
-    table, change = _internals.tables(module)[0], args[0] if args else kwargs["fn"]
+    table, change = _torch.tables(module)[0], args[0] if args else kwargs["fn"]
     for dtype, device in {(weight.dtype, _device_of_calls(weight)) for weight in module.parameters()}:
         probe = change(torch.empty(0, dtype=dtype, device=device))
         if (probe.dtype, probe.device) != (dtype, device):

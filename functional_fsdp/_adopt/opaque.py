@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm.world import world_on
 from functional_fsdp._layout.leaves import Leaf
 from functional_fsdp._optim.experiment import switches_of
@@ -72,9 +72,9 @@ class Deputy:
                     twin = self._twin(optimizer, overrides.get((number, at), {}))
                     recipe = self._planner.recipe(twin, options, switches, target)
                     state, value = opened(optimizer.state.get(weight, {})), target.piece.local.detach().contiguous()
-                    with _internals.plain_mode():
+                    with _torch.plain_mode():
                         tasks.append((number, weight, task_for(target, recipe, value, grad, state)))
-        with _internals.plain_mode():
+        with _torch.plain_mode():
             prepared([task for _, _, task in tasks])()
             for _, weight, task in tasks:
                 _keep(optimizer, weight, task)
@@ -124,7 +124,7 @@ def _target(weight: Any, name: str) -> Target:
     else:
         params = weight._adopter.params
         leaf, world = params._layout.leaves[weight._leaf_name], params._world
-    return Target(0, leaf.name, leaf, Piece(_internals.local_of(shard).detach()), world)
+    return Target(0, leaf.name, leaf, Piece(_torch.local_of(shard).detach()), world)
 
 
 def _gradient(weight: Tensor, target: Target) -> Tensor | None:

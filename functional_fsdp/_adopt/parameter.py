@@ -8,10 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
-from functional_fsdp._handle import aliases as _aliases
-from functional_fsdp._handle import full_precision as _exact
-from functional_fsdp._handle import recompute as _recompute
+from functional_fsdp import _torch
+from functional_fsdp._handle import aliases, full_precision, recompute
 from functional_fsdp._params.local_shard import converted
 from functional_fsdp._sharded import Sharded
 from functional_fsdp._torch.arguments import DIFFERENTIATE, among, name_of, swapped, written_by
@@ -33,7 +31,7 @@ _TRANSPOSES = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH")}
 _ASKED_AT_EVERY_STEP = {torch.is_complex, *(getattr(Tensor, name).__get__ for name in ("grad", "device"))}
 _numbers = itertools.count()  # Orders the weights of all adopted models alike on every rank.
 # `weight.data` is a plain sharded tensor, and so is a gradient, which may well take rounded values.
-Sharded._unrounded = staticmethod(functools.partial(_exact.for_shards, refuses=False))
+Sharded._unrounded = staticmethod(functools.partial(full_precision.for_shards, refuses=False))
 
 
 class Adoptee:
@@ -74,12 +72,12 @@ class Adoptee:
             may_be_update = not torch.is_grad_enabled() and _is_arithmetic(name, args, kwargs)
             for weight in among(Adoptee, args, kwargs):
                 weight._adopter.notice_use(may_be_update)
-        if args and isinstance(args[0], Adoptee) and not _aliases.is_redirected(args[0]):  # type: ignore[arg-type]
-            args, kwargs = _exact.for_shards(func, args, kwargs)
-        if name in hooks.REGISTER and not _aliases.is_redirected(args[0]):
+        if args and isinstance(args[0], Adoptee) and not aliases.is_redirected(args[0]):  # type: ignore[arg-type]
+            args, kwargs = full_precision.for_shards(func, args, kwargs)
+        if name in hooks.REGISTER and not aliases.is_redirected(args[0]):
             return hooks.register(func, *args, **kwargs)
         if name in ("requires_grad_", "detach_") or func == Tensor.requires_grad.__set__:  # type: ignore[attr-defined]
-            with _internals.no_overrides():  # A custom autograd function reads the flag of the object that it gets.
+            with _torch.no_overrides():  # A custom autograd function reads the flag of the object that it gets.
                 func(*args, **kwargs)
         if name == "__set__" and func == Tensor.grad.__set__ and type(args[1]) is Tensor:  # type: ignore[union-attr]
             args = args[0], split_like(args[0], args[1].detach())
@@ -96,7 +94,7 @@ class Adoptee:
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Only what skips `__torch_function__` gets here, as `torch.tensor(weight)` and C++ extensions do."""
         if func is torch.ops.aten.view.default and list(args[0]._shard.shape) == args[1]:
-            return _internals.hollow(_Hollow, args[0]._shard, args[0]._shard.device)  # How autograd finds its node.
+            return _torch.hollow(_Hollow, args[0]._shard, args[0]._shard.device)  # How autograd finds its node.
         weights = among(Adoptee, args, kwargs)
         if torch.is_grad_enabled() and name_of(func) != "detach" and any(w._shard.requires_grad for w in weights):
             raise RuntimeError(
@@ -111,11 +109,11 @@ class Adoptee:
 def hollow_out(weight: Tensor, name: str, shard: Sharded, adopter: Any) -> None:
     if isinstance(weight, DTensor):  # It cannot stop being one, so it is what its shard is.
         weight.grad = None
-        _internals.become_dtensor(weight, shard.detach().requires_grad_(weight.requires_grad))
+        _torch.become_dtensor(weight, shard.detach().requires_grad_(weight.requires_grad))
     else:
         weight.grad = None
         torch.clear_autocast_cache()  # It would keep the weight from changing its contents.
-        _internals.become(weight, _internals.hollow(_Hollow, shard, shard.device).requires_grad_(weight.requires_grad))
+        _torch.become(weight, _torch.hollow(_Hollow, shard, shard.device).requires_grad_(weight.requires_grad))
     vars(weight).update(_leaf_name=name, _shard=shard, _adopter=adopter, _number=next(_numbers))
     weight.__class__ = _adopted_class(type(weight))
     hooks.follow(weight)
@@ -124,7 +122,7 @@ def hollow_out(weight: Tensor, name: str, shard: Sharded, adopter: Any) -> None:
 class _Hollow(Tensor):
     """Makes the contents that `hollow_out` gives a weight, whose own class then answers for them."""
 
-    __torch_function__ = _internals.NO_TORCH_FUNCTION
+    __torch_function__ = _torch.NO_TORCH_FUNCTION
 
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -134,11 +132,11 @@ class _Hollow(Tensor):
 def _follow_dtype(weight: Any) -> None:
     """After `.data = ...`. Autograd casts a gradient to the dtype of the object that it is for."""
     shard = weight._shard
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         if isinstance(weight, DTensor):
-            _internals.local_of(weight).data = _internals.local_of(shard)
+            _torch.local_of(weight).data = _torch.local_of(shard)
         if weight.dtype != shard.dtype:
-            _internals.describe_as(weight, shard)
+            _torch.describe_as(weight, shard)
 
 
 def split_like(weight: Any, whole: Tensor) -> Tensor:
@@ -152,19 +150,19 @@ def restore(weight: Any, cls: type) -> None:
     weight.__class__ = cls
     del weight._leaf_name, weight._shard, weight._adopter, weight._number
     if not isinstance(weight, DTensor):  # Its class can no longer answer for a hollow tensor.
-        with _internals.no_overrides():
+        with _torch.no_overrides():
             nothing = torch.empty((), dtype=weight.dtype, device=weight.device).expand(weight.shape)
-            _internals.become(weight, nn.Parameter(nothing, weight.requires_grad))
+            _torch.become(weight, nn.Parameter(nothing, weight.requires_grad))
 
 
 def refill(weight: Tensor, data: Tensor, requires_grad: bool) -> None:
     weight.grad = None
     if weight.is_meta:
-        _internals.become(weight, nn.Parameter(data, requires_grad))
+        _torch.become(weight, nn.Parameter(data, requires_grad))
     else:
         weight.data = data
         weight.requires_grad_(requires_grad)
-    _internals.rearm_hooks(weight)
+    _torch.rearm_hooks(weight)
 
 
 @functools.cache
@@ -174,7 +172,7 @@ def _adopted_class(cls: type) -> type:
         cls = Sharded
         members |= {name: _method_of_stand_in(name) for name in ("to_local", "full_tensor", "redistribute")}
     adopted = type(cls.__name__, (cls, Adoptee), members)  # A class can be swapped only for one with its first base.
-    _internals.allow_foreach(adopted)
+    _torch.allow_foreach(adopted)
     return adopted
 
 
@@ -200,8 +198,8 @@ def _hooked_stand_in(tensor: Any) -> Tensor:
 
 
 def _stand_in(tensor: Any) -> Tensor:
-    if not isinstance(tensor, Adoptee) or _aliases.is_redirected(tensor):  # type: ignore[arg-type]
-        return _aliases.stand_in(tensor)
-    if _internals.maybe_in_custom_forward():
-        return _recompute.in_place_of(tensor, tensor._shard.full_tensor)  # type: ignore[arg-type]
+    if not isinstance(tensor, Adoptee) or aliases.is_redirected(tensor):  # type: ignore[arg-type]
+        return aliases.stand_in(tensor)
+    if _torch.maybe_in_custom_forward():
+        return recompute.in_place_of(tensor, tensor._shard.full_tensor)  # type: ignore[arg-type]
     return tensor._shard

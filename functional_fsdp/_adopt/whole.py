@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._optim.nested import found_in, is_wrapper, parts_of, through_parts
 
 from .adopter import pause_all
@@ -32,7 +32,7 @@ def gathered(value: T, keep: bool) -> T | None:
         shard = tensor._shard if isinstance(tensor, Adoptee) else tensor
         if not isinstance(shard, DTensor):
             return tensor
-        local = _internals.local_of(shard)
+        local = _torch.local_of(shard)
         # An address would not do: all empty shards share one, and the ranks would gather different things.
         place = id(local.untyped_storage()), local.storage_offset(), shard.shape, shard.stride(), shard.dtype
         if place not in wholes:

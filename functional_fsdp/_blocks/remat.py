@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._layout.units import find_blocks
 
 Choice = bool | Literal["selective"]
@@ -61,7 +61,7 @@ def replaying(modules: Iterable[nn.Module], choice: Choice = True, is_lazy: bool
 
     If it probably leaves most of them alone, `is_lazy` spares the large ones a copy until they are written to.
     """
-    tables = {id(table): table for module in modules for it in module.modules() if (table := _internals.tables(it)[1])}
+    tables = {id(table): table for module in modules for it in module.modules() if (table := _torch.tables(it)[1])}
     slots = [(table, name) for table in tables.values() for name, buffer in table.items() if buffer is not None]
     copies = _copies([table[name] for table, name in slots], is_lazy)
 
@@ -97,7 +97,7 @@ def _copies(buffers: list[torch.Tensor], is_lazy: bool = False) -> list[torch.Te
     """A buffer that several modules share stays one."""
     distinct = {id(buffer): buffer for buffer in buffers}
     copies = {
-        key: _internals.lazy_clone(it) if is_lazy and it.numel() * it.element_size() >= LAZY_BYTES else it.clone()
+        key: _torch.lazy_clone(it) if is_lazy and it.numel() * it.element_size() >= LAZY_BYTES else it.clone()
         for key, it in distinct.items()
     }
     return [copies[id(buffer)] for buffer in buffers]
@@ -105,5 +105,5 @@ def _copies(buffers: list[torch.Tensor], is_lazy: bool = False) -> list[torch.Te
 
 def _keep_costly(ctx: object, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     """An operator that writes, such as `addmm_`, must run again: the kept result would not reach its argument."""
-    is_kept = COSTLY.search(op.__name__) and not (hasattr(op, "overloadpacket") and _internals.written_arguments(op))
+    is_kept = COSTLY.search(op.__name__) and not (hasattr(op, "overloadpacket") and _torch.written_arguments(op))
     return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE

@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from functional_fsdp import _releases
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _releases, _torch
 
 from .compile.options import Compile, Options, choose, compiled_by_user, parts_of, unwrapped
 from .remat import Choice, Remat, checkpointed
@@ -81,10 +80,10 @@ class Wrappers:
             self._compile(part, options)
 
     def _wrap(self, module: nn.Module, layers: list[Callable[..., Any]]) -> None:
-        call = _internals.module_call(module)
+        call = _torch.module_call(module)
         for layer in layers:
             call = functools.partial(layer, call)
-        self._put(module, _internals.CALL_SLOT, call)
+        self._put(module, _torch.CALL_SLOT, call)
 
     def _put(self, module: nn.Module, name: str, value: Any) -> None:
         attributes = vars(module)
@@ -94,4 +93,4 @@ class Wrappers:
 
 def _uncompiled(module: nn.Module) -> tuple[str, Any]:
     inner = unwrapped(module)
-    return (_internals.CALL_SLOT, None) if inner is module else ("forward", inner.__call__)
+    return (_torch.CALL_SLOT, None) if inner is module else ("forward", inner.__call__)

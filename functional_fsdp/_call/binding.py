@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._gather.backward import is_running_one_of
 from functional_fsdp._gather.call_state import Supply
-from functional_fsdp._handle import aliases as _aliases
-from functional_fsdp._handle import precision as _precision
+from functional_fsdp._handle import aliases, precision
 from functional_fsdp._handle.handle import Handle
 from functional_fsdp._layout.wrappers import Patch
 
@@ -23,7 +22,7 @@ from .slots import Slots, Table, Tree
 class Binding:
     def __init__(self, slots: Slots, tree: Tree, supply: Supply, handles: list[Handle], first_node: int) -> None:
         self.slots, self.tree, self.supply, self.handles = slots, tree, supply, handles
-        self.task = _internals.backward_id()
+        self.task = _torch.backward_id()
         self.buffers: dict[str, Tensor] = {}  # By name under the tree's root.
         self.versions: dict[int, int] = {}  # Of the copies of the buffers in Params, by id, when the call began.
         self.offloaded: list[tuple[Tensor, Tensor]] = []  # Buffers that it returned on the host, and its own.
@@ -37,17 +36,17 @@ class Binding:
         self.inputs: list[Callable[[], Any]] = []  # Contexts that put cast arguments back into their containers.
         self._patches: list[Patch] = []
         for index, wrapper in slots.wrappers.items():
-            with _internals.no_overrides(), torch.inference_mode(False), torch.set_grad_enabled(bool(supply.inputs)):
+            with _torch.no_overrides(), torch.inference_mode(False), torch.set_grad_enabled(bool(supply.inputs)):
                 self.seen[index], patches = wrapper.around(handles[index : index + wrapper.leaves])
             self.indices[id(self.seen[index])] = index
             self._patches += patches
-        self._stand_ins: dict[int, _aliases.StandIn] = dict(zip(map(id, slots.weights), self.seen, strict=True))
+        self._stand_ins: dict[int, aliases.StandIn] = dict(zip(map(id, slots.weights), self.seen, strict=True))
         self._own = list(slots.weights)
         self._connected: set[int] = set()
         for view, index, geometry in slots.views:
             self._redirect(view, functools.partial(_view_of, handles[index], *geometry))
         supply.binding = weakref.ref(self)
-        with _internals.no_overrides():
+        with _torch.no_overrides():
             for weight in supply.blueprint.live:
                 self.connect_hooks(weight.index)
 
@@ -57,7 +56,7 @@ class Binding:
     def backdate(self, first_node: int, outer_hooks: Any) -> None:
         """An adopted model's call opens at its first weight, which may be inside a checkpoint that belongs to it."""
         if first_node < self.nodes.start and (enter := self.supply.enter()) is not None:
-            _internals.run_after(enter, first_node)
+            _torch.run_after(enter, first_node)
         self.nodes, self.supply.outer_hooks = range(first_node, first_node), outer_hooks
 
     def is_recomputing(self) -> bool:
@@ -68,11 +67,11 @@ class Binding:
         """The call gets copies of the buffers in Params, so that it cannot change its input."""
 
         def as_seen(buffer: Tensor) -> Tensor:
-            return buffer if compute_dtype in (None, buffer.dtype) else _precision.loosened(buffer)
+            return buffer if compute_dtype in (None, buffer.dtype) else precision.loosened(buffer)
 
         device = self.supply.device
         copies = {name: as_seen(buffer.to(device, non_blocking=True, copy=True)) for name, buffer in stored.items()}
-        self.versions = {id(copy): _internals.version(copy) for copy in copies.values()}
+        self.versions = {id(copy): _torch.version(copy) for copy in copies.values()}
         for name, copy in copies.items():
             self._redirect(self.slots.buffers[name], copy)
         views = {id(view) for view, _, _ in self.slots.views}
@@ -93,7 +92,7 @@ class Binding:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         """As `call`, for code that is not one function."""
-        with self._lent() as tensors, _internals.reparametrized(self.tree.root, tensors), self._watched():
+        with self._lent() as tensors, _torch.reparametrized(self.tree.root, tensors), self._watched():
             yield
 
     @contextlib.contextmanager
@@ -111,7 +110,7 @@ class Binding:
             for table, name, value in before:
                 table[name] = value
             for rnn in self.tree.rnns:
-                _internals.forget_flat_weights(rnn)
+                _torch.forget_flat_weights(rnn)
             for returned, own in self.offloaded:  # A checkpoint may have written to them again.
                 returned.data.copy_(own)
 
@@ -119,12 +118,12 @@ class Binding:
 
     def connect_hooks(self, index: int) -> None:
         own = self.slots.weights[index]
-        with _internals.no_overrides():
-            if _internals.accumulation_hooks(own) and hasattr(own, "_shard"):
+        with _torch.no_overrides():
+            if _torch.accumulation_hooks(own) and hasattr(own, "_shard"):
                 own._follow_hooks()  # type: ignore[attr-defined]
-            elif _internals.accumulation_hooks(own):
+            elif _torch.accumulation_hooks(own):
                 self.supply.hooked.add(index)
-            if _internals.gradient_hooks(own) and index not in self._connected and self.handles[index].requires_grad:
+            if _torch.gradient_hooks(own) and index not in self._connected and self.handles[index].requires_grad:
                 self._connected.add(index)
                 self.seen[index].register_hook(functools.partial(run_hooks, own))
 
@@ -132,12 +131,12 @@ class Binding:
         return index in self._connected or index in self.supply.hooked
 
     def run_accumulation_hooks(self, index: int) -> None:
-        with _internals.no_overrides():
-            hooks = _internals.accumulation_hooks(self.slots.weights[index]) if index in self.supply.hooked else []
+        with _torch.no_overrides():
+            hooks = _torch.accumulation_hooks(self.slots.weights[index]) if index in self.supply.hooked else []
         for hook in hooks:
             hook(self.seen[index])
 
-    def _redirect(self, own: Tensor, stand_in: _aliases.StandIn) -> None:
+    def _redirect(self, own: Tensor, stand_in: aliases.StandIn) -> None:
         self._own.append(own)
         self._stand_ins[id(own)] = stand_in
 
@@ -148,7 +147,7 @@ class Binding:
         try:
             for attributes, name, value in self._patches:
                 attributes[name] = value
-            with _aliases.redirected(self._own, self._stand_ins), _precision.keep_buffers_exact():
+            with aliases.redirected(self._own, self._stand_ins), precision.keep_buffers_exact():
                 yield
         finally:
             self.slots.bound = outer
@@ -169,15 +168,15 @@ class Binding:
                 if table.get(name) is self.seen[index]:
                     table[name] = self.slots.weights[index]
             for rnn in self.tree.rnns:
-                _internals.forget_flat_weights(rnn)
+                _torch.forget_flat_weights(rnn)
         for key, table, name, leaf in tree.buffers:
             now = tensors.get(key)
             if leaf is not None and (leaf not in self.left or now is not self.buffers[key]):
                 self.left[leaf] = now
             elif leaf is None and key in self.buffers and now is not self.buffers[key]:
-                table[name] = now if now is None else _precision.tightened(now)
-            elif leaf is None and type(now) is _precision.Loose and now.has_new_data:  # It was an alias.
-                self.slots.placed(table, name, self.supply.device).data = _precision.tightened(now).data
+                table[name] = now if now is None else precision.tightened(now)
+            elif leaf is None and type(now) is precision.Loose and now.has_new_data:  # It was an alias.
+                self.slots.placed(table, name, self.supply.device).data = precision.tightened(now).data
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
@@ -187,7 +186,7 @@ class Binding:
             yield
         finally:
             tree = self.tree = self.slots.read_leniently()
-            self.nodes = range(self.nodes.start, _internals.next_node_number())
+            self.nodes = range(self.nodes.start, _torch.next_node_number())
             self.after = [(table, name, table[name]) for _, table, name, _ in (*tree.weights, *tree.buffers)]
             known = {(id(table), name): index for _, table, name, index in before.weights if tree.strangers}
             for table, name in tree.strangers:
@@ -203,8 +202,8 @@ def _view_of(handle: Tensor, shape: Any, strides: Any, offset: int, is_attached:
 
 
 def run_hooks(own: Tensor, grad: Tensor | None) -> Tensor | None:
-    with _internals.no_overrides():
-        hooks = _internals.gradient_hooks(own)
+    with _torch.no_overrides():
+        hooks = _torch.gradient_hooks(own)
     for hook in hooks:
         if grad is not None and (changed := hook(grad)) is not None:
             grad = changed

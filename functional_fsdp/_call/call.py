@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm.coordinator import Activity
 from functional_fsdp._gather.call_state import Supply
-from functional_fsdp._handle import full_precision as _exact
-from functional_fsdp._handle import parameter  # noqa: F401  It completes `Handle`.
+from functional_fsdp._handle import (
+    full_precision,
+    parameter,  # noqa: F401  It completes `Handle`.
+)
 from functional_fsdp._params.params import Params
-from functional_fsdp._schedule import plans as _plans
+from functional_fsdp._schedule import plans
 from functional_fsdp._schedule.plans import Plan
-from functional_fsdp._tracing import grad_tape as _tape
-from functional_fsdp._tracing import jit_trace as _trace
+from functional_fsdp._tracing import grad_tape, jit_trace
 
 from .binding import Binding
 from .nodes import make_handles
@@ -57,7 +58,7 @@ class Forward(Activity):
         supply, self._phases = self._supply, self._phases + 1
         key = supply.key, supply.is_warm, self._phases
         is_new = self._phases == 1 and not supply.is_warm and supply.engine.plans.get(key) is None
-        return key, _plans.in_module_order(len(supply.blueprint.units)) if is_new else (), supply.number
+        return key, plans.in_module_order(len(supply.blueprint.units)) if is_new else (), supply.number
 
     def phase_ended(self, gathered: list[int]) -> None:
         self._supply.gathered.append([unit for unit in gathered if unit < len(self._supply.blueprint.units)])
@@ -74,12 +75,12 @@ class Call:
     def running(self) -> Iterator[Binding]:
         shard_fn, returns_state = self._method.shard_fn, self._method.returns_state
         engine, slots = shard_fn._world.engine, shard_fn._slots
-        _tape.join(engine)
-        with engine.together(), _internals.outside_transforms():
+        grad_tape.join(engine)
+        with engine.together(), _torch.outside_transforms():
             shard_fn._audit.raise_if_late()
             tree = slots.read()
             supply, buffers, stamp = shard_fn._open(self._params, self._method)
-            _trace.note(shard_fn, supply.shards)
+            jit_trace.note(shard_fn, supply.shards)
             shelf, options = shard_fn._shelf, supply.options
             seen = shelf.look(supply) if shelf else None
             news = {"changed": 1} if shelf and not shelf.has(seen, supply) else {}
@@ -94,10 +95,10 @@ class Call:
             supply.is_warm = not is_changed
         supply.running, supply.may_write, flags = True, returns_state, list(supply.flags)
         try:
-            with engine.inside(Forward(label, supply)), _exact.for_one_call() as settle_twins:
-                with _internals.outside_transforms():
-                    first_node = _internals.next_node_number()
-                    with _internals.no_overrides():
+            with engine.inside(Forward(label, supply)), full_precision.for_one_call() as settle_twins:
+                with _torch.outside_transforms():
+                    first_node = _torch.next_node_number()
+                    with _torch.no_overrides():
                         self._token, handles = make_handles(supply)
                     binding = self._binding = Binding(slots, tree, supply, handles, first_node)
                     with torch.inference_mode(False), torch.no_grad():
@@ -113,7 +114,7 @@ class Call:
                 self._differentiable = _close(supply, self.writes, self.outputs.differentiable())
         except BaseException as error:
             # PyTorch 2.11's `checkpoint` leaves its hooks in force for as long as the traceback holds its frame.
-            if _internals.saved_tensor_hooks() != supply.outer_hooks:
+            if _torch.saved_tensor_hooks() != supply.outer_hooks:
                 traceback.clear_frames(error.__traceback__)
             raise
         finally:
@@ -124,7 +125,7 @@ class Call:
         if binding.supply.settled:
             binding.supply.deliver()
         if self._differentiable and torch.is_grad_enabled():
-            with _internals.outside_transforms():
+            with _torch.outside_transforms():
                 result = self.outputs.tie(binding, self._token, self._differentiable)
         _remember(binding, self._token, self._params, is_differentiable=bool(self._differentiable))
         return result
@@ -148,10 +149,10 @@ def call(method: Method, params: Params, args: Any, kwargs: Any) -> Any:
     with this.running() as binding:
         try:
             binding.call(body)
-        except _internals.RecomputationDone:  # A checkpoint around this call has what it came for.
+        except _torch.RecomputationDone:  # A checkpoint around this call has what it came for.
             is_cut_short = True
     if is_cut_short:
-        raise _internals.RecomputationDone
+        raise _torch.RecomputationDone
     result = this.finish()
     new = this.writes.new_params() if method.returns_state else params
     new = shard_fn._origin_of(params).after_call(new, wrote=bool(this.writes.weights))
@@ -174,7 +175,7 @@ def _close(supply: Supply, writes: Writes, differentiable: int) -> int:
 
 def _remember(binding: Binding, token: Tensor | None, params: Params, is_differentiable: bool) -> None:
     """This rank must be able to serve the call's backward pass, even if its own loss drops the outputs."""
-    tapes = [tape for tape in _tape.running if tape.is_recording]
+    tapes = [tape for tape in grad_tape.running if tape.is_recording]
     if is_differentiable or token is not None:
         for tape in tapes:
             tape.calls.append((binding, token))

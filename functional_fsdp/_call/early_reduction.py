@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm.messages import Weight
 from functional_fsdp._gather.backward import join_backward
 from functional_fsdp._gather.call_state import PENDING_UNITS, Supply
@@ -34,7 +34,7 @@ def nodes_under(roots: Iterable[Any], newer_than: int = -1) -> set[Any]:
     stack = list(seen)
     while stack:
         for node, _ in stack.pop().next_functions:
-            if node is not None and node not in seen and (newer_than < 0 or _internals.node_number(node) > newer_than):
+            if node is not None and node not in seen and (newer_than < 0 or _torch.node_number(node) > newer_than):
                 seen.add(node)
                 stack.append(node)
     return seen
@@ -63,7 +63,7 @@ def _contributions(node: Any) -> Iterator[Contribution]:
         while target is not None and target.name() in VIEWS:
             views.append(target)
             target, output = target.next_functions[0]
-        if isinstance(target, _internals.FunctionNode) and _internals.function_of(target) is Use:
+        if isinstance(target, _torch.FunctionNode) and _torch.function_of(target) is Use:
             use: Any = target
             yield Contribution(place, views, use.supply, use.supply.blueprint.live_units[use.unit][output])
 
@@ -72,7 +72,7 @@ def _take(contributions: list[Contribution], results: Grads, _: Grads) -> Grads:
     left = list(results)
     for place, views, supply, weight in contributions:
         enter, grad = supply.enter(), left[place]
-        if grad is None or supply.running or enter is None or not _internals.will_run(enter):
+        if grad is None or supply.running or enter is None or not _torch.will_run(enter):
             continue
         if weight.index not in supply.frozen and (backward := join_backward(supply)):
             for view in views:

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_fsdp import _torch as _internals
-from functional_fsdp._handle import full_precision as _exact
+from functional_fsdp import _torch
+from functional_fsdp._handle import full_precision
 from functional_fsdp._handle.source import merged
 from functional_fsdp._layout.leaves import byte_range
 
@@ -30,11 +30,11 @@ class Cast:
         # An inference tensor would not count the writes to it.
         with torch.inference_mode(False), torch.set_grad_enabled(is_enabled):
             self.given, self.seen = given, given.to(dtype)
-        self._version, self._node = _internals.version(self.seen), self.seen.grad_fn
+        self._version, self._node = _torch.version(self.seen), self.seen.grad_fn
         self.twin = None
-        if given.layout is torch.strided and not given.is_nested and not _internals.is_transformed(self.seen):
-            self.twin = _exact.Twin(self.seen, dtype, None, origin=given)
-            _exact.attach(self.seen, self.twin)
+        if given.layout is torch.strided and not given.is_nested and not _torch.is_transformed(self.seen):
+            self.twin = full_precision.Twin(self.seen, dtype, None, origin=given)
+            full_precision.attach(self.seen, self.twin)
 
     def is_written(self) -> bool:
         return self._has_new_version() or (self.twin is not None and self.twin.is_written)
@@ -53,14 +53,14 @@ class Cast:
             values = merged(seen.detach(), twin.stored_view(seen))
             if seen.grad_fn is not self._node and not (given.is_leaf and given.requires_grad):
                 with torch.enable_grad():
-                    given.copy_(_exact.with_values(seen, values))
+                    given.copy_(full_precision.with_values(seen, values))
             elif self._has_new_version():
                 given.detach().copy_(values)
             elif 0 not in given.stride():  # A kernel that had its pointer may only have read it.
                 given.data.copy_(values)
 
     def _has_new_version(self) -> bool:
-        return _internals.version(self.seen) != self._version
+        return _torch.version(self.seen) != self._version
 
 
 @contextlib.contextmanager
@@ -81,7 +81,7 @@ def cast_inputs(args: Any, kwargs: Any, dtype: torch.dtype | None, binding: Any)
         yield [there.visit(arg) for arg in args], {name: there.visit(arg) for name, arg in kwargs.items()}
     finally:
         if casts:
-            _exact.release_all({cast.twin for cast in casts})
+            full_precision.release_all({cast.twin for cast in casts})
         if there.places:
             back = Walk(lambda tensor: tensor)
             back.swaps = {id(new): (new, old) for old, new in there.swaps.values() if new is not old}
@@ -116,7 +116,7 @@ class Walk:
         if isinstance(value, OPAQUE):
             return value
         if type(value) not in _BUILT_IN and leaves is None:
-            found = _internals.pytree.tree_leaves(value, is_leaf=lambda node: isinstance(node, OPAQUE))
+            found = _torch.pytree.tree_leaves(value, is_leaf=lambda node: isinstance(node, OPAQUE))
             if found and found[0] is value:
                 return value
             leaves = set(map(id, found))

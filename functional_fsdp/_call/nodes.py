@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm.messages import Weight
 from functional_fsdp._gather.backward import Backward, join_backward
 from functional_fsdp._gather.call_state import Supply
 from functional_fsdp._gather.options import Options
 from functional_fsdp._handle.handle import Handle, make_weight_handle, plain
-from functional_fsdp._tracing import grad_tape as _tape
+from functional_fsdp._tracing import grad_tape
 
 
 class Enter(Function):
@@ -36,7 +36,7 @@ class Enter(Function):
         grads = supply.take_gradients()
         if torch.is_grad_enabled():
             link = backward.links.pop(supply.number, None) or Link()
-            tokens, link.tokens = [*link.tokens, *(tape.anchor for tape in _tape.recording())], []
+            tokens, link.tokens = [*link.tokens, *(tape.anchor for tape in grad_tape.recording())], []
             grads = Averaged.apply(supply, link, grads, *tokens, *supply.inputs)
         return None, *supply.for_inputs(grads)
 
@@ -130,7 +130,7 @@ class Cotangents:
         if has_graph:
             supply.inputs = [shards[weight.index] for weight in live]
             self._token = _enter(supply, *supply.inputs)
-        for tape in _tape.recording() if torch.is_grad_enabled() else ():
+        for tape in grad_tape.recording() if torch.is_grad_enabled() else ():
             tape.calls.append((self, self._token))
 
     def wholes(self, unit: int, indices: list[int]) -> list[Tensor]:
@@ -179,10 +179,10 @@ def make_handles(supply: Supply) -> tuple[Tensor | None, list[Handle]]:
     blueprint, token = supply.blueprint, None
     handles: dict[Weight, Handle] = {}
     if supply.inputs:
-        for takers in (tape.takers for tape in _tape.running if tape.takers):
+        for takers in (tape.takers for tape in grad_tape.running if tape.takers):
             pairs = zip(blueprint.live, map(id, supply.inputs), strict=True)
             supply.held = {weight.index: takers[leaf] for weight, leaf in pairs if leaf in takers}
-        if supply.crosses and any(tape.uncrossed.issuperset(map(id, supply.inputs)) for tape in _tape.running):
+        if supply.crosses and any(tape.uncrossed.issuperset(map(id, supply.inputs)) for tape in grad_tape.running):
             supply.crosses = False
         token = _enter(supply, *supply.inputs)
         for unit in blueprint.live_units:
@@ -194,7 +194,7 @@ _enter: Callable[..., Tensor] = Enter.apply
 
 
 def _use(token: Tensor, supply: Supply, unit: int) -> dict[Weight, Handle]:
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         made = Use.apply(token, supply, unit)
-        _internals.run_first(made[0].grad_fn)
+        _torch.run_first(made[0].grad_fn)
     return dict(zip(supply.blueprint.live_units[unit], made, strict=True))

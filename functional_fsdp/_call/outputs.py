@@ -10,16 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._gather.call_state import PENDING_UNITS
-from functional_fsdp._handle import aliases as _aliases
-from functional_fsdp._handle import full_precision as _exact
-from functional_fsdp._handle import precision as _precision
-from functional_fsdp._handle import recompute as _recompute
+from functional_fsdp._handle import aliases, full_precision, precision, recompute
 from functional_fsdp._handle.handle import Handle, plain
 from functional_fsdp._params.params import Params
 
-from . import early_reduction as _graph
+from . import early_reduction
 from .binding import Binding
 from .nodes import Exit
 
@@ -89,21 +86,21 @@ class Outputs:
         if not nodes or not uses_weights:
             loose = mine or [t for place, t in enumerate(self.floats) if anywhere >> place & 1] or self.floats
             anchor = torch.empty((), requires_grad=True) if token is None else token
-            tied = {id(t): Exit.apply(anchor, t) for t in loose if not _internals.is_transformed(t)}
+            tied = {id(t): Exit.apply(anchor, t) for t in loose if not _torch.is_transformed(t)}
             self.value = map_tensors(lambda tensor: tied.get(id(tensor), tensor), self.value)
             nodes = _nodes_of(list(tied.values()), first_node)
         for node in nodes:
-            node.register_prehook(functools.partial(_recompute.resume, binding))
+            node.register_prehook(functools.partial(recompute.resume, binding))
         if sum(count > 1 for count in supply.fetches.values()) > PENDING_UNITS:
-            _graph.send_early(_graph.nodes_under(nodes, newer_than=first_node))
+            early_reduction.send_early(early_reduction.nodes_under(nodes, newer_than=first_node))
         return self.value
 
     def _collect(self, tensor: Tensor) -> Tensor:
         if type(tensor) is not Tensor:
-            tensor = _precision.tightened(plain(_aliases.stand_in(tensor)))
-            if isinstance(tensor, DTensor) and isinstance(_internals.local_of(tensor), Handle):
+            tensor = precision.tightened(plain(aliases.stand_in(tensor)))
+            if isinstance(tensor, DTensor) and isinstance(_torch.local_of(tensor), Handle):
                 tensor = tensor.clone()
-            _exact.release(tensor)
+            full_precision.release(tensor)
         if tensor.is_floating_point() or tensor.is_complex():
             self.floats.append(tensor)
         return tensor
@@ -111,6 +108,6 @@ class Outputs:
 
 def _nodes_of(tensors: list[Tensor], first_node: int) -> set[Any]:
     """A view that is later edited in place loses its own node, but not its base's."""
-    bases = [base for tensor in tensors if (base := _internals.view_base(tensor)) is not None]
+    bases = [base for tensor in tensors if (base := _torch.view_base(tensor)) is not None]
     nodes = (tensor.grad_fn for tensor in (*tensors, *bases))
-    return {node for node in nodes if node is not None and first_node <= _internals.node_number(node) < 2**62}
+    return {node for node in nodes if node is not None and first_node <= _torch.node_number(node) < 2**62}

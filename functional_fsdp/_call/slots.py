@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._errors import listed
-from functional_fsdp._handle import aliases as _aliases
+from functional_fsdp._handle import aliases
 from functional_fsdp._handle.handle import WeightHandle
 from functional_fsdp._handle.tensor_parallel import Split
 from functional_fsdp._layout.leaves import Layout
@@ -39,7 +39,7 @@ class Tree:
     strangers: list[tuple[Table, str]]  # Parameters that were not there at `shard`.
 
 
-everywhere: "weakref.WeakSet[Slots]" = weakref.WeakSet()  # Of all sharded models.
+all_slots: "weakref.WeakSet[Slots]" = weakref.WeakSet()  # Of all sharded models.
 
 
 class Slots:
@@ -71,7 +71,7 @@ class Slots:
         self._retired: list[Tensor] = []  # Their ids are keys above.
         self._cached: tuple[list[Any], Tree] | None = None
         self.read()
-        everywhere.add(self)
+        all_slots.add(self)
 
     def read(self) -> Tree:
         """Refuses a parameter that is in no Params."""
@@ -90,12 +90,12 @@ class Slots:
         if self._cached and self._cached[0] == key:
             return self._cached[1]
         tree = Tree(Root(), [], [], [module for module in modules if isinstance(module, nn.RNNBase)], [])
-        with _internals.no_overrides():
+        with _torch.no_overrides():
             self._emptied = {index for index, weight in enumerate(self.weights) if weight.is_meta}
         prefixes: dict[int, str] = {}
         for number, module in enumerate(modules):
-            if any(tables := _internals.tables(module)):
-                tree.root.add_module(str(number), _internals.module_over(*tables))
+            if any(tables := _torch.tables(module)):
+                tree.root.add_module(str(number), _torch.module_over(*tables))
                 prefixes |= dict.fromkeys(map(id, tables), f"{number}.")
         for table, name, weight in weights:
             if (index := self._identify(table, name, weight)) is None:
@@ -111,7 +111,7 @@ class Slots:
         return tree
 
     def names_of(self, slots: list[tuple[Table, str]]) -> str:
-        tables = ((path, table) for path, module in self.model.named_modules() for table in _internals.tables(module))
+        tables = ((path, table) for path, module in self.model.named_modules() for table in _torch.tables(module))
         paths = {id(table): path for path, table in tables}
         return listed(f"{paths.get(id(table), '')}.{name}".lstrip(".") for table, name in slots)
 
@@ -127,7 +127,7 @@ class Slots:
                 table[name] = table[name].full_tensor().clone()
         buffer: Tensor = table[name]
         own, version, copy = self._placed.get((id(table), name), (None, 0, buffer))
-        if own is buffer and version == _internals.version(buffer):
+        if own is buffer and version == _torch.version(buffer):
             return copy
         if buffer.is_meta:
             raise RuntimeError(
@@ -140,7 +140,7 @@ class Slots:
         if copy is table[name]:
             self._placed.pop((id(table), name), None)
         else:
-            self._placed[id(table), name] = table[name], _internals.version(table[name]), copy
+            self._placed[id(table), name] = table[name], _torch.version(table[name]), copy
         return copy
 
     def unshard_buffers(self) -> None:
@@ -159,10 +159,10 @@ class Slots:
             if wrapper := self.wrappers.get(index):
                 wrapper.fill([emptied(value) for value in wrapper.values()])
             else:
-                _internals.become(weight, nn.Parameter(emptied(weight), weight.requires_grad))
+                _torch.become(weight, nn.Parameter(emptied(weight), weight.requires_grad))
 
     def _views(self) -> list[tuple[Tensor, int]]:
-        views = _aliases.views_of_weights(self.model, self.weights) if self.weights else []
+        views = aliases.views_of_weights(self.model, self.weights) if self.weights else []
         for name, buffer in self.buffers.items():
             if index := [index for view, index in views if view is buffer]:
                 raise ValueError(f"the buffer {name} shares memory with {self.names[index[0]]}. Clone it.")
@@ -175,12 +175,12 @@ class Slots:
         weights: list[Entry] = []
         buffers: list[Entry] = []
         for module in modules:
-            own_weights, own_buffers = _internals.tables(module)
+            own_weights, own_buffers = _torch.tables(module)
             if own_weights:
                 weights += [(own_weights, name, value) for name, value in own_weights.items() if value is not None]
             if own_buffers:
                 buffers += [(own_buffers, name, value) for name, value in own_buffers.items() if value is not None]
-            for child in _internals.children(module).values():
+            for child in _torch.children(module).values():
                 if id(child) not in seen:
                     seen.add(id(child))
                     modules.append(child)

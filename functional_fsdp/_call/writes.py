@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm.handshake import agree, both_ways, checksum
 from functional_fsdp._errors import listed
 from functional_fsdp._gather.call_state import first_flagged
 from functional_fsdp._gather.write_detector import Audit, changes, differs
-from functional_fsdp._handle import full_precision as _exact
-from functional_fsdp._handle import precision as _precision
+from functional_fsdp._handle import full_precision, precision
 from functional_fsdp._handle.handle import Handle
 from functional_fsdp._handle.source import Source, digest
 from functional_fsdp._params.local_shard import Piece
@@ -61,8 +60,8 @@ class Writes:
         for name, now in self._binding.left.items():
             if now is None:
                 raise RuntimeError(f"the call removed the buffer {name}, which is part of its Params")
-            old, new, is_bound = stored[name], _precision.tightened(now).detach(), id(now) in versions
-            if exactly and new.shape == old.shape and not (is_bound and _internals.version(now) != versions[id(now)]):
+            old, new, is_bound = stored[name], precision.tightened(now).detach(), id(now) in versions
+            if exactly and new.shape == old.shape and not (is_bound and _torch.version(now) != versions[id(now)]):
                 unproven[name] = new.to(self._supply.device), old.to(self._supply.device, new.dtype, non_blocking=True)
             else:
                 is_cast = self._supply.is_mixed and new.is_floating_point() and old.is_floating_point()
@@ -110,7 +109,7 @@ class Writes:
         for index, whole in self.weights.items():
             name, world = self._names[index], self._params._world
             leaf, old = self._supply.blueprint.weights[index].leaf, self._params._piece(name)
-            with _internals.plain_mode():
+            with _torch.plain_mode():
                 rows = leaf.part(whole, world.place.shard, world.place.shards).to(world.device)
                 # After a write to the bytes of the compute dtype, the other elements keep their stored precision.
                 rows = torch.where(differs(rows, old.local.to(rows.dtype)), rows.to(old.local.dtype), old.local)
@@ -161,14 +160,14 @@ class Writes:
                 f"{replaced}, whose gradient would reach no shard. Assign to its .data instead, under with_state."
             )
         dtype = weight.stored if weight.is_rounded else meta.dtype
-        return _exact.exact(value, dtype).detach().to(self._supply.device, dtype).clone()
+        return full_precision.exact(value, dtype).detach().to(self._supply.device, dtype).clone()
 
 
 def _written(handle: Handle) -> Tensor:
     source = handle._source
     if source.copy is not None and source.exact is None:
         return source.copy
-    with _internals.plain_mode():
+    with _torch.plain_mode():
         whole = source.read_exact(handle._view)
     return whole.clone() if source.copy is None else whole
 

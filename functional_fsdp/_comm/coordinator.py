@@ -13,8 +13,7 @@ from typing import Any, NoReturn, Protocol
 
 import torch
 
-from functional_fsdp import _errors
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _errors, _torch
 from functional_fsdp._errors import RankError, RankLost
 from functional_fsdp._schedule.pending import Flight
 from functional_fsdp._schedule.phase import Pace, Phase
@@ -59,7 +58,7 @@ class Activity:
 
     def __init__(self, label: str) -> None:
         self.label, self.context = label, checksum(label)
-        self.task, self.thread = _internals.backward_id(), threading.get_ident()
+        self.task, self.thread = _torch.backward_id(), threading.get_ident()
         self.failure: BaseException | None = None  # Set once the other ranks know.
         self.pinned: dict[int, Server] = {}  # The calls that every rank is known to hold.
         self.touched: dict[int, Server] = {}  # Those with gradients here.
@@ -106,11 +105,11 @@ class Engine:
         self.current.reap()
         if not self.stack or (self.current is self._outside and not or_under_grad):
             return False
-        return self.stack[-1].thread == threading.get_ident() or _internals.backward_id() != -1
+        return self.stack[-1].thread == threading.get_ident() or _torch.backward_id() != -1
 
     def refuse_stragglers(self) -> None:
         """Autograd reports a failure while its other threads are still in their nodes. It ignores what those raise."""
-        if self.failed_task == _internals.backward_id():
+        if self.failed_task == _torch.backward_id():
             raise RuntimeError("this backward pass has failed")
 
     def register(self, call: Server) -> None:
@@ -151,7 +150,7 @@ class Engine:
                     activity.pinned.clear()
                     activity.gathering = None
 
-    @_internals.never_compiled
+    @_torch.never_compiled
     def need(self, call: Server, event: Event, bits: Callable[[], dict[str, int]] = dict) -> Any:
         """Runs an event, asking the other ranks for it if the plan does not have it. `bits` choose a backward plan."""
         with self._working():
@@ -183,7 +182,7 @@ class Engine:
         """Votes name a call by how many came after it, so that they are the same from step to step."""
         return self.newest - call.number
 
-    @_internals.never_compiled
+    @_torch.never_compiled
     def _until(self, wish: list[int], bits: dict[str, int], doing: str, is_routine: bool) -> Vote:
         with self._working():
             for call in list(self.current.touched.values()):
@@ -194,7 +193,7 @@ class Engine:
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
-        with self.lock, _internals.plain_mode():
+        with self.lock, _torch.plain_mode():
             self.refuse_stragglers()
             if self.stack and (failure := self.stack[-1].failure):
                 raise failure  # The model caught it, but the other ranks have left.
@@ -286,7 +285,7 @@ class Engine:
         kind, message = _errors.kind_of(error), f"{type(error).__name__}: {error}"[:LONGEST_MESSAGE]
         failure: list[Any] = [len(self.stack) - 1, isinstance(error, RankError), self.rank, kind, message]
         self.window.clear()
-        with _internals.plain_mode():
+        with _torch.plain_mode():
             try:
                 try:
                     mine = self._cast([Wish.FAIL], {}, failure)
@@ -324,7 +323,7 @@ class Engine:
 
     def _describe_mismatch(self, doing: str) -> str:
         steps = [activity.label for activity in self.stack if activity.label] + [doing] * bool(doing)
-        line = _errors.user_line(next(_internals.callers()))
+        line = _errors.user_line(next(_torch.callers()))
         groups: dict[str, list[int]] = {}
         for rank, text in self.control.collect(f"{' > '.join(steps)}, at {line}").items():
             groups.setdefault(text, []).append(rank)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._layout.grid import Axis, Grid, Team, by_host
 
 from .handshake import checksum
@@ -33,16 +33,16 @@ def new_group(teams: Sequence[Team], backend: str, device: torch.device | None =
     """This rank's group. All ranks of all the teams make the call. With a `device`, NCCL's communicator is made now."""
     mine = next(team for team in teams if dist.get_rank() in team)
     make = functools.partial(dist.new_group, timeout=NEVER, backend=backend, device_id=device)
-    with _internals.without_splitting():
+    with _torch.without_splitting():
         if sum(map(len, teams)) == dist.get_world_size():
             return {team: make(list(team)) for team in teams}[mine]
         _made[mine] += 1
-        with _internals.naming_groups(f"functional_fsdp_{checksum(mine):08x}_{_made[mine]}"):
+        with _torch.naming_groups(f"functional_fsdp_{checksum(mine):08x}_{_made[mine]}"):
             return make(list(mine), use_local_synchronization=True)
 
 
 def is_nccl(group: Any) -> bool:
-    return _internals.is_registered(group) and "nccl" in dist.get_backend(group)
+    return _torch.is_registered(group) and "nccl" in dist.get_backend(group)
 
 
 def close_groups(groups: Iterable[Any]) -> None:
@@ -55,8 +55,8 @@ def close_groups(groups: Iterable[Any]) -> None:
             # An abort releases its own kernels at once, and then waits for the device, where another's may be stuck.
             aborts.append(threading.Thread(target=group.abort, name="functional_fsdp abort", daemon=True))
             aborts[-1].start()
-        elif _internals.is_registered(group):
-            backend = _internals.backend_of(group, torch.device("cpu"))
+        elif _torch.is_registered(group):
+            backend = _torch.backend_of(group, torch.device("cpu"))
             PointToPoint(backend, group.rank(), [0] * group.size(), Watch(0, 1, 0)).disconnect()
     deadline = time.monotonic() + ABORT_S
     for abort in aborts:
@@ -88,7 +88,7 @@ class Teams:
 
     def mesh(self, axes: Sequence[Axis]) -> DeviceMesh:
         if len(self._grid.ranks) == 1 and len(axes) == 1:
-            return _internals.mesh_of_one(self._device.type, self._rank)
+            return _torch.mesh_of_one(self._device.type, self._rank)
         if len(axes) == 1:
             return DeviceMesh.from_group(self.group(*axes), self._device.type)
         ranks = self._grid.tensor.reshape([self._grid.shape[axis] for axis in axes])
@@ -124,7 +124,7 @@ class Teams:
         return self._transports[mine]
 
     def _backend(self, teams: list[Team]) -> Any:
-        return _internals.backend_of(self._group(teams), self._device)
+        return _torch.backend_of(self._group(teams), self._device)
 
     def _mine(self, teams: list[Team]) -> Team:
         return next(team for team in teams if self._rank in team)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 
 POLL_S = 0.005
 FAREWELL_S = 2.0  # How long a rank that exits waits for the others to be done with NCCL.
@@ -45,7 +45,7 @@ def _leave(store: Store, ranks: int, hang_up: Callable[[], None]) -> None:
         dist.destroy_process_group()
     else:
         hang_up()
-        _internals.abort_process_groups()
+        _torch.abort_process_groups()
 
 
 def _all_are_leaving(store: Store, ranks: int) -> bool:

@@ -6,7 +6,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._layout.grid import Grid
 
 
@@ -54,7 +54,7 @@ def _check_members(mesh: DeviceMesh) -> None:
 def _stacked(mesh: DeviceMesh | None, split: DeviceMesh) -> tuple[torch.Tensor, tuple[str, ...]]:
     """The ranks, with tensor parallelism's dimension first, and the names of the other dimensions."""
     # Not the root of `split`, if that can be helped: PyTorch's caches give a weight an equal mesh from an older root.
-    root = _internals.root_mesh(split if mesh is None else mesh)
+    root = _torch.root_mesh(split if mesh is None else mesh)
     given, (along,) = root if mesh is None else mesh, split.mesh_dim_names or [""]
     order = root.mesh.flatten().tolist()
     where = {rank: at for at, rank in enumerate(order)}

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._layout.leaves import Leaf
 from functional_fsdp._schedule.pending import Legs
 from functional_fsdp._torch.dtypes import wide
@@ -50,7 +50,7 @@ class Message:
         self.wholes = [(w.leaf.shape, _dense_strides(w.leaf.shape), w.meta.is_contiguous()) for w in weights]
 
     def pack_shards(self, shards: Mapping[int, Tensor] | Sequence[Tensor], table: Tensor, row: int) -> None:
-        _internals.foreach_copy(self._mine(table, row * self.width), [shards[w.index] for w in self.weights])
+        _torch.foreach_copy(self._mine(table, row * self.width), [shards[w.index] for w in self.weights])
 
     def unpack_weights(self, table: Tensor) -> dict[int, Tensor]:
         tables = [table]

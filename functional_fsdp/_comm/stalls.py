@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 
 YOUNG_S = 0.25  # In a healthy job the latest wait is nearly always this young, and the device is not even asked.
 
@@ -57,5 +57,5 @@ class Stalls:
     def _prepare_thread(self) -> None:
         if not self._is_ready:
             torch.cuda.set_device(self.device)  # A new thread would make a context on GPU 0.
-            _internals.ignore_captures_of_other_threads()
+            _torch.ignore_captures_of_other_threads()
             self._is_ready = True

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._schedule.pending import Legs
 
 T = TypeVar("T")
@@ -67,4 +67,4 @@ def _cross(tensors: Iterable[Tensor], source: torch.cuda.Stream, target: torch.c
 def _dense_parts(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     for tensor in tensors:
         if tensor.is_cuda:
-            yield from _internals.sparse_parts(tensor) if tensor.is_sparse else (tensor,)
+            yield from _torch.sparse_parts(tensor) if tensor.is_sparse else (tensor,)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 
 from .watchdog import Watch
 
@@ -177,7 +177,7 @@ class Collectives(Transport):
 
     def start_gather(self, tables: Sequence[Tensor]) -> Wait:
         rows = [table.view(torch.uint8) for table in tables if table.numel()]
-        gather = functools.partial(functools.partial, _internals.all_gather_into, self.backend)
+        gather = functools.partial(functools.partial, _torch.all_gather_into, self.backend)
         works = self._launch([gather(table.view(-1), table[self.rank]) for table in rows])
         self._count_ring(sum(table.shape[1] for table in rows))
         return functools.partial(self._wait, works)
@@ -200,7 +200,7 @@ class Collectives(Transport):
         It chooses the algorithm by the size of the message.
         """
         counters = dataclasses.replace(self.watch.counters)
-        with _internals.plain_mode():
+        with _torch.plain_mode():
             for nbytes in (2**10, 2**17, 2**24):
                 width = -(-nbytes // (4 * self.ranks))
                 table = torch.zeros((self.ranks, width), dtype=torch.float32, device=device)
@@ -236,12 +236,12 @@ class Collectives(Transport):
             sent = torch.nn.functional.pad(sent, (0, padding))
         total = sent.new_empty(width)
         self._count_ring(total.nbytes)
-        launch = functools.partial(_internals.reduce_scatter_into, self.backend, _real(total), _real(sent))
+        launch = functools.partial(_torch.reduce_scatter_into, self.backend, _real(total), _real(sent))
         return launch, lambda: total[: parcel.sizes[self.rank]].div_(self.ranks)
 
     def _launch(self, launches: list[Callable[[], Any]]) -> list[Any]:
         with self.watch:
-            return _internals.launch_together(self.backend, launches) if launches else []
+            return _torch.launch_together(self.backend, launches) if launches else []
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._errors import RankLost, listed, ranks_named, user_line
 
 from .counters import Counters
@@ -159,10 +159,10 @@ class Watch:
             self._conclude(text)
         else:
             self._asked_after = self._waited()
-            frame = _internals.frame_of(self.thread)
+            frame = _torch.frame_of(self.thread)
             answer = {
                 "waiting": self._since is not None or self.stalls.seconds() > 0,
-                "leaving": _internals.is_destroying_groups(frame),
+                "leaving": _torch.is_destroying_groups(frame),
                 "line": user_line(frame),
                 "collectives": self.collectives,
                 "handshakes": self.counters.handshakes,

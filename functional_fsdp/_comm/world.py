@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 from torch.distributed.device_mesh import DeviceMesh
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._layout.grid import Axis, Grid
 
 from .coordinator import Engine
@@ -101,7 +101,7 @@ class World:
     def _connect(self, members: tuple[int, ...]) -> None:
         with _connecting_lazily():
             group = new_group([members], "gloo")
-        link = PointToPoint(_internals.backend_of(group, CPU), self.rank, [0] * self.ranks, self.watch)
+        link = PointToPoint(_torch.backend_of(group, CPU), self.rank, [0] * self.ranks, self.watch)
         self.control = Control(link)
         host = checksum((socket.gethostname(), os.environ.get("GROUP_RANK"), os.environ.get("NCCL_HOSTID")))
         said = self.control.collect([host, checksum((self.grid, self.axes)), secrets.token_hex(8)])
@@ -118,8 +118,8 @@ class World:
 
         # A restarted job may get the same store, and must not read the last run's verdict.
         store = PrefixStore(f"functional_fsdp/{said[0][2]}", group.get_group_store().clone())
-        self.watch.timeout = _internals.default_timeout().total_seconds()
-        self.watch.start(store, lambda: _internals.is_registered(group), self.control.has_hung_up, disconnect)
+        self.watch.timeout = _torch.default_timeout().total_seconds()
+        self.watch.start(store, lambda: _torch.is_registered(group), self.control.has_hung_up, disconnect)
         _intercept_collectives()
 
 
@@ -207,7 +207,7 @@ def fence() -> Fence:
 
 @functools.cache
 def _intercept_collectives() -> object:
-    return _internals.before_collectives(_before_collective)
+    return _torch.before_collectives(_before_collective)
 
 
 def _before_collective(name: str, group: dist.ProcessGroup) -> None:

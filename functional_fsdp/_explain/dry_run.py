@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._call.call import Forward
 from functional_fsdp._comm.coordinator import Engine
 from functional_fsdp._comm.groups import Teams
@@ -47,7 +47,7 @@ class Stage:
         self.engine = Engine(0, Control(PointToPoint(None, 0, [0], self.watch)), self.watch)
 
 
-class Scales(_internals.TorchDispatchMode):
+class Scales(_torch.TorchDispatchMode):
     """Weighs the tensors that are made under it, for as long as they live."""
 
     def __init__(self) -> None:

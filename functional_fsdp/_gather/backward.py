@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm.coordinator import Activity, Engine
 from functional_fsdp._comm.world import has_opened_a_call
 
@@ -26,7 +26,7 @@ class Backward(Activity):
         if is_managed:
             self.task = None
         self.older_calls = engine.newest  # Later ones are made by a checkpoint, to recompute.
-        self.can_deliver = is_managed or _internals.fills_every_leaf()
+        self.can_deliver = is_managed or _torch.fills_every_leaf()
         self.links: dict[int, Any] = {}  # For a pass that makes a graph, by call.
         self.news: dict[str, int] = {}  # Bits for the last handshake, and after it those of all ranks.
         self._unbind = contextlib.ExitStack()
@@ -40,7 +40,7 @@ class Backward(Activity):
 
     def is_inner(self, supply: "Supply") -> bool:
         """A reentrant checkpoint runs passes of its own inside this one. Their end is not the call's."""
-        return self.task not in (None, _internals.backward_id()) and supply.number <= self.older_calls
+        return self.task not in (None, _torch.backward_id()) and supply.number <= self.older_calls
 
     def finish(self) -> list["Supply"]:
         """Returns the calls that have gradients which autograd did not come for on this rank."""
@@ -87,7 +87,7 @@ class Backward(Activity):
             supply.deliver()
 
     def reap(self) -> None:
-        if not self.is_managed and _internals.backward_id() == -1:
+        if not self.is_managed and _torch.backward_id() == -1:
             self.abandon()
 
     def abandon(self) -> None:
@@ -106,17 +106,17 @@ class Run:
 
     __slots__ = ("_older", "_threads", "node", "task")
 
-    @_internals.never_compiled
+    @_torch.never_compiled
     def __enter__(self) -> None:
         self._older = tuple(_unmanaged)
-        self.task = _internals.backward_id()
+        self.task = _torch.backward_id()
         if self.task != -1:
-            self.node = _internals.running_node_number()
+            self.node = _torch.running_node_number()
             _inner.append(self)
         is_nested = self.task == -1 and has_opened_a_call()
         self._threads = torch.autograd.set_multithreading_enabled(False) if is_nested else None
 
-    @_internals.never_compiled
+    @_torch.never_compiled
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if self.task != -1:
             _inner.remove(self)
@@ -136,7 +136,7 @@ def is_running_one_of(nodes: range, task: int) -> bool:
     Each thread numbers nodes from a count of its own, so a number means something only among the nodes of one pass.
     Those that were made in a pass are run by a pass that was started in it.
     """
-    node = _internals.running_node_number()
+    node = _torch.running_node_number()
     for run in reversed(_inner):
         if run.task == task:
             return node in nodes
@@ -146,12 +146,12 @@ def is_running_one_of(nodes: range, task: int) -> bool:
 
 @functools.cache
 def watch_autograd() -> None:
-    _internals.around_backward(Run)
+    _torch.around_backward(Run)
 
 
 def join_backward(supply: "Supply") -> Backward | None:
     """The pass that is going through this call, if one is. A pass inside the call is part of the call."""
-    engine, task = supply.engine, _internals.backward_id()
+    engine, task = supply.engine, _torch.backward_id()
     engine.refuse_stragglers()
     engine.current.reap()
     if supply.running and supply.owner.adopter and task != -1:
@@ -164,7 +164,7 @@ def join_backward(supply: "Supply") -> Backward | None:
     backward = Backward(engine, is_managed=False)
     engine.stack.append(backward)
     _unmanaged.append(backward)
-    _internals.after_backward(backward.conclude)
+    _torch.after_backward(backward.conclude)
     return backward
 
 

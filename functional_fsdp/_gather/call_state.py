@@ -14,17 +14,17 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm.coordinator import Activity, Engine
 from functional_fsdp._comm.handshake import checksum
 from functional_fsdp._comm.messages import Weight
 from functional_fsdp._comm.streams import CallStream
-from functional_fsdp._schedule import plans as _plans
+from functional_fsdp._schedule import plans
 from functional_fsdp._schedule.pending import Flight, Legs
 from functional_fsdp._schedule.phase import Pace
 from functional_fsdp._schedule.plans import GATHER, REDUCE, Event, Plan
 from functional_fsdp._sharded import wrap
-from functional_fsdp._tracing import jit_trace as _trace
+from functional_fsdp._tracing import jit_trace
 
 from .backward import join_backward
 from .call_spec import Blueprint
@@ -59,14 +59,14 @@ class Supply:
         self.window, self.edition = self.engine.window, 0  # Where its whole units are, and under which number.
         self.is_warm = False  # An earlier call left them there.
         self.home = CallStream(self.device)
-        self.versions = [_internals.version(shard) for shard in shards]
+        self.versions = [_torch.version(shard) for shard in shards]
         self.number = 0
         self.running = False
         self.may_differentiate = torch.is_grad_enabled()
         self.is_mixed = False
         self.may_write = False  # What it writes to weights is returned.
         self.stored: dict[int, Tensor] = {}  # The last few weights that it gathered in their stored dtype.
-        self.outer_hooks = _internals.saved_tensor_hooks()
+        self.outer_hooks = _torch.saved_tensor_hooks()
         self.binding: Callable[[], Any] = nobody  # Weak references, both.
         self.enter: Callable[[], Any] = nobody
         self.owner: Any = None  # The model's slots.
@@ -120,7 +120,7 @@ class Supply:
         return whole
 
     def _refuse_if_changed(self, weight: Weight) -> None:
-        if _internals.version(self.shards[weight.index]) != self.versions[weight.index]:
+        if _torch.version(self.shards[weight.index]) != self.versions[weight.index]:
             raise RuntimeError(
                 f"{weight.leaf.name} is needed by an earlier call or its backward pass, but was modified by an "
                 "inplace operation, or donated, since that call. Run backward first, or step without donate=True."
@@ -167,7 +167,7 @@ class Supply:
     def recall(self, but: int = 0) -> None:
         while len(self.lent) > but:
             whole, weight, stream = self.lent.popleft()
-            if weight and self.running and not _trace.script():
+            if weight and self.running and not jit_trace.script():
                 self.home.take((), stream)
                 with self.home.entered():
                     self.scribbled += [(weight, flag) for flag in changes([self.rows_of(weight, whole)])]
@@ -273,7 +273,7 @@ class Supply:
             self.means[index] = self.means[index].add_(mean) if index in self.means else mean
 
     def _range(self, doing: str, unit: int) -> contextlib.AbstractContextManager[Any]:
-        if not _internals.is_profiling():
+        if not _torch.is_profiling():
             return _NO_RANGE
         return torch.profiler.record_function(f"ff::{doing} {self.blueprint.names[unit]}")
 
@@ -284,14 +284,14 @@ class Supply:
         if self.engine.plans.get(key) is not None or load or len(self.gathered) != 1:
             return key, ()
         used = range(len(self.blueprint.units)) if self.is_warm else self.gathered[0]
-        plan = _plans.mirrored(used, set(self.blueprint.live_units) if reduces else set())
+        plan = plans.mirrored(used, set(self.blueprint.live_units) if reduces else set())
         return key, tuple(step for step in plan if step.kind == REDUCE or self.budget < self.blueprint.nbytes)
 
     def _kind_of_pass(self) -> dict[str, int]:
-        if _internals.backward_id() == -1 or len(self.held) == len(self.inputs) > 0:
+        if _torch.backward_id() == -1 or len(self.held) == len(self.inputs) > 0:
             return {}
         enter = self.enter()
-        return {"reduces": int(_internals.fills_every_leaf() or (enter is not None and _internals.will_run(enter)))}
+        return {"reduces": int(_torch.fills_every_leaf() or (enter is not None and _torch.will_run(enter)))}
 
 
 class Afterwards(Activity):

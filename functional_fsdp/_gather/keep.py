@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._schedule.unit_cache import Window
 from functional_fsdp._sharded import edits_of, is_exposed
-from functional_fsdp._tracing import jit_trace as _trace
+from functional_fsdp._tracing import jit_trace
 
 from .call_state import Supply
 from .write_detector import changes
@@ -30,20 +30,20 @@ class Shelf:
 
     def look(self, supply: Supply) -> list[Any] | None:
         """Describes the shards' values. None if a change to them could go unnoticed."""
-        with _internals.plain_mode():
+        with _torch.plain_mode():
             seals = [(_seal_of(shard), shard) for shard in supply.shards if shard.numel()]
         if any(seal is None for seal, _ in seals):
             return None
         stream = supply.home.stream  # Kept units are safe to use only on the stream that made them.
         return [
-            (weakref.ref(seal), t.storage_offset(), t.stride(), _internals.version(t), edits_of(t), stream)
+            (weakref.ref(seal), t.storage_offset(), t.stride(), _torch.version(t), edits_of(t), stream)
             for seal, t in seals
         ]
 
     def has(self, seen: list[Any] | None, supply: Supply) -> bool:
         if seen is None or seen != self._seen or self.window.lasting is None:
             return False
-        return bool(_trace.script()) or not self._differs_from(supply, self.window.lasting)
+        return bool(jit_trace.script()) or not self._differs_from(supply, self.window.lasting)
 
     def edition_for(self, call: Any, seen: list[Any] | None, is_same: bool) -> int:
         """`is_same` if no rank's shards have changed since the last call."""
@@ -60,7 +60,7 @@ class Shelf:
     def _differs_from(self, supply: Supply, edition: int) -> bool:
         """Whoever has a shard as a plain tensor can write to it without a trace, so only its values can tell."""
         pairs = []
-        with _internals.plain_mode():
+        with _torch.plain_mode():
             for weight, shard in zip(supply.blueprint.weights, supply.shards, strict=True):
                 if is_exposed(shard) and (unit := self.window.peek((edition, weight.unit))):
                     pairs.append(supply.rows_of(weight, unit[weight.index]))
@@ -75,13 +75,13 @@ def _forget(reference: Callable[[], Window | None], edition: int, _: object) -> 
 
 def _seal_of(shard: Tensor) -> Seal | None:
     storage: Any = shard.untyped_storage()
-    if script := _trace.script():  # A capture sees every write.
+    if script := jit_trace.script():  # A capture sees every write.
         captured: Seal = script.seals.setdefault(storage, Seal())
         return captured
     if not storage.resizable():  # NumPy has its address.
         return None
     # Most writes clear PyTorch's copy-on-write mark, even those that go around us. An intact one proves nothing.
-    if not hasattr(storage, "_seal") or (storage._is_marked and not _internals.still_shared(shard)):
-        storage._seal, storage._is_marked = Seal(), _internals.mark_as_shared(shard)
+    if not hasattr(storage, "_seal") or (storage._is_marked and not _torch.still_shared(shard)):
+        storage._seal, storage._is_marked = Seal(), _torch.mark_as_shared(shard)
     seal: Seal = storage._seal
     return seal

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from functional_fsdp._comm.transport import as_bytes
-from functional_fsdp._tracing import jit_trace as _trace
+from functional_fsdp._tracing import jit_trace
 
 PROBATION = 2  # Calls.
 BATCH_BYTES = 2**24  # Small tensors are compared together, up to this size.
@@ -33,21 +33,21 @@ class Audit:
 
     def finds(self, flags: Sequence[Tensor], key: Hashable, what: str) -> bool:
         """Whether any flag is known by now to be set. `key` stands for the function."""
-        if not flags or _trace.script():  # A capture cannot read the device. Its warm-up has waited.
+        if not flags or jit_trace.script():  # A capture cannot read the device. Its warm-up has waited.
             return False
         flag, key = torch.stack(list(flags)).any(), (key, what)
         answer = Answer(flag.to("cpu", non_blocking=True), torch.get_device_module(flag.device).Event(), key, what)
         answer.event.record()
         self._calls[key] += 1
         if not answer.event.query():
-            if self._calls[key] > PROBATION and key not in self._guilty and not _trace.is_graphed():
+            if self._calls[key] > PROBATION and key not in self._guilty and not jit_trace.is_graphed():
                 self._awaited.append(answer)
                 return False
             answer.event.synchronize()
         return self._read(answer)
 
     def raise_if_late(self) -> None:
-        while self._awaited and not _trace.script() and self._awaited[0].event.query():
+        while self._awaited and not jit_trace.script() and self._awaited[0].event.query():
             if self._read(answer := self._awaited.popleft()):
                 raise RuntimeError(
                     f"an earlier call wrote to {answer.what}, and that write was lost. A call does not wait for the "

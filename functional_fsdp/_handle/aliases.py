@@ -12,11 +12,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._layout.leaves import byte_range
 from functional_fsdp._torch.arguments import among, swapped
 
-from . import recompute as _recompute
+from . import recompute
 
 StandIn = Tensor | Callable[[], Tensor]
 _stand_ins: list[Mapping[int, StandIn]] = []
@@ -44,14 +44,14 @@ def stand_in(tensor: Tensor) -> Tensor:
     """The tensor itself, unless it is the model's own and a call is bound."""
     for table in reversed(_stand_ins):
         if (found := table.get(id(tensor))) is not None:
-            return _recompute.in_place_of(tensor, (lambda: found) if isinstance(found, Tensor) else found)
+            return recompute.in_place_of(tensor, (lambda: found) if isinstance(found, Tensor) else found)
     return tensor
 
 
 def views_of_weights(model: nn.Module, weights: Sequence[Tensor]) -> list[tuple[Tensor, int]]:
     """Attributes and buffers such as `self.transposed = self.weight.t()`, each with the index of its weight."""
     by_storage: dict[int, list[int]] = {}
-    weights = [_internals.local_of(weight) if type(weight) is DTensor else weight for weight in weights]
+    weights = [_torch.local_of(weight) if type(weight) is DTensor else weight for weight in weights]
     for index, weight in enumerate(weights):
         if weight.numel() and not weight.is_meta and type(weight).__torch_dispatch__ is Tensor.__torch_dispatch__:
             by_storage.setdefault(weight.untyped_storage().data_ptr(), []).append(index)
@@ -60,7 +60,7 @@ def views_of_weights(model: nn.Module, weights: Sequence[Tensor]) -> list[tuple[
         values = [list(value.values()) if isinstance(value, dict) else value for value in vars(module).values()]
         for kept in among(Tensor, values, None):
             is_split = type(kept) is DTensor and not isinstance(kept, nn.Parameter)
-            tensor = _internals.local_of(kept).detach() if is_split else kept  # type: ignore[arg-type]
+            tensor = _torch.local_of(kept).detach() if is_split else kept  # type: ignore[arg-type]
             if type(tensor) is not Tensor or not tensor.numel() or tensor.is_meta or tensor.layout != weights[0].layout:
                 continue
             for index in by_storage.get(tensor.untyped_storage().data_ptr(), ()):
@@ -89,5 +89,5 @@ def _redirect(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = No
     if any(map(is_redirected, among(Tensor, args, kwargs))):
         args, kwargs = swapped(stand_in, args, kwargs)
         return func(*args, **kwargs)
-    with _internals.no_overrides():  # A copy that was made during a call, and got this class.
+    with _torch.no_overrides():  # A copy that was made during a call, and got this class.
         return func(*args, **kwargs)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._torch.arguments import among, name_of, swapped, written_by
 from functional_fsdp._torch.views import Geometry
 
@@ -46,7 +46,7 @@ class Followed(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # In a function that the user compiled.
-            _internals.let_compiled_code_take(Followed)
+            _torch.let_compiled_code_take(Followed)
             return _without_overrides(func, args, kwargs or {})
         if len(types) > 1 and any(issubclass(other, Handle | Stored) for other in types):
             return NotImplemented  # They follow it too.
@@ -66,14 +66,14 @@ class Twin:
         self, tensor: Tensor, narrow: torch.dtype, recipe: Recipe | None, origin: Tensor | None = None
     ) -> None:
         self.rounded, self.narrow, self.number = tensor.detach(), narrow, next(_numbers)
-        self.recipe, self.version = recipe, _internals.version(tensor)
+        self.recipe, self.version = recipe, _torch.version(tensor)
         self.origin = origin  # The argument that it is a cast of.
         self.exact: Tensor | None = None  # In place of the recipe. Where it does not round to `rounded`, it is stale.
         self.is_exposed = False  # It may have been written to unseen.
         self.is_written = False  # The tensor was there before, and a write changed it.
 
     def is_valid(self) -> bool:
-        if self.recipe is not None and (self.is_exposed or _internals.version(self.rounded) != self.version):
+        if self.recipe is not None and (self.is_exposed or _torch.version(self.rounded) != self.version):
             self.recipe = None
         return self.recipe is not None or self.dtype is not None
 
@@ -99,10 +99,10 @@ class Twin:
     def settle(self, dtype: torch.dtype) -> Tensor:
         """Trades the recipe for its value, which stays right whatever happens to the tensor."""
         if self.recipe is not None:
-            with _internals.plain_mode():
+            with _torch.plain_mode():
                 value = self.recipe.value(dtype, {})
                 self.exact, self.recipe = laid_out(value, self.rounded, value.dtype), None
-            with _internals.no_overrides(), torch.inference_mode(self.rounded.is_inference()):
+            with _torch.no_overrides(), torch.inference_mode(self.rounded.is_inference()):
                 self.rounded.data.copy_(self.exact)
         return self.stored_view(self.rounded)
 
@@ -160,7 +160,7 @@ def for_one_call() -> Iterator[Callable[[bool], None]]:
         for tensor, twin in own():
             is_average = twin.is_written and twin.rounded.dtype != twin.narrow
             if (wrote_weights or is_average) and twin.is_valid() and twin.recipe and twin.recipe.needs_weights:
-                with _internals.no_overrides():
+                with _torch.no_overrides():
                     if not tensor.requires_grad:
                         twin.settle(torch.float32)
 
@@ -185,7 +185,7 @@ def unfollowed(tensors: Sequence[Tensor]) -> Iterator[None]:
 
 
 def _without_overrides(func: Any, args: Any, kwargs: Any) -> Any:
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         return func(*args, **kwargs)
 
 
@@ -247,10 +247,10 @@ def note(func: Any, args: Any, kwargs: Any, result: Any) -> None:
     """Gives twins to the results of an operation that wrote nothing."""
     results = result if isinstance(result, tuple | list) else (result,)
     places = [at for at, one in enumerate(results) if type(one) is Tensor or isinstance(one, Stored)]
-    if not places or not is_arithmetic(name := name_of(func)) or _internals.under_transforms():
+    if not places or not is_arithmetic(name := name_of(func)) or _torch.under_transforms():
         return
     step = None
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         operands = _operands(args, kwargs)
         for at in places:
             new = results[at]
@@ -329,7 +329,7 @@ def _expose(tensors: Sequence[Tensor]) -> None:
 
 def exact(tensor: Tensor, dtype: torch.dtype, memo: Memo | None = None) -> Tensor:
     """An operand of a write to a tensor that is stored in this dtype. It has the operand's place in the graph."""
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         if not tensor.is_floating_point() or not (isinstance(tensor, Handle) or _has_memory(tensor)):
             return tensor
         if isinstance(tensor, Handle) and tensor._source.exact_dtype(tensor._view):
@@ -338,7 +338,7 @@ def exact(tensor: Tensor, dtype: torch.dtype, memo: Memo | None = None) -> Tenso
             recipe = twin.recipe_for(tensor)
         else:
             return widened(tensor.as_subclass(Tensor) if isinstance(tensor, Stored) else tensor, dtype)
-        with _internals.plain_mode():
+        with _torch.plain_mode():
             value = recipe.value(dtype, {} if memo is None else memo)
         return with_values(tensor, value) if value.shape == tensor.shape else widened(tensor, dtype)
 
@@ -399,10 +399,10 @@ def _stored_dtype(target: Tensor) -> torch.dtype | None:
 
 
 def _write(run: Run, func: Any, args: Any, kwargs: Any, targets: list[Tensor]) -> Any:
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         dtypes = [dtype for target in targets if (dtype := _stored_dtype(target))]
         reshapes = name_of(func) in RESHAPING
-    if reshapes or _internals.under_transforms():
+    if reshapes or _torch.under_transforms():
         _expose(targets if name_of(func) != "detach_" else ())
         return run(func, args, kwargs)
     if not dtypes:
@@ -424,7 +424,7 @@ def _write(run: Run, func: Any, args: Any, kwargs: Any, targets: list[Tensor]) -
 
 def _write_through(run: Run, func: Any, args: Any, kwargs: Any, twins: list[tuple[Tensor, Twin]]) -> Any:
     """Runs the operation on stored values. A `copy_` of the result into each target keeps autograd informed."""
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         # Filling a row of a cache should not cost a pass over all of it.
         is_slice = name_of(func) == "__setitem__" and not _operands(args[1:2], {})
         if is_slice and (part := args[0][args[1]]).untyped_storage() is args[0].untyped_storage():
@@ -438,7 +438,7 @@ def _write_through(run: Run, func: Any, args: Any, kwargs: Any, twins: list[tupl
             stand_ins[id(target)] = with_values(target, stored) if torch.is_grad_enabled() else stored
     args, kwargs = swapped(lambda tensor: stand_ins.get(id(tensor), tensor), args, kwargs)
     result = run(func, args, kwargs)
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         for target, twin in twins:
             written = stand_ins[id(target)]
             if written.shape != target.shape:
@@ -457,11 +457,11 @@ def _write_through(run: Run, func: Any, args: Any, kwargs: Any, twins: list[tupl
 def _write_to_temporaries(run: Run, func: Any, args: Any, kwargs: Any, targets: list[Tensor]) -> Any:
     """The operation is one more step in each target's recipe."""
     name, steps = name_of(func), []
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         operands, recipes = _operands(args, kwargs), list[Recipe]()
         for target in targets:
             twin = twin_of(target)
-            is_new = type(target) in PLAIN and _has_memory(target) and _internals.view_base(target) is None
+            is_new = type(target) in PLAIN and _has_memory(target) and _torch.view_base(target) is None
             narrow = (
                 twin.narrow if twin else _rounding(name, operands, target) if is_new and _is_dense(target) else None
             )
@@ -475,20 +475,20 @@ def _write_to_temporaries(run: Run, func: Any, args: Any, kwargs: Any, targets: 
             steps.append((target, twin, narrow, step, _geometry(target)))
     _expose(targets)
     result = run(func, args, kwargs)
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         for target, twin, narrow, step, geometry in steps:
             if not _fits(step) or _geometry(target) != geometry:
                 continue
             if twin is None:
                 attach(target, twin := Twin(target, narrow, step))
                 twin.is_written = True
-            twin.recipe, twin.version, twin.is_exposed = step, _internals.version(twin.rounded), False
+            twin.recipe, twin.version, twin.is_exposed = step, _torch.version(twin.rounded), False
     return result
 
 
 def _set_data(run: Run, tensor: Tensor, value: Tensor) -> None:
     """`tensor.data = value`. A buffer keeps its dtype, and anything else is from now on a view of the value."""
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         dtype = _stored_dtype(tensor) if isinstance(tensor, Stored) else None
     if dtype is not None:
         value = exact(value, dtype)

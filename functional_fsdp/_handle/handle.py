@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm.messages import Weight
 from functional_fsdp._gather.call_state import Supply
 from functional_fsdp._torch.views import View
@@ -60,10 +60,10 @@ def make_handle(cls: type[H], source: Source, view: View) -> H:
     if torch.is_inference_mode_enabled():  # A view must be as normal a tensor as its base.
         with torch.inference_mode(False):
             return make_handle(cls, source, view)
-    handle = _internals.hollow(cls, view.meta, source.supply.device)
+    handle = _torch.hollow(cls, view.meta, source.supply.device)
     handle._source, handle._view, handle._is_alias = source, view, False
     if view.has_lazy_bits:
-        _internals.copy_lazy_bits(handle, view.meta)
+        _torch.copy_lazy_bits(handle, view.meta)
     return handle
 
 
@@ -106,7 +106,7 @@ def rebind(handle: Handle, value: Tensor, exact: Tensor | None = None) -> None:
     handle._source = Source(source.supply, source.weight, source.is_weight)
     if not handle._view.is_whole:
         handle._view = View(torch.empty_like(meta))
-        _internals.reshape_hollow(handle, handle._view.meta)
+        _torch.reshape_hollow(handle, handle._view.meta)
     meta = handle._view.meta
     if stored is not None:
         exact = _read_exact(value).clone() if exact is None else exact.detach()
@@ -151,7 +151,7 @@ def _special(op: Any) -> Callable[[Any, Any, Any], Any] | None:
         return lambda op, args, kwargs: op.decompose(*args, **kwargs)
     if torch.Tag.inplace_view in op.tags:
         return _reshape
-    if _internals.written_arguments(op):
+    if _torch.written_arguments(op):
         return _write
     return _view if op.is_view else None
 
@@ -178,7 +178,7 @@ def _cast(op: Any, args: Any, kwargs: Any) -> Any:
 
 def _write(op: Any, args: Any, kwargs: Any, targets: list[tuple[int, str]] | None = None) -> Any:
     handles: list[Any] = []
-    for at, name in targets or _internals.written_arguments(op):
+    for at, name in targets or _torch.written_arguments(op):
         value = args[at] if at < len(args) else kwargs.get(name)
         handles += [item for item in (value if type(value) in (list, tuple) else [value]) if isinstance(item, Handle)]
     # A copy from the compute dtype that gets here may be of the weight itself, so only what it changes is stored.
@@ -231,5 +231,5 @@ def _reshape(op: Any, args: Any, kwargs: Any) -> Any:
             raise RuntimeError(f"{op} would change the shape or the storage of {name}, which a call cannot do")
         meta = op(handle._view.meta.detach(), *args[1:], **kwargs)
         handle._view = View(meta, handle._view.replays)
-        _internals.reshape_hollow(handle, meta)
+        _torch.reshape_hollow(handle, meta)
     return handle

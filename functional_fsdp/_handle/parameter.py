@@ -7,12 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._torch.arguments import DIFFERENTIATE, among, differentiate, name_of, swapped
 
-from . import full_precision as _exact
-from . import precision as _precision
-from . import recompute as _recompute
+from . import full_precision, precision, recompute
 from .handle import Handle, WeightHandle, plain, rebind
 from .shortcuts import READS, linear, without_graph
 
@@ -24,21 +22,21 @@ class Inert(Handle):
     """Leaves an operation to the other tensor subclasses among its arguments."""
 
     __slots__ = ()
-    __torch_function__ = _internals.NO_TORCH_FUNCTION
+    __torch_function__ = _torch.NO_TORCH_FUNCTION
 
 
 def intercept(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     is_read = func in READS and not kwargs and not torch.is_grad_enabled()
     if is_read and (result := without_graph(func, args)) is not NotImplemented:
         return result
-    if len(types) > 1 and _precision.Loose in types:
+    if len(types) > 1 and precision.Loose in types:
         return NotImplemented  # It settles its own dtype first, and calls again.
     kwargs, is_mixed, is_altered = kwargs or {}, False, False
     for handle in among(Handle, args, kwargs):
         supply = handle._source.supply
         if supply.running:
             if supply.may_differentiate:
-                _recompute.prepare(supply)
+                recompute.prepare(supply)
         elif _is_from_an_earlier_call(handle):
             args, kwargs = swapped(_brought_up_to_date, args, kwargs)
             return func(*args, **kwargs)
@@ -47,19 +45,19 @@ def intercept(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = No
         return result
     if is_altered:
         args, kwargs = swapped(_as_altered, args, kwargs)
-    if len(types) > 1 and any(other not in _exact.PLAIN and not issubclass(other, Handle) for other in types):
-        if is_mixed and (aligned := _precision.aligned(func, args, kwargs)):
+    if len(types) > 1 and any(other not in full_precision.PLAIN and not issubclass(other, Handle) for other in types):
+        if is_mixed and (aligned := precision.aligned(func, args, kwargs)):
             args, kwargs = aligned
         args, kwargs = swapped(_inert, args, kwargs)
         return func(*args, **kwargs)
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         if func is LINEAR and not kwargs and (result := linear(*args)) is not NotImplemented:
             return result
         if supply.device_type == "cuda" and name_of(func) in RECURRENT:  # cuDNN reads its weights' storage.
             args, kwargs = swapped(plain, args, kwargs)
-        if is_mixed and (supply.may_write or _exact.Followed in types):
-            return _exact.follow(_precision.run, func, args, kwargs)
-        return _precision.run(func, args, kwargs) if is_mixed else func(*args, **kwargs)
+        if is_mixed and (supply.may_write or full_precision.Followed in types):
+            return full_precision.follow(precision.run, func, args, kwargs)
+        return precision.run(func, args, kwargs) if is_mixed else func(*args, **kwargs)
 
 
 Handle.__torch_function__ = classmethod(intercept)  # type: ignore[method-assign, assignment]
@@ -68,7 +66,7 @@ Handle.__torch_function__ = classmethod(intercept)  # type: ignore[method-assign
 def _inert(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Handle):
         return tensor
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         alias: Tensor = torch.ops.aten.alias(tensor)
     alias.__class__ = Inert
     return alias
@@ -79,8 +77,8 @@ def _as_altered(tensor: Tensor) -> Tensor:
     if type(tensor) is Tensor or not isinstance(tensor, WeightHandle):
         return tensor
     supply, index = tensor._source.supply, tensor._source.weight.index
-    with _internals.no_overrides():
-        seen = _recompute.in_place_of(tensor, tensor.detach) if index in supply.frozen else tensor
+    with _torch.no_overrides():
+        seen = recompute.in_place_of(tensor, tensor.detach) if index in supply.frozen else tensor
         if index in supply.widened and isinstance(seen := seen.to(supply.widened[index]), Handle):
             seen._source.is_read_only = True
     return seen
@@ -91,10 +89,10 @@ def _is_from_an_earlier_call(handle: Handle) -> bool:
     source = handle._source
     now: Any = source.supply.owner.bound
     if now is None and source.supply.owner.adopter and isinstance(handle, WeightHandle):
-        return not source.supply.running and _internals.backward_id() == -1
+        return not source.supply.running and _torch.backward_id() == -1
     if now is None or now.supply is source.supply or source.supply.running or not source.is_weight:
         return False
-    handle._is_alias |= now.supply.running and now.task == _internals.backward_id()
+    handle._is_alias |= now.supply.running and now.task == _torch.backward_id()
     return bool(handle._is_alias)
 
 
@@ -105,10 +103,10 @@ def _brought_up_to_date(tensor: Tensor) -> Tensor:
     owner = source.supply.owner
     current: Tensor = (owner.bound.handles if owner.bound else owner.weights)[source.weight.index]
     if isinstance(tensor, WeightHandle):
-        return _recompute.in_place_of(tensor, lambda: current)
-    with _internals.no_overrides():
+        return recompute.in_place_of(tensor, lambda: current)
+    with _torch.no_overrides():
         is_attached = tensor.requires_grad
-    return _recompute.in_place_of(tensor, lambda: view.of(current if is_attached else current.detach()))
+    return recompute.in_place_of(tensor, lambda: view.of(current if is_attached else current.detach()))
 
 
 # ---- What autograd knows of a leaf. A handle is no leaf, since its gradient must go on to the shards.
@@ -134,7 +132,7 @@ def _set_requires_grad(supply: Any, index: int, handle: Handle, requires_grad: b
     if (adopter := supply.owner.adopter) and adopter.set_flag(supply, index, requires_grad):
         return handle
     supply.flags[index] = requires_grad
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         if handle.grad_fn is None:
             handle.requires_grad_(requires_grad)
         elif requires_grad:
@@ -147,7 +145,7 @@ def _set_requires_grad(supply: Any, index: int, handle: Handle, requires_grad: b
 def _get_grad(supply: Any, index: int, handle: Handle) -> Any:
     if (adopter := supply.owner.adopter) and index not in supply.kept:
         return adopter.shards[index].grad
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         return handle.grad if handle.is_leaf else supply.kept.get(index)
 
 
@@ -155,7 +153,7 @@ def _set_grad(supply: Any, index: int, handle: Handle, grad: Tensor | None = Non
     if (adopter := supply.owner.adopter) and index not in supply.kept:
         adopter.shards[index].grad = grad
         return
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         if handle.is_leaf:
             handle.grad = grad
         elif grad is None:
@@ -168,7 +166,7 @@ def _set_grad(supply: Any, index: int, handle: Handle, grad: Tensor | None = Non
 
 def _register(method: Callable[..., Any], supply: Any, index: int, handle: Handle, hook: Any) -> Any:
     """A hook goes on the model's own Parameter, so that it lasts from call to call."""
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         removable = method(supply.owner.weights[index], hook)
     if binding := supply.binding():
         binding.connect_hooks(index)
@@ -216,9 +214,9 @@ def _set_data(handle: Tensor, value: Tensor) -> Any:
             return None
     if not isinstance(handle, Handle):
         return NotImplemented
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         stored = handle._source.exact_dtype(handle._view)
-        return rebind(handle, value, _exact.for_data(handle, value, stored) if stored else None)
+        return rebind(handle, value, full_precision.for_data(handle, value, stored) if stored else None)
 
 
 def _is_set_to(first: Tensor, second: Tensor) -> bool:
@@ -244,7 +242,7 @@ _OVERRIDES: dict[Any, Callable[..., Any]] = {
     _T.requires_grad_: _of_weights(_set_requires_grad),
     _T.detach_: _of_weights(functools.partial(_set_requires_grad, requires_grad=False)),
     _T.grad_dtype.__get__: lambda handle: handle.dtype,
-    **dict.fromkeys(_internals.GET_GRAD_DTYPE_OVERRIDE, lambda _: False),
+    **dict.fromkeys(_torch.GET_GRAD_DTYPE_OVERRIDE, lambda _: False),
     _T.__format__: lambda handle, spec: format(handle.item() if handle.ndim == 0 else repr(handle), spec),
     _T.is_leaf.__get__: _of_weights(lambda *_: True),
     _T.grad_fn.__get__: _of_weights(lambda *_: None),
@@ -257,7 +255,7 @@ _OVERRIDES: dict[Any, Callable[..., Any]] = {
     _T.as_subclass: _as_subclass,
     _T.share_memory_: lambda handle: handle,
     _T.__cuda_array_interface__.__get__: _on_data(_T.__cuda_array_interface__.__get__, "lend", needs_detach=True),
-    _internals.FLATTEN_RNN_WEIGHTS: lambda *_: None,
+    _torch.FLATTEN_RNN_WEIGHTS: lambda *_: None,
     **{
         m: _of_weights(functools.partial(_register, m))
         for m in (_T.register_hook, _T.register_post_accumulate_grad_hook)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._torch.arguments import among, name_of, swapped, written_by
 
-from . import full_precision as _exact
+from . import full_precision
 from .handle import Handle
 from .operations import CASTS, NORMS, PRODUCTS
 
@@ -47,7 +47,7 @@ def aligned(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Argume
     return swapped(lambda tensor: _cast(tensor, weight.dtype), args, kwargs)
 
 
-class Loose(_exact.Stored):
+class Loose(full_precision.Stored):
     """A floating buffer, or what is computed from buffers alone, in a call that computes in another dtype.
 
     It keeps its own precision until it meets an activation, and then takes the activation's dtype. So rotary
@@ -56,16 +56,16 @@ class Loose(_exact.Stored):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _exact.follow(meet, func, args, kwargs or {})
+        return full_precision.follow(meet, func, args, kwargs or {})
 
 
 def meet(func: Any, args: Any, kwargs: Any) -> Any:
     """Runs an operation on a loose tensor."""
     name = name_of(func)
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         if name in ("__get__", "__set__", "__delete__", "requires_grad_"):
             result = func(*args, **kwargs)
-            return loosened(result) if type(result) is Tensor and func != _internals.GET_VIEW_BASE else result
+            return loosened(result) if type(result) is Tensor and func != _torch.GET_VIEW_BASE else result
         floats, targets = _floats(args, kwargs), written_by(func, args, kwargs)
         loose = [tensor for tensor in floats if isinstance(tensor, Loose)]
         firm = [tensor for tensor in floats if not isinstance(tensor, Loose)]
@@ -86,7 +86,7 @@ def meet(func: Any, args: Any, kwargs: Any) -> Any:
     if stays_loose and isinstance(result, Tensor):
         return loosened(result)
     if stays_loose and isinstance(result, tuple | list):
-        return _internals.pytree.tree_map_only(Tensor, loosened, result)
+        return _torch.pytree.tree_map_only(Tensor, loosened, result)
     return result
 
 
@@ -112,7 +112,7 @@ def loosened(tensor: Tensor) -> Tensor:
 
 
 def tightened(tensor: Tensor) -> Tensor:
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         return tensor.as_subclass(Tensor) if isinstance(tensor, Loose) else tensor
 
 
@@ -122,10 +122,10 @@ def keep_buffers_exact() -> contextlib.AbstractContextManager[Any]:
 
 
 def _assigned(module: nn.Module, name: str, value: Tensor | None) -> Tensor | None:
-    old = _internals.tables(module)[1].get(name)
-    if type(old) is not Loose or value is None or not _exact.twin_of(value):
+    old = _torch.tables(module)[1].get(name)
+    if type(old) is not Loose or value is None or not full_precision.twin_of(value):
         return None
-    return loosened(_exact.exact(value, old.dtype))
+    return loosened(full_precision.exact(value, old.dtype))
 
 
 def _floats(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._gather.backward import join_backward
 from functional_fsdp._gather.call_state import Supply
 
@@ -36,12 +36,12 @@ class Unpack:
 
 def prepare(supply: Supply) -> None:
     """Runs whenever the model touches a weight."""
-    hooks = _internals.saved_tensor_hooks()
+    hooks = _torch.saved_tensor_hooks()
     if hooks is not None and hooks != supply.outer_hooks and (binding := supply.binding()):
         pack, unpack = hooks
         if not (isinstance(unpack, Unpack) and unpack.binding is binding):
-            _internals.replace_saved_tensor_hooks(pack, Unpack(binding, unpack))
-    if _internals.maybe_in_custom_forward() and (binding := supply.binding()):
+            _torch.replace_saved_tensor_hooks(pack, Unpack(binding, unpack))
+    if _torch.maybe_in_custom_forward() and (binding := supply.binding()):
         for node in _running_functions():
             if node is not None and node.metadata.get("functional_fsdp") != supply.number:
                 node.metadata["functional_fsdp"] = supply.number
@@ -54,8 +54,8 @@ def in_place_of(original: Tensor, make: Callable[[], Tensor]) -> Tensor:
     `Function.apply` has no `__torch_function__`, so a custom function that was given `original` is already linked
     to it. A hook on the function's node sends that gradient to the stand-in instead.
     """
-    with _internals.no_overrides():
-        edge = get_gradient_edge(original) if _internals.maybe_in_custom_forward() and original.requires_grad else None
+    with _torch.no_overrides():
+        edge = get_gradient_edge(original) if _torch.maybe_in_custom_forward() and original.requires_grad else None
     for node in _running_functions() if edge else ():
         if node is None:
             raise RuntimeError(
@@ -71,8 +71,8 @@ def in_place_of(original: Tensor, make: Callable[[], Tensor]) -> Tensor:
 
 
 def _reroute(places: list[int], target: Tensor, grads: tuple[Tensor | None, ...], _: object) -> Any:
-    with _internals.no_overrides():
-        edge = get_gradient_edge(target) if target.requires_grad and _internals.fills_every_leaf() else None
+    with _torch.no_overrides():
+        edge = get_gradient_edge(target) if target.requires_grad and _torch.fills_every_leaf() else None
     for grad in (grads[place] for place in places):
         if edge and grad is not None:
             torch.autograd.backward([edge], [grad.to(target.dtype)], retain_graph=True)
@@ -82,10 +82,10 @@ def _reroute(places: list[int], target: Tensor, grads: tuple[Tensor | None, ...]
 def _running_functions() -> list[Any]:
     """The node of each custom function whose `forward` is running. `[None]` if `forward` is not given its node."""
     nodes = []
-    for frame in _internals.callers():
+    for frame in _torch.callers():
         code = frame.f_code
         if code.co_argcount and (code.co_name == "forward" or code.co_varnames[0] == "ctx"):
             first = frame.f_locals.get(code.co_varnames[0])
-            if isinstance(first, _internals.FunctionNode) and code.co_name != "backward":
+            if isinstance(first, _torch.FunctionNode) and code.co_name != "backward":
                 nodes.append(first)
     return nodes or [None]

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 
-from . import full_precision as _exact
-from . import recompute as _recompute
+from . import full_precision, recompute
 from .handle import Handle, WeightHandle, read
 
 # Functions that neither write to an operand nor return a view of one.
@@ -28,7 +27,7 @@ def without_graph(func: Any, args: Any) -> Any:
             if not (supply := source.supply).running or supply.widened or supply.frozen:
                 return NotImplemented
             if supply.may_differentiate:
-                _recompute.prepare(supply)
+                recompute.prepare(supply)
             arg = source.read()
             if supply.may_write and source.weight.is_rounded:
                 weight = arg
@@ -42,14 +41,14 @@ def without_graph(func: Any, args: Any) -> Any:
         plain.append(arg)
     result = func(*plain)
     if weight is not None and func is not functional.linear and result.shape == weight.shape:
-        _exact.note(func, args, {}, result)
+        full_precision.note(func, args, {}, result)
     return result
 
 
 def linear(x: Any, weight: Any, bias: Any = None) -> Any:
     """Runs with overrides off. NotImplemented if anything is out of the ordinary."""
     if (
-        type(x) not in _exact.PLAIN
+        type(x) not in full_precision.PLAIN
         or type(weight) is not WeightHandle
         or not (bias is None or type(bias) is WeightHandle)
     ):
@@ -59,7 +58,7 @@ def linear(x: Any, weight: Any, bias: Any = None) -> Any:
         return NotImplemented
     if bias is not None and (bias.dtype is not dtype or bias.ndim != 1):
         return NotImplemented
-    if x.layout is not torch.strided or x.is_nested or torch.is_autocast_enabled(device) or _internals.has_tangents():
+    if x.layout is not torch.strided or x.is_nested or torch.is_autocast_enabled(device) or _torch.has_tangents():
         return NotImplemented
     return _apply(x, weight, bias) if torch.is_grad_enabled() else _product(x, weight, bias)
 
@@ -87,12 +86,12 @@ class Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         rows, for_x, for_weight = grad.flatten(0, -2), None, None
         if weight is not None:
-            with _internals.no_overrides():  # A pass that makes a graph must save the handle.
+            with _torch.no_overrides():  # A pass that makes a graph must save the handle.
                 for_x = rows.mm(weight if torch.is_grad_enabled() else read(weight))
             for_x = for_x.view(*grad.shape[:-1], for_x.shape[1])
-        if x is not None and (not ctx.is_live or _internals.will_run(ctx.next_functions[1][0])):
+        if x is not None and (not ctx.is_live or _torch.will_run(ctx.next_functions[1][0])):
             for_weight = rows.t().mm(x.flatten(0, -2))
         return for_x, for_weight, rows.sum(0) if ctx.needs_input_grad[2] else None
 
 
-_apply = _internals.bare_apply(Linear)
+_apply = _torch.bare_apply(Linear)

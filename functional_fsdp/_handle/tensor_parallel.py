@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._layout.wrappers import Patch, Wrapper
 from functional_fsdp._torch.arguments import DIFFERENTIATE, among, differentiate, name_of, swapped
 
 from . import parameter as _parameter
-from . import precision as _precision
-from . import recompute as _recompute
+from . import precision, recompute
 from .handle import Handle
 from .operations import NORMS
 
@@ -41,27 +40,27 @@ class Split(Wrapper):
         """Split as the weight is, and outside any graph."""
         if (spec := self._specs.get(local.dtype)) is None:
             meta = torch.empty_strided(self._shape, self._strides, dtype=local.dtype, device="meta")
-            spec = self._specs[local.dtype] = _internals.tensor_spec(self.mesh, self.placements, meta)
+            spec = self._specs[local.dtype] = _torch.tensor_spec(self.mesh, self.placements, meta)
         return cls(local, spec, requires_grad=False)
 
     def local_gradient(self, grad: DTensor) -> Tensor:
         """A replicated weight may have a partial gradient, which is summed here."""
         if grad.placements != self.placements:
             grad = grad.redistribute(placements=self.placements)
-        return grad.to_local() if torch.is_grad_enabled() and grad.requires_grad else _internals.local_of(grad)
+        return grad.to_local() if torch.is_grad_enabled() and grad.requires_grad else _torch.local_of(grad)
 
     def around(self, handles: Sequence[Tensor]) -> tuple[Tensor, list[Patch]]:
         weight = Rewrap.apply(handles[0], self)
         if weight.grad_fn is not None:  # Else it would wait, with its gradient, until the end of the pass.
-            _internals.run_first(weight.grad_fn)
+            _torch.run_first(weight.grad_fn)
         weight._handle, weight.__dict__ = handles[0], self.own.__dict__
         return weight, []
 
     def values(self) -> list[Tensor]:
-        return [_internals.local_of(self.own).detach()]
+        return [_torch.local_of(self.own).detach()]
 
     def fill(self, values: Sequence[Tensor]) -> None:
-        _internals.become_dtensor(self.own, self.of(values[0]).requires_grad_(self.own.requires_grad))
+        _torch.become_dtensor(self.own, self.of(values[0]).requires_grad_(self.own.requires_grad))
 
 
 class SplitWeight(DTensor):
@@ -72,13 +71,13 @@ class SplitWeight(DTensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(issubclass(other, Handle | _precision.Loose) or hasattr(other, "_redirects") for other in types):
+        if any(issubclass(other, Handle | precision.Loose) or hasattr(other, "_redirects") for other in types):
             return NotImplemented  # They put something else in their own place, and call again.
         kwargs = kwargs or {}
         for weight in among(SplitWeight, args, kwargs):
             supply = (handle := weight._handle)._source.supply
             if supply.running and supply.may_differentiate:
-                _recompute.prepare(supply)
+                recompute.prepare(supply)
             elif _parameter._is_from_an_earlier_call(handle):
                 args, kwargs = swapped(_brought_up_to_date, args, kwargs)
                 return func(*args, **kwargs)
@@ -91,13 +90,13 @@ class SplitWeight(DTensor):
             rest = [split.local_gradient(arg) if type(arg) is DTensor else arg for arg in args[1:]]
             result = func(weight._handle, *rest, **kwargs)
             return weight if result is weight._handle else split.of(result) if type(result) is Tensor else result
-        with _internals.no_overrides():
+        with _torch.no_overrides():
             if func == _T.data.__set__:  # PyTorch's own would leave the local tensor as it is.
                 return _set_data(*args)
             if supply.frozen:
                 args, kwargs = swapped(_as_altered, args, kwargs)
             # The extra argument tells it which dtype is the weight's.
-            if not supply.is_mixed or (cast := _precision.aligned(func, (*args, handle), kwargs)) is None:
+            if not supply.is_mixed or (cast := precision.aligned(func, (*args, handle), kwargs)) is None:
                 return func(*args, **kwargs)
             result = func(*cast[0][:-1], **cast[1])
             return result.to(among(Tensor, args, kwargs)[0].dtype) if name_of(func) in NORMS else result
@@ -153,8 +152,8 @@ def _as_altered(tensor: Tensor) -> Any:
         or (source := tensor._handle._source).weight.index not in source.supply.frozen
     ):
         return tensor
-    with _internals.no_overrides():
-        return _recompute.in_place_of(tensor, tensor.detach)
+    with _torch.no_overrides():
+        return recompute.in_place_of(tensor, tensor.detach)
 
 
 def _brought_up_to_date(tensor: Tensor) -> Tensor:
@@ -162,6 +161,6 @@ def _brought_up_to_date(tensor: Tensor) -> Tensor:
         return tensor
     source = tensor._handle._source
     owner = source.supply.owner
-    return _recompute.in_place_of(
+    return recompute.in_place_of(
         tensor, lambda: (owner.bound.seen if owner.bound else owner.weights)[source.weight.index]
     )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._errors import listed
 
 from .quantised import Quantised, quantised_in
@@ -123,7 +123,7 @@ def describe(model: nn.Module, known: Mapping[int, Leaf] | None = None) -> tuple
         modules = model.named_modules() if derived else ()
         slots = (slot for path, it in modules for slot in it.named_parameters(path, False, remove_duplicate=False))
         swaps = {path: wholes[plain[id(weight)]] for path, weight in slots if wholes and id(weight) in plain}
-        with _internals.reparametrized(model, swaps):
+        with _torch.reparametrized(model, swaps):
             return {name: value for name, value in model.state_dict().items() if name in extra}
 
     leaves, by_name = {leaf.name: leaf for leaf in own}, {name: it for it, name in packed}
@@ -164,7 +164,7 @@ def _cut_of(name: str, tensor: Tensor, is_weight: bool) -> int | None:
     if cut is not None:
         span = Leaf((), (want[cut],), is_weight=True).rows(mesh.get_local_rank(), mesh.size())
         want[cut] = span.stop - span.start
-    if list(got := _internals.local_of(tensor).shape) != want:
+    if list(got := _torch.local_of(tensor).shape) != want:
         raise ValueError(f"this rank's slice of {wrong_shape(name, got, want)}, as torch.chunk would split it")
     return None if cut is None else cut % tensor.ndim
 
@@ -172,7 +172,7 @@ def _cut_of(name: str, tensor: Tensor, is_weight: bool) -> int | None:
 def _refuse_unsupported(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     if any(base.__name__ == "FSDPModule" for cls in set(map(type, model.modules())) for base in cls.__mro__):
         raise ValueError("fully_shard has sharded this model. Shard the plain model: one that is not already sharded.")
-    weights = {name: _internals.local_of(w) if type(w) is DTensor else w for name, w in weights.items()}
+    weights = {name: _torch.local_of(w) if type(w) is DTensor else w for name, w in weights.items()}
     for name, weight in weights.items():
         if hasattr(weight, "_adopter"):
             raise ValueError(f"{name} is adopted already. Release its model first.")

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._torch.arguments import among, name_of
-from functional_fsdp._tracing import jit_trace as _trace
+from functional_fsdp._tracing import jit_trace
 
 from .nested import found_in, is_wrapper
 
@@ -44,7 +44,7 @@ def aside(cls: Any, device: torch.device, may_compile: bool = False) -> Iterator
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
-        stack.enter_context(_trace.tracing(_trace.Trace(is_graphed=False)))
+        stack.enter_context(jit_trace.tracing(jit_trace.Trace(is_graphed=False)))
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
@@ -84,7 +84,7 @@ def is_opaque(cls: Any, options: dict[str, Any], weight: nn.Parameter) -> bool:
     return is_written_unseen or any(map(is_wrapper, found_in(optimizer.state.get(weight)).values()))
 
 
-class _Writes(_internals.TorchDispatchMode):
+class _Writes(_torch.TorchDispatchMode):
     """Sees one of PyTorch's own operators write to this memory."""
 
     def __init__(self, memory: torch.UntypedStorage) -> None:
@@ -94,6 +94,6 @@ class _Writes(_internals.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.namespace == "aten":
-            written = _internals.written_by_schema(func, args, kwargs)
+            written = _torch.written_by_schema(func, args, kwargs)
             self.seen |= any(t.layout == torch.strided and t.untyped_storage() is self._memory for t in written)
         return func(*args, **kwargs)

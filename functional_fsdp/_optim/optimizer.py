@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm.host_copier import empty_as
 from functional_fsdp._comm.world import latest_world
 from functional_fsdp._errors import listed
@@ -61,7 +61,7 @@ class Optimizer:
         moment = Moment.of(state.step)
         recipes = self._recipes.at(moment, targets)
         olds = [state.leaves.get(target.name, {}) for target in targets]
-        with _internals.plain_mode():
+        with _torch.plain_mode():
             tasks = []
             for target, recipe, old in zip(targets, recipes, olds, strict=True):
                 value = target.piece.local.detach()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from functional_fsdp._tracing import jit_trace as _trace
+from functional_fsdp._tracing import jit_trace
 from functional_fsdp._tracing.jit_trace import Clock, Script
 
 Schedule = Callable[[int], Any]
@@ -20,7 +20,7 @@ class Moment(NamedTuple):
 
     @staticmethod
     def of(step: Tensor) -> "Moment":
-        if (script := _trace.script()) and (clock := script.clock_of(step)):
+        if (script := jit_trace.script()) and (clock := script.clock_of(step)):
             return Moment(clock.read(script.counts), (script, clock))
         return Moment(int(step))
 

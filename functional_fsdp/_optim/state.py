@@ -6,7 +6,7 @@ from typing import Any, cast
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm.world import World
 from functional_fsdp._errors import listed
 from functional_fsdp._layout.leaves import Leaf, refuse_differences, wrong_shape
@@ -82,7 +82,7 @@ def task_for(target: Target, recipe: Recipe, value: Tensor, grad: Tensor, state:
 
 def _local(tensor: Tensor, leaf: Leaf, world: World) -> Tensor:
     if isinstance(tensor, DTensor) and (not leaf.is_split or tensor.placements == placement_of(leaf, world)):
-        return _internals.local_of(tensor)
+        return _torch.local_of(tensor)
     return converted(tensor, leaf, world).local
 
 
@@ -113,7 +113,7 @@ def shown_state(task: Task, old: State) -> State:
     def shown(path: Path, local: Tensor) -> Tensor:
         if world is None or path not in task.split:
             return local
-        if path in olds and _internals.local_of(olds[path]) is local:
+        if path in olds and _torch.local_of(olds[path]) is local:
             return cast(Tensor, olds[path])
         return wrap(local.detach().to(world.device), task.split[path], world)
 

@@ -13,7 +13,7 @@ from functional_fsdp._layout.leaves import Leaf, refuse_differences, wrong_shape
 from functional_fsdp._params.local_shard import Piece, converted
 from functional_fsdp._params.params import Other, Params, is_inexact, is_params
 from functional_fsdp._torch import pytree
-from functional_fsdp._tracing import grad_tape as _tape
+from functional_fsdp._tracing import grad_tape
 
 FIRST_STAMP = 1 << 32  # Of weights from `init` or `load`, and of their copies and updates. Other values start at 0.
 
@@ -97,7 +97,11 @@ def gradients_of(params: Any, grads: Any, targets: list[Target]) -> dict[str, Te
     found = {}
     for target in (target for target in targets if given[target.name] is not None):
         piece = _piece_of(given[target.name], target)
-        if _tape.running and torch.is_grad_enabled() and any(p.source().requires_grad for p in (piece, target.piece)):
+        if (
+            grad_tape.running
+            and torch.is_grad_enabled()
+            and any(p.source().requires_grad for p in (piece, target.piece))
+        ):
             raise RuntimeError(
                 "an optimizer step cannot be differentiated. Under grad, write the update with tree_map, or take the "
                 "step under torch.no_grad() to treat its result as a constant."

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm.host_copier import moved_to
-from functional_fsdp._tracing import jit_trace as _trace
+from functional_fsdp._tracing import jit_trace
 
 from .experiment import is_from_torch
 from .nested import State, opened
@@ -39,11 +39,11 @@ class Update:
         options = first.options | ({"fused": True} if _should_fuse(cls, first.options, jobs) else {})
         self._weights = [nn.Parameter(job.value) for job in jobs]
         rate = options.get("lr")
-        is_unreadable = isinstance(rate, Tensor) and _trace.script() is not None  # A class checks its rate's sign.
+        is_unreadable = isinstance(rate, Tensor) and jit_trace.script() is not None  # A class checks its rate's sign.
         self._optimizer = cls(self._weights, **options | ({"lr": 1.0} if is_unreadable else {}))
         self._is_fused = bool(options.get("fused")) and is_from_torch(cls)
         self._on_device = bool(options.get("fused") or options.get("capturable"))
-        if _trace.is_graphed():
+        if jit_trace.is_graphed():
             self._prepare_for_a_graph(rate)
 
     def __call__(self) -> None:
@@ -77,7 +77,7 @@ class Update:
         group, first = self._optimizer.param_groups[0], self._jobs[0]
         if "capturable" in group:
             group["capturable"] = self._on_device = True
-            _internals.allow_uncaptured_steps(self._optimizer)
+            _torch.allow_uncaptured_steps(self._optimizer)
         counts = [value for key, value in first.state.items() if key in ("step", f"{CARRIED}step")]
         if not self._on_device and any(getattr(count, "device", None) != first.value.device for count in counts):
             raise NotImplementedError(

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm.host_copier import moved_to
 from functional_fsdp._comm.world import World, latest_world, world_on
 from functional_fsdp._sharded import Sharded, check_alive, claim, placement_of
 from functional_fsdp._torch import pytree
 from functional_fsdp._torch.dtypes import wide
-from functional_fsdp._tracing import grad_tape as _tape
+from functional_fsdp._tracing import grad_tape
 
 from .collectives import _Sum
 from .local_shard import Piece
@@ -92,7 +92,7 @@ def scaled(tree: Any, factor: Tensor) -> Any:
             factors = _spread(node._world, factor, sorted({node._world.ranks, *copies}))
             products = [tensor * factors[count] for tensor, count in zip(tensors, copies, strict=True)]
         else:
-            products = list(_internals.foreach_mul(tensors, moved_to(node._world.device, factor))) if tensors else []
+            products = list(_torch.foreach_mul(tensors, moved_to(node._world.device, factor))) if tensors else []
         triples = zip(pieces, tensors, products, strict=True)
         return node._replace({name: Piece(product.to(old.dtype)) for name, old, product in triples})
 
@@ -120,7 +120,7 @@ def _world_of(tree: Any) -> World:
     world = next((node._world for node in nodes if isinstance(node, Params)), None)
     world = world or next((world_on(node.device_mesh) for node in nodes if isinstance(node, Sharded)), None)
     world = world or latest_world()
-    _tape.join(world.engine)
+    grad_tape.join(world.engine)
     return world
 
 
@@ -171,7 +171,7 @@ def _square(tensors: list[Tensor], device: torch.device) -> Tensor:
     total = torch.zeros((), dtype=torch.float64, device=device)
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         if alike := [tensor for tensor in tensors if tensor.dtype == dtype and tensor.numel()]:
-            norms = _internals.foreach_norm(alike, 2, dtype=wide(dtype))
+            norms = _torch.foreach_norm(alike, 2, dtype=wide(dtype))
             total += torch.stack(norms).double().square().sum()
     return total
 

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm.handshake import checksum
 from functional_fsdp._comm.host_copier import moved_to
 from functional_fsdp._comm.world import CPU, World, latest_world
 from functional_fsdp._handle.handle import plain
 from functional_fsdp._torch import pytree
 from functional_fsdp._torch.dtypes import wide
-from functional_fsdp._tracing import grad_tape as _tape
+from functional_fsdp._tracing import grad_tape
 
 from .params import is_params
 
@@ -38,7 +38,7 @@ def all_mean(tree: Any) -> Any:
 
 def _reduce(tree: Any, name: str) -> Any:
     world = latest_world()
-    _tape.join(world.engine)
+    grad_tape.join(world.engine)
     with world.engine.together():
         # Ranks may have filled a dict in different orders.
         pairs, structure = pytree.tree_flatten_with_path(tree, is_leaf=is_params)
@@ -91,7 +91,7 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, world: World, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.world, totals = world, list(tensors)
-        with _internals.plain_mode():
+        with _torch.plain_mode():
             kinds = [(CPU if tensor.is_cpu else world.device, _wide(tensor.dtype)) for tensor in tensors]
             for kind in dict.fromkeys(kinds):
                 places = [place for place, other in enumerate(kinds) if other == kind]

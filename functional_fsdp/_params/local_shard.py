@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._layout.grid import Axis
 from functional_fsdp._layout.leaves import Leaf, wrong_shape
 from functional_fsdp._sharded import Sharded, check_alive, claim, expose, generation_of, placement_of, wrap
@@ -50,7 +50,7 @@ class Piece:
         """What autograd differentiates: the `DTensor`, if the user asked for its gradient."""
         if self._shown is None or self.local.requires_grad:
             return self.local
-        with _internals.no_overrides():
+        with _torch.no_overrides():
             return self._shown if self._shown.requires_grad else self.local
 
     def tracked(self) -> Tensor:
@@ -62,10 +62,10 @@ class Piece:
 def fits(value: object, leaf: Leaf, world: "World") -> bool:
     """Whether a value can be a piece just as it is."""
     if not leaf.is_weight:
-        return type(value) is Tensor and value.device == world.device and not _internals.is_transformed(value)
+        return type(value) is Tensor and value.device == world.device and not _torch.is_transformed(value)
     if not isinstance(value, DTensor):
         return False
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         return value.shape == leaf.shape and value.placements == placement_of(leaf, world) and _same_mesh(value, world)
 
 
@@ -73,7 +73,7 @@ def adopted(value: Any, leaf: Leaf) -> Piece:
     """For a value that `fits`."""
     if not leaf.is_weight:
         return Piece(value)
-    local = _internals.local_of(value)
+    local = _torch.local_of(value)
     if type(value) is DTensor:  # It was made from a tensor that the user may still have.
         expose(local)
     claim(value)._name = leaf.name
@@ -87,7 +87,7 @@ def converted(value: object, leaf: Leaf, world: "World") -> Piece:
         return adopted(value, leaf)
     if not isinstance(value, Tensor):
         raise TypeError(f"{leaf.name} must be a tensor, not {type(value).__name__}")
-    if _internals.is_transformed(value):
+    if _torch.is_transformed(value):
         raise TypeError(
             f"{leaf.name} is under a torch.func transform, which cannot see through sharded weights. "
             "Use ff.grad, ff.vjp or ff.jvp."

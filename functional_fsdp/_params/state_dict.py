@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm.handshake import checksum
 from functional_fsdp._comm.messages import Route, Weight
 from functional_fsdp._comm.world import World, is_inside_a_call
@@ -89,7 +89,7 @@ def whole_leaves(params: Params, dtype: torch.dtype | None, doing: str) -> Itera
     batch: list[Weight] = []
 
     def send() -> list[tuple[str, Tensor]]:
-        with _internals.plain_mode():
+        with _torch.plain_mode():
             wholes = Flight(Route(batch, world.wire).gather(shards)).land()
             done = [(w.leaf.name, _joined(wholes.pop(w.index), leaves[w.leaf.name], world)) for w in batch]
         batch.clear()

@@ -8,9 +8,8 @@ import collections
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from . import plans as _plans
 from .pending import Flight
-from .plans import GATHER, REDUCE, VISITS, Event, Plan, Plans, Step
+from .plans import GATHER, REDUCE, VISITS, Event, Plan, Plans, Step, aged, merged, rank_of, used_steps
 
 BEYOND = -1  # The place of the next phase's first gather.
 
@@ -73,7 +72,7 @@ class Phase:
 
     def urgency(self, event: Event) -> list[int]:
         """The least is served first. Serving the earliest in module order lets one gather do for many ranks."""
-        visit, unit, kind = _plans.rank_of(Step(event.kind, event.unit, self._visits.get(event, 0)), self.backward)
+        visit, unit, kind = rank_of(Step(event.kind, event.unit, self._visits.get(event, 0)), self.backward)
         return [visit, unit, kind]
 
     def use(self, event: Event) -> Any:
@@ -82,7 +81,7 @@ class Phase:
         self._visits[event] = visit + 1
         if visit < VISITS:
             self._used[visit] |= 1 << place
-        order = _plans.rank_of(Step(event.kind, event.unit, visit), self.backward)
+        order = rank_of(Step(event.kind, event.unit, visit), self.backward)
         self._out_of_order |= order < self._last_rank
         self._last_rank = order
         while self._at < place:
@@ -119,17 +118,17 @@ class Phase:
     def learn(self, plans: Plans, reports: Mapping[str, int]) -> list[int]:
         """Stores the next plan. Returns the units that some rank gathered, in order."""
         masks = [reports.get(f"visit {visit}", 0) for visit in range(VISITS)]
-        used = _plans.used_steps(self._queue, self.call, masks)
+        used = used_steps(self._queue, self.call, masks)
         in_order = not reports.get("out of order")
         if len(self._queue) == len(self.plan):
             anyone = 0
             for mask in masks:
                 anyone |= mask
-            plans.put(self.key, _plans.aged(self.plan, anyone))
+            plans.put(self.key, aged(self.plan, anyone))
         else:
-            plans.put(self.key, _plans.merged(self.plan, used, self.backward) if in_order else tuple(used))
+            plans.put(self.key, merged(self.plan, used, self.backward) if in_order else tuple(used))
         if in_order:
-            used.sort(key=lambda step: _plans.rank_of(step, self.backward))
+            used.sort(key=lambda step: rank_of(step, self.backward))
         return [step.unit for step in used if step.kind == GATHER]
 
     def _append(self, event: Event) -> None:

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _releases
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _releases, _torch
 from functional_fsdp._blocks.remat import Remat
 from functional_fsdp._blocks.wrappers import wrapping
 from functional_fsdp._call.call import Method, call
@@ -326,5 +325,5 @@ def _call_attribute(path: str, model: nn.Module, /, *args: Any, **kwargs: Any) -
 
 def _strides(weight: Tensor) -> tuple[int, ...]:
     """A dense weight keeps its memory format, such as channels last."""
-    local = _internals.local_of(weight) if isinstance(weight, DTensor) else weight
+    local = _torch.local_of(weight) if isinstance(weight, DTensor) else weight
     return torch.empty_like(local, device="meta").stride()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._call.slots import Slots
 from functional_fsdp._comm.handshake import checksum
 from functional_fsdp._comm.transport import Transport
@@ -98,12 +98,12 @@ def init(
     for tensor, whole in _from_rules(slots.model, empties, bits["seed"], world):
         made[id(tensor)] = _rows(whole, leaves[id(tensor)], world) if id(tensor) in leaves else whole
     if is_files:
-        with engine.together(), _internals.plain_mode():
+        with engine.together(), _torch.plain_mode():
             for name, tied in found.items():
                 made[id(own[name])] = _read(tied, layout.leaves[name], own[name].dtype, world)
         engine.meet("the end of init")
     pieces = {}
-    with _internals.plain_mode():
+    with _torch.plain_mode():
         for place, (name, leaf) in enumerate(layout.leaves.items()):
             if id(own[name]) in made:
                 local = made[id(own[name])]
@@ -150,7 +150,7 @@ def _slices_among(
                 raise ValueError(
                     f"{name} is {value.placements} in the state dict, and {weight.placements} in the model"
                 )
-            found[name] = _internals.local_of(value)
+            found[name] = _torch.local_of(value)
         has_values = name in found and not found[name].is_meta
         if leaf.cut is not None and world.data.rank == 0:  # A slice comes from the first rank that has it.
             bits["sliced"] |= (world.rank == 0 and name in found) << at
@@ -268,7 +268,7 @@ def _from_rules(model: nn.Module, empty: list[Tensor], seed: int, world: World) 
         if isinstance(it, DTensor)
     }
     swaps: dict[str, Tensor] = {name: wholes[id(weight)] for name, weight in weights.items() if id(weight) in wholes}
-    with world.engine.together(), _internals.reparametrized(model, swaps):
+    with world.engine.together(), _torch.reparametrized(model, swaps):
         rules = Rules(model, seed)
     for start in range(0, len(units), world.ranks):
         batch = units[start : start + world.ranks]
@@ -277,13 +277,13 @@ def _from_rules(model: nn.Module, empty: list[Tensor], seed: int, world: World) 
         world.engine.meet("a round of initialisation")
         for owner, unit in enumerate(batch):
             for tensor in unit:
-                with _internals.plain_mode():
+                with _torch.plain_mode():
                     whole = _broadcast(mine.pop(0) if owner == world.rank else None, tensor, world, source=owner)
                 yield tensor, whole
 
 
 def _rows(whole: Tensor, leaf: Leaf, world: World) -> Tensor:
-    with _internals.plain_mode():
+    with _torch.plain_mode():
         return world.place.part(leaf, whole).clone(memory_format=torch.contiguous_format)
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._storage._internals import stand_in
 from functional_fsdp._torch.arguments import written_by
 
@@ -90,7 +90,7 @@ def _is_flag(name: str) -> bool:
 
 def _mode_writes_weights(module: nn.Module) -> bool:
     """Switches a twin on the meta device to the other mode and back. Its children answer for themselves."""
-    with _internals.plain_mode():
+    with _torch.plain_mode():
         twin = stand_in(module)
     for inner in twin.modules():
         vars(inner).pop("eval", None)  # A patch would be bound to the real module.

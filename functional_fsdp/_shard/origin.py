@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._call.slots import Slots
 from functional_fsdp._errors import listed
 from functional_fsdp._gather.write_detector import differs
@@ -47,7 +47,7 @@ class Origin:
         if slots.bound is not None:  # The call around this one has looked.
             return
         masks = [(leaf, getattr(module(), name, None)) for module, name, leaf in self._masks]
-        with _internals.no_overrides():
+        with _torch.no_overrides():
             for leaf, own in (*zip(slots.names, slots.weights, strict=True), *masks):
                 had = self._had.get(leaf)
                 if had and own is not None and (had[0]() is not _local(own).untyped_storage() or had[1] != own.shape):
@@ -86,7 +86,7 @@ class Origin:
                 pieces[name] = params._pieces[before]
             elif before is None and is_whole:
                 seat = next(seat for seat in seats if seat.tensor is now.tensors[name])
-                table, key = _internals.tables(seat.module)[1], seat.key[1]
+                table, key = _torch.tables(seat.module)[1], seat.key[1]
                 if not (without_grown and (id(table), key) in self._grown):
                     # Calls on another device have been updating a copy.
                     value = slots.latest(table, key) if (slots := self._slots()) else seat.tensor
@@ -105,7 +105,7 @@ class Origin:
     def _review(self, params: Params, seats: list[Seat]) -> None:
         watched = self._watched(seats)
         self.lineup.refuse_resized({leaf: seat.tensor for leaf, seat in watched.items() if seat.key[0]})
-        with _internals.plain_mode():
+        with _torch.plain_mode():
             now = {leaf: _describe(seat.tensor) for leaf, seat in watched.items() if leaf in self._had}
             renewed = {leaf for leaf, it in now.items() if it[0] != self._had[leaf][0]}
             swapped = {leaf for leaf in renewed if not _is_conversion(self._had[leaf][2], now[leaf][2])}
@@ -142,7 +142,7 @@ class Origin:
 
 
 def _describe(own: Tensor) -> tuple[Any, ...]:
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         return memory_of(_local(own)), own.shape, (own.device, own.dtype, own.stride())
 
 
@@ -152,12 +152,12 @@ def _is_conversion(old: tuple[Any, ...], new: tuple[Any, ...]) -> bool:
 
 
 def _local(own: Tensor) -> Tensor:
-    return own if type(own) is nn.Parameter or not isinstance(own, DTensor) else _internals.local_of(own)
+    return own if type(own) is nn.Parameter or not isinstance(own, DTensor) else _torch.local_of(own)
 
 
 def _is_mask(seat: Seat) -> bool:
     is_weight, name = seat.key
-    return not is_weight and name.endswith("_mask") and f"{name[:-5]}_orig" in _internals.tables(seat.module)[0]
+    return not is_weight and name.endswith("_mask") and f"{name[:-5]}_orig" in _torch.tables(seat.module)[0]
 
 
 def _has_same(name: str, first: Params, second: Params) -> bool:

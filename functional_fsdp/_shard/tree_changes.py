@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._errors import listed
 from functional_fsdp._layout.leaves import Layout, describe, wrong_shape
 from functional_fsdp._storage.sources.naming import unwrapped
@@ -54,7 +54,7 @@ class Lineup:
         found = []
         for path, module in model.named_modules(remove_duplicate=False):
             known = self._places.get(module, {})
-            for is_weight, table in zip((True, False), _internals.tables(module), strict=True):
+            for is_weight, table in zip((True, False), _torch.tables(module), strict=True):
                 for name, tensor in ((name, tensor) for name, tensor in table.items() if tensor is not None):
                     key = is_weight, name
                     leaf = known[key] if key in known else self._moved(tensor, is_weight)
@@ -84,7 +84,7 @@ class Lineup:
 
     def refuse_resized(self, weights: Mapping[str, Tensor]) -> None:
         leaves = self.layout.leaves
-        with _internals.no_overrides():
+        with _torch.no_overrides():
             shapes = {
                 name: it.shape for name, it in weights.items() if leaves[name].is_weight and not leaves[name].part_of
             }

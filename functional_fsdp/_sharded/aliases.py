@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 
 from .memory import DONATED, edits_of, generation_of, note_edit
 from .sharding import Sharding
@@ -32,7 +32,7 @@ class Base:
     def stamp(self) -> tuple[int, int]:
         if generation_of(self.local) != self._generation:
             raise RuntimeError(f"the tensor that this is a view of {DONATED}")
-        return edits_of(self.local), _internals.version(self.local)
+        return edits_of(self.local), _torch.version(self.local)
 
 
 class Mirror:

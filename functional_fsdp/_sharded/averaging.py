@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._torch.dtypes import wide
 
 
 def averaging(tensor: Tensor, mesh: DeviceMesh, axes: Sequence[int] | None = None) -> Any:
     """The same values. `tensor` is plain or a replicated `DTensor`, and is shared along `axes` of the mesh, or all."""
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         if not tensor.requires_grad:
             return tensor
         axes = [axis for axis in (range(mesh.ndim) if axes is None else axes) if mesh.size(axis) > 1]
@@ -32,7 +32,7 @@ class _AverageGradient(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         if not isinstance(grad := grads[0], DTensor):
             return _Mean.apply(grad, ctx.mesh, ctx.axes), None, None
-        with _internals.no_overrides():
+        with _torch.no_overrides():
             whole = [Replicate()] * ctx.mesh.ndim
             local = DTensor.to_local(DTensor.redistribute(grad, placements=whole))
             return DTensor.from_local(_Mean.apply(local, ctx.mesh, ctx.axes), ctx.mesh, whole), None, None

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._torch.arguments import DIFFERENTIATE, among, differentiate, name_of, swapped, written_by
 
 from . import gradients, unused
@@ -29,14 +29,14 @@ _QUERIES = frozenset("__get__ __len__ size dim numel stride element_size is_floa
 _VIEW_PROPERTIES = {getattr(Tensor, name).__get__ for name in ("data", "T", "mT", "H", "mH", "real", "imag")}
 
 
-@_internals.never_compiled
+@_torch.never_compiled
 def intercept(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     if len(types) > 1 and any(hasattr(kind, "_redirects") for kind in types):
         return NotImplemented  # The model's own weight first finds what it stands for.
     kwargs, name = kwargs or {}, name_of(func)
     if func in DIFFERENTIATE:
         return _claim_all(differentiate(func, _whole, args, kwargs))
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         if name in _QUERIES and func not in _VIEW_PROPERTIES:  # An optimizer makes several for each weight.
             return claim(result) if type(result := func(*args, **kwargs)) is DTensor else result
         if override := OVERRIDES.get(func):
@@ -69,7 +69,7 @@ Sharded.__torch_function__ = classmethod(intercept)  # type: ignore[method-assig
 def _written(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
     if kwargs.get("inplace") or getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
         return among(Tensor, args[:1], None)
-    return _internals.written_by_schema(func, args, kwargs) or written_by(func, args, kwargs)
+    return _torch.written_by_schema(func, args, kwargs) or written_by(func, args, kwargs)
 
 
 def _without_plain_rows(args: Any, tensors: list[Tensor]) -> list[Tensor]:
@@ -96,14 +96,14 @@ def _on_wholes(func: Any, name: str, args: Any, kwargs: Any) -> Any:
             is_enabled = torch.is_grad_enabled()
             with torch.inference_mode(False), torch.set_grad_enabled(is_enabled):
                 value = _whole(tensor)
-            wholes[id(tensor)] = claim(tensor), value, _internals.version(value)
+            wholes[id(tensor)] = claim(tensor), value, _torch.version(value)
         return wholes[id(tensor)][1] if id(tensor) in wholes else tensor
 
     given, named = swapped(whole, args, kwargs)
     result = func(*given, **named)
     has_statistics = "batch_norm" in name or "instance_norm" in name  # Their writes raise no version.
     for tensor, value, version in wholes.values():
-        if _internals.version(value) != version or (has_statistics and not tensor.requires_grad):
+        if _torch.version(value) != version or (has_statistics and not tensor.requires_grad):
             tensor.data.copy_(value.detach().clone())
     return result
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._torch.arguments import among
 
 from .rule import Rule, in_force
@@ -24,7 +24,7 @@ def recorded(func: Any, args: Any, kwargs: Any) -> Any:
     """Runs a function that autograd records."""
     with in_force():
         operands = among(Tensor, args, kwargs)
-        edges, first = _edges(operands), _internals.next_node_number()
+        edges, first = _edges(operands), _torch.next_node_number()
         result = func(*args, **kwargs)
         outputs = among(Tensor, [list(result) if isinstance(result, tuple) else result], None)
         _follow([*outputs, *operands], edges, first)
@@ -33,7 +33,7 @@ def recorded(func: Any, args: Any, kwargs: Any) -> Any:
 
 def _edges(operands: Iterable[Tensor]) -> Edges:
     """A write to a view is recorded as one to its base."""
-    bases = [base for tensor in operands if (base := _internals.view_base(tensor)) is not None]
+    bases = [base for tensor in operands if (base := _torch.view_base(tensor)) is not None]
     tensors = [tensor for tensor in (*operands, *bases) if tensor.requires_grad]
     pairs = ((get_gradient_edge(tensor), tensor) for tensor in tensors)
     return {(edge.node, edge.output_nr): claim(t)._sharding if isinstance(t, DTensor) else None for edge, t in pairs}
@@ -42,10 +42,10 @@ def _edges(operands: Iterable[Tensor]) -> Edges:
 def _follow(tensors: Sequence[Tensor], edges: Edges, first: int) -> None:
     """Hooks the nodes under these tensors that were made since number `first`."""
     waiting = [tensor.grad_fn for tensor in tensors]  # A view's node is made when it is asked for.
-    made, seen = range(first, _internals.next_node_number()), set()
+    made, seen = range(first, _torch.next_node_number()), set()
     while waiting:
         node = waiting.pop()
-        if node is None or node in seen or hasattr(node, "variable") or _internals.node_number(node) not in made:
+        if node is None or node in seen or hasattr(node, "variable") or _torch.node_number(node) not in made:
             continue
         seen.add(node)
         onward = node.next_functions
@@ -60,13 +60,13 @@ def _follow(tensors: Sequence[Tensor], edges: Edges, first: int) -> None:
 def _enter(starts: list[int], grads: Grads) -> None:
     for grad in among(DTensor, grads, None):
         claim(grad)
-    starts[:] = [_internals.next_node_number()]
-    if _internals.DTENSOR_IGNORES_SUBCLASSES:
-        _internals.push_for_this_node(Rule())
+    starts[:] = [_torch.next_node_number()]
+    if _torch.DTENSOR_IGNORES_SUBCLASSES:
+        _torch.push_for_this_node(Rule())
 
 
 def _leave(starts: list[int], shardings: dict[int, Sharding | None], grads: Grads, _: Grads) -> Grads:
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         laid_out = tuple(g if g is None or at not in shardings else _as(g, shardings[at]) for at, g in enumerate(grads))
         if torch.is_grad_enabled():
             _follow([grad for grad in laid_out if grad is not None], {}, starts[0])
@@ -78,7 +78,7 @@ def _as(grad: Tensor, sharding: Sharding | None) -> Tensor:
         return _plain(grad)
     if isinstance(grad, DTensor) and claim(grad)._sharding is sharding:
         return grad
-    like = _internals.local_of(grad) if isinstance(grad, DTensor) else grad
+    like = _torch.local_of(grad) if isinstance(grad, DTensor) else grad
     local = sharding.part(torch.empty((), device="meta").expand(sharding.shape))
     return make(torch.empty(local.shape, dtype=like.dtype, device=like.device), sharding).copy_(grad.to_dense())
 

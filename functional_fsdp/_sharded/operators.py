@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._torch.arguments import among, name_of, overloads_of
 
 # Element-wise, though PyTorch has no tag that says so.
@@ -44,15 +44,15 @@ class Operator:
         return among(Tensor, [args[at] if at < len(args) else kwargs.get(name) for at, name in self.writes], None)
 
     def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        defaults = _internals.default_arguments(self.func)
+        defaults = _torch.default_arguments(self.func)
         return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
 
 
 @functools.cache
 def operator_of(func: Any) -> Operator:
-    name, writes = name_of(func), _internals.written_arguments(func)
+    name, writes = name_of(func), _torch.written_arguments(func)
     if func.namespace == "aten" and "batch_norm" in name and "backward" not in name:
-        writes += [(at, key) for at, key in enumerate(_internals.default_arguments(func)) if key in _STATISTICS]
+        writes += [(at, key) for at, key in enumerate(_torch.default_arguments(func)) if key in _STATISTICS]
     writes = [(at, key) for at, key in writes if key != "state_steps"]  # Plain counts, which each rank keeps.
     is_random = torch.Tag.nondeterministic_seeded in func.tags
     return Operator(func, name, _kind(func, name), is_random, name.startswith(_ELEMENTWISE_LISTS), tuple(writes))
@@ -61,7 +61,7 @@ def operator_of(func: Any) -> Operator:
 def _kind(func: Any, name: str) -> Kind:
     if func.namespace == "c10d":
         return Kind.COLLECTIVE
-    if _internals.is_composite(func):
+    if _torch.is_composite(func):
         return Kind.COMPOSITE
     if func.is_view or name == "_unsafe_view":
         return Kind.VIEW

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._torch.arguments import name_of, swapped
 
 from . import views
@@ -52,7 +52,7 @@ def assign(tensor: Sharded, value: Tensor) -> None:
         raise TypeError(f"a tensor's data must be a tensor, not {type(value).__name__}")
     if tensor.requires_grad and not (value.is_floating_point() or value.is_complex()):
         raise RuntimeError(f"a tensor that requires a gradient cannot have data of {value.dtype}")
-    if tensor._name is not None and _internals.local_of(tensor).requires_grad:
+    if tensor._name is not None and _torch.local_of(tensor).requires_grad:
         raise RuntimeError(f"{tensor._name} is being differentiated, so its `.data` cannot change. Use `params | ...`.")
     value, sharding = claim(value) if isinstance(value, DTensor) else value, tensor._sharding
     if value.shape != tensor.shape:
@@ -62,15 +62,15 @@ def assign(tensor: Sharded, value: Tensor) -> None:
     if isinstance(value, Sharded) and (not is_leaf or _can_be_leaf(value, tensor)):
         current(value)
     else:
-        source = _internals.local_of(value) if isinstance(value, Sharded) else value
+        source = _torch.local_of(value) if isinstance(value, Sharded) else value
         with torch.no_grad(), torch.inference_mode(tensor.is_inference()):
             rows = sharding.part(gathered(value).detach())
             value = make(rows.to(tensor.device, copy=True, memory_format=torch.contiguous_format), sharding)
-        copy_of = _internals.version_only(source) if is_leaf and not source.is_inference() else None
+        copy_of = _torch.version_only(source) if is_leaf and not source.is_inference() else None
     views.become(tensor, value)
-    tensor._copy_of = None if copy_of is None else (copy_of, _internals.version(copy_of))
+    tensor._copy_of = None if copy_of is None else (copy_of, _torch.version(copy_of))
     if not tensor.is_inference():  # A backward pass that is still to come would gather the new values.
-        torch.autograd.graph.increment_version(_internals.local_of(tensor))
+        torch.autograd.graph.increment_version(_torch.local_of(tensor))
 
 
 def _can_be_leaf(value: Sharded, leaf: Sharded) -> bool:
@@ -90,7 +90,7 @@ def _lent(tensor: Sharded) -> Tensor:
 def _pointer(method: Callable[..., Any], tensor: Sharded) -> Any:
     if _is_in_one_piece(tensor):
         return method(_lent(tensor))
-    return SplitAddress(_internals.local_of(tensor))
+    return SplitAddress(_torch.local_of(tensor))
 
 
 def _exported(method: Callable[..., Any], tensor: Sharded, *args: Any, **kwargs: Any) -> Any:
@@ -130,7 +130,7 @@ def _applied(method: Callable[..., Any], tensor: Tensor, *args: Any) -> Tensor:
 def _is_set_to(one: Tensor, other: Tensor) -> bool:
     if not (isinstance(one, Sharded) and isinstance(other, Sharded) and one._sharding is other._sharding):
         return False
-    return _internals.local_of(one).is_set_to(_internals.local_of(other))
+    return _torch.local_of(one).is_set_to(_torch.local_of(other))
 
 
 def _as_subclass(tensor: Sharded, cls: type[Tensor]) -> Tensor:
@@ -156,7 +156,7 @@ def _refuse_as_data(target: Tensor, value: Tensor) -> None:
         raise RuntimeError(f"a plain tensor's `.data` cannot be a sharded tensor. {_CURE} Or use copy_.")
 
 
-_GUARD = _internals.before_data_is_set(_refuse_as_data)
+_GUARD = _torch.before_data_is_set(_refuse_as_data)
 _T: Any = Tensor
 _ROUTES: dict[Callable[..., Any], list[str]] = {
     _pointer: ["data_ptr", "const_data_ptr"],

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._torch.arguments import among, swapped
 
 from . import elementwise, raw, reductions, views, whole
@@ -28,23 +28,23 @@ _ROUTES = {
 _NOTHING = contextlib.nullcontext()
 
 
-@_internals.never_compiled
+@_torch.never_compiled
 def dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     kwargs, op = kwargs or {}, operator_of(func)
     if len(types) > 1 or types[0] is not Sharded:
         if any(hasattr(kind, "_redirects") for kind in types):
             return NotImplemented
         args, kwargs = swapped(_as_sharded, args, kwargs)
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         if op.kind is Kind.COMPOSITE:
             with in_force():
-                return _internals.decompose(func, args, kwargs)
+                return _torch.decompose(func, args, kwargs)
         if func is torch.ops.aten.set_.source_Tensor and isinstance(args[0], Sharded):
             raw.assign(*args)
             return args[0]
         if func is torch.ops.aten.index_put_.default and _is_masking(*args, **kwargs):
             op, args, kwargs = operator_of(torch.ops.aten.masked_fill_.Tensor), (args[0], args[1][0], args[2]), {}
-        with _internals.lazy_bits_resolved() if _may_have_lazy_bits(args) else _NOTHING:
+        with _torch.lazy_bits_resolved() if _may_have_lazy_bits(args) else _NOTHING:
             result = _ROUTES[op.kind](op, args, kwargs)
             return whole.run(op, args, kwargs) if result is NotImplemented else result
 
@@ -52,7 +52,7 @@ def dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = Non
 Sharded.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[method-assign, assignment]
 
 
-class Rule(_internals.TorchDispatchMode):
+class Rule(_torch.TorchDispatchMode):
     """For the releases in which `DTensor`'s own rules go before a subclass's."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -62,22 +62,22 @@ class Rule(_internals.TorchDispatchMode):
 
 
 def in_force() -> contextlib.AbstractContextManager[Any]:
-    return Rule() if _internals.DTENSOR_IGNORES_SUBCLASSES else _NOTHING
+    return Rule() if _torch.DTENSOR_IGNORES_SUBCLASSES else _NOTHING
 
 
 def _without_a_function(func: Any, args: Any, kwargs: Any) -> Any:
     """No mode is in force for what skips `__torch_function__`. `DTensor` has no rule of its own for these."""
-    if not any(isinstance(leaf, Sharded) for leaf in _internals.pytree.tree_leaves(args)):
+    if not any(isinstance(leaf, Sharded) for leaf in _torch.pytree.tree_leaves(args)):
         raise NotImplementedError(f"{func} does not take a DTensor")
     return dispatch(Sharded, func, (Sharded, Tensor), args, kwargs)
 
 
-if _internals.DTENSOR_IGNORES_SUBCLASSES:
-    _internals.handle_for_dtensors(("c10d::", "aten::set_."), _without_a_function)
+if _torch.DTENSOR_IGNORES_SUBCLASSES:
+    _torch.handle_for_dtensors(("c10d::", "aten::set_."), _without_a_function)
 
 
 def _as_sharded(tensor: Tensor) -> Tensor:
-    return claim(_internals.alias_dtensor(tensor)) if type(tensor) is DTensor else tensor
+    return claim(_torch.alias_dtensor(tensor)) if type(tensor) is DTensor else tensor
 
 
 def _is_masking(target: Tensor, indices: Any, value: Tensor, accumulate: bool = False) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._layout.grid import share
 
 # What both gloo and NCCL take.
@@ -37,9 +37,9 @@ class Sharding:
 
     def spec(self, dtype: torch.dtype, strides: tuple[int, ...] | None = None) -> Any:
         if (spec := self._specs.get((dtype, strides))) is None:
-            with _internals.no_dispatch():
+            with _torch.no_dispatch():
                 like = torch.empty_strided(self.shape, strides or self.strides, dtype=dtype, device="meta")
-            spec = self._specs[dtype, strides] = _internals.tensor_spec(self.mesh, self.placements, like)
+            spec = self._specs[dtype, strides] = _torch.tensor_spec(self.mesh, self.placements, like)
         return spec
 
     def replicated(self, shape: tuple[int, ...]) -> "Sharding":
@@ -53,8 +53,8 @@ class Sharding:
     def part(self, whole: Tensor) -> Tensor:
         """This rank's. `whole` may be smaller, if it broadcasts."""
         if not self.is_regular:
-            shared = _internals.make_dtensor(whole, self.replicated(whole.shape).spec(whole.dtype, whole.stride()))
-            return _internals.local_of(shared.redistribute(placements=self.placements))
+            shared = _torch.make_dtensor(whole, self.replicated(whole.shape).spec(whole.dtype, whole.stride()))
+            return _torch.local_of(shared.redistribute(placements=self.placements))
         for dim, span in self.spans.items():
             at = dim + whole.ndim - len(self.shape)
             if at >= 0 and whole.shape[at] == self.shape[dim]:
@@ -72,8 +72,8 @@ class Sharding:
             flat = local.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
             rows = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).view(*local.shape, local.element_size())
             return as_bytes.gather(rows).view(-1).view(local.dtype).view(self.shape)
-        with _internals.outside_transforms():
-            parts = _internals.make_dtensor(local.detach().resolve_neg().contiguous(), self.spec(local.dtype))
+        with _torch.outside_transforms():
+            parts = _torch.make_dtensor(local.detach().resolve_neg().contiguous(), self.spec(local.dtype))
             return DTensor.full_tensor(parts).contiguous()  # 2.11 leaves the padding of uneven columns in it.
 
     def equalize(self, local: Tensor) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 
 from .aliases import Base, Mirror
 from .averaging import averaging
@@ -65,7 +65,7 @@ class Sharded(DTensor):
 
     def __tensor_flatten__(self) -> Any:
         """The compiler would take this for a plain `DTensor`, and use the rules of that."""
-        _internals.leave_frame_uncompiled("it uses a sharded tensor")
+        _torch.leave_frame_uncompiled("it uses a sharded tensor")
         return DTensor.__tensor_flatten__(self)
 
     def __format__(self, spec: str) -> str:
@@ -79,7 +79,7 @@ class Sharded(DTensor):
         return memo.setdefault(id(self), self.detach().clone().requires_grad_(self.requires_grad))
 
 
-_internals.allow_foreach(Sharded)
+_torch.allow_foreach(Sharded)
 
 
 def make(local: Tensor, sharding: Sharding, like: Tensor | None = None) -> Sharded:
@@ -87,12 +87,12 @@ def make(local: Tensor, sharding: Sharding, like: Tensor | None = None) -> Shard
     if like is None and sharding.is_replicated:
         like = local
     spec = sharding.spec(local.dtype, None if like is None else like.stride())
-    tensor: Sharded = _internals.make_dtensor(local, spec, Sharded)
+    tensor: Sharded = _torch.make_dtensor(local, spec, Sharded)
     tensor._sharding = sharding
     if generation := generation_of(local):
         tensor._generation = generation
     if local.storage_offset() != (offset := 0 if like is None else int(like.storage_offset())):
-        _internals.start_at(tensor, offset)  # It took the local tensor's, which differs by rank.
+        _torch.start_at(tensor, offset)  # It took the local tensor's, which differs by rank.
     return tensor
 
 
@@ -100,26 +100,26 @@ def claim(tensor: DTensor) -> Sharded:
     """Changes the class of a plain `DTensor`."""
     if type(tensor) is DTensor:
         sharding = sharding_of(tensor.device_mesh, tuple(tensor.placements), tensor.shape)
-        vars(tensor).update(_sharding=sharding, _generation=generation_of(_internals.local_of(tensor)))
+        vars(tensor).update(_sharding=sharding, _generation=generation_of(_torch.local_of(tensor)))
         if not sharding.is_replicated and tensor.storage_offset():
-            _internals.start_at(tensor, 0)
+            _torch.start_at(tensor, 0)
         tensor.__class__ = Sharded
     return cast(Sharded, tensor)
 
 
 def base_of(tensor: Sharded) -> Base:
     if tensor._viewed is None:
-        with _internals.no_overrides():
-            tensor._viewed = Base(_internals.local_of(tensor), tensor._sharding, tensor.stride(), tensor._generation)
+        with _torch.no_overrides():
+            tensor._viewed = Base(_torch.local_of(tensor), tensor._sharding, tensor.stride(), tensor._generation)
     return tensor._viewed
 
 
 def check_alive(tensor: DTensor) -> None:
     if not isinstance(tensor, Sharded):
         return
-    if tensor._generation != generation_of(_internals.local_of(tensor)):
+    if tensor._generation != generation_of(_torch.local_of(tensor)):
         raise RuntimeError(f"this tensor {DONATED}")
-    if tensor._copy_of and _internals.version(tensor._copy_of[0]) != tensor._copy_of[1]:
+    if tensor._copy_of and _torch.version(tensor._copy_of[0]) != tensor._copy_of[1]:
         raise RuntimeError(
             f"the whole tensor that was assigned to the `.data` of {tensor._name} was written to afterwards. A sharded "
             "weight holds a copy of its rows, and cannot follow. Assign it again after each change, or assign a clone."
@@ -131,7 +131,7 @@ def current(tensor: Sharded) -> Tensor:
     check_alive(tensor)
     if tensor._mirror:
         tensor._mirror.refresh()
-    return _internals.local_of(tensor)
+    return _torch.local_of(tensor)
 
 
 def gathered(tensor: Tensor) -> Tensor:
@@ -141,6 +141,6 @@ def gathered(tensor: Tensor) -> Tensor:
 
 def note_write(tensor: Sharded) -> None:
     """After one to the local tensor."""
-    note_edit(_internals.local_of(tensor))
+    note_edit(_torch.local_of(tensor))
     if tensor._mirror:
         tensor._mirror.write_back()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 
 from .operators import Operator
 from .tensor import Sharded, base_of
@@ -51,7 +51,7 @@ def _item(arg: Any, at: int) -> Any:
 def _constant(op: Operator, row: Sequence[Tensor], args: list[Any], kwargs: Any) -> complex | None:
     name = op.name.removeprefix("_foreach_").removesuffix("_")
     bounds = [arg for arg in args[1:] if name.startswith("clamp") and arg is not None]
-    is_computable = bounds and not any(isinstance(bound, Tensor) for bound in _internals.pytree.tree_leaves(bounds))
+    is_computable = bounds and not any(isinstance(bound, Tensor) for bound in _torch.pytree.tree_leaves(bounds))
     if not is_computable and any(constant_of(tensor) == 0 for tensor in row[: _ABSORBING.get(name, 0)]):
         return 0
     return None if name == "_to_copy" else sampled(op.func, args, kwargs)  # A sample must not go to the device.
@@ -59,14 +59,14 @@ def _constant(op: Operator, row: Sequence[Tensor], args: list[Any], kwargs: Any)
 
 def sampled(func: Any, args: Any, kwargs: Any) -> complex | None:
     """The one value that an element-wise function can have for these operands, if there is only one."""
-    leaves, structure = _internals.pytree.tree_flatten((args, kwargs))
+    leaves, structure = _torch.pytree.tree_flatten((args, kwargs))
     results = set()
-    with _internals.no_dispatch():
+    with _torch.no_dispatch():
         for sample in itertools.product(*(_samples(leaf) if isinstance(leaf, Tensor) else [leaf] for leaf in leaves)):
             copies = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in sample]
-            given, named = _internals.pytree.tree_unflatten(copies, structure)
+            given, named = _torch.pytree.tree_unflatten(copies, structure)
             outputs = given[0] if (result := func(*given, **named)) is None else result
-            results |= {output.item() for output in _internals.pytree.tree_leaves(outputs)}
+            results |= {output.item() for output in _torch.pytree.tree_leaves(outputs)}
     return results.pop() if len(results) == 1 else None
 
 

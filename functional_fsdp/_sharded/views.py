@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 
 from .operators import Operator
 from .sharding import Sharding
@@ -78,11 +78,11 @@ def refuse_for_a_leaf(tensor: Sharded, doing: str) -> None:
 
 def become(tensor: Sharded, other: Sharded) -> None:
     """Makes `tensor` an alias of `other`. Its local tensor stays the same object, since Params hold that."""
-    local, new = _internals.local_of(tensor), _internals.local_of(other)
+    local, new = _torch.local_of(tensor), _torch.local_of(other)
     if tensor._viewed and tensor._viewed.local is local:
         tensor._viewed.local = local.data
     local.data = new
-    _internals.describe_as(tensor, other)
+    _torch.describe_as(tensor, other)
     tensor._sharding, tensor._generation = other._sharding, other._generation
     tensor._viewed, tensor._mirror = base_of(other), other._mirror
 

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._torch.arguments import among, swapped
 
 from . import unused, views
@@ -39,7 +39,7 @@ def run(op: Operator, args: Any, kwargs: Any) -> Any:
 
 def run_collective(op: Operator, args: Any, kwargs: Any) -> Any:
     """One of `torch.distributed`'s, whose first argument is what it writes to."""
-    targets = [tensor for tensor in _internals.pytree.tree_leaves(args[0]) if isinstance(tensor, Sharded)]
+    targets = [tensor for tensor in _torch.pytree.tree_leaves(args[0]) if isinstance(tensor, Sharded)]
     ranks = dist.ProcessGroup.unbox(op.named(args, kwargs)["process_group"]).size()
     for target in targets:
         is_shared = target._sharding.cut_axes or target._mirror
@@ -51,7 +51,7 @@ def run_collective(op: Operator, args: Any, kwargs: Any) -> Any:
     operands = Operands(targets)
     given, named = swapped(operands.whole, args, kwargs)
     result = op.func(*given, **named)
-    _internals.wait_for(result[-1] if isinstance(result, tuple) else result)
+    _torch.wait_for(result[-1] if isinstance(result, tuple) else result)
     operands.write_back(op.name, may_differ=False)
     return result
 
@@ -77,7 +77,7 @@ class Operands:
             note_write(view)
             unused.keep_if_equal(target, None)
             if may_differ:
-                target._sharding.equalize(_internals.local_of(target))
+                target._sharding.equalize(_torch.local_of(target))
                 note_write(target)
 
 

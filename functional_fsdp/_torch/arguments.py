@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from functional_fsdp import _torch as _internals
+from .tensors import no_overrides
 
 T = TypeVar("T")
 DIFFERENTIATE = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
@@ -68,7 +68,7 @@ def differentiate(func: Any, whole: Callable[[Tensor], Tensor], args: Sequence[A
     if inputs is None:
         return func(*args, **kwargs)
     inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
-    with _internals.no_overrides():
+    with no_overrides():
         edges = [
             get_gradient_edge(one) if isinstance(one, Tensor) and type(one) is not Tensor else one for one in inputs
         ]

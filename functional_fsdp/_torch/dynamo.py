@@ -1,4 +1,4 @@
-"""The private PyTorch calls that compiled blocks need. They are apart from `_internals`, since they load the compiler.
+"""The private PyTorch calls that compiled blocks need. They are apart from `_torch`, since they load the compiler.
 
 `tests/test_compile.py` depends on each of them.
 """
@@ -24,7 +24,7 @@ from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariabl
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dispatch_modes
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 
 _C: Any = torch._C
 _IS_OFF = os.environ.get("TORCHDYNAMO_DISABLE") == "1"
@@ -53,7 +53,7 @@ def count_hooks(module: nn.Module) -> int:
 def needs_eager() -> bool:
     """Compiled code would hide its operations from a transform or a mode, or the user has turned the compiler off."""
     return bool(
-        _internals.under_transforms()
+        _torch.under_transforms()
         or forward_ad._current_level >= 0
         or (_C._len_torch_dispatch_stack() and not all(mode.ignore_compile_internals() for mode in dispatch_modes()))
         or eval_frame._stance.stance == "force_eager"
@@ -75,7 +75,7 @@ def set_function_modes(modes: list[Any]) -> None:
 
 
 def is_in_custom_backward() -> bool:
-    return isinstance(_C._current_autograd_node(), _internals.FunctionNode)
+    return isinstance(_C._current_autograd_node(), _torch.FunctionNode)
 
 
 # ---- Compiling
@@ -222,7 +222,7 @@ def example_shape(fake: Tensor) -> list[int]:
 
 
 def was_written(fake: Tensor) -> bool:
-    return _internals.version(fake) > 0
+    return _torch.version(fake) > 0
 
 
 def joint_inputs(joint: fx.GraphModule) -> Iterator[tuple[fx.Node, Any]]:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._adopt.adopted import adopt
 from functional_fsdp._adopt.adopter import Adopter, adopter_of
 from functional_fsdp._blocks.compile.options import Compile
@@ -72,7 +72,7 @@ def is_offloaded(adopter: Adopter) -> bool:
 
 def _move_the_rest(model: nn.Module, device: torch.device, spares_weights: bool) -> None:
     """State that is neither a weight nor a buffer, such as a metric's."""
-    tables = [_internals.tables(module)[0] for module in model.modules()] if spares_weights else []
+    tables = [_torch.tables(module)[0] for module in model.modules()] if spares_weights else []
     weights = [dict(table) for table in tables]
     try:
         for table in tables:

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm.world import World
 from functional_fsdp._sharded import generation_of
-from functional_fsdp._tracing import jit_trace as _trace
+from functional_fsdp._tracing import jit_trace
 from functional_fsdp._tracing.jit_trace import Clock, Script, Trace
 
 from .cuda import Graphs
@@ -45,7 +45,7 @@ class Capture:
             t if at in arguments.steps else t.detach() for at, t in enumerate(self._inputs)
         ]  # It may reshape them.
         self._leaves = [arguments.wrappers[at].around(tensor, stamps.get(at, 0)) for at, tensor in enumerate(given)]
-        self._versions = list(map(_internals.version, self._inputs))
+        self._versions = list(map(_torch.version, self._inputs))
         self._outputs: list[Tensor] = []  # In the graph's memory, and so copied for the caller.
 
     def run(self, step: Step, world: World, graphs: Graphs) -> None:
@@ -55,7 +55,7 @@ class Capture:
             with graphs.capturing() as self._recording:
                 self._guard = Guard(self._device, self._constants, self._recording.is_older)
                 # A rank that fails serves the others' collectives until they know, and must be capturing for that.
-                with world.engine.together(), _trace.tracing(trace), self._guard.watching():
+                with world.engine.together(), jit_trace.tracing(trace), self._guard.watching():
                     results = Flat([step(built(self._arguments.forms, self._leaves))])
                     _check(results, trace, world)
                     with torch.no_grad():
@@ -114,7 +114,7 @@ class Capture:
         inputs, donated = self._inputs, self._arguments.donated
         storages = [tensor.untyped_storage() for tensor in inputs]
         self._written = written = [
-            storage in self._guard.written or _internals.version(tensor) != version or generation_of(tensor) > 0
+            storage in self._guard.written or _torch.version(tensor) != version or generation_of(tensor) > 0
             for tensor, storage, version in zip(inputs, storages, self._versions, strict=True)
         ]
         usable = [at for at in range(len(inputs)) if at in self._adopted or not written[at]]

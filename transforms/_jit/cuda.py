@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import UntypedStorage
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 
 
 class Recording(NamedTuple):
@@ -28,7 +28,7 @@ class Graphs:
         self._living: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         # NCCL will not close a communicator that a graph refers to. At exit this runs before our own handler.
         atexit.register(self._reset)
-        _internals.before_shutdown(self._reset)
+        _torch.before_shutdown(self._reset)
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:

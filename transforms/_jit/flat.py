@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._optim import OptState
 from functional_fsdp._params.local_shard import Piece
 from functional_fsdp._params.params import Params
@@ -35,7 +35,7 @@ class Wrapper(NamedTuple):
         if self.spec is None:
             return local
         with torch.inference_mode(local.is_inference()):
-            sharded = claim(_internals.make_dtensor(local, self.spec))
+            sharded = claim(_torch.make_dtensor(local, self.spec))
         sharded._unused = self.is_unused
         return sharded
 
@@ -60,7 +60,7 @@ class Flat:
         self.history: list[int] = []  # The weights' stamps, which are the same on all ranks.
         self.requires_grad = False
         self.forms: list[Form] = []
-        with _internals.no_overrides():
+        with _torch.no_overrides():
             for number, tree in enumerate(trees):
                 self.forms.append(self._add(tree, None))
                 self.donated += [number in donated] * (len(self.tensors) - len(self.donated))
@@ -76,7 +76,7 @@ class Flat:
         if isinstance(node, DTensor):
             check_alive(node)
             wrapper = Wrapper(False, _spec_of(node), getattr(node, "_unused", False))
-            return self._add_tensor(node, _internals.local_of(node), wrapper, name)
+            return self._add_tensor(node, _torch.local_of(node), wrapper, name)
         if type(node) is Params and all(type(piece) is Piece for piece in node._pieces.values()):
             return self._add_params(node)
         if type(node) is OptState:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm.watchdog import Watch
 from functional_fsdp._sharded import retire
 from functional_fsdp._tracing.jit_trace import Script
@@ -52,7 +52,7 @@ class Copies:
 
     def _copy(self, targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         for group in self._groups:
-            _internals.foreach_copy([targets[at] for at in group], [values[at] for at in group])
+            _torch.foreach_copy([targets[at] for at in group], [values[at] for at in group])
 
 
 @dataclasses.dataclass(eq=False)
@@ -89,7 +89,7 @@ class Graph:
             if storage is None or storage.data_ptr() != address or _donations(storage) != generation:
                 return "a tensor that it closes over"
         for held, version in self.on_host:
-            if (tensor := held()) is None or _internals.version(tensor) != version:
+            if (tensor := held()) is None or _torch.version(tensor) != version:
                 return "a tensor on the CPU that it closes over"
         counts = _counts(arguments)
         return next((name for name, holds in self.script.conditions.values() if not holds(counts)), None)

@@ -12,11 +12,10 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from functional_fsdp import _errors
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _errors, _torch
 from functional_fsdp._sharded import generation_of
 from functional_fsdp._torch.arguments import among, swapped
-from functional_fsdp._tracing import jit_trace as _trace
+from functional_fsdp._tracing import jit_trace
 
 aten = torch.ops.aten
 CONSTANT_BYTES = 2**20
@@ -92,7 +91,7 @@ class Guard(TorchDispatchMode):
         name, tensors = op.overloadpacket.__name__, among(Tensor, args, kwargs)
         here = [tensor for tensor in tensors if tensor.device == self._device]
         on_host = [tensor for tensor in tensors if tensor.is_cpu and tensor.device != self._device]
-        self.on_host += [(weakref.ref(tensor), _internals.version(tensor)) for tensor in on_host]
+        self.on_host += [(weakref.ref(tensor), _torch.version(tensor)) for tensor in on_host]
         target = args[0].device if op is aten.copy_.default else kwargs.get("device")
         if here:
             self._note(here, written_by(op, name, args, kwargs))
@@ -114,7 +113,7 @@ class Guard(TorchDispatchMode):
                 self.older.setdefault(storage, generation_of(tensor))
         for storage in (tensor.untyped_storage() for tensor in written if _has_memory(tensor)):
             self.written.add(storage)
-            if script := _trace.script():
+            if script := jit_trace.script():
                 script.seals.pop(storage, None)
 
     def _check(self, op: Any, name: str, args: Any, kwargs: Any, target: torch.device | None) -> None:
@@ -136,7 +135,7 @@ class Guard(TorchDispatchMode):
             self._refuse("it copies more than 1 MiB from the host", f"Move that to {self._device} outside the step.")
 
     def _refuse(self, why: str, advice: str) -> NoReturn:
-        line = _errors.user_line(next(_internals.callers()))
+        line = _errors.user_line(next(_torch.callers()))
         self._refusal = RuntimeError(f"jit cannot capture this step: at {line}, {why}. {advice}")
         raise self._refusal
 
@@ -146,7 +145,7 @@ def written_by(op: Any, name: str, args: Any, kwargs: Any) -> list[Tensor]:
         return among(Tensor, args[3:5], None) if args[5] else []
     if op.namespace == "c10d":  # Nor do these say what they write.
         return among(Tensor, args, kwargs)
-    return _internals.written_by_schema(op, args, kwargs)
+    return _torch.written_by_schema(op, args, kwargs)
 
 
 def _is_mask(index: Tensor | None) -> bool:

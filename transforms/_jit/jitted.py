@@ -7,15 +7,14 @@ from typing import Any
 
 import torch
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm.world import World, is_inside_a_call, latest_world
 from functional_fsdp._optim import OptState
 from functional_fsdp._params.params import Params
 from functional_fsdp._shard.function import name_of_function
 from functional_fsdp._sharded import generation_of, retire
 from functional_fsdp._torch import pytree
-from functional_fsdp._tracing import grad_tape as _tape
-from functional_fsdp._tracing import jit_trace as _trace
+from functional_fsdp._tracing import grad_tape, jit_trace
 
 from .._scope import require_function
 from . import cuda
@@ -102,7 +101,7 @@ class Jitted:
 
     def _eagerly(self, world: World, arguments: Flat, is_warm_up: bool) -> Any:
         """The step gets copies of what is not donated, so it may write to any argument, or donate it in turn."""
-        with world.engine.together(), _trace.tracing(_trace.Trace(is_warm_up)) as trace:
+        with world.engine.together(), jit_trace.tracing(jit_trace.Trace(is_warm_up)) as trace:
             leaves, donated = list(arguments.leaves), []
             for at, (tensor, stamp) in enumerate(zip(arguments.tensors, arguments.stamps(), strict=True)):
                 if arguments.donated[at]:
@@ -149,6 +148,6 @@ class Jitted:
 
 def _is_nested() -> bool:
     """Under another transform, or inside a call, the step is part of something larger, and runs as it is."""
-    if _trace.running or _tape.running or _internals.under_transforms():
+    if jit_trace.running or grad_tape.running or _torch.under_transforms():
         return True
-    return _internals.backward_id() != -1 or is_inside_a_call()
+    return _torch.backward_id() != -1 or is_inside_a_call()

@@ -14,7 +14,7 @@ import numpy
 import torch
 from torch import nn
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._call.call import Method
 from functional_fsdp._optim import Optimizer
 from functional_fsdp._shard.function import ShardFn
@@ -93,17 +93,17 @@ def _state_of(model: nn.Module, device: torch.device) -> tuple[list[Any], ...]:
     """`training` is one of the attributes. A buffer on another device is read through a copy."""
     modules, seen, weights, buffers = [model], {id(model), id(None)}, [], []
     for module in modules:
-        own_weights, own_buffers = _internals.tables(module)
+        own_weights, own_buffers = _torch.tables(module)
         if own_weights:
             weights += [weight for weight in own_weights.values() if weight is not None]
         if own_buffers:
             buffers += [buffer for buffer in own_buffers.values() if buffer is not None]
-        for child in _internals.children(module).values():
+        for child in _torch.children(module).values():
             if id(child) not in seen:
                 seen.add(id(child))
                 modules.append(child)
     attributes = [value for owner in modules + weights for value in vars(owner).values() if type(value) in SCALARS]
-    versions = [(id(buffer), buffer.device != device and _internals.version(buffer)) for buffer in buffers]
+    versions = [(id(buffer), buffer.device != device and _torch.version(buffer)) for buffer in buffers]
     return list(map(id, modules)), attributes, versions
 
 

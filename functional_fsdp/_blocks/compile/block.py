@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from functional_fsdp._handle.full_precision import Followed
 from functional_fsdp._torch import dynamo
-from functional_fsdp._tracing import grad_tape as _tape
+from functional_fsdp._tracing import grad_tape
 
 from ..remat import Choice
 from .options import Options
@@ -130,7 +130,7 @@ class Block:
 
 
 def _may_compile(supply: Any, loan: Loan) -> bool:
-    tapes = _tape.running
+    tapes = grad_tape.running
     if supply.running and tapes and (len(tapes) > 1 or tapes[0].name == "jvp"):
         _nested.add(supply)
     bound = supply.owner.bound

@@ -1,6 +1,6 @@
 """Mixed precision in a compiled module, where no weight is a handle and no buffer is `Loose`.
 
-The compiler cannot trace those classes. So each traced operation is rehearsed with `_precision` on meta tensors, and
+The compiler cannot trace those classes. So each traced operation is rehearsed with `precision` on meta tensors, and
 the casts that it makes there go into the graph. Where eager code would keep a recipe, the graph computes the twin, and
 the backend drops those that no write takes. A write that needs any other twin keeps the module eager.
 """
@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
-from functional_fsdp import _torch as _internals
-from functional_fsdp._handle import full_precision as _exact
-from functional_fsdp._handle import precision as _precision
+from functional_fsdp import _torch
+from functional_fsdp._handle import full_precision, precision
 from functional_fsdp._handle.handle import Handle
 from functional_fsdp._handle.operations import CASTS, NORMS, PRODUCTS, unrounded
 from functional_fsdp._torch import dynamo
@@ -130,7 +129,7 @@ class Rehearsal:
             role, fake = FIRM, dynamo.fake_value(node)
             if LOOSE in roles:
                 outcome = self._rehearse(name, args, dict(pairs), _meta(fake))[0]
-                role = LOOSE if isinstance(outcome, _precision.Loose) else FIRM
+                role = LOOSE if isinstance(outcome, precision.Loose) else FIRM
             elif roles[:1] == [WEIGHT]:
                 is_view = storage_of(fake) is storage_of(_first(among(fx.Node, args, dict(pairs))[0]))
                 role = WEIGHT if is_view or name in CASTS else FIRM
@@ -162,10 +161,10 @@ class Rehearsal:
                 continue
             old = [node for node in fakes if self._is_rounded(node)]
             loose = [node for node in fakes if self.role(node) == LOOSE and node not in old]
-            narrowed = [node for node in loose if _exact.is_narrowed(name, fakes[node].dtype, fake.dtype)]
+            narrowed = [node for node in loose if full_precision.is_narrowed(name, fakes[node].dtype, fake.dtype)]
             has_activation = any(it.ndim and node not in old and node not in loose for node, it in fakes.items())
             shapes = [dynamo.example_shape(fakes[node]) for node in (*old, *narrowed)]
-            if not _exact.continues(name, shapes, has_activation, dynamo.example_shape(fake)):
+            if not full_precision.continues(name, shapes, has_activation, dynamo.example_shape(fake)):
                 continue
             self._followed.add(storage_of(fake))
             if new is result and not targets and all(node in self.twins for node in old):
@@ -189,18 +188,18 @@ class Rehearsal:
 
         def on_handles(*args: Any, **kwargs: Any) -> Any:
             has_weight = among(Handle, args, kwargs)
-            return _precision.run(kernel, args, kwargs) if has_weight else kernel(*args, **kwargs)
+            return precision.run(kernel, args, kwargs) if has_weight else kernel(*args, **kwargs)
 
         kernel.__name__ = on_handles.__name__ = name
         args, kwargs = fx.node.map_arg((tuple(args), kwargs), self._stand_in)
         args, kwargs = [list(it) if isinstance(it, list) else it for it in args], dict(kwargs)  # They were immutable.
-        if among(_precision.Loose, args, kwargs):
-            return _precision.meet(on_handles, args, kwargs), tuple(seen)
+        if among(precision.Loose, args, kwargs):
+            return precision.meet(on_handles, args, kwargs), tuple(seen)
         return on_handles(*args, **kwargs), tuple(seen)
 
     def _stand_in(self, node: fx.Node) -> Tensor:
         role, fake = self.role(node), dynamo.fake_value(node)
-        cls = {FIRM: Tensor, WEIGHT: _Weight}.get(role, _precision.Loose)
+        cls = {FIRM: Tensor, WEIGHT: _Weight}.get(role, precision.Loose)
         stand_in: Any = dynamo.make_subclass(cls, _meta(fake), fake.requires_grad)
         stand_in.true_device = fake.device
         return stand_in  # type: ignore[no-any-return]
@@ -209,7 +208,7 @@ class Rehearsal:
 class _Weight(Handle):
     """A meta tensor that passes for a handle."""
 
-    __torch_function__ = _internals.NO_TORCH_FUNCTION
+    __torch_function__ = _torch.NO_TORCH_FUNCTION
     __torch_dispatch__ = dynamo.NO_TORCH_DISPATCH
     true_device: torch.device
 

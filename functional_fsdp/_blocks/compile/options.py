@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._layout.units import find_blocks
 
 Compile = bool | Mapping[str, Any]
@@ -87,7 +87,7 @@ def compiled_by_user(model: nn.Module) -> dict[nn.Module, Options]:
 
 
 def options_of(module: nn.Module) -> Options | None:
-    call = vars(module).get(_internals.CALL_SLOT)
+    call = vars(module).get(_torch.CALL_SLOT)
     if inspect.isfunction(call) and hasattr(call, "_torchdynamo_orig_callable"):
         return options_in(inspect.getclosurevars(call).nonlocals.get("self"))
     return options_in(vars(module).get("dynamo_ctx"))
@@ -114,7 +114,7 @@ compiler_in_force: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_f
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """What `torch.compile` was given. A trace of the wrapper would skip the wrapper's own hooks."""
-    inner: nn.Module | None = _internals.children(module).get("_orig_mod")
+    inner: nn.Module | None = _torch.children(module).get("_orig_mod")
     return module if inner is None or is_excluded(module) else inner
 
 

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from functional_fsdp import _torch as _internals
-from functional_fsdp._handle import full_precision as _exact
-from functional_fsdp._handle import recompute as _recompute
+from functional_fsdp import _torch
+from functional_fsdp._handle import full_precision, recompute
 from functional_fsdp._handle.handle import Handle, WeightHandle
 from functional_fsdp._handle.precision import Loose, tightened
 from functional_fsdp._handle.source import Source
@@ -33,7 +32,7 @@ class Loan:
         self.slots: list[tuple[Any, Any, Handle]] = []  # The container, the key and the handle.
         self._loose_slots: list[tuple[Any, Any, Any]] = []  # Likewise, with a loose tensor or a tuple that has some.
         for inner in self.modules:
-            weights, buffers = _internals.tables(inner)
+            weights, buffers = _torch.tables(inner)
             for name, value in weights.items():
                 if isinstance(value, Handle):
                     self.slots.append((weights, name, value))
@@ -45,7 +44,7 @@ class Loan:
                 elif type(value) not in _ORDINARY:
                     self.is_ordinary = False
             self.hooks += dynamo.count_hooks(inner)
-            self.modules += filter(_is_module, _internals.children(inner).values())
+            self.modules += filter(_is_module, _torch.children(inner).values())
         for given, pairs in ((self.args, enumerate(args)), (self.kwargs, kwargs.items())):
             for key, value in pairs:
                 if isinstance(value, Handle):
@@ -74,14 +73,14 @@ class Loan:
 
     def open(self, supply: Any) -> None:
         if supply.running and supply.may_differentiate:
-            _recompute.prepare(supply)
+            recompute.prepare(supply)
         if modes := dynamo.function_modes():
             self._hide_own(modes)
-        if supply.is_mixed and (living := _exact.living()):
+        if supply.is_mixed and (living := full_precision.living()):
             self.followed = {storage_of(twin.rounded): twin.origin is not None for _, twin in living}
-            self._unfollow.enter_context(_exact.unfollowed([tensor for tensor, _ in living]))
+            self._unfollow.enter_context(full_precision.unfollowed([tensor for tensor, _ in living]))
         handles = {id(handle): handle for _, _, handle in self.slots}
-        with _internals.no_overrides():
+        with _torch.no_overrides():
             plain = self._plain(handles, supply)
         for container, key, handle in self.slots:
             self._undo.append((container, key, handle))
@@ -90,9 +89,9 @@ class Loan:
             self._tighten()
         for inner in self.modules:
             attributes = vars(inner)
-            if _internals.CALL_SLOT in attributes:
+            if _torch.CALL_SLOT in attributes:
                 self._unwrap(inner, attributes, supply.owner.adopter is not None)
-        self._outer = _internals.saved_tensor_hooks()
+        self._outer = _torch.saved_tensor_hooks()
         dynamo.push_hooks(self._pack, Unpack(self._outer and self._outer[1]))
         self._has_hooks = True
 
@@ -144,7 +143,7 @@ class Loan:
         return plain
 
     def _unwrap(self, module: nn.Module, attributes: dict[str, Any], is_adopted: bool) -> None:
-        self._undo.append((attributes, _internals.CALL_SLOT, attributes.pop(_internals.CALL_SLOT)))
+        self._undo.append((attributes, _torch.CALL_SLOT, attributes.pop(_torch.CALL_SLOT)))
         for name, plain in _routes(module) if is_adopted else ():
             self._undo.append((attributes, name, attributes.pop(name)))
             if plain is not None:
@@ -178,7 +177,7 @@ class Borrowed(NamedTuple):
     def read(self) -> Tensor:
         handle, source, _, version = self.lent
         if source.copy is not None:
-            with _internals.no_overrides():
+            with _torch.no_overrides():
                 _check_version(handle, version, source.weight.leaf.name)
         return source.read().as_strided(self.shape, self.strides, self.offset)
 

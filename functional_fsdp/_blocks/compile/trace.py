@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 
 from functional_fsdp import _errors
-from functional_fsdp._handle import operations as _operations
+from functional_fsdp._handle import operations
 from functional_fsdp._handle.precision import Loose
-from functional_fsdp._torch import arguments as _arguments
-from functional_fsdp._torch import dynamo
+from functional_fsdp._torch import arguments, dynamo
 from functional_fsdp._torch.arguments import among, name_of, written_by
 
 from ..remat import Choice, selective_contexts
@@ -29,7 +28,7 @@ MISS = object()
 # A plain weight is no leaf, and lasts for one run.
 _OF_LEAVES = frozenset("is_leaf grad grad_fn retain_grad register_hook register_post_accumulate_grad_hook".split())
 _PACKAGE, _TORCH = (os.path.dirname(path) + os.sep for path in (_errors.__file__, torch.__file__))
-_TRACEABLE = {__file__, *(module.__file__ for module in (mixed, dynamo, _arguments, _operations))}
+_TRACEABLE = {__file__, *(module.__file__ for module in (mixed, dynamo, arguments, operations))}
 _CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 
 

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 
 from .base import Quantised
 from .bitsandbytes import EightBit, FourBit
@@ -17,7 +17,7 @@ def quantised_in(model: nn.Module) -> dict[int, Quantised]:
     found: dict[int, Quantised] = {}
     for path, module in model.named_modules():
         _refuse_stray_scales(path, module)
-        for key, weight in _internals.tables(module)[0].items():
+        for key, weight in _torch.tables(module)[0].items():
             if weight is None or type(weight) is nn.Parameter or not (kind := _kind_of(weight)):
                 continue
             name = f"{path}.{key}".lstrip(".")
@@ -37,7 +37,7 @@ def quantised_in(model: nn.Module) -> dict[int, Quantised]:
 def _refuse_stray_scales(path: str, module: nn.Module) -> None:
     """Each rank would use its own, with rank 0's data."""
     is_theirs = type(vars(module).get("quant_state")).__module__.startswith("bitsandbytes.")
-    if is_theirs and not any(hasattr(weight, "quant_state") for weight in _internals.tables(module)[0].values()):
+    if is_theirs and not any(hasattr(weight, "quant_state") for weight in _torch.tables(module)[0].values()):
         raise ValueError(
             f"{path or 'the model'} is a {type(module).__name__} with a quant_state that belongs to no Params4bit, "
             "so its scales cannot be sharded with their data. Quantise with Linear4bit."

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 
 from ..wrappers import Patch
 from .base import Quantised
@@ -26,7 +26,7 @@ class Packed(Quantised):
 
     def _fill_data(self, data: Tensor) -> None:
         if data is not self.own:
-            _internals.become(self.own, nn.Parameter(data, requires_grad=False))
+            _torch.become(self.own, nn.Parameter(data, requires_grad=False))
 
 
 class FourBit(Packed):

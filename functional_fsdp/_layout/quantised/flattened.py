@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 
 from ..wrappers import Patch
 from .base import Quantised
@@ -76,7 +76,7 @@ class Flattened(Quantised):
         made = self._made(values)
         for key in self._recipe.inner:
             setattr(self.own, key, getattr(made, key))
-        _internals.become(self.own, made)
+        _torch.become(self.own, made)
 
     def entry_names(self, name: str) -> list[str]:
         return [name]

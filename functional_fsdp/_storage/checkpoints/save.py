@@ -13,7 +13,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm.handshake import checksum
 from functional_fsdp._comm.world import World
 
@@ -136,7 +136,7 @@ def save(path: Location, tree: Any, *, background: bool = False) -> PendingSave 
         engine.meet("the start of a save")
         first: Any = [os.path.relpath(transaction.shards, target.parent), digests] if transaction else None
         name, digests_of_first = world.control.collect(first).get(0, first)
-        with engine.together(), _internals.plain_mode():
+        with engine.together(), _torch.plain_mode():
             shards, tensors = target.parent / name, encoder.tensors
             if not shards.is_dir():
                 raise FileNotFoundError(f"rank 0 made {shards}, and this rank cannot see it. Save to a shared folder.")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm.handshake import checksum
 from functional_fsdp._errors import listed
 from functional_fsdp._layout.leaves import refuse_differences
@@ -99,7 +99,7 @@ def from_torch_state(
     }
     refuse_differences("the optimizer's state does not fit the Params", (), (n for n in given if n not in params), ())
     leaves: dict[str, State] = {name: {} for name in params.trainable()}
-    with _internals.plain_mode():
+    with _torch.plain_mode():
         leaves |= {name: _sharded(own, params, name) for name, own in given.items()}
     places = [group for group in state_dict["param_groups"] for _ in group["params"]]
     counts = [int(own["step"]) for own in (*given.values(), *places) if "step" in own]

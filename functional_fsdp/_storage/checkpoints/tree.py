@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm.world import World, latest_world, world_on
 from functional_fsdp._layout.leaves import Leaf
 from functional_fsdp._optim.nested import is_wrapper, parts_of
@@ -98,7 +98,7 @@ class Encoder:
             leaf = leaf_of(value, path, self.world)
             if value.placements != placement_of(leaf, self.world):
                 value = value.redistribute(placements=placement_of(leaf, self.world))
-            return self._tensor(_internals.local_of(value), path, leaf)
+            return self._tensor(_torch.local_of(value), path, leaf)
         if is_wrapper(value):
             return self.encode(parts_of(value), path, is_own)
         if isinstance(value, Tensor):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_fsdp import _torch as _internals
+from functional_fsdp import _torch
 from functional_fsdp._comm.handshake import checksum
 from functional_fsdp._errors import listed
 from functional_fsdp._layout.grid import assembled
@@ -129,7 +129,7 @@ class Gatherer:
 
     def _send(self, index: int) -> Tensor:
         (leaf, piece), world = self._weights[index], self._world
-        with _internals.plain_mode():
+        with _torch.plain_mode():
             # Always a copy, since a merge writes to what it gets.
             rows = piece.local.to(stored_as(piece.local, self._dtype), copy=True, memory_format=torch.contiguous_format)
             if world.ranks == 1 or not leaf.numel:

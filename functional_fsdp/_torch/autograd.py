@@ -1,0 +1,113 @@
+"""Autograd's engine, its nodes and its hooks."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import _StopRecomputationError
+
+from .dispatch import under_transforms
+from .frames import never_compiled
+
+_C: Any = torch._C
+
+
+def rearm_hooks(parameter: Tensor) -> None:
+    """After `become`, which leaves them on the Python object and takes them from autograd."""
+    if parameter._backward_hooks:
+        parameter._backward_hooks = parameter._backward_hooks
+    if parameter._post_accumulate_grad_hooks:
+        parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+
+
+def gradient_hooks(parameter: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
+    return list((parameter._backward_hooks or {}).values())
+
+
+def accumulation_hooks(parameter: Tensor) -> list[Callable[[Tensor], None]]:
+    return list((parameter._post_accumulate_grad_hooks or {}).values())
+
+
+is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled  # A range costs microseconds, even when it is off.
+backward_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside a backward pass.
+will_run: Callable[[Any], bool] = _C._will_engine_execute_node
+fills_every_leaf: Callable[[], bool] = torch.autograd._is_checkpoint_valid  # `.backward()` without `inputs`.
+after_backward: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
+FunctionNode: type = _C._FunctionBase  # The `ctx` of a custom autograd function is its node.
+RecomputationDone = _StopRecomputationError  # Raised by `checkpoint` to stop early. Not a failure.
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply`, without the checks for `torch.func` that cost as much as the rest."""
+    apply: Callable[..., Any] = vars(FunctionNode)["apply"].__get__(None, function)
+    return apply
+
+
+def has_tangents() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is active. Both need more of a function than `backward`."""
+    return under_transforms() or torch.autograd.forward_ad._current_level >= 0
+
+
+def run_first(node: Any) -> None:
+    """Autograd runs the ready node with the highest number, so this one runs as soon as it is ready."""
+    node._set_sequence_nr(2**62)
+
+
+def run_after(node: Any, number: int) -> None:
+    """As if it had been made before the node with this number."""
+    node._set_sequence_nr(max(number - 1, 0))
+
+
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+
+
+def running_node_number() -> int:
+    node = _C._current_autograd_node()
+    return -1 if node is None else node_number(node)
+
+
+def function_of(node: Any) -> type:
+    cls: type = node._forward_cls
+    return cls
+
+
+def is_compiled(function: type) -> bool:
+    """Whether an autograd function is the one that `torch.compile` makes for a graph."""
+    return function.__module__.startswith("torch._functorch._aot_autograd.")
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def maybe_in_custom_forward() -> bool:
+    """`Function.apply` turns off both kinds of differentiation around `forward`."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    """The innermost pair, which is the only one that runs."""
+    hooks: tuple[Any, Any] | None = _C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks
+
+
+def replace_saved_tensor_hooks(pack: Any, unpack: Any) -> None:
+    _C._autograd._pop_saved_tensors_default_hooks()
+    _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
+def around_backward(context: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+    """Runs every later `.backward()` and `autograd.grad` in a context, which sees an exception before the user does.
+
+    Autograd has no callback for a failure, and on a GPU the failure is on a thread that the user's code is not.
+    """
+    autograd: Any = torch.autograd
+    run = autograd._engine_run_backward
+
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return run(*args, **kwargs)
+
+    autograd._engine_run_backward = never_compiled(run_backward, nor_its_callees=False)
