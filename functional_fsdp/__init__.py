@@ -3,9 +3,17 @@
 from . import _releases
 from ._errors import RankError, RankLost
 
+__version__ = "0.1.0"
 __all__ = [
+    "Adopted",
+    "Counters",
+    "Explanation",
+    "LossScale",
+    "Method",
     "OptState",
+    "Optimizer",
     "Params",
+    "PendingSave",
     "PerRank",
     "RankError",
     "RankLost",
@@ -42,20 +50,23 @@ __all__ = [
 ]
 
 try:
-    from ._adopt.adopted import adopt
+    from ._adopt.adopted import Adopted, adopt
+    from ._call.call import Method
+    from ._comm.counters import Counters
     from ._comm.world import fence
-    from ._explain.explain import explain
-    from ._optim import OptState, loss_scale, optimizer
+    from ._explain.explain import Explanation, explain
+    from ._optim import LossScale, Optimizer, OptState, loss_scale, optimizer
     from ._params.clip import clip_by_global_norm
-    from ._params.collectives import all_mean, all_sum
     from ._params.params import Params
     from ._params.state_dict import full_state_dict
     from ._shard.function import ShardFn, shard, with_state
-    from ._storage import PerRank, from_torch_state, to_torch_state
+    from ._storage import PendingSave, PerRank, from_torch_state, to_torch_state
     from ._storage.checkpoints import load, save
     from ._storage.exports import export
     from .transforms import (
         accumulate,
+        all_mean,
+        all_sum,
         global_norm,
         grad,
         jit,

@@ -11,6 +11,12 @@ from collections.abc import Iterable
 
 import torch
 
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_PACKAGE = os.path.dirname(__file__)
+OWN_FOLDERS: tuple[str, ...] = (_PACKAGE + os.sep,)  # Code in these is the library's, and not the user's.
+if os.path.exists(os.path.join(_PACKAGE, "transforms.py")):  # A checkout has the transforms beside the package.
+    OWN_FOLDERS += (os.path.join(os.path.dirname(_PACKAGE), "transforms") + os.sep,)
+
 
 class RankError(RuntimeError):
     """Another rank raised, or the ranks made different calls. All ranks get an error, and the next call works."""
@@ -72,10 +78,9 @@ def in_bytes(count: float) -> str:
 
 def user_line(frame: types.FrameType | None) -> str:
     """The innermost line that belongs to neither PyTorch nor this package. Autograd's own threads may have none."""
-    ours = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
     main = sys._current_frames().get(threading.main_thread().ident or 0)
     for caller, line in (entry for start in (frame, main) if start for entry in traceback.walk_stack(start)):
         file = caller.f_code.co_filename
-        if not file.startswith(ours) and os.path.basename(file) != "contextlib.py":
+        if not file.startswith((TORCH_FOLDER, *OWN_FOLDERS)) and os.path.basename(file) != "contextlib.py":
             return f"{os.path.basename(file)}:{line}"
     return "an unknown line"

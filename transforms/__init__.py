@@ -3,6 +3,7 @@
 from functional_fsdp._params.clip import global_norm
 
 from ._accumulate import accumulate
+from ._collectives import all_mean, all_sum
 from ._grad import grad, value_and_grad
 from ._jit import jit
 from ._remat import remat
@@ -12,6 +13,8 @@ from ._vmap import vmap
 
 __all__ = [
     "accumulate",
+    "all_mean",
+    "all_sum",
     "global_norm",
     "grad",
     "jit",

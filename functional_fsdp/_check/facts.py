@@ -1,13 +1,13 @@
 """The versions, hardware and variables that a bug report needs."""
 
 import collections
-import importlib.metadata
 import os
 import platform
 import subprocess
 
 import torch
 
+import functional_fsdp
 from functional_fsdp._errors import in_bytes, ranks_named
 
 from .setting import Setting, is_stand_in, shares_a_device
@@ -19,7 +19,7 @@ PER_RANK = {"NCCL_HOSTID"}
 def versions(kind: str) -> dict[str, str]:
     """They need no other rank, so they are known even if the ranks never meet."""
     found = {
-        "Package": f"functional_fsdp {_own_version()}",
+        "Package": f"functional_fsdp {functional_fsdp.__version__}",
         "Python": f"{platform.python_version()} on {platform.platform()}",
         "PyTorch": str(torch.__version__),
     }
@@ -55,13 +55,6 @@ def differences(setting: Setting, mine: dict[str, str]) -> list[str]:
             if value != facts[0].get(name):
                 holders[name, value].append(rank)
     return [f"{name} on {ranks_named(ranks)}: {value}" for (name, value), ranks in holders.items()]
-
-
-def _own_version() -> str:
-    try:
-        return importlib.metadata.version("functional_fsdp")
-    except importlib.metadata.PackageNotFoundError:
-        return "from a checkout, not installed"
 
 
 def _nccl() -> str:

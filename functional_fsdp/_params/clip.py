@@ -16,9 +16,9 @@ from functional_fsdp._torch import pytree
 from functional_fsdp._torch.dtypes import wide
 from functional_fsdp._tracing import grad_tape
 
-from .collectives import _Sum
 from .local_shard import Piece
 from .params import Params, is_inexact, is_params
+from .sums import SumOverRanks
 
 
 class Local(NamedTuple):
@@ -102,7 +102,7 @@ def scaled(tree: Any, factor: Tensor) -> Any:
 def sum_over(world: World, tensor: Tensor) -> Tensor:
     """`all_sum` of one tensor, over these ranks."""
     world.engine.check("a sum over ranks")
-    total: Tensor = _Sum.apply(world, moved_to(world.device, tensor))[0].to(tensor.device)
+    total: Tensor = SumOverRanks.apply(world, moved_to(world.device, tensor))[0].to(tensor.device)
     return total
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,7 +26,6 @@ MISS = object()
 
 # A plain weight is no leaf, and lasts for one run.
 _OF_LEAVES = frozenset("is_leaf grad grad_fn retain_grad register_hook register_post_accumulate_grad_hook".split())
-_PACKAGE, _TORCH = (os.path.dirname(path) + os.sep for path in (_errors.__file__, torch.__file__))
 _TRACEABLE = {__file__, *(module.__file__ for module in (mixed, dynamo, arguments, operations))}
 _CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 
@@ -138,10 +136,12 @@ class Inspection:
     def objections(self, trace: dynamo.Trace) -> Iterator[str]:
         results = trace.results()
         for code in trace.code():
-            if code.co_filename.startswith(_PACKAGE):
+            if code.co_filename.startswith(_errors.OWN_FOLDERS):
                 if code.co_filename not in _TRACEABLE:
                     yield f"it uses a weight that is not in its own slots, or calls this package ({code.co_qualname})"
-            elif not code.co_filename.startswith(_TORCH) and (names := _OF_LEAVES.intersection(code.co_names)):
+            elif not code.co_filename.startswith(_errors.TORCH_FOLDER) and (
+                names := _OF_LEAVES.intersection(code.co_names)
+            ):
                 yield f"{code.co_qualname} uses .{min(names)}"
         for changed in trace.changed_objects():
             yield f"it changes the Python object {changed}"

@@ -7,16 +7,14 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch
 from functional_fsdp._comm.handshake import checksum
 from functional_fsdp._comm.host_copier import moved_to
-from functional_fsdp._comm.world import CPU, World, latest_world
+from functional_fsdp._comm.world import latest_world
 from functional_fsdp._handle.handle import plain
+from functional_fsdp._params.params import is_params
+from functional_fsdp._params.sums import SumOverRanks
 from functional_fsdp._torch import pytree
-from functional_fsdp._torch.dtypes import wide
 from functional_fsdp._tracing import grad_tape
-
-from .params import is_params
 
 
 def all_sum(tree: Any) -> Any:
@@ -61,7 +59,7 @@ def _reduce(tree: Any, name: str) -> Any:
             tensor = moved_to(world.device, tensor)
         dtypes = (dtype for dtype, mask in masks.items() if mask >> place & 1)
         agreed.append(tensor.to(functools.reduce(torch.promote_types, dtypes)))
-    for at, tensor, total in zip(order, agreed, _Sum.apply(world, *agreed) if agreed else (), strict=True):
+    for at, tensor, total in zip(order, agreed, SumOverRanks.apply(world, *agreed) if agreed else (), strict=True):
         result = total / world.data.ranks if name == "all_mean" else total
         values[at] = result.to(tensor.dtype) if tensor.is_floating_point() else result
     return pytree.tree_unflatten(values, structure)
@@ -76,36 +74,3 @@ def _as_tensor(value: object, what: str) -> Tensor | None:
         return torch.as_tensor(value, device="cpu")
     except (TypeError, RuntimeError):
         raise TypeError(f"{what} must be a tensor or a number, not {type(value).__name__}") from None
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return wide(dtype) if dtype.is_floating_point or dtype.is_complex else torch.int64
-
-
-class _Sum(torch.autograd.Function):
-    """One message for each dtype, widened so that counts do not wrap and halves do not overflow.
-
-    What is on the host is summed there, so that reading the result does not wait for the device.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, world: World, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.world, totals = world, list(tensors)
-        with _torch.plain_mode():
-            kinds = [(CPU if tensor.is_cpu else world.device, _wide(tensor.dtype)) for tensor in tensors]
-            for kind in dict.fromkeys(kinds):
-                places = [place for place, other in enumerate(kinds) if other == kind]
-                flat = torch.cat([tensors[place].to(*kind).reshape(-1) for place in places])
-                # One sum for all ranks, since a sum for each slice might not give them the same bits.
-                world.transport_for(flat).sum(flat.zero_() if world.place.slice else flat)
-                for place, part in zip(places, flat.split([tensors[place].numel() for place in places]), strict=True):
-                    totals[place] = part.view(tensors[place].shape).to(tensors[place].device, copy=True)
-        ctx.mark_non_differentiable(*(total for total, t in zip(totals, tensors, strict=True) if not t.requires_grad))
-        return tuple(totals)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = [grad for grad, needed in zip(grads, ctx.needs_input_grad[1:], strict=True) if needed]
-        ctx.world.engine.meet(f"the gradient of a sum over ranks, with shapes {[tuple(g.shape) for g in wanted]}")
-        totals = iter(_Sum.apply(ctx.world, *wanted))
-        return tuple(next(totals) if needed else None for needed in ctx.needs_input_grad)
