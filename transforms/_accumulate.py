@@ -47,7 +47,7 @@ def accumulate(fn: Callable[..., Any], weight: Weigh | None = None, *, reduce_on
 
     def accumulated(params: Any, microbatches: Iterable[Any], /, *args: Any, **kwargs: Any) -> Any:
         world = next((found._world for found in params_in((params, args, kwargs))), None) or latest_world()
-        with world.engine.together():
+        with world.coordinator.together():
             refuse_vmap("accumulate")
             if 1 in gradient.places(2 + len(args)):
                 raise ValueError("accumulate cannot differentiate its second argument, the micro-batches")
@@ -113,7 +113,7 @@ def _agree(world: World, useful: list[Any], batches: list[Any]) -> tuple[int, An
     """The most useful batches that a rank has, and a batch that this rank can repeat, its own or another rank's."""
     mine = 1 << world.rank
     bits = {"counts": 1 << len(useful), "useful": mine * bool(useful), "any": mine * bool(batches)}
-    bits = world.engine.meet("the start of accumulate", bits)
+    bits = world.coordinator.meet("the start of accumulate", bits)
     rounds = bits["counts"].bit_length() - 1
     lenders, own = (bits["useful"], useful) if rounds else (bits["any"], batches)
     if not lenders:
@@ -126,10 +126,10 @@ def _agree(world: World, useful: list[Any], batches: list[Any]) -> tuple[int, An
 
 def _broadcast(world: World, value: list[Any], source: int) -> list[Any]:
     file = io.BytesIO()
-    with world.engine.together():
+    with world.coordinator.together():
         if world.rank == source:
             torch.save(value, file)
-    size = world.engine.meet("lending a micro-batch", {"size": file.tell()})["size"]
+    size = world.coordinator.meet("lending a micro-batch", {"size": file.tell()})["size"]
     data = torch.frombuffer(bytearray(file.getvalue().ljust(size)), dtype=torch.uint8).to(world.device)
     world.transport.broadcast(data, source)
 

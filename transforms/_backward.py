@@ -59,7 +59,7 @@ def pull(
         found: Sequence[Tensor | None] = [None] * len(inputs)
         del nodes, others, custom
         with contextlib.ExitStack() as scopes:
-            passes = [scopes.enter_context(managed_backward(engine)) for engine in tape.engines]
+            passes = [scopes.enter_context(managed_backward(coordinator)) for coordinator in tape.coordinators]
 
             def started(_: object) -> None:
                 for backward in passes:

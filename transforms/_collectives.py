@@ -36,8 +36,8 @@ def all_mean(tree: Any) -> Any:
 
 def _reduce(tree: Any, name: str) -> Any:
     world = latest_world()
-    grad_tape.join(world.engine)
-    with world.engine.together():
+    grad_tape.join(world.coordinator)
+    with world.coordinator.together():
         # Ranks may have filled a dict in different orders.
         pairs, structure = pytree.tree_flatten_with_path(tree, is_leaf=is_params)
         paths = [pytree.keystr(path) for path, _ in pairs]
@@ -49,7 +49,7 @@ def _reduce(tree: Any, name: str) -> Any:
     for place, tensor in enumerate(tensors):
         for kind in (str(tensor.dtype), tensor.device.type):
             kinds[kind] = kinds.get(kind, 0) | 1 << place
-    kinds = world.engine.check(f"{name} of {len(shapes)} values (names and shapes #{checksum(shapes):08x})", kinds)
+    kinds = world.coordinator.check(f"{name} of {len(shapes)} values (names and shapes #{checksum(shapes):08x})", kinds)
     masks = {
         getattr(torch, key.removeprefix("torch.")): bits for key, bits in kinds.items() if key.startswith("torch.")
     }

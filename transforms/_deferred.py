@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from functional_fsdp import _torch
-from functional_fsdp._comm.messages import Route, Weight
+from functional_fsdp._comm.messages import MessagePlan, Weight
 from functional_fsdp._comm.world import World
-from functional_fsdp._schedule.pending import Flight
+from functional_fsdp._schedule.pending import PendingCollective
 from functional_fsdp._torch.dtypes import wide
 from functional_fsdp._tracing.grad_tape import Tape
 
@@ -29,9 +29,9 @@ class Hoard:
         means: dict[int, Tensor] = {}
         for world in dict.fromkeys(world for world, _ in variables.weights.values()):
             mine = {"held": sum(1 << place for place in self._sums)}
-            anywhere = world.engine.meet("the one reduction of accumulate", mine)["held"]
+            anywhere = world.coordinator.meet("the one reduction of accumulate", mine)["held"]
             batches: list[list[Weight]] = []
-            room, wire = 0, world.fastest_wire
+            room, topology = 0, world.fastest_topology
             for place, (owner, whole) in variables.weights.items():
                 if owner is world and anywhere >> place & 1:
                     leaf = world.place.sliced(whole)
@@ -44,8 +44,8 @@ class Hoard:
             with _torch.plain_mode():
                 for batch in batches:
                     held = [weight for weight in batch if weight.index in self._sums]
-                    sums = {w.index: self._sums.pop(w.index).to(wire.device, w.stored) for w in held}
-                    means |= Flight(Route(batch, wire).reduce(sums)).land()
+                    sums = {w.index: self._sums.pop(w.index).to(topology.device, w.stored) for w in held}
+                    means |= PendingCollective(MessagePlan(batch, topology).reduce(sums)).wait()
         return [means.get(place) for place in range(len(variables.leaves))]
 
     def _take(self, place: int, grad: Tensor) -> None:
@@ -70,10 +70,10 @@ def average_replicas(sums: dict[int, Tensor], variables: Variables) -> None:
                 batches.append([])
             batches[-1].append(sums[place])
     for (world, _), batches in groups.items():
-        world.engine.check("averaging the replicas")
+        world.coordinator.check("averaging the replicas")
         with _torch.plain_mode():
             for batch in batches:
-                flat = torch.cat([tensor.reshape(-1) for tensor in batch]).to(world.fastest_wire.device)
-                Flight(world.fastest_wire.average_replicas([flat], goes_on=False)).land()
+                flat = torch.cat([tensor.reshape(-1) for tensor in batch]).to(world.fastest_topology.device)
+                PendingCollective(world.fastest_topology.average_replicas([flat], goes_on=False)).wait()
                 for tensor, mean in zip(batch, flat.split([tensor.numel() for tensor in batch]), strict=True):
                     tensor.copy_(mean.view(tensor.shape))

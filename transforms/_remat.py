@@ -47,7 +47,7 @@ def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
         others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         if _torch.under_transforms():
             raise NotImplementedError("remat cannot run under vmap. Put it outside: remat(vmap(fn)).")
-        shards = [params._piece(name).local for params in params_in(others) for name in params]
+        shards = [params._local_shard(name).local for params in params_in(others) for name in params]
         versions = list(map(_torch.version, shards))
         is_outside = not is_inside_a_call()
         tapes = grad_tape.recording() if is_outside else []

@@ -39,7 +39,7 @@ def is_under_a_derivative() -> bool:
 
 def join_ranks_of(tree: Any) -> None:
     for params in params_in(tree):
-        grad_tape.join(params._world.engine)
+        grad_tape.join(params._world.coordinator)
 
 
 def params_in(tree: Any) -> list[Params]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from functional_fsdp._layout.leaves import refuse_differences
 from functional_fsdp._params.clip import inner_product
-from functional_fsdp._params.local_shard import Piece, adopted, fits
+from functional_fsdp._params.local_shard import LocalShard, adopted, fits
 from functional_fsdp._params.params import Other, Params, check_dtype, is_inexact, is_params, stored_as
 from functional_fsdp._sharded import retire
 from functional_fsdp._torch import pytree
@@ -33,13 +33,13 @@ def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
     def of_node(node: Any, *others: Any) -> Any:
         if not isinstance(node, Params):
             return None if node is None else fn(node, *others)
-        pieces: dict[str, Piece | Other] = {}
+        local_shards: dict[str, LocalShard | Other] = {}
         for name in _common_names(node, others):
             old, leaf = node[name], node._layout.leaves[name]
             new = fn(old, *(other[name] for other in others))
             if new is not old:
-                pieces[name] = adopted(new, leaf) if fits(new, leaf, node._world) else Other(new)
-        return node._replace(pieces)
+                local_shards[name] = adopted(new, leaf) if fits(new, leaf, node._world) else Other(new)
+        return node._replace(local_shards)
 
     return _map_nodes(of_node, tree, *rest)
 
@@ -56,9 +56,11 @@ def tree_cast(tree: Any, dtype: torch.dtype) -> Any:
     def of_node(node: Any) -> Any:
         if not isinstance(node, Params):
             return node.to(stored_as(node, dtype)) if isinstance(node, Tensor) else node
-        pieces = {name: node._piece(name) for name in node}
-        changed = {name: p for name, p in pieces.items() if node._cast(name, dtype) != p.local.dtype}
-        return node._replace({name: Piece(p.tracked().to(dtype), p.stamp, p.is_unused) for name, p in changed.items()})
+        local_shards = {name: node._local_shard(name) for name in node}
+        changed = {name: p for name, p in local_shards.items() if node._cast(name, dtype) != p.local.dtype}
+        return node._replace(
+            {name: LocalShard(p.tracked().to(dtype), p.stamp, p.is_unused) for name, p in changed.items()}
+        )
 
     return _map_nodes(of_node, tree)
 
@@ -108,14 +110,14 @@ def moving_average(average: Any, params: Any, decay: float, *, donate: bool = Fa
     def of_node(old: Any, new: Any) -> Any:
         if not isinstance(old, Params):
             return None if old is None else blended(old, new)
-        new, pieces = with_values_of(old, new), {}
+        new, local_shards = with_values_of(old, new), {}
         for name in new:
-            piece, local = old._piece(name), new._piece(name).local
-            if piece.local is not local:
-                if reuses := donate and is_inexact(local) and _is_alone(piece.local, local):
-                    retire(piece.local)
-                pieces[name] = Piece(blended(piece.local, local, reuses), piece.stamp + 1)
-        return old._replace(pieces)
+            local_shard, local = old._local_shard(name), new._local_shard(name).local
+            if local_shard.local is not local:
+                if reuses := donate and is_inexact(local) and _is_alone(local_shard.local, local):
+                    retire(local_shard.local)
+                local_shards[name] = LocalShard(blended(local_shard.local, local, reuses), local_shard.stamp + 1)
+        return old._replace(local_shards)
 
     return _map_nodes(of_node, average, params)
 
@@ -157,6 +159,8 @@ def with_values_of(params: Params, other: Any, problem: str = UNFIT) -> Params:
     names = _common_names(params, [other], problem)
 
     def only(whole: Params) -> Params:
-        return Params(whole._world, whole._layout, {name: whole._pieces[name] for name in names}, whole._trainable)
+        return Params(
+            whole._world, whole._layout, {name: whole._local_shards[name] for name in names}, whole._trainable
+        )
 
     return only(params) | (only(other) if isinstance(other, Params) else {name: other[name] for name in names})

@@ -11,7 +11,7 @@ from functional_fsdp._call.outputs import map_tensors
 from functional_fsdp._call.slots import all_slots
 from functional_fsdp._comm.world import World
 from functional_fsdp._layout.leaves import Leaf
-from functional_fsdp._params.local_shard import Piece
+from functional_fsdp._params.local_shard import LocalShard
 from functional_fsdp._params.params import Params, is_inexact, is_params
 from functional_fsdp._torch import pytree
 
@@ -22,7 +22,7 @@ class Variables:
         self._stay_attached = stay_attached
         self.leaves: list[Tensor] = []
         self.weights: dict[int, tuple[World, Leaf]] = {}  # By place, for the leaves that are shards.
-        self._originals: dict[int, tuple[Piece, Piece]] = {}
+        self._originals: dict[int, tuple[LocalShard, LocalShard]] = {}
         self._given, self._structure = pytree.tree_flatten(tree, is_leaf=is_params)
         self.tree = pytree.tree_unflatten(list(map(self._fresh, self._given)), self._structure)
 
@@ -45,13 +45,15 @@ class Variables:
 
     def _fresh(self, node: Any) -> Any:
         if isinstance(node, Params):
-            pieces = {}
+            local_shards = {}
             for name in node.trainable():
-                old = node._piece(name)
+                old = node._local_shard(name)
                 self.weights[len(self.leaves)] = node._world, node._layout.leaves[name]
-                new = pieces[name] = Piece(self._leaf(old.tracked() if self._stay_attached else old.local), old.stamp)
+                new = local_shards[name] = LocalShard(
+                    self._leaf(old.tracked() if self._stay_attached else old.local), old.stamp
+                )
                 self._originals[id(new)] = new, old
-            return node._replace(pieces)
+            return node._replace(local_shards)
         if node is None:
             return None
         if type(node) in (float, complex):
@@ -76,13 +78,13 @@ class Variables:
             return map_tensors(
                 lambda tensor: tensor.detach() if tensor.grad_fn or self._is_ours(tensor) else tensor, node
             )
-        pieces = {}
-        for name, piece in node._pieces.items():
-            if id(piece) in self._originals:
-                pieces[name] = self._originals[id(piece)][1]
-            elif isinstance(piece, Piece) and piece.source().requires_grad:
-                pieces[name] = Piece(piece.local.detach(), piece.stamp, piece.is_unused)
-        return node._replace(pieces)
+        local_shards = {}
+        for name, local_shard in node._local_shards.items():
+            if id(local_shard) in self._originals:
+                local_shards[name] = self._originals[id(local_shard)][1]
+            elif isinstance(local_shard, LocalShard) and local_shard.source().requires_grad:
+                local_shards[name] = LocalShard(local_shard.local.detach(), local_shard.stamp, local_shard.is_unused)
+        return node._replace(local_shards)
 
     def _is_ours(self, tensor: Tensor) -> bool:
         return tensor.requires_grad and any(tensor is leaf for leaf in self.leaves)
@@ -94,9 +96,9 @@ def _gradient(node: Any, pairs: Iterator[tuple[Tensor, Tensor | None]]) -> Any:
     if not isinstance(node, Params):
         leaf, grad = next(pairs)
         return torch.zeros_like(leaf) if grad is None else grad
-    trainable, pieces = node.trainable(), {}
+    trainable, local_shards = node.trainable(), {}
     for name, (leaf, grad) in zip(trainable, pairs, strict=False):
-        pieces[name] = Piece(torch.zeros_like(leaf), unused=True) if grad is None else Piece(grad)
-    grads = Params(node._world, node._layout.of_gradients, pieces, node._trainable)
+        local_shards[name] = LocalShard(torch.zeros_like(leaf), unused=True) if grad is None else LocalShard(grad)
+    grads = Params(node._world, node._layout.of_gradients, local_shards, node._trainable)
     grads._is_gradient = True
     return grads

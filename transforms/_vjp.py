@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from functional_fsdp._layout.leaves import wrong_shape
-from functional_fsdp._params.local_shard import Piece
+from functional_fsdp._params.local_shard import LocalShard
 from functional_fsdp._params.params import Params, is_inexact, is_params
 from functional_fsdp._sharded import claim
 from functional_fsdp._torch import pytree
@@ -98,8 +98,8 @@ class Linearized:
         for tape in grad_tape.recording():
             tape.meets_other_graphs |= create_graph and not self._is_nested
         with derivative(self._name, ()) as scope:
-            for engine in self._tape.engines:
-                grad_tape.join(engine)
+            for coordinator in self._tape.coordinators:
+                grad_tape.join(coordinator)
             scope.is_recording = False
             try:
                 given = cotangent if isinstance(cotangent, Flat) else self.structure.flatten_up_to(cotangent)
@@ -118,9 +118,9 @@ def _pairs(node: Any, given: Any, what: str, of: str) -> Iterator[tuple[Tensor, 
     if isinstance(node, Params):
         fitted = with_values_of(node.trainable(), given, f"the {what} does not fit the {of}")
         for name in fitted:
-            if not (piece := fitted._piece(name)).is_unused:
-                out = node._piece(name).tracked()
-                yield out, piece.tracked().to(out.dtype)
+            if not (local_shard := fitted._local_shard(name)).is_unused:
+                out = node._local_shard(name).tracked()
+                yield out, local_shard.tracked().to(out.dtype)
         return
     if isinstance(given, int | float | complex):
         given = torch.tensor(given, dtype=node.dtype, device=node.device)
@@ -143,4 +143,4 @@ def _zeros_like(node: Any) -> Any:
     if not isinstance(node, Params):
         return torch.zeros_like(node) if _is_differentiable(node) else None
     trainable = node.trainable()
-    return trainable._replace({name: Piece(torch.zeros_like(node._piece(name).local)) for name in trainable})
+    return trainable._replace({name: LocalShard(torch.zeros_like(node._local_shard(name).local)) for name in trainable})

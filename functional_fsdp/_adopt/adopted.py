@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from functional_fsdp import _torch
 from functional_fsdp._handle.tensor_parallel import Split
 from functional_fsdp._layout.quantised import Flattened, Quantised
-from functional_fsdp._params.local_shard import Piece
+from functional_fsdp._params.local_shard import LocalShard
 from functional_fsdp._params.params import Params, require_params
 from functional_fsdp._params.state_dict import whole_leaves
 from functional_fsdp._shard.function import ShardFn, shard
@@ -71,12 +71,15 @@ class Adopted:
         """
         now, adopter = self._present(), self._adopter
         device = adopter.params._world.device
-        pieces = {
-            name: Piece(it if now.layout.leaves[name].is_weight else it.to(device)) for name, it in self._locals(now)
+        local_shards = {
+            name: LocalShard(it if now.layout.leaves[name].is_weight else it.to(device))
+            for name, it in self._locals(now)
         }
         live = {name for name, leaf in zip(self._slots.names, adopter.shards, strict=True) if leaf.requires_grad}
         layout = dataclasses.replace(now.layout, origin=Taken(self, now))
-        return Params(adopter.params._world, layout, pieces, (name for name in pieces if now.before[name] in live))
+        return Params(
+            adopter.params._world, layout, local_shards, (name for name in local_shards if now.before[name] in live)
+        )
 
     def load(self, params: Params) -> None:
         """Copies Params into the model. They have its present keys, or those that it was adopted with."""
@@ -87,7 +90,7 @@ class Adopted:
         with torch.no_grad():
             for name, mine in self._locals(now):
                 if (source := now.before[name] if is_older else name) is not None:
-                    mine.copy_(params._piece(source).local)
+                    mine.copy_(params._local_shard(source).local)
 
     @contextlib.contextmanager
     def call(self, name: str = "call") -> Iterator[None]:
@@ -107,8 +110,8 @@ class Adopted:
         adopter, slots = self._live(), self._slots
         adopter.pause()
         slots.unshard_buffers()
-        pieces = {name: Piece(adopter.params._piece(name).local.detach()) for name in slots.names}
-        params = Params(adopter.params._world, adopter.params._layout, pieces, ())
+        local_shards = {name: LocalShard(adopter.params._local_shard(name).local.detach()) for name in slots.names}
+        params = Params(adopter.params._world, adopter.params._layout, local_shards, ())
         world, members = params._world, [member for unit in adopter.shard_fn._units for member in unit]
         device = device or world.device
 
@@ -183,7 +186,7 @@ class Adopted:
         """Each weight's shard, and each of the model's buffers."""
         for name, leaf in now.layout.leaves.items():
             before = now.before[name]
-            local = self._adopter.params._piece(before).local if leaf.is_weight and before else now.tensors[name]
+            local = self._adopter.params._local_shard(before).local if leaf.is_weight and before else now.tensors[name]
             yield name, local.detach()
 
     def _live(self) -> Adopter:
@@ -203,7 +206,7 @@ class Taken:
         if adopted is None or adopted._slots.adopter is None:
             return params
         shards = {_torch.local_of(shard).untyped_storage() for shard in adopted._adopter.shards}
-        is_shared = any(params._piece(name).local.untyped_storage() in shards for name in params)
+        is_shared = any(params._local_shard(name).local.untyped_storage() in shards for name in params)
         if is_shared and adopted._present().before != self._keys:
             raise RuntimeError("the model has changed since these Params were taken. Take adopted.params again.")
         return params

@@ -17,7 +17,7 @@ from functional_fsdp import _torch
 from functional_fsdp._call.call import Call, Method
 from functional_fsdp._call.outputs import Outputs
 from functional_fsdp._comm.coordinator import Activity
-from functional_fsdp._gather.call_state import Supply
+from functional_fsdp._gather.call_state import CallState
 from functional_fsdp._params.params import Params
 from functional_fsdp._shard.function import ShardFn
 from functional_fsdp._sharded import note_edit
@@ -53,7 +53,7 @@ class Adopter:
 
     def __init__(self, shard_fn: ShardFn, params: Params) -> None:
         self.shard_fn, self.params = shard_fn, params
-        self._slots, self._engine = shard_fn._slots, shard_fn._world.engine
+        self._slots, self._coordinator = shard_fn._slots, shard_fn._world.coordinator
         self.shards: list[Any] = [params[name].requires_grad_(name in params._trainable) for name in self._slots.names]
         self.scope: Scope | None = None
         self.adopted: Any = None  # What the user holds.
@@ -92,13 +92,13 @@ class Adopter:
         if _open and _open[-1].activity.task != _torch.backward_id() and _torch.fills_every_leaf():
             pause_all()
 
-    def set_flag(self, supply: Supply, index: int, requires_grad: bool) -> bool:
+    def set_flag(self, supply: CallState, index: int, requires_grad: bool) -> bool:
         """Returns True if the open call has nothing more to do about it."""
         was = self.shards[index].requires_grad
         self.shards[index].requires_grad_(requires_grad)
         with _torch.no_overrides():
             self._slots.weights[index].requires_grad_(requires_grad)
-        is_live = supply.blueprint.is_live[index]
+        is_live = supply.spec.is_live[index]
         if requires_grad and not was and not is_live and supply.running:
             self.pause()  # The next call differentiates it.
         return not is_live
@@ -138,8 +138,8 @@ class Adopter:
         if not (self.scope and self.scope.is_attended and self._is_in_scope()):
             return
         self.pause()
-        while not self._is_open() and (wishes := self._engine.meet(self.scope.name)).get("opens"):
-            self._open_call(self.scope.name, bool(wishes.get("differentiates")))
+        while not self._is_open() and (requests := self._coordinator.meet(self.scope.name)).get("opens"):
+            self._open_call(self.scope.name, bool(requests.get("differentiates")))
             self.pause()
 
     @contextlib.contextmanager
@@ -159,8 +159,8 @@ class Adopter:
             return
         differentiates = self.scope.differentiates or torch.is_grad_enabled()
         if self.scope.is_attended:
-            wishes = self._engine.meet(self.scope.name, {"opens": 1, "differentiates": int(differentiates)})
-            differentiates = bool(wishes.get("differentiates"))
+            requests = self._coordinator.meet(self.scope.name, {"opens": 1, "differentiates": int(differentiates)})
+            differentiates = bool(requests.get("differentiates"))
         self._open_call(self.scope.name, differentiates)
 
     def pause(self, result: list[Any] | None = None) -> None:
@@ -175,11 +175,11 @@ class Adopter:
             if self.scope:
                 binding.backdate(self.scope.first_node, self.scope.outer_hooks)
             contexts.enter_context(binding.installed())
-            _open.append(Open(self, call, contexts.pop_all(), self._engine.stack[-1], differentiates))
+            _open.append(Open(self, call, contexts.pop_all(), self._coordinator.stack[-1], differentiates))
 
     def _end(self, result: list[Any] | None) -> bool:
         """False if the call cannot end here, since something else is running inside it."""
-        if self._engine.stack[-1] is not _open[-1].activity:
+        if self._coordinator.stack[-1] is not _open[-1].activity:
             return False
         it = _open.pop()
         with torch.inference_mode(False), torch.set_grad_enabled(it.differentiates):
@@ -194,7 +194,7 @@ class Adopter:
                 written = it.call.writes.new_params()
                 for index in it.call.writes.weights:
                     name = self._slots.names[index]
-                    note_edit(self.params._piece(name).local.data.copy_(written._piece(name).local))
+                    note_edit(self.params._local_shard(name).local.data.copy_(written._local_shard(name).local))
         return True
 
     def _is_open(self) -> bool:
@@ -205,8 +205,8 @@ class Adopter:
 
     def _place(self) -> tuple[int, int]:
         ours = [it.activity for it in _open]
-        self._engine.current.reap()
-        return sum(activity not in ours for activity in self._engine.stack), _torch.backward_id()
+        self._coordinator.current.abandon_if_left()
+        return sum(activity not in ours for activity in self._coordinator.stack), _torch.backward_id()
 
 
 def pause_all() -> None:

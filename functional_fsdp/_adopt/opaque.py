@@ -26,7 +26,7 @@ from functional_fsdp._optim.tasks import prepared
 from functional_fsdp._optim.twin import Twin, can_have_a_twin, options_of, overrides_of
 from functional_fsdp._optim.update import Job, carried_past, in_the_group, is_carried
 from functional_fsdp._optim.wrappers import closed
-from functional_fsdp._params.local_shard import Piece, converted
+from functional_fsdp._params.local_shard import LocalShard, converted
 from functional_fsdp._sharded import leaf_of, note_edit
 
 
@@ -71,7 +71,10 @@ class Deputy:
                 if (grad := _gradient(weight, target)) is not None:
                     twin = self._twin(optimizer, overrides.get((number, at), {}))
                     recipe = self._planner.recipe(twin, options, switches, target)
-                    state, value = opened(optimizer.state.get(weight, {})), target.piece.local.detach().contiguous()
+                    state, value = (
+                        opened(optimizer.state.get(weight, {})),
+                        target.local_shard.local.detach().contiguous(),
+                    )
                     with _torch.plain_mode():
                         tasks.append((number, weight, task_for(target, recipe, value, grad, state)))
         with _torch.plain_mode():
@@ -118,24 +121,24 @@ def _is_opaque(optimizer: Optimizer) -> bool:
 def _target(weight: Any, name: str) -> Target:
     shard = getattr(weight, "_shard", weight)
     if not isinstance(shard, DTensor):
-        return Target(0, name, Leaf((name,), tuple(weight.shape), is_weight=False), Piece(weight.detach()), None)
+        return Target(0, name, Leaf((name,), tuple(weight.shape), is_weight=False), LocalShard(weight.detach()), None)
     if shard is weight:
         leaf = leaf_of(shard, name, world := world_on(shard.device_mesh))
     else:
         params = weight._adopter.params
         leaf, world = params._layout.leaves[weight._leaf_name], params._world
-    return Target(0, leaf.name, leaf, Piece(_torch.local_of(shard).detach()), world)
+    return Target(0, leaf.name, leaf, LocalShard(_torch.local_of(shard).detach()), world)
 
 
 def _gradient(weight: Tensor, target: Target) -> Tensor | None:
     if target.world is None:
         return weight.grad
-    piece = converted(weight.grad, target.leaf, target.world)
-    return None if piece.is_unused else piece.local.detach()
+    local_shard = converted(weight.grad, target.leaf, target.world)
+    return None if local_shard.is_unused else local_shard.local.detach()
 
 
 def _keep(optimizer: Optimizer, weight: Tensor, task: Task) -> None:
-    local, job = task.target.piece.local, task.job
+    local, job = task.target.local_shard.local, task.job
     if not job.value.is_set_to(local):
         local.copy_(job.value)
     note_edit(local)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from functional_fsdp import _torch
 from functional_fsdp._gather.backward import is_running_one_of
-from functional_fsdp._gather.call_state import Supply
+from functional_fsdp._gather.call_state import CallState
 from functional_fsdp._handle import aliases, precision
 from functional_fsdp._handle.handle import Handle
 from functional_fsdp._layout.wrappers import Patch
@@ -20,7 +20,7 @@ from .slots import Slots, Table, Tree
 
 
 class Binding:
-    def __init__(self, slots: Slots, tree: Tree, supply: Supply, handles: list[Handle], first_node: int) -> None:
+    def __init__(self, slots: Slots, tree: Tree, supply: CallState, handles: list[Handle], first_node: int) -> None:
         self.slots, self.tree, self.supply, self.handles = slots, tree, supply, handles
         self.task = _torch.backward_id()
         self.buffers: dict[str, Tensor] = {}  # By name under the tree's root.
@@ -47,7 +47,7 @@ class Binding:
             self._redirect(view, functools.partial(_view_of, handles[index], *geometry))
         supply.binding = weakref.ref(self)
         with _torch.no_overrides():
-            for weight in supply.blueprint.live:
+            for weight in supply.spec.live:
                 self.connect_hooks(weight.index)
 
     def __del__(self) -> None:

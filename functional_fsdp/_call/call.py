@@ -12,7 +12,7 @@ from torch import Tensor
 
 from functional_fsdp import _torch
 from functional_fsdp._comm.coordinator import Activity
-from functional_fsdp._gather.call_state import Supply
+from functional_fsdp._gather.call_state import CallState
 from functional_fsdp._handle import (
     full_precision,
     parameter,  # noqa: F401  It completes `Handle`.
@@ -49,7 +49,7 @@ class Method:
 
 
 class Forward(Activity):
-    def __init__(self, label: str, supply: Supply) -> None:
+    def __init__(self, label: str, supply: CallState) -> None:
         super().__init__(label)
         self._supply, self._phases = supply, 0
         self.pinned[supply.number] = supply
@@ -57,11 +57,11 @@ class Forward(Activity):
     def next_phase(self) -> tuple[Hashable, Plan, int]:
         supply, self._phases = self._supply, self._phases + 1
         key = supply.key, supply.is_warm, self._phases
-        is_new = self._phases == 1 and not supply.is_warm and supply.engine.plans.get(key) is None
-        return key, plans.in_module_order(len(supply.blueprint.units)) if is_new else (), supply.number
+        is_new = self._phases == 1 and not supply.is_warm and supply.coordinator.plans.get(key) is None
+        return key, plans.in_module_order(len(supply.spec.units)) if is_new else (), supply.number
 
     def phase_ended(self, gathered: list[int]) -> None:
-        self._supply.gathered.append([unit for unit in gathered if unit < len(self._supply.blueprint.units)])
+        self._supply.gathered.append([unit for unit in gathered if unit < len(self._supply.spec.units)])
 
 
 class Call:
@@ -74,28 +74,31 @@ class Call:
     @contextlib.contextmanager
     def running(self) -> Iterator[Binding]:
         shard_fn, returns_state = self._method.shard_fn, self._method.returns_state
-        engine, slots = shard_fn._world.engine, shard_fn._slots
-        grad_tape.join(engine)
-        with engine.together(), _torch.outside_transforms():
-            shard_fn._audit.raise_if_late()
+        coordinator, slots = shard_fn._world.coordinator, shard_fn._slots
+        grad_tape.join(coordinator)
+        with coordinator.together(), _torch.outside_transforms():
+            shard_fn._write_detector.raise_if_late()
             tree = slots.read()
             supply, buffers, stamp = shard_fn._open(self._params, self._method)
             jit_trace.note(shard_fn, supply.shards)
-            shelf, options = shard_fn._shelf, supply.options
-            seen = shelf.look(supply) if shelf else None
-            news = {"changed": 1} if shelf and not shelf.has(seen, supply) else {}
+            kept_units, options = shard_fn._kept_units, supply.options
+            seen = kept_units.look(supply) if kept_units else None
+            news = {"changed": 1} if kept_units and not kept_units.has(seen, supply) else {}
         # A step must look like the last one to skip its handshakes, so it cannot say how many steps the Params took.
         label = f"the call {supply.key} " + ("on the same paths" if options.same_paths else f"with Params #{stamp:04x}")
-        engine.trusts = options.same_paths
-        is_changed = engine.check(label, news).get("changed")
-        engine.register(supply)
-        supply.edition = supply.number
-        if shelf:
-            supply.window, supply.edition = shelf.window, shelf.edition_for(supply, seen, is_same=not is_changed)
+        coordinator.trusts = options.same_paths
+        is_changed = coordinator.check(label, news).get("changed")
+        coordinator.register(supply)
+        supply.cache_version = supply.number
+        if kept_units:
+            supply.cache, supply.cache_version = (
+                kept_units.cache,
+                kept_units.edition_for(supply, seen, is_same=not is_changed),
+            )
             supply.is_warm = not is_changed
         supply.running, supply.may_write, flags = True, returns_state, list(supply.flags)
         try:
-            with engine.inside(Forward(label, supply)), full_precision.for_one_call() as settle_twins:
+            with coordinator.inside(Forward(label, supply)), full_precision.for_one_call() as settle_twins:
                 with _torch.outside_transforms():
                     first_node = _torch.next_node_number()
                     with _torch.no_overrides():
@@ -105,7 +108,7 @@ class Call:
                         binding.add_buffers(buffers, shard_fn._activation_dtype)
                 sources = [handle._source for handle in handles]
                 yield binding
-                self.writes = Writes(binding, sources, self._params, shard_fn._audit)
+                self.writes = Writes(binding, sources, self._params, shard_fn._write_detector)
                 self.writes.look_at_flags(flags)
                 self.writes.look_at_buffers(buffers, exactly=not returns_state)
                 if not returns_state:
@@ -159,16 +162,16 @@ def call(method: Method, params: Params, args: Any, kwargs: Any) -> Any:
     return (result, new) if method.returns_state else result
 
 
-def _close(supply: Supply, writes: Writes, differentiable: int) -> int:
+def _close(supply: CallState, writes: Writes, differentiable: int) -> int:
     """Returns a bit for each output that requires a gradient on some rank."""
-    engine = supply.engine
+    coordinator = supply.coordinator
     kept, supply.kept = supply.kept, {}  # What a `.backward()` inside the call left in `.grad`.
-    for unit in sorted({supply.blueprint.weights[index].unit for index in kept}, reverse=True):
-        grads = {w.index: kept.pop(w.index).detach() for w in supply.blueprint.units[unit] if w.index in kept}
+    for unit in sorted({supply.spec.weights[index].unit for index in kept}, reverse=True):
+        grads = {w.index: kept.pop(w.index).detach() for w in supply.spec.units[unit] if w.index in kept}
         supply.receive(unit, grads, is_complete=True)
     if supply.got:
-        engine.collect(supply)
-    bits = engine.check("the end of the call", writes.report() | {"outputs": differentiable})
+        coordinator.collect(supply)
+    bits = coordinator.check("the end of the call", writes.report() | {"outputs": differentiable})
     writes.check_agreement(bits)
     return bits["outputs"]
 

@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from functional_fsdp import _torch
 from functional_fsdp._comm.messages import Weight
 from functional_fsdp._gather.backward import join_backward
-from functional_fsdp._gather.call_state import PENDING_UNITS, Supply
+from functional_fsdp._gather.call_state import PENDING_UNITS, CallState
 from functional_fsdp._handle.handle import plain
 
 from .nodes import Use, send
@@ -25,7 +25,7 @@ Grads = tuple[Tensor | None, ...]
 class Contribution(NamedTuple):
     place: int  # Among the results of the node that makes it.
     views: list[Any]
-    supply: Supply
+    supply: CallState
     weight: Weight
 
 
@@ -65,7 +65,7 @@ def _contributions(node: Any) -> Iterator[Contribution]:
             target, output = target.next_functions[0]
         if isinstance(target, _torch.FunctionNode) and _torch.function_of(target) is Use:
             use: Any = target
-            yield Contribution(place, views, use.supply, use.supply.blueprint.live_units[use.unit][output])
+            yield Contribution(place, views, use.supply, use.supply.spec.live_units[use.unit][output])
 
 
 def _take(contributions: list[Contribution], results: Grads, _: Grads) -> Grads:

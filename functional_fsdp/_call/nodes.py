@@ -11,7 +11,7 @@ from torch.autograd import Function
 from functional_fsdp import _torch
 from functional_fsdp._comm.messages import Weight
 from functional_fsdp._gather.backward import Backward, join_backward
-from functional_fsdp._gather.call_state import Supply
+from functional_fsdp._gather.call_state import CallState
 from functional_fsdp._gather.options import Options
 from functional_fsdp._handle.handle import Handle, make_weight_handle, plain
 from functional_fsdp._tracing import grad_tape
@@ -21,18 +21,18 @@ class Enter(Function):
     """Shards in, a token out. Its backward runs after the rest of the call's, and returns the averaged gradients."""
 
     @staticmethod
-    def forward(ctx: Any, supply: Supply, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, supply: CallState, *inputs: Tensor) -> Tensor:
         ctx.supply, supply.enter = supply, weakref.ref(ctx)
         ctx.set_materialize_grads(False)
         return torch.empty((), dtype=torch.float32, device=supply.device)
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-        supply: Supply = ctx.supply
+        supply: CallState = ctx.supply
         backward = join_backward(supply)
         if supply.running or backward is None or backward.is_inner(supply):
             return (None,) * (1 + len(supply.inputs))
-        supply.engine.collect(supply)
+        supply.coordinator.collect(supply)
         grads = supply.take_gradients()
         if torch.is_grad_enabled():
             link = backward.links.pop(supply.number, None) or Link()
@@ -45,15 +45,15 @@ class Use(Function):
     """A token in, a unit's handles out. Its backward hands their gradients to the schedule."""
 
     @staticmethod
-    def forward(ctx: Any, token: Tensor, supply: Supply, unit: int) -> tuple[Handle, ...]:
+    def forward(ctx: Any, token: Tensor, supply: CallState, unit: int) -> tuple[Handle, ...]:
         ctx.supply, ctx.unit = supply, unit
         ctx.set_materialize_grads(False)
-        return tuple(make_weight_handle(supply, weight) for weight in supply.blueprint.live_units[unit])
+        return tuple(make_weight_handle(supply, weight) for weight in supply.spec.live_units[unit])
 
     @staticmethod
     def backward(ctx: Any, *arrived: Tensor | None) -> tuple[None, None, None]:
-        supply: Supply = ctx.supply
-        pairs = zip(supply.blueprint.live_units[ctx.unit], arrived, strict=True)
+        supply: CallState = ctx.supply
+        pairs = zip(supply.spec.live_units[ctx.unit], arrived, strict=True)
         grads = {w.index: plain(grad) for w, grad in pairs if grad is not None and w.index not in supply.frozen}
         backward = join_backward(supply)
         binding = supply.binding()
@@ -64,7 +64,7 @@ class Use(Function):
             return None, None, None
         for index in supply.hooked & grads.keys():
             if binding is None:
-                name = supply.blueprint.weights[index].leaf.name
+                name = supply.spec.weights[index].leaf.name
                 raise RuntimeError(f"a hook on {name} cannot run once its call's outputs are gone. Use ff.grad.")
             backward.bind(binding)
             supply.kept[index] = grads.pop(index).clone()
@@ -75,7 +75,7 @@ class Use(Function):
         return None, None, None
 
 
-def send(backward: Backward, supply: Supply, unit: int, grads: dict[int, Tensor], is_complete: bool) -> None:
+def send(backward: Backward, supply: CallState, unit: int, grads: dict[int, Tensor], is_complete: bool) -> None:
     """Hands whole gradients to the schedule. A pass that makes a graph marks where they left."""
     if torch.is_grad_enabled() and any(grad.requires_grad for grad in grads.values()):
         supply.held = {}  # A gradient with a graph must come back through `Enter`.
@@ -113,19 +113,19 @@ class Link:
 class Cotangents:
     """The cotangents of a call's averaged gradients, served as a call serves its weights."""
 
-    def __init__(self, primal: Supply, given: Sequence[Tensor | None]) -> None:
-        engine, live = primal.engine, primal.blueprint.live
+    def __init__(self, primal: CallState, given: Sequence[Tensor | None]) -> None:
+        coordinator, live = primal.coordinator, primal.spec.live
         has_graph = torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in given)
-        has_graph = bool(engine.meet("a derivative of a derivative", {"graph": int(has_graph)})["graph"])
+        has_graph = bool(coordinator.meet("a derivative of a derivative", {"graph": int(has_graph)})["graph"])
         shards = [shard.new_zeros(()).expand_as(shard) for shard in primal.shards]
         for weight, cotangent in zip(live, given, strict=True):
             if cotangent is not None:
                 shards[weight.index] = plain(cotangent)
-        self.supply = supply = Supply(primal.blueprint, shards, f"cotangents of {primal.key}", Options())
+        self.supply = supply = CallState(primal.spec, shards, f"cotangents of {primal.key}", Options())
         supply.owner = primal.owner
-        engine.register(supply)
-        supply.edition = supply.number
-        engine.current.pinned[supply.number] = supply
+        coordinator.register(supply)
+        supply.cache_version = supply.number
+        coordinator.current.pinned[supply.number] = supply
         self._token: Tensor | None = None
         if has_graph:
             supply.inputs = [shards[weight.index] for weight in live]
@@ -135,7 +135,7 @@ class Cotangents:
 
     def wholes(self, unit: int, indices: list[int]) -> list[Tensor]:
         """A pass that makes a graph saves them, so it gets handles."""
-        supply, weights = self.supply, self.supply.blueprint.weights
+        supply, weights = self.supply, self.supply.spec.weights
         if not torch.is_grad_enabled():
             return [supply.fetch(weights[index]) for index in indices]
         handles = {} if self._token is None else _use(self._token, supply, unit)
@@ -161,7 +161,7 @@ class Averaged(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, supply: Supply, link: Link, grads: Sequence[Tensor | None], *inputs: Tensor
+        ctx: Any, supply: CallState, link: Link, grads: Sequence[Tensor | None], *inputs: Tensor
     ) -> tuple[Tensor | None, ...]:
         ctx.supply, ctx.link = supply, link
         ctx.set_materialize_grads(False)
@@ -174,27 +174,27 @@ class Averaged(Function):
         return (None,) * len(ctx.needs_input_grad)
 
 
-def make_handles(supply: Supply) -> tuple[Tensor | None, list[Handle]]:
+def make_handles(supply: CallState) -> tuple[Tensor | None, list[Handle]]:
     """The call's token, if a weight is being differentiated, and a handle for each weight."""
-    blueprint, token = supply.blueprint, None
+    spec, token = supply.spec, None
     handles: dict[Weight, Handle] = {}
     if supply.inputs:
         for takers in (tape.takers for tape in grad_tape.running if tape.takers):
-            pairs = zip(blueprint.live, map(id, supply.inputs), strict=True)
+            pairs = zip(spec.live, map(id, supply.inputs), strict=True)
             supply.held = {weight.index: takers[leaf] for weight, leaf in pairs if leaf in takers}
         if supply.crosses and any(tape.uncrossed.issuperset(map(id, supply.inputs)) for tape in grad_tape.running):
             supply.crosses = False
         token = _enter(supply, *supply.inputs)
-        for unit in blueprint.live_units:
+        for unit in spec.live_units:
             handles |= _use(token, supply, unit)
-    return token, [handles[w] if w in handles else make_weight_handle(supply, w) for w in blueprint.weights]
+    return token, [handles[w] if w in handles else make_weight_handle(supply, w) for w in spec.weights]
 
 
 _enter: Callable[..., Tensor] = Enter.apply
 
 
-def _use(token: Tensor, supply: Supply, unit: int) -> dict[Weight, Handle]:
+def _use(token: Tensor, supply: CallState, unit: int) -> dict[Weight, Handle]:
     with _torch.no_overrides():
         made = Use.apply(token, supply, unit)
         _torch.run_first(made[0].grad_fn)
-    return dict(zip(supply.blueprint.live_units[unit], made, strict=True))
+    return dict(zip(supply.spec.live_units[unit], made, strict=True))

@@ -82,7 +82,7 @@ class Outputs:
         supply, first_node = binding.supply, binding.nodes.start
         mine = [tensor for tensor in self.floats if tensor.requires_grad]
         nodes = _nodes_of(mine, first_node)
-        uses_weights = token is None or not supply.fetches.keys().isdisjoint(supply.blueprint.live_units)
+        uses_weights = token is None or not supply.fetches.keys().isdisjoint(supply.spec.live_units)
         if not nodes or not uses_weights:
             loose = mine or [t for place, t in enumerate(self.floats) if anywhere >> place & 1] or self.floats
             anchor = torch.empty((), requires_grad=True) if token is None else token

@@ -10,20 +10,25 @@ from functional_fsdp import _torch
 from functional_fsdp._comm.handshake import agree, both_ways, checksum
 from functional_fsdp._errors import listed
 from functional_fsdp._gather.call_state import first_flagged
-from functional_fsdp._gather.write_detector import Audit, changes, differs
+from functional_fsdp._gather.write_detector import WriteDetector, changes, differs
 from functional_fsdp._handle import full_precision, precision
 from functional_fsdp._handle.handle import Handle
 from functional_fsdp._handle.source import Source, digest
-from functional_fsdp._params.local_shard import Piece
+from functional_fsdp._params.local_shard import LocalShard
 from functional_fsdp._params.params import Params
 
 from .binding import Binding
 
 
 class Writes:
-    def __init__(self, binding: Binding, sources: list[Source], params: Params, audit: Audit) -> None:
+    def __init__(self, binding: Binding, sources: list[Source], params: Params, write_detector: WriteDetector) -> None:
         """`sources` are those that the handles began with."""
-        self._binding, self._params, self._supply, self._audit = binding, params, binding.supply, audit
+        self._binding, self._params, self._supply, self._write_detector = (
+            binding,
+            params,
+            binding.supply,
+            write_detector,
+        )
         self._names = binding.slots.names
         if binding.added:
             raise RuntimeError(
@@ -105,18 +110,18 @@ class Writes:
             raise RuntimeError("the ranks turned off requires_grad for different weights")
 
     def new_params(self) -> Params:
-        pieces = {name: Piece(buffer) for name, buffer in self.buffers.items()}
+        local_shards = {name: LocalShard(buffer) for name, buffer in self.buffers.items()}
         for index, whole in self.weights.items():
             name, world = self._names[index], self._params._world
-            leaf, old = self._supply.blueprint.weights[index].leaf, self._params._piece(name)
+            leaf, old = self._supply.spec.weights[index].leaf, self._params._local_shard(name)
             with _torch.plain_mode():
                 rows = leaf.part(whole, world.place.shard, world.place.shards).to(world.device)
                 # After a write to the bytes of the compute dtype, the other elements keep their stored precision.
                 rows = torch.where(differs(rows, old.local.to(rows.dtype)), rows.to(old.local.dtype), old.local)
             if torch.is_grad_enabled() and (tracked := old.tracked()).requires_grad:
                 rows = _Overwritten.apply(tracked, rows)
-            pieces[name] = Piece(rows.contiguous(), stamp=old.stamp + 1)
-        return self._params._replace(pieces, trainable=self._params._trainable - self.frozen)
+            local_shards[name] = LocalShard(rows.contiguous(), stamp=old.stamp + 1)
+        return self._params._replace(local_shards, trainable=self._params._trainable - self.frozen)
 
     def _look_at_pointers(self) -> None:
         self._supply.recall()
@@ -138,14 +143,14 @@ class Writes:
                 source.copy = None
 
     def _finds(self, flags: list[Tensor], what: str) -> bool:
-        return self._audit.finds(flags, (self._supply.key, self._binding.slots.model.training), what)
+        return self._write_detector.finds(flags, (self._supply.key, self._binding.slots.model.training), what)
 
     def _key(self, index: int, slice_number: int) -> str:
         """Only ranks with the same slice of a split weight must write the same."""
-        return f"wrote {index}" + f".{slice_number}" * (self._supply.blueprint.leaves[index].cut is not None)
+        return f"wrote {index}" + f".{slice_number}" * (self._supply.spec.leaves[index].cut is not None)
 
     def _assigned(self, index: int, value: Tensor) -> Tensor:
-        weight = self._supply.blueprint.weights[index]
+        weight = self._supply.spec.weights[index]
         meta = weight.meta
         replaced = f"the call replaced the Parameter {self._names[index]} with a new one"
         if index in self._binding.slots.wrappers:

@@ -16,13 +16,13 @@ def median_seconds(run: Callable[[], object], setting: Setting, budget: float) -
     times: list[float] = []
     while len(times) < FEWEST or (len(times) < MOST and sum(times) < budget):
         _wait_for(setting.device)
-        setting.world.engine.meet("a timing")
+        setting.world.coordinator.meet("a timing")
         start = time.perf_counter()
         run()
         _wait_for(setting.device)
         seconds = time.perf_counter() - start
-        setting.world.engine.meet("the end of a timing")  # Where the ranks hear if `run` raised on one.
-        times.append(max(setting.world.control.collect(seconds).values()))
+        setting.world.coordinator.meet("the end of a timing")  # Where the ranks hear if `run` raised on one.
+        times.append(max(setting.world.handshaker.collect(seconds).values()))
     return statistics.median(times)
 
 

@@ -48,7 +48,7 @@ def hardware(setting: Setting) -> dict[str, str]:
 
 def differences(setting: Setting, mine: dict[str, str]) -> list[str]:
     """What other ranks have where they differ from rank 0. Collective."""
-    facts = setting.world.control.collect(mine)
+    facts = setting.world.handshaker.collect(mine)
     holders = collections.defaultdict(list)
     for rank, theirs in facts.items():
         for name, value in theirs.items():

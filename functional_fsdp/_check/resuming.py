@@ -63,14 +63,14 @@ def _shared_folder(setting: Setting, chosen: Path | None) -> Iterator[Path]:
     parent = chosen or (Path.cwd() if setting.hosts > 1 else Path(tempfile.gettempdir()))
     with contextlib.ExitStack() as stack:
         name = None
-        with world.engine.together():
+        with world.coordinator.together():
             if setting.rank == 0:
                 made = tempfile.TemporaryDirectory(prefix="functional_fsdp-check-", dir=parent)
                 name = Path(stack.enter_context(made)).name
-        world.engine.meet("the making of the check's folder")
-        folder = parent / world.control.collect(name)[0]
-        if blind := world.control.collect(None if folder.is_dir() else True):
+        world.coordinator.meet("the making of the check's folder")
+        folder = parent / world.handshaker.collect(name)[0]
+        if blind := world.handshaker.collect(None if folder.is_dir() else True):
             problem = f"{parent} is not shared with {ranks_named(blind)}. Name a folder that is, with --folder"
             raise OSError(problem) if chosen else Skip(problem)
         yield folder
-        world.engine.meet("the end of the check's folder")
+        world.coordinator.meet("the end of the check's folder")

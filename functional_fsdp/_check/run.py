@@ -76,7 +76,7 @@ def check(device: str | None, folder: Path | None, small: bool, timeout: float) 
         page.give_verdict(is_whole=False)
         return page.status
     page.give_verdict()
-    setting.world.engine.meet("the verdict")  # torchrun kills rank 0 as soon as another exits with a failure.
+    setting.world.coordinator.meet("the verdict")  # torchrun kills rank 0 as soon as another exits with a failure.
     return page.status
 
 
@@ -109,7 +109,7 @@ def _attempt(check: Check, setting: Setting, page: Page) -> None:
         outcome, text, is_echo = check.failure, _described(error), isinstance(error, RankError)
     try:
         _regroup(setting, check.name)
-        failures = setting.world.control.collect([is_echo, text] if outcome == check.failure else None)
+        failures = setting.world.handshaker.collect([is_echo, text] if outcome == check.failure else None)
     except Exception as error:
         page.finish_line(check.failure, text if outcome == check.failure else _described(error))
         raise RankLost from error
@@ -125,7 +125,7 @@ def _regroup(setting: Setting, name: str) -> None:
     """A rank that failed alone meets the others in the middle of their check, and that ends it with an error."""
     while True:
         with contextlib.suppress(RankError):
-            setting.world.engine.meet(f"the end of the check {name!r}")
+            setting.world.coordinator.meet(f"the end of the check {name!r}")
             return
 
 

@@ -37,7 +37,7 @@ def join(kind: str, is_small: bool) -> Setting:
         os.environ |= variables_for_sharing(os.environ["RANK"], is_one_host)
     world = world_for(device_for(kind, None), None)
     # Containers on different hosts may have one name.
-    hosts = world.control.collect(f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}")
+    hosts = world.handshaker.collect(f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}")
     return Setting(world, len(set(hosts.values())), is_small or kind == "cpu" or is_stand_in(kind))
 
 

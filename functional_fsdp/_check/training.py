@@ -53,7 +53,7 @@ def trains_alike(loop: Loop, build: Callable[[], Model], setting: Setting, **opt
 def large_weight_trains_alike(setting: Setting) -> str:
     """From a size that depends on the link, a weight is not packed with others, and takes another route."""
     width = 256
-    words = setting.world.wire.direct_bytes // (width * torch.float32.itemsize) + 1
+    words = setting.world.topology.direct_bytes // (width * torch.float32.itemsize) + 1
     return trains_alike(functional, functools.partial(Transformer, width, 1, words, (1, 4)), setting)
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from functional_fsdp._comm.transport import Parcel
+from functional_fsdp._comm.transport import GradBucket
 from functional_fsdp._errors import in_bytes
-from functional_fsdp._schedule.pending import Flight
+from functional_fsdp._schedule.pending import PendingCollective
 
 from .clock import in_ms, median_seconds
 from .errors import Mismatch, Skip
@@ -22,24 +22,24 @@ Message = tuple[Callable[[], Tensor], Tensor]  # What sends it, and what must ar
 
 def handshake(setting: Setting) -> str:
     _need_peers(setting)
-    return in_ms(median_seconds(lambda: setting.world.engine.meet("a handshake"), setting, BUDGET_S))
+    return in_ms(median_seconds(lambda: setting.world.coordinator.meet("a handshake"), setting, BUDGET_S))
 
 
 def gather(setting: Setting) -> str:
     def prepare(rows: Tensor) -> Message:
-        wire, table = setting.world.wire, torch.zeros_like(rows)
+        wire, table = setting.world.topology, torch.zeros_like(rows)
         table[wire.row] = rows[wire.rank]
-        return lambda: Flight(wire.gather([table])).land()[0], rows
+        return lambda: PendingCollective(wire.gather([table])).wait()[0], rows
 
     return _timed(prepare, setting, torch.bfloat16)
 
 
 def average(setting: Setting, dtype: torch.dtype) -> str:
     def prepare(rows: Tensor) -> Message:
-        wire, (ranks, width) = setting.world.wire, rows.shape
-        parcel = Parcel((rows + wire.rank % PERIOD).view(-1), [width] * ranks, torch.float32)
+        wire, (ranks, width) = setting.world.topology, rows.shape
+        parcel = GradBucket((rows + wire.rank % PERIOD).view(-1), [width] * ranks, torch.float32)
         mean = rows[wire.rank].float() + sum(rank % PERIOD for rank in range(ranks)) / ranks
-        return lambda: Flight(wire.average([parcel], False)).land()[0], mean
+        return lambda: PendingCollective(wire.average([parcel], False)).wait()[0], mean
 
     return _timed(prepare, setting, dtype)
 

@@ -15,18 +15,18 @@ import torch
 
 from functional_fsdp import _errors, _torch
 from functional_fsdp._errors import RankError, RankLost
-from functional_fsdp._schedule.pending import Flight
-from functional_fsdp._schedule.phase import Pace, Phase
+from functional_fsdp._schedule.pending import PendingCollective
+from functional_fsdp._schedule.phase import Phase, Prefetch
 from functional_fsdp._schedule.plans import Event, Plan, Plans
-from functional_fsdp._schedule.unit_cache import Window
+from functional_fsdp._schedule.unit_cache import UnitCache
 
-from .handshake import Control, Vote, checksum
-from .watchdog import Watch
+from .handshake import Handshaker, HandshakeRecord, checksum
+from .watchdog import Watchdog
 
 LONGEST_MESSAGE = 4000
 
 
-class Wish(enum.IntEnum):
+class Request(enum.IntEnum):
     """In order of precedence."""
 
     EVENT = 0  # One that the plan lacks.
@@ -36,14 +36,14 @@ class Wish(enum.IntEnum):
     FAIL = 4
 
 
-class Server(Protocol):
+class ScheduledCall(Protocol):
     """A call, as the schedule sees it."""
 
     number: int
     got: int  # A bit for each weight that has a gradient on this rank.
-    pace: Pace
+    prefetch: Prefetch
 
-    def start(self, event: Event, is_last: bool) -> Flight[Any]: ...
+    def start(self, event: Event, is_last: bool) -> PendingCollective[Any]: ...
     def size(self, unit: int) -> int: ...
     def backward_plan(self, load: int, bits: Mapping[str, int]) -> tuple[Hashable, Plan]: ...
     def settle(self, got: int) -> None: ...
@@ -60,8 +60,8 @@ class Activity:
         self.label, self.context = label, checksum(label)
         self.task, self.thread = _torch.backward_id(), threading.get_ident()
         self.failure: BaseException | None = None  # Set once the other ranks know.
-        self.pinned: dict[int, Server] = {}  # The calls that every rank is known to hold.
-        self.touched: dict[int, Server] = {}  # Those with gradients here.
+        self.pinned: dict[int, ScheduledCall] = {}  # The calls that every rank is known to hold.
+        self.touched: dict[int, ScheduledCall] = {}  # Those with gradients here.
         self.loads: dict[int, int] = {}
         self.loaded: set[int] = set()
         self.gathering: Phase | None = None  # The last of its phases that had a gather.
@@ -73,19 +73,19 @@ class Activity:
     def phase_ended(self, gathered: list[int]) -> None:
         pass
 
-    def reap(self) -> None:
+    def abandon_if_left(self) -> None:
         """Abandons this activity if it was left without notice."""
 
     def abandon(self) -> None:
         raise RuntimeError("calls on sharded weights must come from one thread at a time")
 
 
-class Engine:
-    def __init__(self, rank: int, control: Control, watch: Watch) -> None:
-        self.rank, self.control, self.watch = rank, control, watch
+class Coordinator:
+    def __init__(self, rank: int, handshaker: Handshaker, watchdog: Watchdog) -> None:
+        self.rank, self.handshaker, self.watchdog = rank, handshaker, watchdog
         self.stack: list[Activity] = []
-        self.plans, self.window = Plans(), Window()
-        self.calls: weakref.WeakValueDictionary[int, Server] = weakref.WeakValueDictionary()
+        self.plans, self.cache = Plans(), UnitCache()
+        self.calls: weakref.WeakValueDictionary[int, ScheduledCall] = weakref.WeakValueDictionary()
         self.newest = 0
         self.trusts = False  # The latest call promised that all ranks take the same path.
         self.lock = threading.RLock()  # Autograd has a thread for each device.
@@ -102,7 +102,7 @@ class Engine:
 
     def is_inside(self, or_under_grad: bool = False) -> bool:
         """Whether this thread is running a call or a backward pass."""
-        self.current.reap()
+        self.current.abandon_if_left()
         if not self.stack or (self.current is self._outside and not or_under_grad):
             return False
         return self.stack[-1].thread == threading.get_ident() or _torch.backward_id() != -1
@@ -112,7 +112,7 @@ class Engine:
         if self.failed_task == _torch.backward_id():
             raise RuntimeError("this backward pass has failed")
 
-    def register(self, call: Server) -> None:
+    def register(self, call: ScheduledCall) -> None:
         """Right after a meeting, so that a call has the same number on all ranks."""
         call.number = self.newest = self.newest + 1
         self.calls[call.number] = call
@@ -130,7 +130,7 @@ class Engine:
 
     def together(self) -> contextlib.AbstractContextManager[None]:
         """For work that precedes a meeting: if it fails on this rank, the others hear of it at that meeting."""
-        self.current.reap()
+        self.current.abandon_if_left()
         activity = Activity("")
         activity.has_phases = False
         return self.inside(activity)
@@ -140,7 +140,7 @@ class Engine:
             while self.stack[-1] is not activity:
                 self.stack[-1].abandon()
             try:
-                if error is not None and activity.failure is None and not self.watch.verdict:
+                if error is not None and activity.failure is None and not self.watchdog.fatal_error:
                     self._fail(error)
             finally:
                 self.stack.pop()
@@ -151,7 +151,7 @@ class Engine:
                     activity.gathering = None
 
     @_torch.never_compiled
-    def need(self, call: Server, event: Event, bits: Callable[[], dict[str, int]] = dict) -> Any:
+    def need(self, call: ScheduledCall, event: Event, bits: Callable[[], dict[str, int]] = dict) -> Any:
         """Runs an event, asking the other ranks for it if the plan does not have it. `bits` choose a backward plan."""
         with self._working():
             activity = self.current
@@ -160,36 +160,36 @@ class Engine:
                 if phase and phase.expects(event):
                     return phase.use(event)
                 if phase and (not phase.backward or call.number in activity.loaded):
-                    self._round([Wish.EVENT, self._age(call), *phase.urgency(event), event.unit])
+                    self._round([Request.EVENT, self._age(call), *phase.urgency(event), event.unit])
                 else:
-                    self._round([Wish.LOAD, self._age(call)], bits())
+                    self._round([Request.LOAD, self._age(call)], bits())
 
-    def collect(self, call: Server) -> None:
+    def collect(self, call: ScheduledCall) -> None:
         """Returns when every rank's gradients for this call are averaged."""
-        self._until([Wish.COLLECT, self._age(call)], {}, "", is_routine=True)
+        self._until([Request.COLLECT, self._age(call)], {}, "", is_routine=True)
 
     def meet(self, doing: str, bits: dict[str, int] | None = None) -> dict[str, int]:
         """Serves the others until all ranks are here. Returns the "or" of their bits."""
-        self.current.reap()
-        return self._until([Wish.MEET, checksum(doing)], bits or {}, doing, is_routine=False).bits
+        self.current.abandon_if_left()
+        return self._until([Request.MEET, checksum(doing)], bits or {}, doing, is_routine=False).bits
 
     def check(self, doing: str, bits: dict[str, int] | None = None) -> dict[str, int]:
         """A meeting that is part of every step, and is no barrier: ranks that promised the same paths may skip it."""
-        self.current.reap()
-        return self._until([Wish.MEET, checksum(doing)], bits or {}, doing, is_routine=True).bits
+        self.current.abandon_if_left()
+        return self._until([Request.MEET, checksum(doing)], bits or {}, doing, is_routine=True).bits
 
-    def _age(self, call: Server) -> int:
+    def _age(self, call: ScheduledCall) -> int:
         """Votes name a call by how many came after it, so that they are the same from step to step."""
         return self.newest - call.number
 
     @_torch.never_compiled
-    def _until(self, wish: list[int], bits: dict[str, int], doing: str, is_routine: bool) -> Vote:
+    def _until(self, request: list[int], bits: dict[str, int], doing: str, is_routine: bool) -> HandshakeRecord:
         with self._working():
             for call in list(self.current.touched.values()):
                 call.flush()
-            while (vote := self._round(wish, bits, doing, is_routine)).wish != wish:
+            while (record := self._round(request, bits, doing, is_routine)).request != request:
                 pass
-            return vote
+            return record
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
@@ -200,7 +200,7 @@ class Engine:
             try:
                 yield
             except KeyboardInterrupt:
-                self.watch.verdict = f"rank {self.rank} was interrupted while it was communicating"
+                self.watchdog.fatal_error = f"rank {self.rank} was interrupted while it was communicating"
                 raise
 
     def _open_phase(self) -> Phase | None:
@@ -214,7 +214,7 @@ class Engine:
         self._phase = Phase(
             lambda event, is_last: pinned[event.call].start(event, is_last),
             lambda event: pinned[event.call].size(event.unit),
-            pinned[call].pace if call in pinned else Pace(),
+            pinned[call].prefetch if call in pinned else Prefetch(),
             key,
             guess if plan is None else plan,
             call,
@@ -222,58 +222,62 @@ class Engine:
         )
         activity.gathering = self._phase.follow(activity.gathering, self.plans)
 
-    def _cast(self, wish: list[int], bits: dict[str, int], failure: list[Any] | None = None) -> Vote:
+    def _cast(self, request: list[int], bits: dict[str, int], failure: list[Any] | None = None) -> HandshakeRecord:
         """Finishes the plan, and returns what this rank has to say."""
         activity = self.current
         if phase := self._open_phase():
             phase.drain()
             phase.finish_reductions()
             bits = bits | phase.report()
-        if wish[0] != Wish.EVENT:
+        if request[0] != Request.EVENT:
             bits = bits | {f"got {self._age(call)}": call.got for call in activity.touched.values() if call.got}
-        return Vote(wish, activity.context, bits, failure)
+        return HandshakeRecord(request, activity.context, bits, failure)
 
     def _round(
-        self, wish: list[int], bits: dict[str, int] | None = None, doing: str = "", is_routine: bool = True
-    ) -> Vote:
-        mine = self._cast(wish, bits or {})
+        self, request: list[int], bits: dict[str, int] | None = None, doing: str = "", is_routine: bool = True
+    ) -> HandshakeRecord:
+        mine = self._cast(request, bits or {})
         if is_routine and self.trusts:
-            vote = self.control.vote_if_new(mine, is_fresh_start=not self.current.label)
+            record = self.handshaker.exchange_if_new(mine, is_fresh_start=not self.current.label)
         else:
-            vote = self.control.vote(mine)
-        if vote.failure:
-            depth, _, rank, kind, message = vote.failure
+            record = self.handshaker.exchange(mine)
+        if record.failure:
+            depth, _, rank, kind, message = record.failure
             self._abort(_errors.remote_error(kind, f"rank {rank} raised {message}"), depth)
-        if not vote.same_context or (vote.wish[0] == Wish.MEET and not vote.same_wish):
+        if not record.same_context or (record.request[0] == Request.MEET and not record.same_request):
             self._abort(RankError(self._describe_mismatch(doing)), 0)
-        activity, kind = self.current, vote.wish[0]
-        if kind == Wish.EVENT and self._phase:
-            _, _, visit, _, event_kind, unit = vote.wish
-            self._phase.grant(Event(event_kind, self._pin(vote).number, unit), visit)
-            self.watch.counters.negotiations += 1
-            return vote
+        activity, kind = self.current, record.request[0]
+        if kind == Request.EVENT and self._phase:
+            _, _, visit, _, event_kind, unit = record.request
+            self._phase.grant(Event(event_kind, self._pin(record).number, unit), visit)
+            self.watchdog.counters.negotiations += 1
+            return record
         if phase := self._phase:
             self._phase = None
-            activity.phase_ended(phase.learn(self.plans, vote.bits))
-        if kind == Wish.LOAD:
-            call = self._pin(vote)
+            activity.phase_ended(phase.learn(self.plans, record.bits))
+        if kind == Request.LOAD:
+            call = self._pin(record)
             load = activity.loads[call.number] = activity.loads.get(call.number, -1) + 1
-            self._begin(*call.backward_plan(load, vote.bits), call.number, backward=True)
+            self._begin(*call.backward_plan(load, record.bits), call.number, backward=True)
             activity.loaded.add(call.number)
-            return vote
+            return record
         activity.loaded.clear()
-        if kind == Wish.COLLECT:
-            call = self._pin(vote)
+        if kind == Request.COLLECT:
+            call = self._pin(record)
             activity.touched[call.number] = call
-            call.settle(vote.bits.get(f"got {self._age(call)}", 0))
-        return vote
+            call.settle(record.bits.get(f"got {self._age(call)}", 0))
+        return record
 
-    def _pin(self, vote: Vote) -> Server:
+    def _pin(self, record: HandshakeRecord) -> ScheduledCall:
         """A rank that did not ask may have freed the call, and must say so before anything is sent."""
-        number, pinned = self.newest - vote.wish[1], self.current.pinned
+        number, pinned = self.newest - record.request[1], self.current.pinned
         if number not in pinned:
             call = self.calls.get(number)
-            lacking = 0 if vote.same_wish else self.control.vote(Vote([], bits={"": (not call) << self.rank})).bits[""]
+            lacking = (
+                0
+                if record.same_request
+                else self.handshaker.exchange(HandshakeRecord([], bits={"": (not call) << self.rank})).bits[""]
+            )
             if lacking or call is None:
                 ranks = _errors.ranks_named(rank for rank in range(lacking.bit_length()) if lacking >> rank & 1)
                 advice = "Keep the call's Params until its backward pass is over, or use ff.grad."
@@ -284,22 +288,22 @@ class Engine:
     def _fail(self, error: BaseException) -> None:
         kind, message = _errors.kind_of(error), f"{type(error).__name__}: {error}"[:LONGEST_MESSAGE]
         failure: list[Any] = [len(self.stack) - 1, isinstance(error, RankError), self.rank, kind, message]
-        self.window.clear()
+        self.cache.clear()
         with _torch.plain_mode():
             try:
                 try:
-                    mine = self._cast([Wish.FAIL], {}, failure)
+                    mine = self._cast([Request.FAIL], {}, failure)
                 except torch.OutOfMemoryError:  # The traceback holds the activations.
                     traceback.clear_frames(error.__traceback__)
-                    mine = self._cast([Wish.FAIL], {}, failure)
-                vote = self.control.vote(mine)
+                    mine = self._cast([Request.FAIL], {}, failure)
+                record = self.handshaker.exchange(mine)
             except RankLost:
                 return  # This rank's own error says more. Its next call reports the loss.
             except Exception:
-                self.watch.give_up(f"rank {self.rank} could not serve the other ranks after {message}")
+                self.watchdog.give_up(f"rank {self.rank} could not serve the other ranks after {message}")
                 raise
-            self._drop(error, (vote.failure or failure)[0])
-        if self.watch.ranks > 1 and not isinstance(error, RankError):
+            self._drop(error, (record.failure or failure)[0])
+        if self.watchdog.ranks > 1 and not isinstance(error, RankError):
             _errors.sign(error, self.rank)
 
     def _abort(self, error: RankError, depth: int) -> NoReturn:
@@ -315,8 +319,8 @@ class Engine:
         self._phase = None
         self.current.loaded.clear()
         self.current.gathering = None
-        self.window.clear()
-        self.control.break_habits()
+        self.cache.clear()
+        self.handshaker.break_habits()
         for activity in self.stack[depth:]:
             for call in (activity.pinned | activity.touched).values():
                 call.discard()
@@ -325,7 +329,7 @@ class Engine:
         steps = [activity.label for activity in self.stack if activity.label] + [doing] * bool(doing)
         line = _errors.user_line(next(_torch.callers()))
         groups: dict[str, list[int]] = {}
-        for rank, text in self.control.collect(f"{' > '.join(steps)}, at {line}").items():
+        for rank, text in self.handshaker.collect(f"{' > '.join(steps)}, at {line}").items():
             groups.setdefault(text, []).append(rank)
         lines = [f"\n  {_errors.ranks_named(ranks)}: {text}" for text, ranks in groups.items()]
         advice = "All ranks must make the same calls and backward passes, with the same Params, in the same order."

@@ -13,23 +13,23 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from functional_fsdp import _torch
-from functional_fsdp._layout.grid import Axis, Grid, Team, by_host
+from functional_fsdp._layout.grid import Axis, Grid, GroupRanks, by_host
 
 from .handshake import checksum
-from .host_copier import Courier
-from .topology import Wire
+from .host_copier import HostCopier
+from .topology import Topology
 from .transport import Collectives, PointToPoint, Transport
-from .watchdog import Watch
+from .watchdog import Watchdog
 
 # The watch enforces the timeout, and can name a rank. A backend must not come first.
 NEVER = datetime.timedelta(days=7)
 ABORT_S = 3.0
 
 _aborters: dict[Any, object] = {}
-_made: collections.Counter[Team] = collections.Counter()
+_made: collections.Counter[GroupRanks] = collections.Counter()
 
 
-def new_group(teams: Sequence[Team], backend: str, device: torch.device | None = None) -> Any:
+def new_group(teams: Sequence[GroupRanks], backend: str, device: torch.device | None = None) -> Any:
     """This rank's group. All ranks of all the teams make the call. With a `device`, NCCL's communicator is made now."""
     mine = next(team for team in teams if dist.get_rank() in team)
     make = functools.partial(dist.new_group, timeout=NEVER, backend=backend, device_id=device)
@@ -57,22 +57,22 @@ def close_groups(groups: Iterable[Any]) -> None:
             aborts[-1].start()
         elif _torch.is_registered(group):
             backend = _torch.backend_of(group, torch.device("cpu"))
-            PointToPoint(backend, group.rank(), [0] * group.size(), Watch(0, 1, 0)).disconnect()
+            PointToPoint(backend, group.rank(), [0] * group.size(), Watchdog(0, 1, 0)).disconnect()
     deadline = time.monotonic() + ABORT_S
     for abort in aborts:
         abort.join(max(0.0, deadline - time.monotonic()))
 
 
-class Teams:
+class ProcessGroups:
     """All ranks of the grid must ask for the same things in the same order."""
 
     def __init__(
-        self, grid: Grid, rank: int, hosts: dict[int, int], device: torch.device, backend: str, watch: Watch
+        self, grid: Grid, rank: int, hosts: dict[int, int], device: torch.device, backend: str, watchdog: Watchdog
     ) -> None:
-        self._grid, self._rank, self._hosts, self._device, self._watch = grid, rank, hosts, device, watch
+        self._grid, self._rank, self._hosts, self._device, self._watchdog = grid, rank, hosts, device, watchdog
         self._kind = backend
-        self._groups: dict[Team, Any] = {}
-        self._transports: dict[Team, Transport] = {}
+        self._groups: dict[GroupRanks, Any] = {}
+        self._transports: dict[GroupRanks, Transport] = {}
 
     def along(self, *axes: Axis) -> Transport:
         return self._transport(self._grid.teams(*axes))
@@ -80,11 +80,11 @@ class Teams:
     def group(self, *axes: Axis) -> Any:
         return self._group(self._grid.teams(*axes))
 
-    def wire(self, courier: Courier | None = None) -> Wire:
+    def topology(self, host_copier: HostCopier | None = None) -> Topology:
         shards = self._grid.teams(Axis.SHARD)
         near, far = by_host(shards, self._hosts) or (shards, None)
         transports = self._transport(near), self._transport(far) if far else None, self.along(Axis.REPLICA)
-        return Wire(self._device, *transports, courier)
+        return Topology(self._device, *transports, host_copier)
 
     def mesh(self, axes: Sequence[Axis]) -> DeviceMesh:
         if len(self._grid.ranks) == 1 and len(axes) == 1:
@@ -102,29 +102,29 @@ class Teams:
 
     def follow_timeout(self) -> None:
         """For a stall that the watch cannot see, NCCL's own watchdog ends the process, well after the timeout."""
-        seconds = min(2 * self._watch.timeout + 60, NEVER.total_seconds())
+        seconds = min(2 * self._watchdog.timeout + 60, NEVER.total_seconds())
         for group in filter(is_nccl, self.groups()):
             group.set_timeout(datetime.timedelta(seconds=seconds))
 
-    def _group(self, teams: list[Team]) -> Any:
+    def _group(self, teams: list[GroupRanks]) -> Any:
         if (mine := self._mine(teams)) not in self._groups:
             self._groups[mine] = new_group(teams, self._kind, self._device if self._kind == "nccl" else None)
             self.follow_timeout()
         return self._groups[mine]
 
-    def _transport(self, teams: list[Team]) -> Transport:
+    def _transport(self, teams: list[GroupRanks]) -> Transport:
         if (mine := self._mine(teams)) not in self._transports:
             backend = self._backend(teams) if len(mine) > 1 else None
             kind = PointToPoint if self._kind == "gloo" or backend is None else Collectives
-            transport = kind(backend, mine.index(self._rank), [self._hosts[r] for r in mine], self._watch)
+            transport = kind(backend, mine.index(self._rank), [self._hosts[r] for r in mine], self._watchdog)
             if isinstance(transport, Collectives) and is_nccl(self._groups.get(mine)):
-                self._watch.stalls.device = self._device
+                self._watchdog.stalls.device = self._device
                 transport.connect(self._device)
             self._transports[mine] = transport
         return self._transports[mine]
 
-    def _backend(self, teams: list[Team]) -> Any:
+    def _backend(self, teams: list[GroupRanks]) -> Any:
         return _torch.backend_of(self._group(teams), self._device)
 
-    def _mine(self, teams: list[Team]) -> Team:
+    def _mine(self, teams: list[GroupRanks]) -> GroupRanks:
         return next(team for team in teams if self._rank in team)

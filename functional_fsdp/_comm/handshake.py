@@ -21,25 +21,25 @@ T = TypeVar("T")
 
 
 @dataclasses.dataclass
-class Vote:
+class HandshakeRecord:
     """What one rank says at a handshake, and also what they all said."""
 
-    wish: list[int]  # The least wins.
+    request: list[int]  # The least wins.
     context: int = 0
     bits: dict[str, int] = dataclasses.field(default_factory=dict)  # Joined by "or".
     failure: list[Any] | None = None  # Depth, rank, class and message. The least wins.
-    same_wish: bool = True
+    same_request: bool = True
     same_context: bool = True
 
-    def merge(self, other: "Vote") -> "Vote":
+    def merge(self, other: "HandshakeRecord") -> "HandshakeRecord":
         """Commutative, associative and idempotent, so a vote may be counted twice."""
         bits = self.bits | {key: value | self.bits.get(key, 0) for key, value in other.bits.items()}
-        return Vote(
-            min(self.wish, other.wish),
+        return HandshakeRecord(
+            min(self.request, other.request),
             min(self.context, other.context),
             bits,
-            min((vote.failure for vote in (self, other) if vote.failure), default=None),
-            self.same_wish and other.same_wish and self.wish == other.wish,
+            min((record.failure for record in (self, other) if record.failure), default=None),
+            self.same_request and other.same_request and self.request == other.request,
             self.same_context and other.same_context and self.context == other.context,
         )
 
@@ -47,8 +47,8 @@ class Vote:
         return vars(self) | {"bits": {key: f"{value:x}" for key, value in self.bits.items()}}
 
     @staticmethod
-    def decode(fields: Any) -> "Vote":
-        return Vote(**fields | {"bits": {key: int(value, 16) for key, value in fields["bits"].items()}})
+    def decode(fields: Any) -> "HandshakeRecord":
+        return HandshakeRecord(**fields | {"bits": {key: int(value, 16) for key, value in fields["bits"].items()}})
 
 
 def partners(rank: int, ranks: int) -> list[tuple[int, int]]:
@@ -66,26 +66,28 @@ def agree(joined: int) -> bool:
     return not joined >> 32 & joined
 
 
-class Control:
+class Handshaker:
     def __init__(self, link: PointToPoint) -> None:
-        self.link, self._watch, self._partners = link, link.watch, partners(link.rank, link.ranks)
+        self.link, self._watchdog, self._partners = link, link.watchdog, partners(link.rank, link.ranks)
         self._habits: dict[int, int] = {}  # From a history of votes to the vote that all ranks cast after it.
         self._history = 0
 
-    def vote(self, mine: Vote) -> Vote:
-        watch = self._watch
-        watch.counters.handshakes += 1
-        if watch.skipped or self._habits:
-            mine = dataclasses.replace(mine, bits=mine.bits | {"skipped": both_ways(watch.skipped % 2**32)})
-        watch.surprise = f"raised {mine.failure[-1]}" if mine.failure else "took another"
-        vote = self._reduce(mine, lambda vote, heard: vote.merge(Vote.decode(heard)), Vote.encode)
-        if not agree(vote.bits.pop("skipped", 0)):
-            how = f"rank {vote.failure[2]} raised {vote.failure[-1]}" if vote.failure else "one took another"
-            watch.give_up(parted(how))
-            raise RankLost(watch.verdict or parted(how))
-        return vote
+    def exchange(self, mine: HandshakeRecord) -> HandshakeRecord:
+        watchdog = self._watchdog
+        watchdog.counters.handshakes += 1
+        if watchdog.skipped or self._habits:
+            mine = dataclasses.replace(mine, bits=mine.bits | {"skipped": both_ways(watchdog.skipped % 2**32)})
+        watchdog.surprise = f"raised {mine.failure[-1]}" if mine.failure else "took another"
+        record = self._reduce(
+            mine, lambda record, heard: record.merge(HandshakeRecord.decode(heard)), HandshakeRecord.encode
+        )
+        if not agree(record.bits.pop("skipped", 0)):
+            how = f"rank {record.failure[2]} raised {record.failure[-1]}" if record.failure else "one took another"
+            watchdog.give_up(parted(how))
+            raise RankLost(watchdog.fatal_error or parted(how))
+        return record
 
-    def vote_if_new(self, mine: Vote, is_fresh_start: bool) -> Vote:
+    def exchange_if_new(self, mine: HandshakeRecord, is_fresh_start: bool) -> HandshakeRecord:
         """Skips the handshake if all ranks cast this very vote the last time that they were here.
 
         Only one vote can be skipped at a point, so ranks that skip stay in step. One that cannot skip sends nothing
@@ -94,16 +96,16 @@ class Control:
         mark, before = checksum(mine), self._history
         self._history = checksum((0 if is_fresh_start else before, mark))
         if self._habits.get(before) == mark:
-            self._watch.skipped += 1
+            self._watchdog.skipped += 1
             return mine
-        vote = self.vote(dataclasses.replace(mine, bits=mine.bits | {"mark": both_ways(mark)}))
+        record = self.exchange(dataclasses.replace(mine, bits=mine.bits | {"mark": both_ways(mark)}))
         if len(self._habits) > MOST_HABITS:
             self._habits.clear()
-        if agree(vote.bits.pop("mark")) and vote.same_wish and vote.same_context:
+        if agree(record.bits.pop("mark")) and record.same_request and record.same_context:
             self._habits[before] = mark
         else:
             self.break_habits()
-        return vote
+        return record
 
     def break_habits(self) -> None:
         """For all ranks at once, when their histories may differ."""

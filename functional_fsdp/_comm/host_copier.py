@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-class Courier:
+class HostCopier:
     """On the CPU it makes the same copies, so the same code runs with and without a GPU."""
 
     def __init__(self, device: torch.device) -> None:

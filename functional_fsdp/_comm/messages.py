@@ -10,11 +10,11 @@ from torch import Tensor
 
 from functional_fsdp import _torch
 from functional_fsdp._layout.leaves import Leaf
-from functional_fsdp._schedule.pending import Legs
+from functional_fsdp._schedule.pending import Stages
 from functional_fsdp._torch.dtypes import wide
 
-from .topology import Wire
-from .transport import Parcel
+from .topology import Topology
+from .transport import GradBucket
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,13 +63,15 @@ class Message:
             weights[weight.index] = whole if is_dense else _restride(whole, weight.meta)
         return weights
 
-    def pack_gradients(self, grads: Mapping[int, Tensor], device: torch.device) -> Parcel:
+    def pack_gradients(self, grads: Mapping[int, Tensor], device: torch.device) -> GradBucket:
         wholes = [self._dense(weight, grads.get(weight.index), device) for weight in self.weights]
         leaf = self.weights[0].leaf
         if len(wholes) == 1 and leaf.is_split:
-            return Parcel(wholes[0].reshape(-1).contiguous(), self._sizes, wide(self.stored))
+            return GradBucket(wholes[0].reshape(-1).contiguous(), self._sizes, wide(self.stored))
         columns = [self._by_rank(whole, width) for whole, width in zip(wholes, self.widths, strict=True)]
-        return Parcel(torch.cat(columns, dim=1).view(-1), [self.width] * self.ranks, wide(self.stored), self.has_scalar)
+        return GradBucket(
+            torch.cat(columns, dim=1).view(-1), [self.width] * self.ranks, wide(self.stored), self.has_scalar
+        )
 
     def unpack_gradients(self, mean: Tensor) -> dict[int, Tensor]:
         parts = self._mine(mean, 0)
@@ -96,47 +98,47 @@ class Message:
         return whole.reshape(self.ranks, width)
 
 
-class Route:
+class MessagePlan:
     """The messages for some weights. It depends on sizes alone, so all ranks choose the same."""
 
-    def __init__(self, weights: Sequence[Weight], wire: Wire) -> None:
-        self.wire, self._indices = wire, [weight.index for weight in weights]
+    def __init__(self, weights: Sequence[Weight], topology: Topology) -> None:
+        self.topology, self._indices = topology, [weight.index for weight in weights]
         groups: dict[object, list[Weight]] = {}
         for weight in weights:
-            is_large = weight.meta.nbytes >= wire.direct_bytes
+            is_large = weight.meta.nbytes >= topology.direct_bytes
             groups.setdefault(weight.index if is_large else (weight.meta.dtype, weight.stored), []).append(weight)
-        self.messages = [Message(group, wire.rank, wire.ranks) for group in groups.values()]
+        self.messages = [Message(group, topology.rank, topology.ranks) for group in groups.values()]
 
-    def gather(self, shards: Mapping[int, Tensor] | Sequence[Tensor]) -> Legs[dict[int, Tensor]]:
-        wire, messages = self.wire, self.messages
-        tables = [torch.empty((wire.ranks, m.width), dtype=m.dtype, device=wire.device) for m in messages]
-        if wire.courier:
-            uploaded = wire.courier.upload([shards[index] for index in self._indices])
+    def gather(self, shards: Mapping[int, Tensor] | Sequence[Tensor]) -> Stages[dict[int, Tensor]]:
+        topology, messages = self.topology, self.messages
+        tables = [torch.empty((topology.ranks, m.width), dtype=m.dtype, device=topology.device) for m in messages]
+        if topology.host_copier:
+            uploaded = topology.host_copier.upload([shards[index] for index in self._indices])
             yield True
             shards = dict(zip(self._indices, uploaded(), strict=True))
             del uploaded
         for at, message in enumerate(messages):
-            message.pack_shards(shards, tables[at], wire.row)
+            message.pack_shards(shards, tables[at], topology.row)
         del shards
-        tables = yield from wire.gather(tables)
+        tables = yield from topology.gather(tables)
         weights: dict[int, Tensor] = {}
         for message, table in zip(messages, tables, strict=True):
             weights |= message.unpack_weights(table)
         return weights
 
-    def average(self, grads: Mapping[int, Tensor], goes_on: bool) -> Legs[list[Tensor]]:
+    def average(self, grads: Mapping[int, Tensor], goes_on: bool) -> Stages[list[Tensor]]:
         """Over the ranks that hold the other rows. A weight without a gradient on this rank counts as zero."""
-        parcels = [message.pack_gradients(grads, self.wire.device) for message in self.messages]
-        return self.wire.average(parcels, goes_on)
+        buckets = [message.pack_gradients(grads, self.topology.device) for message in self.messages]
+        return self.topology.average(buckets, goes_on)
 
-    def deliver(self, means: list[Tensor], crosses: bool) -> Legs[dict[int, Tensor]]:
+    def deliver(self, means: list[Tensor], crosses: bool) -> Stages[dict[int, Tensor]]:
         """Takes the result of `average` on to the replicas if it `crosses`, and to the host under offload."""
-        wire = self.wire
+        topology = self.topology
         if crosses:
-            yield from wire.average_replicas(means, goes_on=bool(wire.courier))
+            yield from topology.average_replicas(means, goes_on=bool(topology.host_copier))
         means = [mean.to(message.stored) for message, mean in zip(self.messages, means, strict=True)]
-        if wire.courier:
-            downloaded = wire.courier.download(means)
+        if topology.host_copier:
+            downloaded = topology.host_copier.download(means)
             yield False
             means = downloaded()
         parts: dict[int, Tensor] = {}
@@ -144,10 +146,10 @@ class Route:
             parts |= message.unpack_gradients(mean)
         return parts
 
-    def reduce(self, grads: Mapping[int, Tensor]) -> Legs[dict[int, Tensor]]:
+    def reduce(self, grads: Mapping[int, Tensor]) -> Stages[dict[int, Tensor]]:
         """This rank's part of each gradient's mean over all ranks."""
-        crosses = self.wire.replicas.ranks > 1
-        means = yield from self.average(grads, goes_on=crosses or bool(self.wire.courier))
+        crosses = self.topology.replicas.ranks > 1
+        means = yield from self.average(grads, goes_on=crosses or bool(self.topology.host_copier))
         return (yield from self.deliver(means, crosses))
 
 

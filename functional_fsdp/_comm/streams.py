@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from functional_fsdp import _torch
-from functional_fsdp._schedule.pending import Legs
+from functional_fsdp._schedule.pending import Stages
 
 T = TypeVar("T")
 _HERE = contextlib.nullcontext()
@@ -43,15 +43,15 @@ class CallStream:
         if (side := self.side()) is not None and self.stream is not None:
             _cross(tensors, self.stream, side)
 
-    def carry(self, legs: Legs[T]) -> Legs[T]:
+    def carry(self, stages: Stages[T]) -> Stages[T]:
         """The same message, whose legs all start here."""
-        return legs if self.stream is None else self._carried(legs)
+        return stages if self.stream is None else self._carried(stages)
 
-    def _carried(self, legs: Legs[T]) -> Legs[T]:
+    def _carried(self, stages: Stages[T]) -> Stages[T]:
         while True:
             try:
                 with self.entered():
-                    has_next = next(legs)
+                    has_next = next(stages)
             except StopIteration as end:
                 result: T = end.value
                 return result

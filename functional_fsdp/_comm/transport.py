@@ -13,13 +13,13 @@ from torch import Tensor
 
 from functional_fsdp import _torch
 
-from .watchdog import Watch
+from .watchdog import Watchdog
 
 Wait = Callable[[], None]
 
 
 @dataclasses.dataclass(slots=True)
-class Parcel:
+class GradBucket:
     """One message of gradients: `sizes[r]` consecutive elements of `flat` belong to rank r."""
 
     flat: Tensor
@@ -33,9 +33,9 @@ class Transport(abc.ABC):
 
     direct_bytes: int  # A weight of this size travels alone and is not copied. Smaller ones are packed.
 
-    def __init__(self, backend: Any, rank: int, hosts: Sequence[int], watch: Watch) -> None:
+    def __init__(self, backend: Any, rank: int, hosts: Sequence[int], watchdog: Watchdog) -> None:
         """`hosts` has a number for each rank of the team."""
-        self.backend, self.rank, self.ranks, self.watch = backend, rank, len(hosts), watch
+        self.backend, self.rank, self.ranks, self.watchdog = backend, rank, len(hosts), watchdog
         self._peers = [(rank + step) % self.ranks for step in range(1, self.ranks)]
         self._remote = [peer for peer in self._peers if hosts[peer] != hosts[rank]]
         self._ring_leaves_host = hosts[(rank + 1) % self.ranks] != hosts[rank]
@@ -46,14 +46,14 @@ class Transport(abc.ABC):
         """Fills row r of each table from rank r, in place."""
 
     @abc.abstractmethod
-    def start_average(self, parcels: Sequence[Parcel]) -> Callable[[], list[Tensor]]:
+    def start_average(self, buckets: Sequence[GradBucket]) -> Callable[[], list[Tensor]]:
         """The mean over ranks of this rank's part of each parcel."""
 
     def start_sum(self, tensors: Sequence[Tensor]) -> Wait:
         """In place. All ranks get the same bits."""
         tensors = [_real(tensor) for tensor in tensors if tensor.numel() and self.ranks > 1]
         self._count_ring(2 * sum(tensor.nbytes for tensor in tensors) // self.ranks)
-        with self.watch:
+        with self.watchdog:
             return functools.partial(self._wait, [self.backend.allreduce([tensor]) for tensor in tensors])
 
     def sum(self, tensor: Tensor) -> None:
@@ -61,7 +61,7 @@ class Transport(abc.ABC):
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         if self.ranks > 1 and tensor.numel():
-            with self.watch:
+            with self.watchdog:
                 work = self.backend.broadcast(as_bytes(tensor), source)
             self._wait([work])
 
@@ -71,26 +71,26 @@ class Transport(abc.ABC):
             return sent.clone()
         received = sent.new_empty(sum(received_sizes))
         self._count(sent_sizes, 1)
-        with self.watch:
+        with self.watchdog:
             work = self.backend.alltoall_base(received, sent, received_sizes, sent_sizes)
         self._wait([work])
         return received
 
     def _wait(self, works: list[Any]) -> None:
-        with self.watch:
+        with self.watchdog:
             for work in works:
                 work.wait()
 
     def _count(self, sizes: Sequence[int], itemsize: int) -> None:
-        counters = self.watch.counters
+        counters = self.watchdog.counters
         counters.bytes_sent += (sum(sizes) - sizes[self.rank]) * itemsize
         if self._remote:
             counters.bytes_between_hosts += sum(sizes[peer] for peer in self._remote) * itemsize
 
     def _count_ring(self, part: int) -> None:
         """A backend's collective is counted as a ring in rank order, whichever route it takes."""
-        self.watch.counters.bytes_sent += part * (self.ranks - 1)
-        self.watch.counters.bytes_between_hosts += part * (self.ranks - 1) * self._ring_leaves_host
+        self.watchdog.counters.bytes_sent += part * (self.ranks - 1)
+        self.watchdog.counters.bytes_between_hosts += part * (self.ranks - 1) * self._ring_leaves_host
 
 
 class PointToPoint(Transport):
@@ -98,8 +98,8 @@ class PointToPoint(Transport):
 
     direct_bytes = 2**20
 
-    def __init__(self, backend: Any, rank: int, hosts: Sequence[int], watch: Watch) -> None:
-        super().__init__(backend, rank, hosts, watch)
+    def __init__(self, backend: Any, rank: int, hosts: Sequence[int], watchdog: Watchdog) -> None:
+        super().__init__(backend, rank, hosts, watchdog)
         self._probes: list[Any] = []
 
     def start_gather(self, tables: Sequence[Tensor]) -> Wait:
@@ -109,16 +109,16 @@ class PointToPoint(Transport):
         works = self.post([(row[self.rank], peer, row[peer], peer) for row in rows for peer in self._peers])
         return functools.partial(self._wait, works)
 
-    def start_average(self, parcels: Sequence[Parcel]) -> Callable[[], list[Tensor]]:
+    def start_average(self, buckets: Sequence[GradBucket]) -> Callable[[], list[Tensor]]:
         swaps, terms = [], []
-        for parcel in parcels:
-            parts = list(parcel.flat.split_with_sizes(parcel.sizes))
+        for bucket in buckets:
+            parts = list(bucket.flat.split_with_sizes(bucket.sizes))
             for peer in self._peers:
                 received = torch.empty_like(parts[self.rank])
                 swaps.append((parts[peer], peer, received, peer))
                 parts[peer] = received
-            terms.append((parts, parcel.dtype))
-            self._count(parcel.sizes, parcel.flat.element_size())
+            terms.append((parts, bucket.dtype))
+            self._count(bucket.sizes, bucket.flat.element_size())
         works = self.post(swaps)
 
         def finish() -> list[Tensor]:
@@ -132,7 +132,7 @@ class PointToPoint(Transport):
 
     def post(self, swaps: Sequence[tuple[Tensor | None, int, Tensor | None, int]]) -> list[Any]:
         works = []
-        with self.watch:
+        with self.watchdog:
             for sent, to, received, source in swaps:
                 if received is not None and received.numel():
                     works.append(self.backend.recv([received], source, 0))
@@ -170,8 +170,8 @@ class Collectives(Transport):
 
     most_peers = 8  # For an all-to-all between hosts, which needs a connection to each.
 
-    def __init__(self, backend: Any, rank: int, hosts: Sequence[int], watch: Watch) -> None:
-        super().__init__(backend, rank, hosts, watch)
+    def __init__(self, backend: Any, rank: int, hosts: Sequence[int], watchdog: Watchdog) -> None:
+        super().__init__(backend, rank, hosts, watchdog)
         self.direct_bytes = 2**26 if self.spans_hosts else 2**24  # A slower link has more latency to spread.
         self._is_near = not self.spans_hosts or (len(self._remote) == len(self._peers) < self.most_peers)
 
@@ -182,11 +182,11 @@ class Collectives(Transport):
         self._count_ring(sum(table.shape[1] for table in rows))
         return functools.partial(self._wait, works)
 
-    def start_average(self, parcels: Sequence[Parcel]) -> Callable[[], list[Tensor]]:
+    def start_average(self, buckets: Sequence[GradBucket]) -> Callable[[], list[Tensor]]:
         # One launch holds one kind of collective.
-        prepare = self._all_to_all if any(map(self._suits_all_to_all, parcels)) else self._scatter_sum
-        prepared = list(map(prepare, parcels))
-        works = self._launch([launch for (launch, _), p in zip(prepared, parcels, strict=True) if p.flat.numel()])
+        prepare = self._all_to_all if any(map(self._suits_all_to_all, buckets)) else self._scatter_sum
+        prepared = list(map(prepare, buckets))
+        works = self._launch([launch for (launch, _), p in zip(prepared, buckets, strict=True) if p.flat.numel()])
 
         def finish() -> list[Tensor]:
             self._wait(works)
@@ -199,48 +199,48 @@ class Collectives(Transport):
 
         It chooses the algorithm by the size of the message.
         """
-        counters = dataclasses.replace(self.watch.counters)
+        counters = dataclasses.replace(self.watchdog.counters)
         with _torch.plain_mode():
             for nbytes in (2**10, 2**17, 2**24):
                 width = -(-nbytes // (4 * self.ranks))
                 table = torch.zeros((self.ranks, width), dtype=torch.float32, device=device)
                 self.start_gather([table])()
-                self.start_average([Parcel(table.view(-1), [width] * self.ranks, table.dtype)])()
+                self.start_average([GradBucket(table.view(-1), [width] * self.ranks, table.dtype)])()
                 self.sum(table)
             row = torch.zeros(self.ranks, dtype=torch.uint8, device=device)
             self.broadcast(row)
             if self._is_near:
                 self.exchange(row, [1] * self.ranks, [1] * self.ranks)
-        self.watch.counters = counters
+        self.watchdog.counters = counters
 
     def _wait(self, works: list[Any]) -> None:
         super()._wait(works)
         if works:
-            self.watch.stalls.mark()
+            self.watchdog.stalls.mark()
 
-    def _suits_all_to_all(self, parcel: Parcel) -> bool:
+    def _suits_all_to_all(self, bucket: GradBucket) -> bool:
         """It sends narrow gradients as they are. A reduce-scatter must widen them, but needs no buffer to receive."""
-        return parcel.is_exact or (self._is_near and parcel.flat.dtype != parcel.dtype)
+        return bucket.is_exact or (self._is_near and bucket.flat.dtype != bucket.dtype)
 
-    def _all_to_all(self, parcel: Parcel) -> tuple[Callable[[], Any], Callable[[], Tensor]]:
-        mine, size = parcel.sizes[self.rank], parcel.flat.element_size()
-        received = parcel.flat.new_empty((self.ranks, mine))
-        sizes = [mine * size] * self.ranks, [count * size for count in parcel.sizes]
-        self._count(parcel.sizes, size)
-        launch = functools.partial(self.backend.alltoall_base, as_bytes(received), as_bytes(parcel.flat), *sizes)
-        return launch, lambda: received.mean(0, dtype=parcel.dtype)
+    def _all_to_all(self, bucket: GradBucket) -> tuple[Callable[[], Any], Callable[[], Tensor]]:
+        mine, size = bucket.sizes[self.rank], bucket.flat.element_size()
+        received = bucket.flat.new_empty((self.ranks, mine))
+        sizes = [mine * size] * self.ranks, [count * size for count in bucket.sizes]
+        self._count(bucket.sizes, size)
+        launch = functools.partial(self.backend.alltoall_base, as_bytes(received), as_bytes(bucket.flat), *sizes)
+        return launch, lambda: received.mean(0, dtype=bucket.dtype)
 
-    def _scatter_sum(self, parcel: Parcel) -> tuple[Callable[[], Any], Callable[[], Tensor]]:
-        width, sent = parcel.sizes[0], parcel.flat.to(parcel.dtype)
+    def _scatter_sum(self, bucket: GradBucket) -> tuple[Callable[[], Any], Callable[[], Tensor]]:
+        width, sent = bucket.sizes[0], bucket.flat.to(bucket.dtype)
         if padding := width * self.ranks - len(sent):
             sent = torch.nn.functional.pad(sent, (0, padding))
         total = sent.new_empty(width)
         self._count_ring(total.nbytes)
         launch = functools.partial(_torch.reduce_scatter_into, self.backend, _real(total), _real(sent))
-        return launch, lambda: total[: parcel.sizes[self.rank]].div_(self.ranks)
+        return launch, lambda: total[: bucket.sizes[self.rank]].div_(self.ranks)
 
     def _launch(self, launches: list[Callable[[], Any]]) -> list[Any]:
-        with self.watch:
+        with self.watchdog:
             return _torch.launch_together(self.backend, launches) if launches else []
 
 

@@ -29,12 +29,12 @@ ANSWER_S = 2.5  # How long a live rank may take to answer a roll call.
 FIRST_ROLL_S = 3.0  # A wait of this length is looked into, and again each time that it doubles.
 
 
-class Watch:
-    """Communication runs inside `with watch:`."""
+class Watchdog:
+    """Communication runs inside `with watchdog:`."""
 
     def __init__(self, rank: int, ranks: int, timeout: float) -> None:
         self.rank, self.ranks, self.timeout = rank, ranks, timeout
-        self.verdict: str | None = None
+        self.fatal_error: str | None = None
         self.partners = [rank]  # In tensor parallelism.
         self.collectives, self.last_collective = [0, 0], ""  # The program's own: with all ranks, and with the partners.
         self.counters = Counters()
@@ -72,18 +72,18 @@ class Watch:
             if isinstance(error, RuntimeError) and not isinstance(error, torch.OutOfMemoryError) and self._thread:
                 self._broken = str(error)
                 self._thread.join(6 * ANSWER_S)
-                self.verdict = self.verdict or f"communication failed on rank {self.rank}: {error}"
+                self.fatal_error = self.fatal_error or f"communication failed on rank {self.rank}: {error}"
                 self._is_spoilt = False
-                raise RankLost(self.verdict) from error
+                raise RankLost(self.fatal_error) from error
         finally:
             self.counters.seconds_waiting += self._waited_on_host()
             self._since = None
 
     def raise_if_lost(self) -> None:
         """An aborted collective ends with rubbish and no error, so this must also follow reading its result."""
-        if self.verdict:
+        if self.fatal_error:
             self._is_spoilt = False
-            raise RankLost(self.verdict)
+            raise RankLost(self.fatal_error)
 
     def note_collective(self, what: str, among_partners: bool) -> None:
         self.collectives[among_partners] += 1
@@ -98,7 +98,7 @@ class Watch:
     def _finish(self) -> None:
         """The other ranks may still need this one's queued collectives, unless it is leaving with an exception."""
         self._is_exiting, has_failed = True, hasattr(sys, "last_value")
-        if self._thread and self._thread.is_alive() and not (has_failed or self.verdict):
+        if self._thread and self._thread.is_alive() and not (has_failed or self.fatal_error):
             self.stalls.mark()
             while self._thread.is_alive() and not self.stalls.is_over():
                 self._thread.join(POLL_S / 5)
@@ -111,7 +111,7 @@ class Watch:
 
     def _run(self) -> None:
         try:
-            while not self.verdict and not self._stop.wait(POLL_S) and self._is_open():
+            while not self.fatal_error and not self._stop.wait(POLL_S) and self._is_open():
                 self._poll()
         except RuntimeError:
             # Without the store there is no roll call. That is harmless if the job is simply ending.
@@ -119,32 +119,32 @@ class Watch:
                 if self._stop.wait(POLL_S) or not self._is_open():
                     return
             self._conclude("rank 0 has died or exited, or the launcher has: the process group's store is gone")
-        if self.verdict:
+        if self.fatal_error:
             if self._since is None:
-                logging.getLogger("functional_fsdp").error("rank %d: %s", self.rank, self.verdict)
+                logging.getLogger("functional_fsdp").error("rank %d: %s", self.rank, self.fatal_error)
             if not (self._is_exiting and self._is_spoilt):
                 self._disconnect()
         elif not self._stop.wait(ANSWER_S):  # The group was destroyed, and a rank that still waits must hear of it.
-            self.verdict = "the process group was destroyed"
+            self.fatal_error = "the process group was destroyed"
             self._disconnect()
 
-    def _conclude(self, verdict: str) -> None:
+    def _conclude(self, fatal_error: str) -> None:
         self._is_spoilt = self.stalls.seconds() > 0
-        self.verdict = verdict
+        self.fatal_error = fatal_error
 
     def _poll(self) -> None:
         self._catch_up()
-        verdict, waited = self._resignation, self._waited()
+        fatal_error, waited = self._resignation, self._waited()
         overdue = waited > max(FIRST_ROLL_S, 2 * self._asked_after) or waited > self.timeout
-        if not (self.verdict or verdict) and (self._broken or overdue):
+        if not (self.fatal_error or fatal_error) and (self._broken or overdue):
             roll = self._read
             if self._post(f"roll {self.rank}"):
-                verdict = self._judge(self._answers(roll))
-        while verdict and not self.verdict:
-            self._post(f"verdict {verdict}")
+                fatal_error = self._judge(self._answers(roll))
+        while fatal_error and not self.fatal_error:
+            self._post(f"verdict {fatal_error}")
 
     def _catch_up(self) -> None:
-        while not self.verdict and self._store.check([f"feed/{self._read}"]):
+        while not self.fatal_error and self._store.check([f"feed/{self._read}"]):
             self._take(self._store.get(f"feed/{self._read}").decode())
 
     def _post(self, entry: str) -> bool:

@@ -17,15 +17,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from functional_fsdp import _torch
 from functional_fsdp._layout.grid import Axis, Grid
 
-from .coordinator import Engine
-from .groups import Teams, close_groups, is_nccl, new_group
-from .handshake import Control, checksum
-from .host_copier import Courier
+from .coordinator import Coordinator
+from .groups import ProcessGroups, close_groups, is_nccl, new_group
+from .handshake import Handshaker, checksum
+from .host_copier import HostCopier
 from .launch import start_process_group
 from .mesh import grid_for
-from .topology import Wire
+from .topology import Topology
 from .transport import PointToPoint, Transport
-from .watchdog import Watch
+from .watchdog import Watchdog
 
 CPU = torch.device("cpu")
 
@@ -39,18 +39,21 @@ class World:
         self.device, self.grid, self.axes = device, grid, axes
         self.rank, self.ranks, self.place = members.index(me), len(members), grid.place(me)
         self.parent = dist.group.WORLD
-        self.watch = Watch(self.rank, self.ranks, float("inf"))
-        self.watch.partners = [members.index(rank) for team in grid.teams(Axis.SLICE) if me in team for rank in team]
+        self.watchdog = Watchdog(self.rank, self.ranks, float("inf"))
+        self.watchdog.partners = [members.index(rank) for team in grid.teams(Axis.SLICE) if me in team for rank in team]
         # The user's groups that have these ranks.
         self._borrowed: list[Any] = [*mesh.get_all_groups()] if mesh is not None and self.ranks > 1 else []
         if self.ranks > 1 and self.ranks == dist.get_world_size():
             self._borrowed.append(self.parent)
         self.split_groups: dict[str, Any] = {}  # The models' own, for tensor parallelism.
-        self._teams: dict[torch.device, Teams] = {}
-        self._offloading: dict[torch.device, Wire] = {}
+        self._teams: dict[torch.device, ProcessGroups] = {}
+        self._offloading: dict[torch.device, Topology] = {}
         self._me, self._is_fake = me, dist.is_initialized() and dist.get_backend() == "fake"
         if self.ranks == 1 or self._is_fake:  # There, one process plays a rank of many.
-            self.control, self._hosts = Control(PointToPoint(None, 0, [0], self.watch)), dict.fromkeys(members, 0)
+            self.handshaker, self._hosts = (
+                Handshaker(PointToPoint(None, 0, [0], self.watchdog)),
+                dict.fromkeys(members, 0),
+            )
         else:
             self._connect(members)
         teams = self.teams = self._teams_on(device)
@@ -58,33 +61,33 @@ class World:
         self.data = teams.along(Axis.REPLICA, Axis.SHARD)  # To those with other data.
         self.shards = teams.along(Axis.SHARD)  # To those with the other rows.
         self.slices = teams.along(Axis.SLICE)
-        self.wire = teams.wire()
+        self.topology = teams.topology()
         self.group = teams.group(*Axis) if self.ranks > 1 else None
         self.mesh = teams.mesh(axes) if mesh is None else mesh
         self.lines = self.mesh.get_all_groups() if self.mesh.ndim > 1 else []
         self.groups = [self.group, *(self.lines if mesh is None else ())]  # The library's own.
-        self.engine = Engine(self.rank, self.control, self.watch)
+        self.coordinator = Coordinator(self.rank, self.handshaker, self.watchdog)
         self.inits = 0
 
-    def offloading(self, device: torch.device) -> Wire:
+    def offloading(self, device: torch.device) -> Topology:
         """The wire for calls on `device`, from shards on the host. Collective the first time."""
         if device not in self._offloading:
-            self._offloading[device] = self._teams_on(device).wire(Courier(device))
+            self._offloading[device] = self._teams_on(device).topology(HostCopier(device))
         return self._offloading[device]
 
     def set_timeout(self, seconds: float) -> None:
-        self.watch.timeout = seconds
+        self.watchdog.timeout = seconds
         for teams in self._teams.values():
             teams.follow_timeout()
 
     def transport_for(self, tensor: torch.Tensor) -> Transport:
         """To all ranks. A tensor on the host stays there, so that it never waits for the device."""
-        return self.transport if tensor.device == self.device else self.control.link
+        return self.transport if tensor.device == self.device else self.handshaker.link
 
     @property
-    def fastest_wire(self) -> Wire:
+    def fastest_topology(self) -> Topology:
         """One that ends where the shards are. Under offload it runs between the devices."""
-        return next(iter(self._offloading.values()), self.wire)
+        return next(iter(self._offloading.values()), self.topology)
 
     def __deepcopy__(self, memo: object) -> "World":
         return self
@@ -92,25 +95,25 @@ class World:
     def __reduce__(self) -> Any:
         raise TypeError("a rank's shards cannot be pickled. Use ff.save, or pickle ff.full_state_dict(params).")
 
-    def _teams_on(self, device: torch.device) -> Teams:
+    def _teams_on(self, device: torch.device) -> ProcessGroups:
         if device not in self._teams:
             backend = "fake" if self._is_fake else "gloo" if device.type == "cpu" else "nccl"
-            self._teams[device] = Teams(self.grid, self._me, self._hosts, device, backend, self.watch)
+            self._teams[device] = ProcessGroups(self.grid, self._me, self._hosts, device, backend, self.watchdog)
         return self._teams[device]
 
     def _connect(self, members: tuple[int, ...]) -> None:
         with _connecting_lazily():
             group = new_group([members], "gloo")
-        link = PointToPoint(_torch.backend_of(group, CPU), self.rank, [0] * self.ranks, self.watch)
-        self.control = Control(link)
+        link = PointToPoint(_torch.backend_of(group, CPU), self.rank, [0] * self.ranks, self.watchdog)
+        self.handshaker = Handshaker(link)
         host = checksum((socket.gethostname(), os.environ.get("GROUP_RANK"), os.environ.get("NCCL_HOSTID")))
-        said = self.control.collect([host, checksum((self.grid, self.axes)), secrets.token_hex(8)])
+        said = self.handshaker.collect([host, checksum((self.grid, self.axes)), secrets.token_hex(8)])
         if len({grid for _, grid, _ in said.values()}) > 1:
             raise ValueError(f"the ranks passed different meshes. Rank {self.rank}'s is {self.grid.tensor.tolist()}")
         self._hosts = {rank: host for rank, (host, _, _) in zip(members, said.values(), strict=True)}
 
         def disconnect() -> None:
-            self.control.disconnect()
+            self.handshaker.disconnect()
             groups = [group for teams in list(self._teams.values()) for group in teams.groups()]
             groups += self.split_groups.values()  # A rank may be waiting there for one that raised.
             groups += filter(is_nccl, self._borrowed)  # What is stuck there holds up the device.
@@ -118,8 +121,8 @@ class World:
 
         # A restarted job may get the same store, and must not read the last run's verdict.
         store = PrefixStore(f"functional_fsdp/{said[0][2]}", group.get_group_store().clone())
-        self.watch.timeout = _torch.default_timeout().total_seconds()
-        self.watch.start(store, lambda: _torch.is_registered(group), self.control.has_hung_up, disconnect)
+        self.watchdog.timeout = _torch.default_timeout().total_seconds()
+        self.watchdog.start(store, lambda: _torch.is_registered(group), self.handshaker.has_hung_up, disconnect)
         _intercept_collectives()
 
 
@@ -149,7 +152,7 @@ def device_for(device: torch.device | str | int | None, mesh: DeviceMesh | None)
 
 def _hang_up() -> None:
     for world in list(_worlds.values()):
-        world.control.disconnect()
+        world.handshaker.disconnect()
 
 
 def world_for(device: torch.device, mesh: DeviceMesh | None, split: DeviceMesh | None = None) -> World:
@@ -200,8 +203,8 @@ def fence() -> Fence:
     ...     pass  # another library's collective
     """
     for world in list(_worlds.values()):
-        if world.engine.is_inside():
-            world.engine.check("fence()")
+        if world.coordinator.is_inside():
+            world.coordinator.check("fence()")
     return Fence()
 
 
@@ -216,11 +219,11 @@ def _before_collective(name: str, group: dist.ProcessGroup) -> None:
             continue
         is_everyone = group.size() == dist.get_world_size()
         if group.group_name in world.split_groups:  # Those ranks take one path, so they need no fence.
-            world.watch.note_collective(f"tensor parallelism's {name}", among_partners=True)
-        elif group in world.groups or world.engine.is_inside(or_under_grad=is_everyone or group in world.lines):
-            world.engine.check(f"the collective {name}")
-        elif is_everyone and threading.get_ident() == world.watch.thread:
-            world.watch.note_collective(f"torch.distributed's {name}", among_partners=False)
+            world.watchdog.note_collective(f"tensor parallelism's {name}", among_partners=True)
+        elif group in world.groups or world.coordinator.is_inside(or_under_grad=is_everyone or group in world.lines):
+            world.coordinator.check(f"the collective {name}")
+        elif is_everyone and threading.get_ident() == world.watchdog.thread:
+            world.watchdog.note_collective(f"torch.distributed's {name}", among_partners=False)
 
 
 def _pick_device(wanted: torch.device | str | int | None) -> torch.device:
@@ -241,10 +244,10 @@ def _pick_device(wanted: torch.device | str | int | None) -> torch.device:
 
 
 def is_inside_a_call() -> bool:
-    return any(world.engine.is_inside() for world in list(_worlds.values()))
+    return any(world.coordinator.is_inside() for world in list(_worlds.values()))
 
 
 def has_opened_a_call() -> bool:
     """Whether this very thread has. Any thread may ask, since it reaps nothing."""
-    activities = (world.engine.current for world in list(_worlds.values()))
+    activities = (world.coordinator.current for world in list(_worlds.values()))
     return any(activity.label and activity.thread == threading.get_ident() for activity in activities)

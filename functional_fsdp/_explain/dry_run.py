@@ -9,13 +9,13 @@ from torch import Tensor
 
 from functional_fsdp import _torch
 from functional_fsdp._call.call import Forward
-from functional_fsdp._comm.coordinator import Engine
-from functional_fsdp._comm.groups import Teams
-from functional_fsdp._comm.handshake import Control
+from functional_fsdp._comm.coordinator import Coordinator
+from functional_fsdp._comm.groups import ProcessGroups
+from functional_fsdp._comm.handshake import Handshaker
 from functional_fsdp._comm.transport import PointToPoint
-from functional_fsdp._comm.watchdog import Watch
+from functional_fsdp._comm.watchdog import Watchdog
 from functional_fsdp._gather.backward import managed_backward
-from functional_fsdp._layout.grid import Grid, Team
+from functional_fsdp._layout.grid import Grid, GroupRanks
 from functional_fsdp._params.params import Params
 from functional_fsdp._shard.function import ShardFn
 from functional_fsdp._torch.arguments import among
@@ -32,8 +32,8 @@ class Nobody:
         return lambda *args: self
 
 
-class Unconnected(Teams):
-    def _backend(self, teams: list[Team]) -> Any:
+class Unconnected(ProcessGroups):
+    def _backend(self, teams: list[GroupRanks]) -> Any:
         return Nobody()
 
 
@@ -41,10 +41,10 @@ class Stage:
     """As much of a `World` as a call needs, for its rank 0."""
 
     def __init__(self, grid: Grid, ranks_per_host: int, kind: str) -> None:
-        self.device, self.place, self.watch = META, grid.place(0), Watch(0, len(grid.ranks), float("inf"))
+        self.device, self.place, self.watchdog = META, grid.place(0), Watchdog(0, len(grid.ranks), float("inf"))
         hosts = {rank: rank // ranks_per_host for rank in grid.ranks}
-        self.wire = Unconnected(grid, 0, hosts, META, "gloo" if kind == "cpu" else "nccl", self.watch).wire()
-        self.engine = Engine(0, Control(PointToPoint(None, 0, [0], self.watch)), self.watch)
+        self.topology = Unconnected(grid, 0, hosts, META, "gloo" if kind == "cpu" else "nccl", self.watchdog).topology()
+        self.coordinator = Coordinator(0, Handshaker(PointToPoint(None, 0, [0], self.watchdog)), self.watchdog)
 
 
 class Scales(_torch.TorchDispatchMode):
@@ -72,29 +72,29 @@ def rehearse(shard_fn: ShardFn, params: Params, uses: Sequence[tuple[int, bool]]
     """`uses` has, in the model's order, each weight's index, and whether the backward pass reads it there."""
     with torch.inference_mode(False), torch.enable_grad():
         supply, _, _ = shard_fn._open(params, shard_fn._forward())
-    engine, blueprint = supply.engine, supply.blueprint
-    engine.register(supply)
-    supply.edition, supply.running = supply.number, True
-    with engine.inside(Forward("a rehearsal", supply)):
+    coordinator, spec = supply.coordinator, supply.spec
+    coordinator.register(supply)
+    supply.cache_version, supply.running = supply.number, True
+    with coordinator.inside(Forward("a rehearsal", supply)):
         for index, _ in uses:
-            supply.fetch(blueprint.weights[index])
-        engine.meet("the end of the call")
+            supply.fetch(spec.weights[index])
+        coordinator.meet("the end of the call")
     supply.running = False
     # Autograd holds a unit's gradients until it has been through all uses of the unit.
-    first = {blueprint.weights[i].unit: at for at, (i, _) in reversed(list(enumerate(uses))) if blueprint.is_live[i]}
+    first = {spec.weights[i].unit: at for at, (i, _) in reversed(list(enumerate(uses))) if spec.is_live[i]}
     held: dict[int, dict[int, Tensor]] = {}
-    with managed_backward(engine):
+    with managed_backward(coordinator):
         for at, (index, is_read) in reversed(list(enumerate(uses))):
-            weight = blueprint.weights[index]
+            weight = spec.weights[index]
             if is_read:
                 supply.fetch(weight)
-            if blueprint.is_live[index]:
+            if spec.is_live[index]:
                 grads = held.setdefault(weight.unit, {})
                 grads[index] = grads[index].add_(_like(weight.meta)) if index in grads else _like(weight.meta)
                 if first[weight.unit] == at:
                     del grads
                     supply.receive(weight.unit, held.pop(weight.unit), is_complete=True)
-        engine.collect(supply)
+        coordinator.collect(supply)
         supply.take_gradients()
 
 

@@ -12,7 +12,7 @@ from functional_fsdp._comm.mesh import split_mesh_of
 from functional_fsdp._errors import in_bytes
 from functional_fsdp._gather.options import Options
 from functional_fsdp._layout.grid import Grid
-from functional_fsdp._params.local_shard import Piece
+from functional_fsdp._params.local_shard import LocalShard
 from functional_fsdp._params.params import Params, check_dtype
 from functional_fsdp._shard.function import ComputeDtype, ShardFn
 
@@ -115,20 +115,22 @@ def explain(
     if not callable(compute_dtype):
         check_dtype("compute_dtype", compute_dtype)
     stage: Any = Stage(Grid((sizes[0], 1, sizes[1]), tuple(range(count))), ranks_per_host, device)
-    shard_fn = ShardFn(model, stage, stage.wire, compute_dtype, Options(keep, prefetch))
+    shard_fn = ShardFn(model, stage, stage.topology, compute_dtype, Options(keep, prefetch))
     params = _empty_params(shard_fn)
     uses = _uses(shard_fn, params)
     rehearse(shard_fn, params, uses)  # The first step learns the plan.
     before = shard_fn.counters()
     with Scales() as scales:
         rehearse(shard_fn, params, uses)
-    spent, blueprint = shard_fn.counters() - before, next(iter(shard_fn._blueprints.values()))
-    values = [sum(weight.leaf.numel for weight in unit) for unit in blueprint.units]
-    stored, trained = (sum(some._piece(name).local.nbytes for name in some) for some in (params, params.trainable()))
+    spent, spec = shard_fn.counters() - before, next(iter(shard_fn._specs.values()))
+    values = [sum(weight.leaf.numel for weight in unit) for unit in spec.units]
+    stored, trained = (
+        sum(some._local_shard(name).local.nbytes for name in some) for some in (params, params.trainable())
+    )
     where = f"{count:,} ranks" if sizes[0] == 1 else f"{sizes[0]:,} replicas of {sizes[1]:,} shards"
     found = Explanation(
         f"{type(model).__name__}, {sum(values):,} values, on {where}",
-        list(map(Unit, blueprint.names, values, blueprint.sizes)),
+        list(map(Unit, spec.names, values, spec.sizes)),
         *(stored, trained, moments * trained, max(0, scales.peak - trained)),
         *(spent.bytes_sent, spent.bytes_between_hosts),
     )
@@ -140,11 +142,11 @@ def _empty_params(shard_fn: ShardFn) -> Params:
     slots, layout, world = shard_fn._slots, shard_fn._layout, shard_fn._world
     own = dict(zip(slots.names, slots.weights, strict=True)) | slots.buffers
     trainable = [name for name in slots.names if own[name].requires_grad]
-    pieces = {}
+    local_shards = {}
     for name, leaf in layout.leaves.items():
         local = torch.empty(world.place.local_shape(leaf), dtype=own[name].dtype, device=META)
-        pieces[name] = Piece(local.requires_grad_(name in trainable))
-    return Params(world, layout, pieces, trainable)
+        local_shards[name] = LocalShard(local.requires_grad_(name in trainable))
+    return Params(world, layout, local_shards, trainable)
 
 
 def _uses(shard_fn: ShardFn, params: Params) -> list[tuple[int, bool]]:

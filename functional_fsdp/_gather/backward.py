@@ -8,63 +8,63 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from functional_fsdp import _torch
-from functional_fsdp._comm.coordinator import Activity, Engine
+from functional_fsdp._comm.coordinator import Activity, Coordinator
 from functional_fsdp._comm.world import has_opened_a_call
 
 if TYPE_CHECKING:
-    from .call_state import Supply
+    from .call_state import CallState
 
 
 class Backward(Activity):
     touched: dict[int, Any]
     task: Any  # None until autograd has started a managed pass.
 
-    def __init__(self, engine: Engine, is_managed: bool) -> None:
+    def __init__(self, coordinator: Coordinator, is_managed: bool) -> None:
         """`is_managed` if the library started autograd itself, and so will see an exception."""
         super().__init__("a backward pass")
-        self.engine, self.is_managed = engine, is_managed
+        self.coordinator, self.is_managed = coordinator, is_managed
         if is_managed:
             self.task = None
-        self.older_calls = engine.newest  # Later ones are made by a checkpoint, to recompute.
+        self.older_calls = coordinator.newest  # Later ones are made by a checkpoint, to recompute.
         self.can_deliver = is_managed or _torch.fills_every_leaf()
         self.links: dict[int, Any] = {}  # For a pass that makes a graph, by call.
         self.news: dict[str, int] = {}  # Bits for the last handshake, and after it those of all ranks.
         self._unbind = contextlib.ExitStack()
-        if engine.current.label:
-            engine.check("a backward pass through an earlier call")
+        if coordinator.current.label:
+            coordinator.check("a backward pass through an earlier call")
 
     def bind(self, binding: Any) -> None:
         """Puts a call's handles back into the model, where a checkpoint's recomputation will look for them."""
         if binding.slots.bound is not binding:
             self._unbind.enter_context(binding.again())
 
-    def is_inner(self, supply: "Supply") -> bool:
+    def is_inner(self, supply: "CallState") -> bool:
         """A reentrant checkpoint runs passes of its own inside this one. Their end is not the call's."""
         return self.task not in (None, _torch.backward_id()) and supply.number <= self.older_calls
 
-    def finish(self) -> list["Supply"]:
+    def finish(self) -> list["CallState"]:
         """Returns the calls that have gradients which autograd did not come for on this rank."""
         for supply in sorted(self.touched.values(), key=lambda supply: -supply.number):
             if supply.got:
-                self.engine.collect(supply)
-        self.news = self.engine.check("the end of the pass", self.news)
+                self.coordinator.collect(supply)
+        self.news = self.coordinator.check("the end of the pass", self.news)
         calls: dict[int, Any] = self.pinned | self.touched
         for supply in calls.values():  # The caller may next write to shards that a gather is still reading.
             supply.home.give()
         return [supply for supply in self.touched.values() if supply.settled]
 
     def end(self, error: BaseException | None) -> None:
-        with self.engine.lock:
-            if self not in self.engine.stack:
+        with self.coordinator.lock:
+            if self not in self.coordinator.stack:
                 return
             if not self.is_managed:
                 _unmanaged.remove(self)
             if error is not None and self.task is not None:
-                self.engine.failed_task = self.task
+                self.coordinator.failed_task = self.task
             calls: dict[int, Any] = self.pinned | self.touched
             self._unbind.close()
-            self.engine.leave(self, error)
-            self.engine.window.tidy()
+            self.coordinator.leave(self, error)
+            self.coordinator.cache.tidy()
             for supply in calls.values():
                 if not supply.running and not supply.settled:
                     supply.discard()
@@ -86,7 +86,7 @@ class Backward(Activity):
         for supply in uncollected:
             supply.deliver()
 
-    def reap(self) -> None:
+    def abandon_if_left(self) -> None:
         if not self.is_managed and _torch.backward_id() == -1:
             self.abandon()
 
@@ -149,29 +149,29 @@ def watch_autograd() -> None:
     _torch.around_backward(Run)
 
 
-def join_backward(supply: "Supply") -> Backward | None:
+def join_backward(supply: "CallState") -> Backward | None:
     """The pass that is going through this call, if one is. A pass inside the call is part of the call."""
-    engine, task = supply.engine, _torch.backward_id()
-    engine.refuse_stragglers()
-    engine.current.reap()
+    coordinator, task = supply.coordinator, _torch.backward_id()
+    coordinator.refuse_stragglers()
+    coordinator.current.abandon_if_left()
     if supply.running and supply.owner.adopter and task != -1:
         supply.owner.adopter.notice_backward()
-    current = engine.current
+    current = coordinator.current
     if isinstance(current, Backward):
         return current
     if supply.running or task == -1 or (current.label and task == current.task):
         return None
-    backward = Backward(engine, is_managed=False)
-    engine.stack.append(backward)
+    backward = Backward(coordinator, is_managed=False)
+    coordinator.stack.append(backward)
     _unmanaged.append(backward)
     _torch.after_backward(backward.conclude)
     return backward
 
 
 @contextlib.contextmanager
-def managed_backward(engine: Engine) -> Iterator[Backward]:
-    backward = Backward(engine, is_managed=True)
-    engine.stack.append(backward)
+def managed_backward(coordinator: Coordinator) -> Iterator[Backward]:
+    backward = Backward(coordinator, is_managed=True)
+    coordinator.stack.append(backward)
     try:
         yield backward
     except BaseException as error:

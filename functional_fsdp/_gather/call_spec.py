@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 from functional_fsdp._comm.handshake import checksum
-from functional_fsdp._comm.messages import Route, Weight
-from functional_fsdp._comm.topology import Wire
+from functional_fsdp._comm.messages import MessagePlan, Weight
+from functional_fsdp._comm.topology import Topology
 from functional_fsdp._comm.world import World
 from functional_fsdp._layout.leaves import Leaf
 from functional_fsdp._layout.units import name_of_unit
@@ -17,18 +17,18 @@ from functional_fsdp._torch.views import View
 DtypeOf = Callable[[Leaf, torch.dtype], torch.dtype]
 
 
-class Blueprint:
+class CallSpec:
     def __init__(
         self,
         world: World,
-        wire: Wire,
+        topology: Topology,
         units: Sequence[Sequence[tuple[Leaf, tuple[int, ...]]]],
         stored: Sequence[torch.dtype],
         live: Sequence[bool],
         dtype_of: DtypeOf,
     ) -> None:
         """`units` hold each leaf with its slice's strides. `stored` and `live` follow the same order."""
-        self.world, self.wire, self.is_live = world, wire, live
+        self.world, self.topology, self.is_live = world, topology, live
         self.weights: list[Weight] = []
         self.units: list[list[Weight]] = [[] for _ in units]
         for unit, members in enumerate(units):
@@ -44,8 +44,8 @@ class Blueprint:
             unit: [weight for weight in members if live[weight.index]] for unit, members in enumerate(self.units)
         }
         self.live_units = {unit: members for unit, members in by_unit.items() if members}
-        self.gathers = [Route(members, wire) for members in self.units]
-        self.reductions = {u: Route(members, wire) for u, members in self.live_units.items()}
+        self.gathers = [MessagePlan(members, topology) for members in self.units]
+        self.reductions = {u: MessagePlan(members, topology) for u, members in self.live_units.items()}
         # Tensor-parallel partners must keep and prefetch alike, though their slices may differ in size.
         first, self.sizes = dataclasses.replace(world.place, slice=0), [0] * len(units)
         for leaf, weight in zip(self.leaves, self.weights, strict=True):
@@ -53,13 +53,13 @@ class Blueprint:
         self.block_bytes, self.nbytes = statistics.median_high(self.sizes or [0]), sum(self.sizes)
         self.names = [name_of_unit([leaf for leaf, _ in members]) for members in units]
         dtypes = [(weight.meta.dtype, weight.stored) for weight in self.weights]
-        self.checksum = checksum((self.leaves, list(map(len, units)), dtypes, live, wire.legs))
-        self._stored_gathers: dict[int, Route] = {}
+        self.checksum = checksum((self.leaves, list(map(len, units)), dtypes, live, topology.stages))
+        self._stored_gathers: dict[int, MessagePlan] = {}
 
-    def stored_gather(self, index: int) -> Route:
+    def stored_gather(self, index: int) -> MessagePlan:
         """For one weight in its stored dtype, which only a write needs."""
         if index not in self._stored_gathers:
             weight = self.weights[index]
             stored = dataclasses.replace(weight, meta=weight.meta.to(weight.stored))
-            self._stored_gathers[index] = Route([stored], self.wire)
+            self._stored_gathers[index] = MessagePlan([stored], self.topology)
         return self._stored_gathers[index]

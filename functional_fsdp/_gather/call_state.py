@@ -15,19 +15,19 @@ from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 
 from functional_fsdp import _torch
-from functional_fsdp._comm.coordinator import Activity, Engine
+from functional_fsdp._comm.coordinator import Activity, Coordinator
 from functional_fsdp._comm.handshake import checksum
 from functional_fsdp._comm.messages import Weight
 from functional_fsdp._comm.streams import CallStream
 from functional_fsdp._schedule import plans
-from functional_fsdp._schedule.pending import Flight, Legs
-from functional_fsdp._schedule.phase import Pace
+from functional_fsdp._schedule.pending import PendingCollective, Stages
+from functional_fsdp._schedule.phase import Prefetch
 from functional_fsdp._schedule.plans import GATHER, REDUCE, Event, Plan
 from functional_fsdp._sharded import wrap
 from functional_fsdp._tracing import jit_trace
 
 from .backward import join_backward
-from .call_spec import Blueprint
+from .call_spec import CallSpec
 from .options import Options
 from .write_detector import changes
 
@@ -47,16 +47,16 @@ class Lent(NamedTuple):
     stream: torch.cuda.Stream | None  # The kernel's, if that is a side stream.
 
 
-class Supply:
-    def __init__(self, blueprint: Blueprint, shards: list[Tensor], key: str, options: Options) -> None:
-        self.blueprint, self.shards, self.key, self.options = blueprint, shards, key, options
-        self.engine: Engine = blueprint.world.engine
-        self.device, self.device_type = blueprint.wire.device, blueprint.wire.device.type
-        self.budget = max(2 * blueprint.block_bytes, options.keep)
-        self.pace = Pace(blueprint.wire.legs, 0, blueprint.block_bytes // 256)
+class CallState:
+    def __init__(self, spec: CallSpec, shards: list[Tensor], key: str, options: Options) -> None:
+        self.spec, self.shards, self.key, self.options = spec, shards, key, options
+        self.coordinator: Coordinator = spec.world.coordinator
+        self.device, self.device_type = spec.topology.device, spec.topology.device.type
+        self.budget = max(2 * spec.block_bytes, options.keep)
+        self.prefetch = Prefetch(spec.topology.stages, 0, spec.block_bytes // 256)
         if options.prefetch is not None:
-            self.pace = Pace(0, options.prefetch)
-        self.window, self.edition = self.engine.window, 0  # Where its whole units are, and under which number.
+            self.prefetch = Prefetch(0, options.prefetch)
+        self.cache, self.cache_version = self.coordinator.cache, 0  # Where its whole units are, and under which number.
         self.is_warm = False  # An earlier call left them there.
         self.home = CallStream(self.device)
         self.versions = [_torch.version(shard) for shard in shards]
@@ -85,7 +85,7 @@ class Supply:
         self.pending: dict[int, dict[int, Tensor]] = {}  # Whole gradients that are not sent yet, by unit.
         self.partial: dict[int, list[Tensor]] = {}  # By unit: means that wait for more before they go to the replicas.
         self.means: dict[int, Tensor] = {}
-        self.crosses = blueprint.wire.replicas.ranks > 1  # Unless `accumulate` will average the replicas, once.
+        self.crosses = spec.topology.replicas.ranks > 1  # Unless `accumulate` will average the replicas, once.
         self.got = self.settled = 0  # A bit for each weight with a gradient: on this rank, and on any.
         self.suspects: list[tuple[Weight, Tensor]] = []
 
@@ -99,8 +99,8 @@ class Supply:
                 whole = self.fetch(weight)
             self.home.give([whole])
             return whole
-        unit = self.window.get((self.edition, weight.unit))
-        if unit is None or not (self.running or self.engine.current.label):
+        unit = self.cache.get((self.cache_version, weight.unit))
+        if unit is None or not (self.running or self.coordinator.current.label):
             unit = self._gather(weight)
         return unit[weight.index]
 
@@ -108,12 +108,12 @@ class Supply:
         """Unrounded, for a write. To the schedule it is a unit of its own, numbered after the others."""
         if not self.running:
             self._refuse_if_changed(weight)
-            if join_backward(self) is None and not self.engine.current.label:
+            if join_backward(self) is None and not self.coordinator.current.label:
                 return self.fetch(weight).to(weight.stored)
         if (whole := self.stored.pop(weight.index, None)) is None:
-            event = Event(GATHER, self.number, len(self.blueprint.units) + weight.index)
+            event = Event(GATHER, self.number, len(self.spec.units) + weight.index)
             with self.home.entered(), self._range("wait", weight.unit):
-                whole = self.engine.need(self, event, self._kind_of_pass)[weight.index]
+                whole = self.coordinator.need(self, event, self._kind_of_pass)[weight.index]
         if self.running:
             self.stored = dict([*self.stored.items(), (weight.index, whole)][-STORED_WEIGHTS:])
         self.home.give([whole])
@@ -127,34 +127,34 @@ class Supply:
             )
 
     def _gather(self, weight: Weight) -> dict[int, Tensor]:
-        engine, event = self.engine, Event(GATHER, self.number, weight.unit)
+        coordinator, event = self.coordinator, Event(GATHER, self.number, weight.unit)
         join_backward(self)
-        if not engine.current.label:  # A handle that outlived its call. All ranks must then use it alike.
-            engine.meet(f"using {weight.leaf.name} after its call ended")
-            with engine.inside(Afterwards("a late use of a weight")):
-                unit: dict[int, Tensor] = engine.need(self, event)
-                engine.meet("the end")
+        if not coordinator.current.label:  # A handle that outlived its call. All ranks must then use it alike.
+            coordinator.meet(f"using {weight.leaf.name} after its call ended")
+            with coordinator.inside(Afterwards("a late use of a weight")):
+                unit: dict[int, Tensor] = coordinator.need(self, event)
+                coordinator.meet("the end")
             return unit
-        if resident := self.window.get((self.edition, weight.unit)):
+        if resident := self.cache.get((self.cache_version, weight.unit)):
             return resident
         while done := self.pending.keys() - {weight.unit}:  # The pass has moved on from those.
             self._reduce(max(done))
-        nbytes = self.blueprint.sizes[weight.unit]
+        nbytes = self.spec.sizes[weight.unit]
         is_loop = self.options.keep and not self.may_differentiate
-        self.window.make_room(nbytes, self.budget, self.edition if is_loop else None)
+        self.cache.make_room(nbytes, self.budget, self.cache_version if is_loop else None)
         with self._range("wait", weight.unit):
-            gathered: dict[int, Tensor] = engine.need(self, event, self._kind_of_pass)
-        self.window.put((self.edition, weight.unit), gathered, nbytes)
+            gathered: dict[int, Tensor] = coordinator.need(self, event, self._kind_of_pass)
+        self.cache.put((self.cache_version, weight.unit), gathered, nbytes)
         self.fetches[weight.unit] += 1
         return gathered
 
     def release(self) -> None:
-        self.window.drop(self.edition)
+        self.cache.drop(self.cache_version)
 
     def rows_of(self, weight: Weight, whole: Tensor) -> tuple[Tensor, Tensor]:
         """This rank's rows of a gathered weight, and what they should be."""
-        wire = self.blueprint.wire
-        mine = weight.leaf.part(whole, wire.rank, wire.ranks)
+        topology = self.spec.topology
+        mine = weight.leaf.part(whole, topology.rank, topology.ranks)
         return mine, self.shards[weight.index].detach().to(mine)
 
     def lend(self, whole: Tensor, weight: Weight | None) -> None:
@@ -179,10 +179,10 @@ class Supply:
             self.home.take(grads.values(), side)
             with self.home.entered():
                 return self.receive(unit, grads, is_complete)
-        self.engine.current.touched[self.number] = self
+        self.coordinator.current.touched[self.number] = self
         for index, grad in grads.items():
             if self.options.check_finite:
-                self.suspects.append((self.blueprint.weights[index], ~grad.detach().to_dense().isfinite().all()))
+                self.suspects.append((self.spec.weights[index], ~grad.detach().to_dense().isfinite().all()))
             if index in self.held:
                 self.held[index](grad)
                 continue
@@ -210,14 +210,14 @@ class Supply:
         """This rank's part of the mean gradient of each live weight, or None if no rank had one."""
         means, settled, self.means, self.settled = self.means, self.settled, {}, 0
         self.home.give(means.values())
-        return [means[weight.index] if settled >> weight.index & 1 else None for weight in self.blueprint.live]
+        return [means[weight.index] if settled >> weight.index & 1 else None for weight in self.spec.live]
 
     def for_inputs(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         """An input that is a `DTensor` needs a `DTensor` for a gradient."""
-        triples = zip(self.blueprint.live, self.inputs, grads, strict=True)
-        world = self.blueprint.world
+        triples = zip(self.spec.live, self.inputs, grads, strict=True)
+        world = self.spec.world
         return [
-            wrap(g, self.blueprint.leaves[w.index], world) if g is not None and isinstance(to, DTensor) else g
+            wrap(g, self.spec.leaves[w.index], world) if g is not None and isinstance(to, DTensor) else g
             for w, to, g in triples
         ]
 
@@ -233,36 +233,36 @@ class Supply:
         self.lent.clear()
 
     def _reduce(self, unit: int) -> None:
-        self.engine.need(self, Event(REDUCE, self.number, unit), self._kind_of_pass)
+        self.coordinator.need(self, Event(REDUCE, self.number, unit), self._kind_of_pass)
 
     # ---- Serving
 
-    def start(self, event: Event, is_last: bool) -> Flight[Any]:
-        unit, counters, blueprint = self._unit_of(event.unit), self.engine.watch.counters, self.blueprint
+    def start(self, event: Event, is_last: bool) -> PendingCollective[Any]:
+        unit, counters, spec = self._unit_of(event.unit), self.coordinator.watchdog.counters, self.spec
         with self._range("gather" if event.kind == GATHER else "reduce", unit):
             if event.kind == GATHER:
-                index = event.unit - len(blueprint.units)
-                route = blueprint.gathers[unit] if index < 0 else blueprint.stored_gather(index)
-                flight: Flight[Any] = Flight(self.home.carry(route.gather(self.shards)))
+                index = event.unit - len(spec.units)
+                route = spec.gathers[unit] if index < 0 else spec.stored_gather(index)
+                collective: PendingCollective[Any] = PendingCollective(self.home.carry(route.gather(self.shards)))
                 counters.gathers += 1
             else:
-                flight = Flight(self.home.carry(self._reduction(unit, is_last)))
+                collective = PendingCollective(self.home.carry(self._reduction(unit, is_last)))
                 self.pending.pop(unit, None)
                 counters.reductions += 1
-        return flight
+        return collective
 
     def size(self, unit: int) -> int:
-        return self.blueprint.sizes[self._unit_of(unit)]
+        return self.spec.sizes[self._unit_of(unit)]
 
     def _unit_of(self, number: int) -> int:
         """See `fetch_stored`."""
-        index = number - len(self.blueprint.units)
-        return number if index < 0 else self.blueprint.weights[index].unit
+        index = number - len(self.spec.units)
+        return number if index < 0 else self.spec.weights[index].unit
 
-    def _reduction(self, unit: int, is_last: bool) -> Legs[None]:
-        route = self.blueprint.reductions[unit]
+    def _reduction(self, unit: int, is_last: bool) -> Stages[None]:
+        route = self.spec.reductions[unit]
         waits = self.crosses and not is_last
-        goes_on = not waits and (self.crosses or route.wire.courier is not None)
+        goes_on = not waits and (self.crosses or route.topology.host_copier is not None)
         means = yield from route.average(self.pending.get(unit, {}), goes_on)
         for mean, earlier in zip(means, self.partial.pop(unit, ()), strict=False):
             mean.add_(earlier)
@@ -275,17 +275,17 @@ class Supply:
     def _range(self, doing: str, unit: int) -> contextlib.AbstractContextManager[Any]:
         if not _torch.is_profiling():
             return _NO_RANGE
-        return torch.profiler.record_function(f"ff::{doing} {self.blueprint.names[unit]}")
+        return torch.profiler.record_function(f"ff::{doing} {self.spec.names[unit]}")
 
     def backward_plan(self, load: int, bits: Mapping[str, int]) -> tuple[Hashable, Plan]:
         reduces = bool(bits.get("reduces"))
         self.passes += load == 0
         key = (self.key, self.is_warm, checksum(self.gathered), load, reduces, self.passes > 1)
-        if self.engine.plans.get(key) is not None or load or len(self.gathered) != 1:
+        if self.coordinator.plans.get(key) is not None or load or len(self.gathered) != 1:
             return key, ()
-        used = range(len(self.blueprint.units)) if self.is_warm else self.gathered[0]
-        plan = plans.mirrored(used, set(self.blueprint.live_units) if reduces else set())
-        return key, tuple(step for step in plan if step.kind == REDUCE or self.budget < self.blueprint.nbytes)
+        used = range(len(self.spec.units)) if self.is_warm else self.gathered[0]
+        plan = plans.mirrored(used, set(self.spec.live_units) if reduces else set())
+        return key, tuple(step for step in plan if step.kind == REDUCE or self.budget < self.spec.nbytes)
 
     def _kind_of_pass(self) -> dict[str, int]:
         if _torch.backward_id() == -1 or len(self.held) == len(self.inputs) > 0:

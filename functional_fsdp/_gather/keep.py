@@ -8,27 +8,27 @@ from typing import Any
 from torch import Tensor
 
 from functional_fsdp import _torch
-from functional_fsdp._schedule.unit_cache import Window
+from functional_fsdp._schedule.unit_cache import UnitCache
 from functional_fsdp._sharded import edits_of, is_exposed
 from functional_fsdp._tracing import jit_trace
 
-from .call_state import Supply
+from .call_state import CallState
 from .write_detector import changes
 
 
-class Seal:
+class ContentsToken:
     """Stands for the contents of one storage, which holds it until they change."""
 
 
-class Shelf:
+class KeptUnits:
     """One function's kept units. Calls on the same values share an *edition*: the number of the first of them."""
 
-    def __init__(self, window: Window) -> None:
-        self.window = window
+    def __init__(self, cache: UnitCache) -> None:
+        self.cache = cache
         self._seen: list[Any] | None = None
         self._latest: Callable[[], Any] = lambda: None  # A weak reference to the last call.
 
-    def look(self, supply: Supply) -> list[Any] | None:
+    def look(self, supply: CallState) -> list[Any] | None:
         """Describes the shards' values. None if a change to them could go unnoticed."""
         with _torch.plain_mode():
             seals = [(_seal_of(shard), shard) for shard in supply.shards if shard.numel()]
@@ -40,48 +40,48 @@ class Shelf:
             for seal, t in seals
         ]
 
-    def has(self, seen: list[Any] | None, supply: Supply) -> bool:
-        if seen is None or seen != self._seen or self.window.lasting is None:
+    def has(self, seen: list[Any] | None, supply: CallState) -> bool:
+        if seen is None or seen != self._seen or self.cache.lasting is None:
             return False
-        return bool(jit_trace.script()) or not self._differs_from(supply, self.window.lasting)
+        return bool(jit_trace.script()) or not self._differs_from(supply, self.cache.lasting)
 
     def edition_for(self, call: Any, seen: list[Any] | None, is_same: bool) -> int:
         """`is_same` if no rank's shards have changed since the last call."""
-        window, latest, self._latest = self.window, self._latest(), weakref.ref(call)
-        if is_same and window.lasting is not None:
-            return window.lasting
-        old, window.lasting, self._seen = window.lasting, call.number if seen else None, seen
+        cache, latest, self._latest = self.cache, self._latest(), weakref.ref(call)
+        if is_same and cache.lasting is not None:
+            return cache.lasting
+        old, cache.lasting, self._seen = cache.lasting, call.number if seen else None, seen
         if old is not None and (latest is None or latest.passes or latest.binding() is None):
-            window.drop(old)  # Otherwise a backward pass is still to come, and drops them.
-        forget = functools.partial(_forget, weakref.ref(window), call.number)
+            cache.drop(old)  # Otherwise a backward pass is still to come, and drops them.
+        forget = functools.partial(_forget, weakref.ref(cache), call.number)
         self._alarms = [weakref.ref(seal(), forget) for seal, *_ in seen or ()]
         return int(call.number)
 
-    def _differs_from(self, supply: Supply, edition: int) -> bool:
+    def _differs_from(self, supply: CallState, cache_version: int) -> bool:
         """Whoever has a shard as a plain tensor can write to it without a trace, so only its values can tell."""
         pairs = []
         with _torch.plain_mode():
-            for weight, shard in zip(supply.blueprint.weights, supply.shards, strict=True):
-                if is_exposed(shard) and (unit := self.window.peek((edition, weight.unit))):
+            for weight, shard in zip(supply.spec.weights, supply.shards, strict=True):
+                if is_exposed(shard) and (unit := self.cache.peek((cache_version, weight.unit))):
                     pairs.append(supply.rows_of(weight, unit[weight.index]))
             return any(changes(pairs))
 
 
-def _forget(reference: Callable[[], Window | None], edition: int, _: object) -> None:
-    if (window := reference()) is not None and window.lasting == edition:
-        window.lasting = None
-        window.drop(edition)
+def _forget(reference: Callable[[], UnitCache | None], cache_version: int, _: object) -> None:
+    if (cache := reference()) is not None and cache.lasting == cache_version:
+        cache.lasting = None
+        cache.drop(cache_version)
 
 
-def _seal_of(shard: Tensor) -> Seal | None:
+def _seal_of(shard: Tensor) -> ContentsToken | None:
     storage: Any = shard.untyped_storage()
     if script := jit_trace.script():  # A capture sees every write.
-        captured: Seal = script.seals.setdefault(storage, Seal())
+        captured: ContentsToken = script.seals.setdefault(storage, ContentsToken())
         return captured
     if not storage.resizable():  # NumPy has its address.
         return None
     # Most writes clear PyTorch's copy-on-write mark, even those that go around us. An intact one proves nothing.
     if not hasattr(storage, "_seal") or (storage._is_marked and not _torch.still_shared(shard)):
-        storage._seal, storage._is_marked = Seal(), _torch.mark_as_shared(shard)
-    seal: Seal = storage._seal
+        storage._seal, storage._is_marked = ContentsToken(), _torch.mark_as_shared(shard)
+    seal: ContentsToken = storage._seal
     return seal

@@ -25,7 +25,7 @@ class Answer(NamedTuple):
     what: str
 
 
-class Audit:
+class WriteDetector:
     def __init__(self) -> None:
         self._calls: collections.Counter[Hashable] = collections.Counter()
         self._guilty: set[Hashable] = set()

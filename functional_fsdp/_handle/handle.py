@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from functional_fsdp import _torch
 from functional_fsdp._comm.messages import Weight
-from functional_fsdp._gather.call_state import Supply
+from functional_fsdp._gather.call_state import CallState
 from functional_fsdp._torch.views import View
 
 from .operations import widened
@@ -67,10 +67,10 @@ def make_handle(cls: type[H], source: Source, view: View) -> H:
     return handle
 
 
-def make_weight_handle(supply: Supply, weight: Weight) -> WeightHandle:
+def make_weight_handle(supply: CallState, weight: Weight) -> WeightHandle:
     own = supply.owner.weights[weight.index]
     cls = _handle_class(supply.owner.classes[weight.index])
-    handle = make_handle(cls, Source(supply, weight), supply.blueprint.views[weight.index])
+    handle = make_handle(cls, Source(supply, weight), supply.spec.views[weight.index])
     handle.__dict__ = own.__dict__  # An attribute of either is an attribute of both.
     return handle
 

@@ -14,7 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from functional_fsdp import _torch
 from functional_fsdp._gather.backward import join_backward
-from functional_fsdp._gather.call_state import Supply
+from functional_fsdp._gather.call_state import CallState
 
 
 def resume(binding: Any, *_: object) -> None:
@@ -34,7 +34,7 @@ class Unpack:
         return self._unpack(packed)
 
 
-def prepare(supply: Supply) -> None:
+def prepare(supply: CallState) -> None:
     """Runs whenever the model touches a weight."""
     hooks = _torch.saved_tensor_hooks()
     if hooks is not None and hooks != supply.outer_hooks and (binding := supply.binding()):

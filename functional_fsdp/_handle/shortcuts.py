@@ -75,7 +75,7 @@ class Linear(torch.autograd.Function):
         ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
         ctx.set_materialize_grads(False)
         source = weight._source
-        ctx.is_live = source.supply.blueprint.is_live[source.weight.index]
+        ctx.is_live = source.supply.spec.is_live[source.weight.index]
         result = _product(x, weight, bias)
         return result if bias is None else result.detach()  # It is a view, which could not be edited in place.
 

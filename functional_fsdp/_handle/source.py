@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from functional_fsdp._comm.messages import Weight
-from functional_fsdp._gather.call_state import Supply
+from functional_fsdp._gather.call_state import CallState
 from functional_fsdp._gather.write_detector import differs
 from functional_fsdp._torch.views import View
 
@@ -19,7 +19,7 @@ class Source:
 
     __slots__ = ("cast", "copy", "exact", "is_read_only", "is_weight", "original", "supply", "weight")
 
-    def __init__(self, supply: Supply, weight: Weight, is_weight: bool = True) -> None:
+    def __init__(self, supply: CallState, weight: Weight, is_weight: bool = True) -> None:
         self.supply, self.weight, self.is_weight = supply, weight, is_weight
         self.is_read_only = False
         self.copy: Tensor | None = None

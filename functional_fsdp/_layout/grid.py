@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .leaves import Leaf
 
-Team = tuple[int, ...]
+GroupRanks = tuple[int, ...]
 Block = tuple[slice, ...]  # A range of each dimension.
 
 
@@ -129,7 +129,7 @@ class Grid:
         sizes = " x ".join(f"{size} {name}" for size, name in named if size > 1)
         return "" if self.is_flat else f" ({sizes})"
 
-    def teams(self, *axes: Axis) -> list[Team]:
+    def teams(self, *axes: Axis) -> list[GroupRanks]:
         """The sets of ranks that differ along these axes only."""
         return [tuple(sorted(line)) for line in self._lines(*axes)]
 
@@ -144,7 +144,7 @@ class Grid:
         return lines
 
 
-def by_host(teams: Sequence[Team], hosts: dict[int, int]) -> tuple[list[Team], list[Team]] | None:
+def by_host(teams: Sequence[GroupRanks], hosts: dict[int, int]) -> tuple[list[GroupRanks], list[GroupRanks]] | None:
     """Splits teams into those inside a host and those across hosts, if all have the same run of ranks on each."""
     runs = [[tuple(run) for _, run in itertools.groupby(team, hosts.__getitem__)] for team in teams]
     shapes = {(len(team), len(run)) for team in runs for run in team}

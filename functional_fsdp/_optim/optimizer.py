@@ -64,7 +64,7 @@ class Optimizer:
         with _torch.plain_mode():
             tasks = []
             for target, recipe, old in zip(targets, recipes, olds, strict=True):
-                value = target.piece.local.detach()
+                value = target.local_shard.local.detach()
                 value = value if donate else empty_as(value).copy_(value)
                 tasks.append(task := task_for(target, recipe, value.contiguous(), found[target.name], old))
                 task.job.state = task.job.state if donate else copied(task.job.state)
@@ -72,7 +72,7 @@ class Optimizer:
             if donate:  # Only now, when the input has passed every check.
                 retire(state.step)
                 for target in targets:
-                    retire(target.piece.local)
+                    retire(target.local_shard.local)
             run()
             leaves = {task.target.name: shown_state(task, old) for task, old in zip(tasks, olds, strict=True)}
         if not donate:  # A later step may donate this state, and must not reach into the old one.
@@ -80,7 +80,7 @@ class Optimizer:
         if idle and any(carried_in(task.job.state) for task in tasks):
             for target, (cls, options, _) in zip(idle, self._recipes.at(moment, idle), strict=True):
                 old = leaves.get(target.name, state.leaves.get(target.name, {}))
-                job = Job(target.piece.local.detach(), None, copied(carried_in(old)), options)
+                job = Job(target.local_shard.local.detach(), None, copied(carried_in(old)), options)
                 leaves[target.name] = old | carried_past(cls, job, [t.job for t in tasks if t.cls is cls], flag)
         new_params = rebuilt(params, targets, [task.job.value for task in tasks])
         return new_params, OptState(moment.after(state.step), state.leaves | leaves)
@@ -109,7 +109,7 @@ def optimizer(cls: Any, *, groups: Groups | None = None, **options: Any) -> Opti
 def _on_any_rank(skip: Tensor | bool, targets: list[Target]) -> Tensor:
     """Ranks that disagreed would each keep their own rows of a different step."""
     world = next((target.world for target in targets if target.world), None) or latest_world()
-    with world.engine.together():
+    with world.coordinator.together():
         if not (isinstance(skip, bool) or (isinstance(skip, Tensor) and skip.numel() == 1)):
             raise TypeError(f"skip must be a bool, or a tensor with one element, not {skip!r}")
     return on_any_rank(world, skip)

@@ -194,13 +194,13 @@ def _plan_on_rows(
     split = {path: leaf_like(leaf, tensor.shape) for path, tensor in tensors.items() if tensor.ndim}
     for place in places:
         try:
-            piece = stepped(lambda tensor, place=place: place.part(leaf, tensor))
+            local_shard = stepped(lambda tensor, place=place: place.part(leaf, tensor))
         except Exception:  # Such as on no rows at all.
             return None
-        is_alike = repr(mapped(_dtype, piece.state)) == repr(mapped(_dtype, whole.state))
-        if not is_alike or not _agree(piece.value, place.part(leaf, whole.value), place.part(leaf, start)):
+        is_alike = repr(mapped(_dtype, local_shard.state)) == repr(mapped(_dtype, whole.state))
+        if not is_alike or not _agree(local_shard.value, place.part(leaf, whole.value), place.part(leaf, start)):
             return None
-        for path, tensor in found_in(piece.state).items():
+        for path, tensor in found_in(local_shard.state).items():
             if not _is_close(tensor, tensors[path]):
                 shared.discard(path)
             if path in split and not _is_close(tensor, place.part(split[path], tensors[path])):

@@ -31,14 +31,14 @@ class Planner:
 
     def recipe(self, cls: Any, options: dict[str, Any], switches: str, target: Target) -> Recipe:
         """Options with the same `switches` are taken to behave alike."""
-        leaf, local = target.leaf, target.piece.local
+        leaf, local = target.leaf, target.local_shard.local
         key = cls, switches, leaf.shape, leaf.cut, local.dtype, local.device, target.world and target.world.grid.shape
         if key not in self._plans:
             self._plans[key] = self._plan(cls, options, switches, target)
         return Recipe(cls, options, self._plans[key])
 
     def _plan(self, cls: Any, options: dict[str, Any], switches: str, target: Target) -> Plan:
-        leaf, local, world = target.leaf, target.piece.local, target.world
+        leaf, local, world = target.leaf, target.local_shard.local, target.world
         if (key := (cls, switches, len(leaf.shape), local.device)) not in self._findings:
             _refuse_by_interface(cls)
             self._findings[key] = probe(cls, options, len(leaf.shape), local.device)

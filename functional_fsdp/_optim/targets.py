@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from functional_fsdp._comm.world import World
 from functional_fsdp._layout.leaves import Leaf, refuse_differences, wrong_shape
-from functional_fsdp._params.local_shard import Piece, converted
+from functional_fsdp._params.local_shard import LocalShard, converted
 from functional_fsdp._params.params import Other, Params, is_inexact, is_params
 from functional_fsdp._torch import pytree
 from functional_fsdp._tracing import grad_tape
@@ -25,7 +25,7 @@ class Target:
     node: int
     name: str
     leaf: Leaf
-    piece: Piece
+    local_shard: LocalShard
     world: World | None
 
     @property
@@ -33,7 +33,7 @@ class Target:
         return self.leaf.is_split and self.world is not None and self.world.ranks > 1
 
     def shown(self) -> Tensor:
-        return self.piece.shown(self.leaf, self.world) if self.world else self.piece.local
+        return self.local_shard.shown(self.leaf, self.world) if self.world else self.local_shard.local
 
 
 def targets_of(tree: Any) -> list[Target]:
@@ -41,10 +41,10 @@ def targets_of(tree: Any) -> list[Target]:
     for at, (prefix, node) in enumerate(_nodes(tree)):
         if isinstance(node, Params):
             leaves = node._layout.leaves
-            targets += [Target(at, prefix + n, leaves[n], node._piece(n), node._world) for n in node.trainable()]
+            targets += [Target(at, prefix + n, leaves[n], node._local_shard(n), node._world) for n in node.trainable()]
         elif type(node) in (Tensor, torch.nn.Parameter) and is_inexact(node):
             name = prefix.removesuffix("/")
-            targets.append(Target(at, name, Leaf((name,), tuple(node.shape), is_weight=False), Piece(node), None))
+            targets.append(Target(at, name, Leaf((name,), tuple(node.shape), is_weight=False), LocalShard(node), None))
         elif node is not None:
             kind = f"a tensor of {node.dtype}" if type(node) is Tensor else type(node).__name__
             raise TypeError(f"an optimizer takes Params, or a pytree of Params and plain floating tensors, not {kind}")
@@ -75,11 +75,11 @@ def refuse_a_swap(params: Any, grads: Any) -> None:
 
 def _are_swapped(first: Params, second: Params) -> bool:
     name = next((name for name in first if name in first._trainable and name in second), None)
-    if name is None or not isinstance(piece := second._pieces[name], Piece):
+    if name is None or not isinstance(local_shard := second._local_shards[name], LocalShard):
         return False
-    if isinstance(source := piece.source(), DTensor) and source.is_leaf and source.grad is first[name]:
+    if isinstance(source := local_shard.source(), DTensor) and source.is_leaf and source.grad is first[name]:
         return True
-    return first._is_gradient and not second._is_gradient and piece.stamp >= FIRST_STAMP
+    return first._is_gradient and not second._is_gradient and local_shard.stamp >= FIRST_STAMP
 
 
 def gradients_of(params: Any, grads: Any, targets: list[Target]) -> dict[str, Tensor]:
@@ -96,34 +96,36 @@ def gradients_of(params: Any, grads: Any, targets: list[Target]) -> dict[str, Te
     )
     found = {}
     for target in (target for target in targets if given[target.name] is not None):
-        piece = _piece_of(given[target.name], target)
+        local_shard = _piece_of(given[target.name], target)
         if (
             grad_tape.running
             and torch.is_grad_enabled()
-            and any(p.source().requires_grad for p in (piece, target.piece))
+            and any(p.source().requires_grad for p in (local_shard, target.local_shard))
         ):
             raise RuntimeError(
                 "an optimizer step cannot be differentiated. Under grad, write the update with tree_map, or take the "
                 "step under torch.no_grad() to treat its result as a constant."
             )
-        if not piece.is_unused:
-            found[target.name] = piece.local.detach()
+        if not local_shard.is_unused:
+            found[target.name] = local_shard.local.detach()
     return found
 
 
 def rebuilt(params: Any, targets: list[Target], values: list[Tensor]) -> Any:
     """Leaves that required gradients still do, so that a loop with `.backward()` goes on."""
     nodes, structure = pytree.tree_flatten(params, is_leaf=is_params)
-    pieces: dict[int, dict[str, Piece]] = {}
+    local_shards: dict[int, dict[str, LocalShard]] = {}
     for target, value in zip(targets, values, strict=True):
-        source = target.piece.source()
+        source = target.local_shard.source()
         if target.world is None:
             nodes[target.node] = value.requires_grad_(source.requires_grad)
             continue
-        piece = pieces.setdefault(target.node, {})[target.leaf.name] = Piece(value, target.piece.stamp + 1)
+        local_shard = local_shards.setdefault(target.node, {})[target.leaf.name] = LocalShard(
+            value, target.local_shard.stamp + 1
+        )
         if isinstance(source, DTensor):
-            piece.shown(target.leaf, target.world).requires_grad_()
-    for at, replaced in pieces.items():
+            local_shard.shown(target.leaf, target.world).requires_grad_()
+    for at, replaced in local_shards.items():
         nodes[at] = nodes[at]._replace(replaced)
         nodes[at]._is_gradient = False
     return pytree.tree_unflatten(nodes, structure)
@@ -145,14 +147,14 @@ def _nodes(tree: Any) -> Iterator[tuple[str, Any]]:
 def _entries(tree: Any) -> Iterator[tuple[str, Any]]:
     for prefix, node in _nodes(tree):
         if isinstance(node, Params):
-            for name, piece in node._pieces.items():
-                yield prefix + name, piece.value if isinstance(piece, Other) else _Within(node, name)
+            for name, local_shard in node._local_shards.items():
+                yield prefix + name, local_shard.value if isinstance(local_shard, Other) else _Within(node, name)
         else:
             yield prefix.removesuffix("/"), node
 
 
 def _left_by_backward(targets: list[Target]) -> dict[str, Any]:
-    given = {target.name: target.piece.source().grad for target in targets}
+    given = {target.name: target.local_shard.source().grad for target in targets}
     if targets and all(grad is None for grad in given.values()):
         raise ValueError("grads is None, and no leaf has a .grad. Call requires_grad_() on the leaves first.")
     return given
@@ -162,13 +164,13 @@ def _shape(grad: Any) -> tuple[int, ...] | None:
     return grad.params._layout.leaves[grad.name].shape if isinstance(grad, _Within) else getattr(grad, "shape", None)
 
 
-def _piece_of(grad: Any, target: Target) -> Piece:
+def _piece_of(grad: Any, target: Target) -> LocalShard:
     if isinstance(grad, _Within):
         if grad.params._world is target.world:
-            return grad.params._piece(grad.name)
+            return grad.params._local_shard(grad.name)
         grad = grad.params[grad.name]
     if target.world:
         return converted(grad, target.leaf, target.world)
     if not isinstance(grad, Tensor) or isinstance(grad, DTensor):
         raise TypeError(f"the gradient of {target.name} must be a plain tensor, not {type(grad).__name__}")
-    return Piece(grad.to_dense())
+    return LocalShard(grad.to_dense())

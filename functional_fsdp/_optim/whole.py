@@ -49,7 +49,7 @@ def step_whole(world: World, tasks: Sequence[Task]) -> None:
 
 def _round(world: World, team: dict[int, Place], owned: dict[int, Task]) -> None:
     names = ", ".join(task.target.leaf.name for task in owned.values())
-    world.engine.meet(f"an optimizer step on the whole of {names}")
+    world.coordinator.meet(f"an optimizer step on the whole of {names}")
     mine = owned.get(world.rank)
     sent = {rank: [tensor for _, tensor in _supplied(task, world.place).values()] for rank, task in owned.items()}
     expected = {
@@ -59,10 +59,10 @@ def _round(world: World, team: dict[int, Place], owned: dict[int, Task]) -> None
     }
     received = _exchange(world, team, sent, expected)
     replies: ByRank = {}
-    with world.engine.together():
+    with world.coordinator.together():
         summary = _step(team, mine, received, replies) if mine else None
-    world.engine.meet("the end of a round of whole steps")
-    summaries = world.control.collect(summary)
+    world.coordinator.meet("the end of a round of whole steps")
+    summaries = world.handshaker.collect(summary)
     states = {owner: pickle.loads(base64.b64decode(summaries[owner])) for owner in owned}  # From this job's own ranks.
     expected = {}
     for owner, task in owned.items():

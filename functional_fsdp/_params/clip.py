@@ -16,7 +16,7 @@ from functional_fsdp._torch import pytree
 from functional_fsdp._torch.dtypes import wide
 from functional_fsdp._tracing import grad_tape
 
-from .local_shard import Piece
+from .local_shard import LocalShard
 from .params import Params, is_inexact, is_params
 from .sums import SumOverRanks
 
@@ -39,7 +39,7 @@ def global_norm(tree: Any) -> Tensor:
     tensor(2.)
     """
     world = _world_of(tree)
-    with world.engine.together():
+    with world.coordinator.together():
         parts = _local_parts(tree, world)
         squares = {copies: _square(alike, world.device) for copies, alike in _by_copies(parts, world).items()}
     square = _total(world, f"the norm of {len(parts)} leaves", squares)
@@ -70,7 +70,7 @@ def clip_by_global_norm(grads: Any, limit: float | Tensor) -> tuple[Any, Tensor]
 def inner_product(first: Any, second: Any) -> Tensor:
     """For two trees whose leaves are alike in order and in sharding."""
     world = _world_of(first)
-    with world.engine.together():
+    with world.coordinator.together():
         ours, theirs = _local_parts(first, world), _local_parts(second, world)
         if [(part.tensor.shape, *part[1:]) for part in ours] != [(part.tensor.shape, *part[1:]) for part in theirs]:
             raise ValueError("the two trees' leaves differ in shape or in sharding")
@@ -85,23 +85,25 @@ def scaled(tree: Any, factor: Tensor) -> Any:
     def of_node(node: Any) -> Any:
         if not isinstance(node, Params):
             return node * moved_to(node.device, factor) if node is not None and is_inexact(node) else node
-        pieces = {name: p for name in node if not (p := node._piece(name)).is_unused and is_inexact(p.local)}
-        tensors = [piece.tracked() for piece in pieces.values()]
+        local_shards = {
+            name: p for name in node if not (p := node._local_shard(name)).is_unused and is_inexact(p.local)
+        }
+        tensors = [local_shard.tracked() for local_shard in local_shards.values()]
         if factor.requires_grad and torch.is_grad_enabled():
-            copies = [node._world.place.copies(node._layout.leaves[name]) for name in pieces]
+            copies = [node._world.place.copies(node._layout.leaves[name]) for name in local_shards]
             factors = _spread(node._world, factor, sorted({node._world.ranks, *copies}))
             products = [tensor * factors[count] for tensor, count in zip(tensors, copies, strict=True)]
         else:
             products = list(_torch.foreach_mul(tensors, moved_to(node._world.device, factor))) if tensors else []
-        triples = zip(pieces, tensors, products, strict=True)
-        return node._replace({name: Piece(product.to(old.dtype)) for name, old, product in triples})
+        triples = zip(local_shards, tensors, products, strict=True)
+        return node._replace({name: LocalShard(product.to(old.dtype)) for name, old, product in triples})
 
     return pytree.tree_map(of_node, tree, is_leaf=is_params)
 
 
 def sum_over(world: World, tensor: Tensor) -> Tensor:
     """`all_sum` of one tensor, over these ranks."""
-    world.engine.check("a sum over ranks")
+    world.coordinator.check("a sum over ranks")
     total: Tensor = SumOverRanks.apply(world, moved_to(world.device, tensor))[0].to(tensor.device)
     return total
 
@@ -109,7 +111,7 @@ def sum_over(world: World, tensor: Tensor) -> Tensor:
 def on_any_rank(world: World, flag: Tensor | bool) -> Tensor:
     """Unlike a sum, this hears every rank of a tensor-parallel group. It is on the host if every rank's flag is."""
     count = (flag if isinstance(flag, Tensor) else torch.full((), flag, device="cpu")).reshape(()).bool().float()
-    if world.engine.check("a flag of any rank", {"device": int(not count.is_cpu)})["device"]:
+    if world.coordinator.check("a flag of any rank", {"device": int(not count.is_cpu)})["device"]:
         count = moved_to(world.device, count)
     world.transport_for(count).sum(count)
     return count > 0
@@ -120,7 +122,7 @@ def _world_of(tree: Any) -> World:
     world = next((node._world for node in nodes if isinstance(node, Params)), None)
     world = world or next((world_on(node.device_mesh) for node in nodes if isinstance(node, Sharded)), None)
     world = world or latest_world()
-    grad_tape.join(world.engine)
+    grad_tape.join(world.coordinator)
     return world
 
 
@@ -134,7 +136,7 @@ def _local_parts(tree: Any, world: World) -> list[Local]:
             for name in node:
                 leaf = node._layout.leaves[name]
                 placements = placement_of(leaf, world) if leaf.is_split else None
-                parts.append(Local(node._piece(name).tracked(), world.place.copies(leaf), placements))
+                parts.append(Local(node._local_shard(name).tracked(), world.place.copies(leaf), placements))
         elif isinstance(node, DTensor):
             parts.append(_part_of(node, world))
         elif isinstance(node, Tensor):
@@ -184,13 +186,13 @@ def _dot(first: list[Tensor], second: list[Tensor], device: torch.device) -> Ten
 
 
 def _total(world: World, doing: str, sums: dict[int, Tensor]) -> Tensor:
-    world.engine.check(doing)
+    world.coordinator.check(doing)
     total: Tensor = _Total.apply(world, list(sums), *sums.values())
     return total
 
 
 def _spread(world: World, scalar: Tensor, copies: list[int]) -> dict[int, Tensor]:
-    world.engine.meet("the gradient of a norm or of a product")
+    world.coordinator.meet("the gradient of a norm or of a product")
     return dict(zip(copies, _Spread.apply(world, copies, scalar), strict=True))
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from functional_fsdp._comm.world import World
 
 
-class Piece:
+class LocalShard:
     """Params that are made from one another share their pieces, and so show the same `DTensor` objects."""
 
     __slots__ = ("_generation", "_shown", "_unused", "local", "stamp")
@@ -69,19 +69,19 @@ def fits(value: object, leaf: Leaf, world: "World") -> bool:
         return value.shape == leaf.shape and value.placements == placement_of(leaf, world) and _same_mesh(value, world)
 
 
-def adopted(value: Any, leaf: Leaf) -> Piece:
+def adopted(value: Any, leaf: Leaf) -> LocalShard:
     """For a value that `fits`."""
     if not leaf.is_weight:
-        return Piece(value)
+        return LocalShard(value)
     local = _torch.local_of(value)
     if type(value) is DTensor:  # It was made from a tensor that the user may still have.
         expose(local)
     claim(value)._name = leaf.name
     # `from_local` keeps a view that says it requires a gradient, but is not in the graph. The DTensor is.
-    return Piece(local.detach() if local.requires_grad else local, shown=value)
+    return LocalShard(local.detach() if local.requires_grad else local, shown=value)
 
 
-def converted(value: object, leaf: Leaf, world: "World") -> Piece:
+def converted(value: object, leaf: Leaf, world: "World") -> LocalShard:
     """From any tensor of the whole weight's shape. Of a plain one, each rank takes its own rows."""
     if fits(value, leaf, world):
         return adopted(value, leaf)
@@ -93,7 +93,7 @@ def converted(value: object, leaf: Leaf, world: "World") -> Piece:
             "Use ff.grad, ff.vjp or ff.jvp."
         )
     if not leaf.is_weight:
-        return Piece((claim(value).full_tensor() if isinstance(value, DTensor) else value.data).to(world.device))
+        return LocalShard((claim(value).full_tensor() if isinstance(value, DTensor) else value.data).to(world.device))
     if value.shape != leaf.shape:
         raise ValueError(wrong_shape(leaf.name, value.shape, leaf.shape))
     if isinstance(value, DTensor) and _is_on_slices(value, world):  # As in the model's own state dict.
@@ -107,7 +107,7 @@ def converted(value: object, leaf: Leaf, world: "World") -> Piece:
         value = DTensor.from_local(value.to(world.device), world.mesh, [Replicate()] * world.mesh.ndim)
     else:
         rows = world.place.part(leaf, value.detach())
-        return Piece(rows.to(world.device, copy=True, memory_format=torch.contiguous_format))
+        return LocalShard(rows.to(world.device, copy=True, memory_format=torch.contiguous_format))
     return adopted(value.redistribute(placements=placement_of(leaf, world)), leaf)
 
 

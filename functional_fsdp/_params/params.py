@@ -15,7 +15,7 @@ from functional_fsdp._layout.leaves import Layout, refuse_differences, wrong_sha
 from functional_fsdp._sharded import DONATED
 from functional_fsdp._torch import pytree
 
-from .local_shard import Piece, adopted, converted, fits
+from .local_shard import LocalShard, adopted, converted, fits
 
 if TYPE_CHECKING:
     from functional_fsdp._comm.world import World
@@ -44,38 +44,45 @@ class Params(Mapping[str, Tensor]):
       bias    (3,)    float32  frozen
     """
 
-    __slots__ = ("__weakref__", "_calls", "_is_gradient", "_layout", "_pieces", "_trainable", "_world")
+    __slots__ = ("__weakref__", "_calls", "_is_gradient", "_layout", "_local_shards", "_trainable", "_world")
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __init__(
-        self, world: "World", layout: Layout, pieces: Mapping[str, Piece | Other], trainable: Iterable[str]
+        self, world: "World", layout: Layout, local_shards: Mapping[str, LocalShard | Other], trainable: Iterable[str]
     ) -> None:
-        self._world, self._layout, self._pieces, self._trainable = world, layout, pieces, frozenset(trainable)
+        self._world, self._layout, self._local_shards, self._trainable = (
+            world,
+            layout,
+            local_shards,
+            frozenset(trainable),
+        )
         self._calls: collections.deque[object] = collections.deque(maxlen=16)  # That a backward pass may yet reach.
         self._is_gradient = False  # It comes from one, so an optimizer suspects a slip if it is given as weights.
 
     def __getitem__(self, name: str) -> Tensor:
-        piece = self._pieces.get(name)
-        if piece is None:
+        local_shard = self._local_shards.get(name)
+        if local_shard is None:
             first = self._layout.first_names.get(name, name)
             raise KeyError(name if first == name else f"{name} is tied to {first}, and is kept under that name")
-        if isinstance(piece, Other):
-            return piece.value  # type: ignore[no-any-return]
-        return self._piece(name).shown(self._layout.leaves[name], self._world)
+        if isinstance(local_shard, Other):
+            return local_shard.value  # type: ignore[no-any-return]
+        return self._local_shard(name).shown(self._layout.leaves[name], self._world)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._pieces
+        return name in self._local_shards
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._pieces)
+        return iter(self._local_shards)
 
     def __len__(self) -> int:
-        return len(self._pieces)
+        return len(self._local_shards)
 
     def trainable(self) -> "Params":
         """The leaves that `grad` differentiates and optimizers update. Gradients have this structure."""
-        pieces = {name: piece for name, piece in self._pieces.items() if name in self._trainable}
-        return Params(self._world, self._layout, pieces, self._trainable)
+        local_shards = {
+            name: local_shard for name, local_shard in self._local_shards.items() if name in self._trainable
+        }
+        return Params(self._world, self._layout, local_shards, self._trainable)
 
     def freeze(self, *patterns: str) -> "Params":
         """The same values, with the matching weights not trainable. A pattern is a module's path or a glob."""
@@ -83,19 +90,19 @@ class Params(Mapping[str, Tensor]):
 
     def unfreeze(self, *patterns: str) -> "Params":
         """The same values, with the matching floating weights trainable."""
-        names = {name for name in self._matching(patterns) if is_inexact(self._piece(name).local)}
+        names = {name for name in self._matching(patterns) if is_inexact(self._local_shard(name).local)}
         names -= {name for name in names if self._layout.leaves[name].part_of}
         return self._replace({}, self._trainable | names)
 
     def copy(self, dtype: torch.dtype | None = None) -> "Params":
         """A copy with memory of its own, outside any graph. `dtype` applies to the floating leaves."""
         check_dtype("dtype", dtype)
-        pieces = {}
-        for name in self._pieces:
-            piece = self._piece(name)
-            local = piece.local.detach().to(self._cast(name, dtype), copy=True)
-            pieces[name] = Piece(local, piece.stamp, piece.is_unused)
-        return self._replace(pieces)
+        local_shards = {}
+        for name in self._local_shards:
+            local_shard = self._local_shard(name)
+            local = local_shard.local.detach().to(self._cast(name, dtype), copy=True)
+            local_shards[name] = LocalShard(local, local_shard.stamp, local_shard.is_unused)
+        return self._replace(local_shards)
 
     def __or__(self, updates: Mapping[str, Tensor]) -> "Params":
         """With some leaves replaced, by sharded values or by whole tensors that are the same on all ranks."""
@@ -107,29 +114,31 @@ class Params(Mapping[str, Tensor]):
             shapes = {name: ours._layout.leaves[name].shape for name in ours}
         else:
             shapes = {name: getattr(value, "shape", None) for name, value in updates.items()}  # type: ignore[misc]
-        known = {name: leaves[first[name]] for name in shapes if first.get(name) in self._pieces}
+        known = {name: leaves[first[name]] for name in shapes if first.get(name) in self._local_shards}
         odd = [
             (name, leaf) for name, leaf in known.items() if leaf.is_weight and shapes[name] not in (None, leaf.shape)
         ]
         wrong = [wrong_shape(name, shapes[name], leaf.shape) for name, leaf in odd]
         refuse_differences("the updates do not fit these Params", (), (n for n in shapes if n not in known), wrong)
         if ours is not None and all(ours._layout.leaves[name].cut == leaf.cut for name, leaf in known.items()):
-            return self._replace({leaf.name: ours._piece(name) for name, leaf in known.items()})
-        pieces = {}
+            return self._replace({leaf.name: ours._local_shard(name) for name, leaf in known.items()})
+        local_shards = {}
         for name, leaf in known.items():
-            value, old = updates[name], self._pieces[leaf.name]
-            if isinstance(old, Piece) and isinstance(value, Tensor) and not isinstance(value, DTensor):
+            value, old = updates[name], self._local_shards[leaf.name]
+            if isinstance(old, LocalShard) and isinstance(value, Tensor) and not isinstance(value, DTensor):
                 value = value.to(old.local.dtype, copy=not leaf.is_weight)
-            pieces[leaf.name] = converted(value, leaf, self._world)
-        return self._replace(pieces)
+            local_shards[leaf.name] = converted(value, leaf, self._world)
+        return self._replace(local_shards)
 
     def __repr__(self) -> str:
         leaves, world = self._layout.leaves, self._world
-        pieces = {name: piece for name, piece in self._pieces.items() if isinstance(piece, Piece)}
-        values = sum(leaves[name].numel for name in self._pieces if leaves[name].is_weight)
+        local_shards = {
+            name: local_shard for name, local_shard in self._local_shards.items() if isinstance(local_shard, LocalShard)
+        }
+        values = sum(leaves[name].numel for name in self._local_shards if leaves[name].is_weight)
         trainable = sum(leaves[name].numel for name in self._trainable)
-        size = in_bytes(sum(piece.local.nbytes for piece in pieces.values()))
-        rows = [self._row(name) for name in self._pieces]
+        size = in_bytes(sum(local_shard.local.nbytes for local_shard in local_shards.values()))
+        rows = [self._row(name) for name in self._local_shards]
         if hidden := rows[SHOWN_ROWS // 2 : -SHOWN_ROWS // 2][1:]:
             rows[SHOWN_ROWS // 2 + 1 : -SHOWN_ROWS // 2] = [(f"... {len(hidden)} more", "", "", "")]
         widths = [max((len(row[column]) for row in rows), default=0) for column in range(4)]
@@ -141,42 +150,44 @@ class Params(Mapping[str, Tensor]):
         return self.copy()
 
     def _row(self, name: str) -> tuple[str, str, str, str]:
-        leaf, piece = self._layout.leaves[name], self._pieces[name]
-        if isinstance(piece, Other):
-            value = piece.value
+        leaf, local_shard = self._layout.leaves[name], self._local_shards[name]
+        if isinstance(local_shard, Other):
+            value = local_shard.value
             return name, f"tensor{tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)[:40], "", ""
         notes = {
             "buffer": not leaf.is_weight,
             "frozen": leaf.is_weight and name not in self._trainable,
             f"tensor-parallel in dimension {leaf.cut}": leaf.cut is not None,
-            "unused": piece.is_unused,
-            "donated": piece.is_donated,
+            "unused": local_shard.is_unused,
+            "donated": local_shard.is_donated,
             f"tied to {listed(leaf.names[1:], 2)}": len(leaf.names) > 1,
         }
-        dtype = str(piece.local.dtype).removeprefix("torch.")
+        dtype = str(local_shard.local.dtype).removeprefix("torch.")
         return name, str(leaf.shape), dtype, ", ".join(note for note, holds in notes.items() if holds)
 
-    def _piece(self, name: str) -> Piece:
-        piece = self._pieces[name]
-        if isinstance(piece, Other):
-            return converted(piece.value, self._layout.leaves[name], self._world)
-        if piece.is_donated:
+    def _local_shard(self, name: str) -> LocalShard:
+        local_shard = self._local_shards[name]
+        if isinstance(local_shard, Other):
+            return converted(local_shard.value, self._layout.leaves[name], self._world)
+        if local_shard.is_donated:
             raise RuntimeError(f"{name} of these Params {DONATED} To keep an old value, take params.copy() first.")
-        piece.check_shown()
-        return piece
+        local_shard.check_shown()
+        return local_shard
 
     def _cast(self, name: str, dtype: torch.dtype | None) -> torch.dtype:
         """What a cast makes of a leaf. The data and scales of a quantised weight stay as they are."""
-        return stored_as(self._piece(name).local, None if self._layout.leaves[name].part_of else dtype)
+        return stored_as(self._local_shard(name).local, None if self._layout.leaves[name].part_of else dtype)
 
-    def _replace(self, pieces: Mapping[str, Piece | Other], trainable: Iterable[str] | None = None) -> "Params":
+    def _replace(
+        self, local_shards: Mapping[str, LocalShard | Other], trainable: Iterable[str] | None = None
+    ) -> "Params":
         trainable = self._trainable if trainable is None else trainable
-        params = Params(self._world, self._layout, {**self._pieces, **pieces}, trainable)
+        params = Params(self._world, self._layout, {**self._local_shards, **local_shards}, trainable)
         params._is_gradient = self._is_gradient
         return params
 
     def _matching(self, patterns: tuple[str, ...]) -> set[str]:
-        weights = [leaf for name in self._pieces if (leaf := self._layout.leaves[name]).is_weight]
+        weights = [leaf for name in self._local_shards if (leaf := self._layout.leaves[name]).is_weight]
         found: set[str] = set()
         for pattern in patterns:
             if not isinstance(pattern, str):
@@ -201,8 +212,10 @@ def _flatten_with_keys(params: Params) -> tuple[list[Any], Any]:
 def _unflatten(values: Iterable[Any], structure: Any) -> Params:
     world, layout, names, trainable = structure
     pairs = ((layout.leaves[name], value) for name, value in zip(names, values, strict=True))
-    pieces = {leaf.name: adopted(value, leaf) if fits(value, leaf, world) else Other(value) for leaf, value in pairs}
-    return Params(world, layout, pieces, trainable)
+    local_shards = {
+        leaf.name: adopted(value, leaf) if fits(value, leaf, world) else Other(value) for leaf, value in pairs
+    }
+    return Params(world, layout, local_shards, trainable)
 
 
 pytree.register_pytree_node(

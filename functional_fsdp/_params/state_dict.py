@@ -9,10 +9,10 @@ from torch import Tensor
 
 from functional_fsdp import _torch
 from functional_fsdp._comm.handshake import checksum
-from functional_fsdp._comm.messages import Route, Weight
+from functional_fsdp._comm.messages import MessagePlan, Weight
 from functional_fsdp._comm.world import World, is_inside_a_call
 from functional_fsdp._layout.leaves import Leaf
-from functional_fsdp._schedule.pending import Flight
+from functional_fsdp._schedule.pending import PendingCollective
 
 from .params import Params, check_dtype, require_params, stored_as
 
@@ -33,7 +33,7 @@ def full_state_dict(params: Params, *, rank0_only: bool = False, dtype: torch.dt
     """
     require_params(params, "full_state_dict's argument")
     check_dtype("dtype", dtype)
-    with params._world.engine.together():
+    with params._world.coordinator.together():
         params = as_of_now(params)
     layout, keeps = params._layout, not rank0_only or params._world.rank == 0
     state: dict[str, Any] = {}
@@ -41,7 +41,7 @@ def full_state_dict(params: Params, *, rank0_only: bool = False, dtype: torch.dt
         if keeps:
             is_padded = whole.untyped_storage().nbytes() != whole.nbytes
             state |= dict.fromkeys(layout.leaves[name].names, whole.to("cpu", copy=is_padded))
-    params._world.watch.raise_if_lost()
+    params._world.watchdog.raise_if_lost()
     if not keeps or len(params) < len(layout.leaves):  # Gradients, say, are only some of a state dict.
         return state
     state |= layout.extras(state)
@@ -67,35 +67,35 @@ def require_current(params: Params) -> None:
 def whole_leaves(params: Params, dtype: torch.dtype | None, doing: str) -> Iterator[tuple[str, Tensor]]:
     """Each leaf in turn, whole and with memory of its own, on every rank. All ranks must run it to its end."""
     world, leaves = params._world, params._layout.leaves
-    with world.engine.together():
-        pieces = {name: params._piece(name) for name in params}
-    shards = [piece.local.detach() for piece in pieces.values()]
+    with world.coordinator.together():
+        local_shards = {name: params._local_shard(name) for name in params}
+    shards = [local_shard.local.detach() for local_shard in local_shards.values()]
     metas = [
         torch.empty(leaves[name].shape, dtype=stored_as(shard, None if leaves[name].part_of else dtype), device="meta")
-        for name, shard in zip(pieces, shards, strict=True)
+        for name, shard in zip(local_shards, shards, strict=True)
     ]
     stamps = [
-        (name, meta.dtype, meta.shape, piece.stamp)
-        for (name, piece), meta in zip(pieces.items(), metas, strict=True)
+        (name, meta.dtype, meta.shape, local_shard.stamp)
+        for (name, local_shard), meta in zip(local_shards.items(), metas, strict=True)
         if leaves[name].is_weight
     ]
-    world.engine.meet(f"{doing} of Params #{checksum((list(pieces), stamps)):08x}")
+    world.coordinator.meet(f"{doing} of Params #{checksum((list(local_shards), stamps)):08x}")
     buffers = {
         name: [list(p.local.shape), str(stored_as(p.local, dtype))]
-        for name, p in pieces.items()
+        for name, p in local_shards.items()
         if not leaves[name].is_weight
     }
-    buffers = world.control.collect(buffers if world.rank == 0 else None).get(0, buffers)  # A buffer may have grown.
+    buffers = world.handshaker.collect(buffers if world.rank == 0 else None).get(0, buffers)  # A buffer may have grown.
     batch: list[Weight] = []
 
     def send() -> list[tuple[str, Tensor]]:
         with _torch.plain_mode():
-            wholes = Flight(Route(batch, world.wire).gather(shards)).land()
+            wholes = PendingCollective(MessagePlan(batch, world.topology).gather(shards)).wait()
             done = [(w.leaf.name, _joined(wholes.pop(w.index), leaves[w.leaf.name], world)) for w in batch]
         batch.clear()
         return done
 
-    for index, (name, meta) in enumerate(zip(pieces, metas, strict=True)):
+    for index, (name, meta) in enumerate(zip(local_shards, metas, strict=True)):
         if leaves[name].is_weight:
             # By whole sizes, since ranks with slices of other sizes must send at the same points.
             if sum(metas[weight.index].nbytes for weight in batch) + meta.nbytes > BATCH_BYTES:

@@ -38,6 +38,6 @@ class SumOverRanks(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         wanted = [grad for grad, needed in zip(grads, ctx.needs_input_grad[1:], strict=True) if needed]
-        ctx.world.engine.meet(f"the gradient of a sum over ranks, with shapes {[tuple(g.shape) for g in wanted]}")
+        ctx.world.coordinator.meet(f"the gradient of a sum over ranks, with shapes {[tuple(g.shape) for g in wanted]}")
         totals = iter(SumOverRanks.apply(ctx.world, *wanted))
         return tuple(next(totals) if needed else None for needed in ctx.needs_input_grad)

@@ -8,13 +8,13 @@ import collections
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from .pending import Flight
+from .pending import PendingCollective
 from .plans import GATHER, REDUCE, VISITS, Event, Plan, Plans, Step, aged, merged, rank_of, used_steps
 
 BEYOND = -1  # The place of the next phase's first gather.
 
 
-class Pace(NamedTuple):
+class Prefetch(NamedTuple):
     """Gathers start this many ahead, and further ahead while their sizes fit in these bytes."""
 
     gathers: int = 1
@@ -27,9 +27,9 @@ class Phase:
 
     def __init__(
         self,
-        start: Callable[[Event, bool], Flight[Any]],
+        start: Callable[[Event, bool], PendingCollective[Any]],
         size: Callable[[Event], int],
-        pace: Pace,
+        prefetch: Prefetch,
         key: Hashable,
         plan: Plan,
         call: int,
@@ -37,15 +37,15 @@ class Phase:
     ) -> None:
         """`start` issues an event, and is told whether the queue has no other like it."""
         self.key, self.plan, self.call, self.backward = key, plan, call, backward
-        self._start, self._size, self._pace = start, size, pace
+        self._start, self._size, self._distance = start, size, prefetch
         self._queue: list[Event] = []
         self._at = 0
         self._places: dict[Event, collections.deque[int]] = {}  # Of the events that have not run yet.
         self._last_place: dict[Event, int] = {}
         self._gathers: collections.deque[tuple[int, Event]] = collections.deque()  # Likewise.
-        self._started: dict[int, Flight[Any]] = {}
-        self._reducing: collections.deque[Flight[Any]] = collections.deque()
-        self._carried: dict[Event, Flight[Any]] = {}
+        self._started: dict[int, PendingCollective[Any]] = {}
+        self._reducing: collections.deque[PendingCollective[Any]] = collections.deque()
+        self._carried: dict[Event, PendingCollective[Any]] = {}
         self._visits: dict[Event, int] = {}
         self._used = [0] * VISITS
         self._last_rank: tuple[int, ...] = ()
@@ -92,12 +92,12 @@ class Phase:
         while self._at < len(self._queue):
             self._step()
         if self._gathers:
-            if (flight := self._started.get(BEYOND)) is not None:
-                flight.send_all()
+            if (collective := self._started.get(BEYOND)) is not None:
+                collective.send_all()
             _, event = self._gathers.pop()
-            if flight is not None:
-                self._started.pop(BEYOND).land()
-                self._carried[event] = flight
+            if collective is not None:
+                self._started.pop(BEYOND).wait()
+                self._carried[event] = collective
 
     def grant(self, event: Event, visit: int) -> None:
         """Queues an event that a rank asked for. A rank that asks again is in a loop, so the last pass is replayed."""
@@ -108,7 +108,7 @@ class Phase:
     def finish_reductions(self) -> None:
         while self._reducing:
             self._reducing[0].send_all()
-            self._reducing.popleft().land()
+            self._reducing.popleft().wait()
 
     def report(self) -> dict[str, int]:
         """What this rank used, to be joined with the other ranks' reports."""
@@ -144,22 +144,22 @@ class Phase:
         self._prefetch()
         if event.kind == REDUCE:
             # One at a time is on its first leg, which bounds the memory of whole gradients.
-            for flight in [flight for flight in self._reducing if flight.moved < at]:
-                if flight.has_next:
-                    self._advance([flight])
+            for collective in [collective for collective in self._reducing if collective.moved < at]:
+                if collective.has_next:
+                    self._advance([collective])
                 else:
-                    self._reducing.remove(flight)
-                    flight.land()
+                    self._reducing.remove(collective)
+                    collective.wait()
             self._reducing.append(self._start(event, len(self._places[event]) == 1))
         else:
             self._started[at].send_all()
             self._advance(self._started.values())
         self._places[event].popleft()
         self._at += 1
-        return self._started.pop(self._gathers.popleft()[0]).land() if event.kind == GATHER else None
+        return self._started.pop(self._gathers.popleft()[0]).wait() if event.kind == GATHER else None
 
     def _prefetch(self) -> None:
-        wanted, room, crumb = self._pace
+        wanted, room, crumb = self._distance
         for place, event in self._gathers:
             if place != self._at:
                 room -= (size := self._size(event))
@@ -167,11 +167,11 @@ class Phase:
                     break
                 wanted -= size >= crumb
             if place not in self._started:
-                flight = self._started[place] = self._start(event, True)
-                flight.moved = self._at
+                collective = self._started[place] = self._start(event, True)
+                collective.moved = self._at
 
-    def _advance(self, flights: Iterable[Flight[Any]]) -> None:
-        for flight in flights:
-            if flight.has_next and flight.moved < self._at:
-                flight.advance()
-                flight.moved = self._at
+    def _advance(self, collectives: Iterable[PendingCollective[Any]]) -> None:
+        for collective in collectives:
+            if collective.has_next and collective.moved < self._at:
+                collective.advance()
+                collective.moved = self._at

@@ -8,16 +8,16 @@ from torch import Tensor
 Key = tuple[int, int]  # An edition of the weights, and a unit.
 
 
-class Window:
+class UnitCache:
     def __init__(self) -> None:
         self._units: collections.OrderedDict[Key, tuple[dict[int, Tensor], int]] = collections.OrderedDict()
-        self._annexes: weakref.WeakSet[Window] = weakref.WeakSet()
+        self._children: weakref.WeakSet[UnitCache] = weakref.WeakSet()
         self.lasting: int | None = None  # The edition that is kept from call to call.
 
-    def annex(self) -> "Window":
+    def child(self) -> "UnitCache":
         """A window with a budget of its own, which is cleared with this one."""
-        self._annexes.add(window := Window())
-        return window
+        self._children.add(cache := UnitCache())
+        return cache
 
     def get(self, key: Key) -> dict[int, Tensor] | None:
         if (entry := self._units.get(key)) is None:
@@ -48,19 +48,19 @@ class Window:
     def put(self, key: Key, weights: dict[int, Tensor], nbytes: int) -> None:
         self._units[key] = weights, nbytes
 
-    def drop(self, edition: int) -> None:
+    def drop(self, cache_version: int) -> None:
         """May run from a destructor, between any two lines of the other methods."""
         for key in list(self._units):
-            if key[0] == edition != self.lasting:
+            if key[0] == cache_version != self.lasting:
                 self._units.pop(key, None)
 
     def tidy(self) -> None:
         """Drops all that is not lasting."""
-        for window in (self, *self._annexes):
-            for edition in {edition for edition, _ in list(window._units)}:
-                window.drop(edition)
+        for cache in (self, *self._children):
+            for cache_version in {cache_version for cache_version, _ in list(cache._units)}:
+                cache.drop(cache_version)
 
     def clear(self) -> None:
-        for window in self._annexes:
-            window.lasting = None
+        for cache in self._children:
+            cache.lasting = None
         self.tidy()

@@ -23,14 +23,14 @@ from functional_fsdp._call.slots import Slots
 from functional_fsdp._comm.counters import Counters
 from functional_fsdp._comm.handshake import checksum
 from functional_fsdp._comm.mesh import split_mesh_of
-from functional_fsdp._comm.topology import Wire
+from functional_fsdp._comm.topology import Topology
 from functional_fsdp._comm.world import CPU, World, device_for, world_for
 from functional_fsdp._gather.backward import watch_autograd
-from functional_fsdp._gather.call_spec import Blueprint
-from functional_fsdp._gather.call_state import Supply
-from functional_fsdp._gather.keep import Shelf
+from functional_fsdp._gather.call_spec import CallSpec
+from functional_fsdp._gather.call_state import CallState
+from functional_fsdp._gather.keep import KeptUnits
 from functional_fsdp._gather.options import Options
-from functional_fsdp._gather.write_detector import Audit
+from functional_fsdp._gather.write_detector import WriteDetector
 from functional_fsdp._layout.leaves import Layout, Leaf, describe, refuse_differences, wrong_shape
 from functional_fsdp._layout.units import find_units
 from functional_fsdp._params.params import Params, check_dtype, require_params
@@ -41,18 +41,18 @@ from .origin import Origin
 from .tree_changes import Lineup
 
 ComputeDtype = torch.dtype | Callable[[str], torch.dtype | None] | None
-MOST_BLUEPRINTS = 32
+MOST_SPECS = 32
 
 
 class ShardFn:
     """A model as a pure function of its sharded Params. `shard` makes one."""
 
     def __init__(
-        self, model: nn.Module, world: World, wire: Wire, compute_dtype: ComputeDtype, options: Options
+        self, model: nn.Module, world: World, topology: Topology, compute_dtype: ComputeDtype, options: Options
     ) -> None:
-        self._world, self._wire, self._options = world, wire, options
-        self._shelf = Shelf(world.engine.window.annex()) if options.keep else None
-        self._audit = Audit()
+        self._world, self._topology, self._options = world, topology, options
+        self._kept_units = KeptUnits(world.coordinator.cache.child()) if options.keep else None
+        self._write_detector = WriteDetector()
         self._mark = checksum((options.prefetch, float(options.keep)))  # Plans depend on these.
         self._layout, own = describe(model)
         layout, leaves = self._layout, collections.defaultdict(list)  # By the id of the model's own weight.
@@ -77,7 +77,7 @@ class ShardFn:
         self._activation_dtype = max(sizes, key=sizes.__getitem__, default=None)
         if isinstance(compute_dtype, torch.dtype):
             self._activation_dtype = compute_dtype
-        self._blueprints: dict[object, Blueprint] = {}
+        self._specs: dict[object, CallSpec] = {}
 
     @property
     def model(self) -> nn.Module:
@@ -87,11 +87,11 @@ class ShardFn:
     @property
     def device(self) -> torch.device:
         """Where this rank's inputs belong, and where its shards are unless they are offloaded."""
-        return self._wire.device
+        return self._topology.device
 
     def counters(self) -> Counters:
         """What this rank's communication has cost so far, for all models on the same ranks."""
-        return dataclasses.replace(self._world.watch.counters)
+        return dataclasses.replace(self._world.watchdog.counters)
 
     def init(
         self,
@@ -115,9 +115,9 @@ class ShardFn:
         """
         options: dict[str, Any] = {"seed": seed, "rename": rename, "missing": missing, "unexpected": unexpected}
         params = _init.init(self._world, self._lineup, self._slots, self.device, source, **options)
-        if courier := self._wire.courier:
-            for piece in (params._piece(name) for name in self._slots.names):
-                piece.local = courier.on_host(piece.local).copy_(piece.local)
+        if host_copier := self._topology.host_copier:
+            for local_shard in (params._local_shard(name) for name in self._slots.names):
+                local_shard.local = host_copier.on_host(local_shard.local).copy_(local_shard.local)
         if donate:
             self._slots.free_weights()
         self._origin = Origin(self._lineup, self._slots)
@@ -162,29 +162,29 @@ class ShardFn:
     def _forward(self) -> Method:
         return Method(self, operator.call, f"{type(self.model).__name__}.forward")
 
-    def _open(self, params: Params, method: Method) -> tuple[Supply, dict[str, Tensor], int]:
+    def _open(self, params: Params, method: Method) -> tuple[CallState, dict[str, Tensor], int]:
         """Checks the Params. Returns the call's supply, its buffers, and a number that stands for their history."""
         self._check(params, self._layout)
         if self._slots.adopter is None:  # An adopted model's weights are the shards, so no write misses them.
             self._origin_of(params).check_call(params, self._slots)
-        pieces = [params._piece(name) for name in self._slots.names]
-        sources = [piece.source() for piece in pieces]
+        local_shards = [params._local_shard(name) for name in self._slots.names]
+        sources = [local_shard.source() for local_shard in local_shards]
         is_enabled = torch.is_grad_enabled()
         live = tuple(
             is_enabled and (source is not p.local or source.requires_grad)
-            for p, source in zip(pieces, sources, strict=True)
+            for p, source in zip(local_shards, sources, strict=True)
         )
-        shards = [piece.local for piece in pieces]
-        blueprint = self._blueprint(tuple(shard.dtype for shard in shards), live)
-        layout = blueprint.checksum ^ self._mark
-        key = f"{method.name} (layout #{layout:08x}, differentiating {len(blueprint.live)} weights)"
-        supply = Supply(blueprint, shards, key, self._options)
+        shards = [local_shard.local for local_shard in local_shards]
+        spec = self._spec_for(tuple(shard.dtype for shard in shards), live)
+        layout = spec.checksum ^ self._mark
+        key = f"{method.name} (layout #{layout:08x}, differentiating {len(spec.live)} weights)"
+        supply = CallState(spec, shards, key, self._options)
         supply.owner = self._slots
         supply.is_mixed = self._activation_dtype is not None
-        supply.inputs = [sources[weight.index] for weight in blueprint.live]
+        supply.inputs = [sources[weight.index] for weight in spec.live]
         supply.flags = [on or name in params._trainable for name, on in zip(self._slots.names, live, strict=True)]
-        buffers = {name: params._piece(name).local for name in self._slots.buffers}
-        return supply, buffers, hash(tuple(piece.stamp for piece in pieces)) & 0xFFFFFF
+        buffers = {name: params._local_shard(name).local for name in self._slots.buffers}
+        return supply, buffers, hash(tuple(local_shard.stamp for local_shard in local_shards)) & 0xFFFFFF
 
     def _origin_of(self, params: Params) -> Origin:
         """Params that come from another model are taken to fit this one as it was at its latest `init`."""
@@ -194,15 +194,15 @@ class ShardFn:
     def _cast_inputs(self, args: Any, kwargs: Any) -> Any:
         return cast_inputs(args, kwargs, self._activation_dtype, self._slots.bound)
 
-    def _blueprint(self, stored: tuple[torch.dtype, ...], live: tuple[bool, ...]) -> Blueprint:
-        if (blueprint := self._blueprints.get((stored, live))) is None:
+    def _spec_for(self, stored: tuple[torch.dtype, ...], live: tuple[bool, ...]) -> CallSpec:
+        if (spec := self._specs.get((stored, live))) is None:
             self._check_packed(stored, live)
-            if len(self._blueprints) >= MOST_BLUEPRINTS:
-                del self._blueprints[next(iter(self._blueprints))]
-            blueprint = self._blueprints[stored, live] = Blueprint(
-                self._world, self._wire, self._units, stored, live, self._dtype_of
+            if len(self._specs) >= MOST_SPECS:
+                del self._specs[next(iter(self._specs))]
+            spec = self._specs[stored, live] = CallSpec(
+                self._world, self._topology, self._units, stored, live, self._dtype_of
             )
-        return blueprint
+        return spec
 
     def _check_packed(self, stored: tuple[torch.dtype, ...], live: tuple[bool, ...]) -> None:
         for name, dtype, is_live in zip(self._slots.names, stored, live, strict=True):
@@ -288,7 +288,7 @@ def shard(
     world = world_for(CPU if offload else device, mesh, split)
     if seconds is not None:
         world.set_timeout(seconds)
-    shard_fn = ShardFn(model, world, world.offloading(device) if offload else world.wire, compute_dtype, options)
+    shard_fn = ShardFn(model, world, world.offloading(device) if offload else world.topology, compute_dtype, options)
     shard_fn._slots.wrapped = wrapping(model, remat, compile)
     return shard_fn
 

@@ -17,7 +17,7 @@ from functional_fsdp._errors import listed
 from functional_fsdp._gather.write_detector import differs
 from functional_fsdp._layout.leaves import Layout, Leaf
 from functional_fsdp._layout.units import find_units
-from functional_fsdp._params.local_shard import Piece, converted
+from functional_fsdp._params.local_shard import LocalShard, converted
 from functional_fsdp._params.params import Params
 from functional_fsdp._storage._internals import ignored_on_load
 from functional_fsdp._storage.checkpoints.save import finish_pending
@@ -44,10 +44,10 @@ def init(
     unexpected: naming.Patterns = (),
 ) -> Params:
     """`device` is where calls run."""
-    engine, layout, is_files = world.engine, lineup.layout, isinstance(source, str | os.PathLike)
+    coordinator, layout, is_files = world.coordinator, lineup.layout, isinstance(source, str | os.PathLike)
     if is_files:
         finish_pending(world)
-    with engine.together():
+    with coordinator.together():
         if seed is not None and type(seed) is not int:
             raise TypeError(f"seed must be an integer, not {type(seed).__name__}")
         tree = slots.read()
@@ -79,7 +79,7 @@ def init(
         (isinstance(values.get(name), DTensor) and name not in sliced) << at for at, name in enumerate(layout.leaves)
     )
     bits = offers | {"sharded": sharded, "empty": empty, "seed": (seed or 0) % 2**64 if world.rank == 0 else 0}
-    bits = engine.meet(
+    bits = coordinator.meet(
         f"init of {model} (names, shapes, dtypes and flags{', quantisation' * bool(settings)}){files}", bits
     )
     lacking = bits["lacks given"] & bits["given"] | bits["lacks own"] & ~bits["given"]
@@ -98,11 +98,11 @@ def init(
     for tensor, whole in _from_rules(slots.model, empties, bits["seed"], world):
         made[id(tensor)] = _rows(whole, leaves[id(tensor)], world) if id(tensor) in leaves else whole
     if is_files:
-        with engine.together(), _torch.plain_mode():
+        with coordinator.together(), _torch.plain_mode():
             for name, tied in found.items():
                 made[id(own[name])] = _read(tied, layout.leaves[name], own[name].dtype, world)
-        engine.meet("the end of init")
-    pieces = {}
+        coordinator.meet("the end of init")
+    local_shards = {}
     with _torch.plain_mode():
         for place, (name, leaf) in enumerate(layout.leaves.items()):
             if id(own[name]) in made:
@@ -114,7 +114,7 @@ def init(
                 local = _rows(_broadcast(sliced.get(name), like.expand(mine.shape), world, world.data), mine, world)
             else:
                 local = _rows(_broadcast(sliced.get(name, values.get(name)), own[name], world), leaf, world)
-            pieces[name] = Piece(local, stamp=world.inits << 32)
+            local_shards[name] = LocalShard(local, stamp=world.inits << 32)
         views = {id(view) for view, _, _ in slots.views}
         for table, name in unsaved:
             if id(mine := table[name]) in made:
@@ -123,7 +123,7 @@ def init(
                 shared = _broadcast(slots.placed(table, name, device) if world.rank == 0 else None, mine, world)
                 if world.rank and (mine.is_meta or differs(shared, mine.to(world.device)).any()):
                     slots.place(table, name, shared.to(device))
-    return Params(world, layout, pieces, trainable)
+    return Params(world, layout, local_shards, trainable)
 
 
 def _parts_of_quantised(layout: Layout) -> dict[str, Tensor]:
@@ -268,13 +268,13 @@ def _from_rules(model: nn.Module, empty: list[Tensor], seed: int, world: World) 
         if isinstance(it, DTensor)
     }
     swaps: dict[str, Tensor] = {name: wholes[id(weight)] for name, weight in weights.items() if id(weight) in wholes}
-    with world.engine.together(), _torch.reparametrized(model, swaps):
+    with world.coordinator.together(), _torch.reparametrized(model, swaps):
         rules = Rules(model, seed)
     for start in range(0, len(units), world.ranks):
         batch = units[start : start + world.ranks]
-        with world.engine.together(), torch.inference_mode(False):
+        with world.coordinator.together(), torch.inference_mode(False):
             mine = rules.values([wholes.get(id(t), t) for t in batch[world.rank]]) if world.rank < len(batch) else []
-        world.engine.meet("a round of initialisation")
+        world.coordinator.meet("a round of initialisation")
         for owner, unit in enumerate(batch):
             for tensor in unit:
                 with _torch.plain_mode():

@@ -97,12 +97,12 @@ def _mode_writes_weights(module: nn.Module) -> bool:
         vars(inner)["train"] = lambda mode=True: None
     del vars(twin)["train"]
     memories = list(map(memory_of, twin.parameters()))
-    watch = _Writes(memories)
+    watchdog = _Writes(memories)
     for switch in (twin.eval, twin.train) if module.training else (twin.train, twin.eval):
         # Code that needs real values fails here, and then only what it did before that is known.
-        with contextlib.suppress(Exception), torch.no_grad(), watch:
+        with contextlib.suppress(Exception), torch.no_grad(), watchdog:
             switch()
-    return watch.saw_one or memories != list(map(memory_of, twin.parameters()))
+    return watchdog.saw_one or memories != list(map(memory_of, twin.parameters()))
 
 
 class _Writes(TorchFunctionMode):

@@ -17,7 +17,7 @@ from functional_fsdp import _torch
 from functional_fsdp._call.slots import Slots
 from functional_fsdp._errors import listed
 from functional_fsdp._gather.write_detector import differs
-from functional_fsdp._params.local_shard import Piece
+from functional_fsdp._params.local_shard import LocalShard
 from functional_fsdp._params.params import Other, Params
 
 from .merges import Switches
@@ -39,7 +39,7 @@ class Origin:
 
     def given_to(self, params: Params) -> Params:
         layout = dataclasses.replace(self.lineup.layout, origin=self)
-        return Params(params._world, layout, params._pieces, params._trainable)
+        return Params(params._world, layout, params._local_shards, params._trainable)
 
     def check_call(self, params: Params, slots: Slots) -> None:
         """It reads no values, unless a weight has other memory than at the last call."""
@@ -80,18 +80,20 @@ class Origin:
         self._review(params, seats)
         if now.layout is self.lineup.layout:
             return params
-        pieces: dict[str, Piece | Other] = {}
+        local_shards: dict[str, LocalShard | Other] = {}
         for name, before in now.before.items():
             if before is not None and before in params:
-                pieces[name] = params._pieces[before]
+                local_shards[name] = params._local_shards[before]
             elif before is None and is_whole:
                 seat = next(seat for seat in seats if seat.tensor is now.tensors[name])
                 table, key = _torch.tables(seat.module)[1], seat.key[1]
                 if not (without_grown and (id(table), key) in self._grown):
                     # Calls on another device have been updating a copy.
                     value = slots.latest(table, key) if (slots := self._slots()) else seat.tensor
-                    pieces[name] = Piece(value.detach().to(params._world.device))
-        return Params(params._world, now.layout, pieces, (n for n in pieces if now.before[n] in params._trainable))
+                    local_shards[name] = LocalShard(value.detach().to(params._world.device))
+        return Params(
+            params._world, now.layout, local_shards, (n for n in local_shards if now.before[n] in params._trainable)
+        )
 
     def _refuse_merges(self) -> None:
         if flipped := self._switches.merges_since(self._positions):
@@ -161,14 +163,14 @@ def _is_mask(seat: Seat) -> bool:
 
 
 def _has_same(name: str, first: Params, second: Params) -> bool:
-    return name in first and name in second and first._pieces[name] is second._pieces[name]
+    return name in first and name in second and first._local_shards[name] is second._local_shards[name]
 
 
 def _is_in(params: Params, name: str, seat: Seat) -> bool:
     """Whether the model's values are those of the Params, as after loading them back."""
     if name not in params:
         return True
-    own, shard, leaf = seat.tensor, params._piece(name).local, params._layout.leaves[name]
+    own, shard, leaf = seat.tensor, params._local_shard(name).local, params._layout.leaves[name]
     if own.is_meta or isinstance(own, DTensor):
         return False
     mine = params._world.place.part(leaf, own) if leaf.is_weight else own

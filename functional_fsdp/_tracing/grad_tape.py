@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_fsdp._comm.coordinator import Activity, Engine
+from functional_fsdp._comm.coordinator import Activity, Coordinator
 
 
 class Tape:
     def __init__(self, scopes: contextlib.ExitStack) -> None:
         self.name = ""  # Of the transform.
-        self.engines: list[Engine] = []
+        self.coordinators: list[Coordinator] = []
         self.calls: list[tuple[Any, Tensor | None]] = []  # Each call's binding and token.
         self.takers: dict[int, Callable[[Tensor], None]] = {}  # By a leaf's id: who holds its gradient, unreduced.
         self.uncrossed: set[int] = set()  # The ids of the leaves whose gradients go to the replicas later.
@@ -23,14 +23,14 @@ class Tape:
         self.is_recording = True
         self._scopes = scopes
 
-    def join(self, engine: Engine) -> None:
+    def join(self, coordinator: Coordinator) -> None:
         """From here on, an exception under the `grad` is raised on all of that engine's ranks."""
-        if self.is_recording and engine not in self.engines:
-            self.engines.append(engine)
-            engine.current.reap()
+        if self.is_recording and coordinator not in self.coordinators:
+            self.coordinators.append(coordinator)
+            coordinator.current.abandon_if_left()
             scope = Activity("grad")
             scope.has_phases = False
-            self._scopes.enter_context(engine.inside(scope))
+            self._scopes.enter_context(coordinator.inside(scope))
 
 
 running: list[Tape] = []
@@ -50,6 +50,6 @@ def recording() -> list[Tape]:
     return [tape for tape in running if tape.is_recording]
 
 
-def join(engine: Engine) -> None:
+def join(coordinator: Coordinator) -> None:
     for tape in running:
-        tape.join(engine)
+        tape.join(coordinator)

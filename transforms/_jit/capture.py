@@ -39,8 +39,8 @@ class Capture:
         self._script = Script([int(arguments.tensors[at]) for at in arguments.steps], self._constants.reserve)
         self._aliases: dict[UntypedStorage, UntypedStorage] = {}
         self._inputs = [self._input(at, tensor.detach()) for at, tensor in enumerate(arguments.tensors)]
-        self._pieces = [at for at, wrapper in enumerate(arguments.wrappers) if wrapper.is_piece]
-        stamps = {at: (number + 1) * ORIGIN for number, at in enumerate(self._pieces)}
+        self._local_shards = [at for at, wrapper in enumerate(arguments.wrappers) if wrapper.is_piece]
+        stamps = {at: (number + 1) * ORIGIN for number, at in enumerate(self._local_shards)}
         given = [
             t if at in arguments.steps else t.detach() for at, t in enumerate(self._inputs)
         ]  # It may reshape them.
@@ -55,12 +55,12 @@ class Capture:
             with graphs.capturing() as self._recording:
                 self._guard = Guard(self._device, self._constants, self._recording.is_older)
                 # A rank that fails serves the others' collectives until they know, and must be capturing for that.
-                with world.engine.together(), jit_trace.tracing(trace), self._guard.watching():
+                with world.coordinator.together(), jit_trace.tracing(trace), self._guard.watching():
                     results = Flat([step(built(self._arguments.forms, self._leaves))])
                     _check(results, trace, world)
                     with torch.no_grad():
                         self._place(results)
-                world.engine.meet("the end of a capture")
+                world.coordinator.meet("the end of a capture")
         finally:
             _forget(world)
         self._constants.fill()
@@ -148,7 +148,7 @@ class Capture:
             else:
                 is_same = results.leaves[number] is self._leaves[home] and home not in retired
                 source = Source.SAME if is_same else Source.ARGUMENT
-            origin = self._pieces[stamp // ORIGIN - 1] if stamp >= ORIGIN else None
+            origin = self._local_shards[stamp // ORIGIN - 1] if stamp >= ORIGIN else None
             self._results.append(Result(source, what, results.wrappers[number], origin, stamp % ORIGIN))
 
 
@@ -165,7 +165,7 @@ def _check(results: Flat, trace: Trace, world: World) -> None:
 
 
 def _forget(world: World) -> None:
-    world.engine.window.clear()
+    world.coordinator.window.clear()
     torch.clear_autocast_cache()
 
 

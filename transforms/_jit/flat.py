@@ -12,12 +12,12 @@ from torch.distributed.tensor import DTensor
 
 from functional_fsdp import _torch
 from functional_fsdp._optim import OptState
-from functional_fsdp._params.local_shard import Piece
+from functional_fsdp._params.local_shard import LocalShard
 from functional_fsdp._params.params import Params
 from functional_fsdp._sharded import DONATED, check_alive, claim, generation_of
 from functional_fsdp._torch import pytree
 
-Leaf = Piece | Tensor
+Leaf = LocalShard | Tensor
 Form = tuple[Any, ...]  # A tree without its tensors. The first item says what kind of node it is.
 PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -31,7 +31,7 @@ class Wrapper(NamedTuple):
 
     def around(self, local: Tensor, stamp: int) -> Leaf:
         if self.is_piece:
-            return Piece(local, stamp, self.is_unused)
+            return LocalShard(local, stamp, self.is_unused)
         if self.spec is None:
             return local
         with torch.inference_mode(local.is_inference()):
@@ -68,7 +68,7 @@ class Flat:
             self._spare_shared_memory()
 
     def stamps(self) -> list[int]:
-        return [leaf.stamp if type(leaf) is Piece else 0 for leaf in self.leaves]
+        return [leaf.stamp if type(leaf) is LocalShard else 0 for leaf in self.leaves]
 
     def _add(self, node: Any, name: Any) -> Form:
         if type(node) in PLAIN and node.layout is torch.strided:
@@ -77,7 +77,7 @@ class Flat:
             check_alive(node)
             wrapper = Wrapper(False, _spec_of(node), getattr(node, "_unused", False))
             return self._add_tensor(node, _torch.local_of(node), wrapper, name)
-        if type(node) is Params and all(type(piece) is Piece for piece in node._pieces.values()):
+        if type(node) is Params and all(type(local_shard) is LocalShard for local_shard in node._local_shards.values()):
             return self._add_params(node)
         if type(node) is OptState:
             return self._add_state(node)
@@ -102,13 +102,15 @@ class Flat:
 
     def _add_params(self, params: Params) -> Form:
         names, leaves = list(params), params._layout.leaves
-        pieces = list(map(params._piece, names))
-        self.requires_grad |= any(piece.source().requires_grad for piece in pieces)
-        self.leaves += pieces
-        self._add_locals([piece.local for piece in pieces])
-        self.wrappers += [PIECES[piece.is_unused] for piece in pieces]
+        local_shards = list(map(params._local_shard, names))
+        self.requires_grad |= any(local_shard.source().requires_grad for local_shard in local_shards)
+        self.leaves += local_shards
+        self._add_locals([local_shard.local for local_shard in local_shards])
+        self.wrappers += [PIECES[local_shard.is_unused] for local_shard in local_shards]
         self.names += names
-        self.history += [piece.stamp for name, piece in zip(names, pieces, strict=True) if leaves[name].is_weight]
+        self.history += [
+            local_shard.stamp for name, local_shard in zip(names, local_shards, strict=True) if leaves[name].is_weight
+        ]
         return "params", params._world, params._layout, names, params._trainable
 
     def _add_state(self, state: OptState) -> Form:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from functional_fsdp import _torch
-from functional_fsdp._comm.watchdog import Watch
+from functional_fsdp._comm.watchdog import Watchdog
 from functional_fsdp._sharded import retire
 from functional_fsdp._tracing.jit_trace import Script
 
@@ -99,15 +99,15 @@ class Graph:
         counts = _counts(arguments)
         return [value(counts) for _, value in self.script.feeds.values()]
 
-    def replay(self, arguments: Flat, feed: list[float], watch: Watch) -> Any:
+    def replay(self, arguments: Flat, feed: list[float], watchdog: Watchdog) -> Any:
         tensors, counts, stamps = arguments.tensors, _counts(arguments), arguments.stamps()
         with torch.no_grad():
             self.inputs.fill([tensors[at] for at in self.copied])
             for (scalar, _), value in zip(self.script.feeds.values(), feed, strict=True):
                 scalar.fill_(value)
-            with watch:  # Its collectives are launched and waited for in here.
+            with watchdog:  # Its collectives are launched and waited for in here.
                 self.recording.replay()
-            watch.stalls.mark()
+            watchdog.stalls.mark()
             self.replays += 1
             for at in self.retired:
                 retire(tensors[at])

@@ -65,8 +65,8 @@ class Jitted:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         world = self._world_of((args, kwargs))
-        engine, graphs = world.engine, cuda.graphs_on(world.device)
-        with engine.together():
+        coordinator, graphs = world.coordinator, cuda.graphs_on(world.device)
+        with coordinator.together():
             if not all(-len(args) <= number < len(args) for number in self._donate):
                 raise TypeError(f"donate is {self._donate}, but the step got {len(args)} positional arguments")
             arguments = Flat([*args, kwargs], [number % len(args) for number in self._donate])
@@ -82,7 +82,7 @@ class Jitted:
         if not graphs:
             return self._step(*args, **kwargs) if is_differentiable else self._eagerly(world, arguments, False)
         history = hash(tuple(arguments.history)) & 0xFFFFFF
-        bits = engine.meet(f"call {self._cache.calls} of {self._name} with Params #{history:04x}", bits)
+        bits = coordinator.meet(f"call {self._cache.calls} of {self._name} with Params #{history:04x}", bits)
         slot = self._cache.slot(bits, signature, arguments)
         if not slot.graph and slot.warm_ups >= slot.needed:
             return self._capture(world, graphs, slot, arguments)
@@ -101,7 +101,7 @@ class Jitted:
 
     def _eagerly(self, world: World, arguments: Flat, is_warm_up: bool) -> Any:
         """The step gets copies of what is not donated, so it may write to any argument, or donate it in turn."""
-        with world.engine.together(), jit_trace.tracing(jit_trace.Trace(is_warm_up)) as trace:
+        with world.coordinator.together(), jit_trace.tracing(jit_trace.Trace(is_warm_up)) as trace:
             leaves, donated = list(arguments.leaves), []
             for at, (tensor, stamp) in enumerate(zip(arguments.tensors, arguments.stamps(), strict=True)):
                 if arguments.donated[at]:
@@ -115,29 +115,29 @@ class Jitted:
                     retire(tensor)
             if is_warm_up:
                 self._surroundings.learn(trace.models)
-        (world.engine.meet if is_warm_up else world.engine.check)(f"the end of {self._name}")
+        (world.coordinator.meet if is_warm_up else world.coordinator.check)(f"the end of {self._name}")
         return result
 
     def _capture(self, world: World, graphs: cuda.Graphs, slot: Slot, arguments: Flat) -> Any:
         """Captures, and replays once, which is this call's step."""
         is_spoilt = True
         while is_spoilt:
-            with world.engine.together():
+            with world.coordinator.together():
                 adopted = {at for at in slot.adoptable(arguments) if arguments.tensors[at].device == world.device}
                 capture = Capture(arguments, adopted, world.device)
                 capture.run(self._run, world, graphs)
                 slot.moves.update(dict.fromkeys(capture.spoilt(), MOVES))
                 graph = capture.graph()
                 feed = graph.feed(arguments)
-            is_spoilt = bool(world.engine.meet("a finished capture", {"spoilt": len(capture.spoilt())})["spoilt"])
+            is_spoilt = bool(world.coordinator.meet("a finished capture", {"spoilt": len(capture.spoilt())})["spoilt"])
         slot.graph = graph
         return self._replay(world, slot, arguments, feed)  # Until this is over, `capture` keeps what the graph reads.
 
     def _replay(self, world: World, slot: Slot, arguments: Flat, feed: list[float]) -> Any:
         self._eager_calls = 0
-        world.engine.window.clear()  # The graph may write to shards unseen.
-        with world.engine.together():
-            return slot.graph and slot.graph.replay(arguments, feed, world.watch)
+        world.coordinator.window.clear()  # The graph may write to shards unseen.
+        with world.coordinator.together():
+            return slot.graph and slot.graph.replay(arguments, feed, world.watchdog)
 
     def _world_of(self, tree: Any) -> World:
         nodes = pytree.tree_leaves(tree, is_leaf=lambda node: isinstance(node, Params | OptState))

@@ -19,7 +19,7 @@ from functional_fsdp._layout.grid import Axis
 from functional_fsdp._layout.leaves import Leaf, refuse_differences, wrong_shape
 from functional_fsdp._optim.nested import Parts, found_in, is_wrapper, made, parts_of, recipe_of
 from functional_fsdp._optim.optimizer import OptState
-from functional_fsdp._params.local_shard import Piece, adopted, fits
+from functional_fsdp._params.local_shard import LocalShard, adopted, fits
 from functional_fsdp._params.params import Params, is_params
 from functional_fsdp._sharded import leaf_of, retire, wrap
 from functional_fsdp._torch import pytree
@@ -54,7 +54,7 @@ def load(path: Location, like: Any, *, strict: bool = True, donate: bool = False
     """
     world = world_of(like)
     finish_pending(world)
-    with world.engine.together():
+    with world.coordinator.together():
         folder = located(path)
         if dcp.is_dcp(folder):
             saved, writers, version = dcp.read_tree(folder), "", "torch.distributed.checkpoint"
@@ -70,11 +70,11 @@ def load(path: Location, like: Any, *, strict: bool = True, donate: bool = False
         plan = Plan(world, same_ranks, strict, donate)
         finish = plan.restore(saved, like, "")
         plan.refuse_differences(f"the checkpoint in {folder} does not fit `like`")
-    world.engine.meet(f"load of {folder.name} ({version})")
+    world.coordinator.meet(f"load of {folder.name} ({version})")
     world.inits += 1
-    with world.engine.together(), torch.inference_mode(False), torch.no_grad():
+    with world.coordinator.together(), torch.inference_mode(False), torch.no_grad():
         tree = finish()
-    world.engine.meet("the end of a load")
+    world.coordinator.meet("the end of a load")
     if plan.kept and world.rank == 0:
         readers = f"{world.ranks}{world.grid.describe()}"
         message = f"{writers} saved {folder}, and {readers} load it, so {listed(plan.kept)} stays as in `like`"
@@ -163,26 +163,28 @@ class Plan:
         self._cuts |= {(name, leaf.shape): leaf.cut for name, leaf in like._layout.leaves.items()}
         names = [name for name in like if name in saved.leaves]
         for name in names:
-            leaf, stored, old = like._layout.leaves[name], saved.leaves[name].stored, like._pieces[name]
+            leaf, stored, old = like._layout.leaves[name], saved.leaves[name].stored, like._local_shards[name]
             if leaf.is_weight and stored.shape != leaf.shape:
                 self.wrong.append(wrong_shape(joined(path, name), stored.shape, leaf.shape))
-            elif leaf.is_weight and isinstance(old, Piece) and stored.dtype != old.local.dtype:
+            elif leaf.is_weight and isinstance(old, LocalShard) and stored.dtype != old.local.dtype:
                 self._unlike(joined(path, name), f"is {dtype_name(stored.dtype)}, not {dtype_name(old.local.dtype)}")
-        return lambda: like._replace({name: self._piece(saved.leaves[name], like, name) for name in names})
+        return lambda: like._replace({name: self._local_shard(saved.leaves[name], like, name) for name in names})
 
-    def _piece(self, saved: SavedTensor, like: Params, name: str) -> Piece:
-        leaf, old, world = like._layout.leaves[name], like._pieces[name], self.world
+    def _local_shard(self, saved: SavedTensor, like: Params, name: str) -> LocalShard:
+        leaf, old, world = like._layout.leaves[name], like._local_shards[name], self.world
         if not leaf.is_weight:
-            return Piece(_whole(saved, world.device), world.inits << 32)
-        out = self._donated(old) if self.donate and isinstance(old, Piece) else None
-        if out is None and isinstance(old, Piece) and old.local.is_pinned():
+            return LocalShard(_whole(saved, world.device), world.inits << 32)
+        out = self._donated(old) if self.donate and isinstance(old, LocalShard) else None
+        if out is None and isinstance(old, LocalShard) and old.local.is_pinned():
             out = empty_as(old.local)
-        piece = Piece(saved.stored.shard(leaf, world, saved.stored.dtype, out), world.inits << 32, saved.is_unused)
-        if isinstance(old, Piece) and old.source().requires_grad:
-            piece.shown(leaf, world).requires_grad_()
-        return piece
+        local_shard = LocalShard(
+            saved.stored.shard(leaf, world, saved.stored.dtype, out), world.inits << 32, saved.is_unused
+        )
+        if isinstance(old, LocalShard) and old.source().requires_grad:
+            local_shard.shown(leaf, world).requires_grad_()
+        return local_shard
 
-    def _donated(self, old: Piece) -> Tensor | None:
+    def _donated(self, old: LocalShard) -> Tensor | None:
         """Memory is reused only if it is this piece's alone, and only once: `like` may hold the same Params twice."""
         local, storage = old.local, old.local.untyped_storage()
         is_own = local.is_contiguous() and storage.nbytes() == local.nbytes and not local.is_inference()

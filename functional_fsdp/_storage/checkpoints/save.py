@@ -53,18 +53,18 @@ class PendingSave:
             raise self._raised
         if self not in _pending:
             return
-        engine = self._world.engine
+        coordinator = self._world.coordinator
         try:
-            with engine.together():
+            with coordinator.together():
                 self._written.wait()
                 if self._write_error:
                     raise self._write_error
-            engine.meet("the end of a save's writing")
-            with engine.together():
+            coordinator.meet("the end of a save's writing")
+            with coordinator.together():
                 self._ended.wait()
                 if self._commit_error:
                     raise self._commit_error
-            engine.meet("the end of a save")
+            coordinator.meet("the end of a save")
         except Exception as error:
             self._raised = error
             self._cancelled.set()
@@ -119,24 +119,24 @@ def save(path: Location, tree: Any, *, background: bool = False) -> PendingSave 
     """
     world = world_of(tree)
     finish_pending(world)
-    engine, encoder = world.engine, Encoder(world)
-    with engine.together():
+    coordinator, encoder = world.coordinator, Encoder(world)
+    with coordinator.together():
         target = located(path)
         description = encoder.encode(tree)
         encoder.drop_copies()
         large = {key: encoder.tensors[key] for key in encoder.plain if encoder.tensors[key].nbytes >= COMPARED_BYTES}
         digests = {key: _digest(tensor) for key, tensor in large.items() if world.ranks > 1}
-    engine.meet(
+    coordinator.meet(
         f"save to {target.name} (sharded names, shapes and dtypes #{checksum(sorted(encoder.shared.items())):08x})"
     )
     transaction = None
     try:
-        with engine.together():
+        with coordinator.together():
             transaction = folder.Transaction(target, world.grid) if world.rank == 0 else None
-        engine.meet("the start of a save")
+        coordinator.meet("the start of a save")
         first: Any = [os.path.relpath(transaction.shards, target.parent), digests] if transaction else None
-        name, digests_of_first = world.control.collect(first).get(0, first)
-        with engine.together(), _torch.plain_mode():
+        name, digests_of_first = world.handshaker.collect(first).get(0, first)
+        with coordinator.together(), _torch.plain_mode():
             shards, tensors = target.parent / name, encoder.tensors
             if not shards.is_dir():
                 raise FileNotFoundError(f"rank 0 made {shards}, and this rank cannot see it. Save to a shared folder.")
@@ -149,14 +149,14 @@ def save(path: Location, tree: Any, *, background: bool = False) -> PendingSave 
             metadata = {"format": "pt", "tree": json.dumps(description), "split": json.dumps(split)}
             if background:
                 tensors = {k: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for k, t in tensors.items()}
-        engine.meet("the start of a save's writing")
+        coordinator.meet("the start of a save's writing")
     except BaseException:
         if transaction:
             transaction.close()
         raise
     pending = PendingSave(world, target, shards, transaction)
     _pending.append(pending)
-    arguments = tensors, metadata, world.watch.timeout
+    arguments = tensors, metadata, world.watchdog.timeout
     if background:
         threading.Thread(target=pending._run, args=arguments, name="functional_fsdp save").start()
         return pending

@@ -44,7 +44,7 @@ def to_torch_state(
     OptState(step=1, 2 leaves with step, exp_avg, exp_avg_sq)
     """
     world = world_of(state)
-    with world.engine.together():
+    with world.coordinator.together():
         if not (isinstance(state, OptState) and isinstance(model, nn.Module) and hasattr(optimizer, "param_groups")):
             raise TypeError("to_torch_state takes an optimizer's state, a model, and a torch.optim optimizer over it")
         if generation_of(state.step):
@@ -57,7 +57,7 @@ def to_torch_state(
         if lacking := sorted({name for name, own in state.leaves.items() if own} - set(names)):
             raise ValueError(f"the optimizer lacks {listed(lacking)}, whose state would be lost")
     layout = [(name, list(found_in(state.leaves.get(name)))) for name in names]
-    world.engine.meet(f"to_torch_state (names #{checksum(layout):08x})")
+    world.coordinator.meet(f"to_torch_state (names #{checksum(layout):08x})")
     keeps, result = not rank0_only or world.rank == 0, dict[int, State]()
 
     def whole(_: Path, tensor: Tensor) -> Tensor:
@@ -111,7 +111,7 @@ def from_torch_state(
 
 
 def _sharded(own: State, params: Params, name: str) -> State:
-    weight, world, dtype = params._layout.leaves[name], params._world, params._piece(name).local.dtype
+    weight, world, dtype = params._layout.leaves[name], params._world, params._local_shard(name).local.dtype
 
     def sharded(path: Path, value: Tensor) -> Tensor:
         if path == ("step",):

@@ -149,9 +149,9 @@ class Encoder:
         require_current(params)
         leaves, ties = {}, dict[str, str]()
         for name in params:
-            leaf, piece = params._layout.leaves[name], params._piece(name)
-            leaves[name] = self._tensor(piece.local, joined(path, name), leaf if leaf.is_weight else None)
-            if piece.is_unused:
+            leaf, local_shard = params._layout.leaves[name], params._local_shard(name)
+            leaves[name] = self._tensor(local_shard.local, joined(path, name), leaf if leaf.is_weight else None)
+            if local_shard.is_unused:
                 leaves[name]["unused"] = True
             ties |= dict.fromkeys(leaf.names[1:], name)
         return {"kind": "params", "leaves": leaves, "ties": ties}

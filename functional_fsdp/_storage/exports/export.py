@@ -65,18 +65,18 @@ def export(
     <All keys matched successfully>
     """
     world = require_params(params, "export's first argument")._world
-    engine = world.engine
-    with engine.together():
+    coordinator = world.coordinator
+    with coordinator.together():
         check_dtype("dtype", dtype)
         if not isinstance(max_file_bytes, int | float) or not max_file_bytes > 0:
             raise ValueError(f"max_file_bytes must be a positive number, not {max_file_bytes!r}")
         target, new_name = located(path), naming.renamer(rename)
         params = as_of_now(params)
         gatherer = Gatherer(params, None if merge else dtype)  # A small update would be lost in a rounded weight.
-    engine.meet(f"export to {target.name} of Params #{gatherer.checksum:08x}")
+    coordinator.meet(f"export to {target.name} of Params #{gatherer.checksum:08x}")
     if world.rank:
         return gatherer.serve()
-    with engine.together(), torch.no_grad():
+    with coordinator.together(), torch.no_grad():
         tensors = _state_dict(params, gatherer)
         buffers = {id(tensors[name]) for name in params if not params._layout.leaves[name].is_weight}
         contents = _contents(params, tensors, dtype, merge, new_name)
@@ -102,21 +102,21 @@ class Gatherer:
     def __init__(self, params: Params, dtype: torch.dtype | None) -> None:
         self._world, self._dtype = params._world, dtype
         leaves = (params._layout.leaves[name] for name in params)
-        self._weights = [(leaf, params._piece(leaf.name)) for leaf in leaves if leaf.is_split]
+        self._weights = [(leaf, params._local_shard(leaf.name)) for leaf in leaves if leaf.is_split]
         self.checksum = checksum([(leaf, stored_as(p.local, dtype), p.stamp) for leaf, p in self._weights])
 
     def tensors(self) -> dict[str, Stored]:
         return {
             leaf.name: Computed(
-                torch.empty(leaf.shape, dtype=stored_as(piece.local, self._dtype), device="meta"),
+                torch.empty(leaf.shape, dtype=stored_as(local_shard.local, self._dtype), device="meta"),
                 functools.partial(self._gather, index),
             )
-            for index, (leaf, piece) in enumerate(self._weights)
+            for index, (leaf, local_shard) in enumerate(self._weights)
         }
 
     def ask(self, index: int | None) -> int | None:
         """Returns what rank 0 asked for, which at the end is None."""
-        bits = self._world.engine.meet("an export", {} if index is None else {"weight": index})
+        bits = self._world.coordinator.meet("an export", {} if index is None else {"weight": index})
         return bits.get("weight")
 
     def serve(self) -> None:
@@ -128,10 +128,12 @@ class Gatherer:
         return self._send(index)
 
     def _send(self, index: int) -> Tensor:
-        (leaf, piece), world = self._weights[index], self._world
+        (leaf, local_shard), world = self._weights[index], self._world
         with _torch.plain_mode():
             # Always a copy, since a merge writes to what it gets.
-            rows = piece.local.to(stored_as(piece.local, self._dtype), copy=True, memory_format=torch.contiguous_format)
+            rows = local_shard.local.to(
+                stored_as(local_shard.local, self._dtype), copy=True, memory_format=torch.contiguous_format
+            )
             if world.ranks == 1 or not leaf.numel:
                 return rows if world.ranks == 1 else rows.new_empty(leaf.shape)
             shapes = {place: place.local_shape(leaf) for place in world.grid.places if place.supplies(leaf)}
@@ -150,7 +152,7 @@ class Gatherer:
 def _state_dict(params: Params, gatherer: Gatherer) -> dict[str, Stored]:
     layout, split, tensors = params._layout, gatherer.tensors(), dict[str, Stored]()
     for name in params:
-        local = params._piece(name).local
+        local = params._local_shard(name).local
         tensors |= dict.fromkeys(layout.leaves[name].names, split.get(name) or Computed(local, local.clone))
     if len(params) < len(layout.leaves):
         return tensors
