@@ -19,7 +19,7 @@ import setting
 import torch
 import torch.distributed as dist
 
-from functional_fsdp._comm.handshake import Vote
+from functional_fsdp._comm.handshake import HandshakeRecord
 from functional_fsdp._comm.world import world_for
 
 MARK = 2**14  # Bytes, more than any handshake sends. They show which connections are for weights.
@@ -32,12 +32,12 @@ def measure(rank: int, ranks: int, folder: str, repeats: int, results: multiproc
     before, world, times = meters.connections(), world_for(torch.device("cpu"), None), []
     for _ in range(repeats):
         start = time.perf_counter()
-        agreed = world.control.vote(Vote([rank + 1]))
+        agreed = world.handshaker.exchange(HandshakeRecord([rank + 1]))
         times.append(1e3 * (time.perf_counter() - start))
-    if agreed.wish != [1]:
+    if agreed.request != [1]:
         raise RuntimeError(f"rank {rank} did not hear of rank 0's wish")
     with mock.patch.object(dist.ProcessGroupGloo, "send", counted(dist.ProcessGroupGloo.send, sends := [])):
-        world.control.vote(Vote([rank + 1]))
+        world.handshaker.exchange(HandshakeRecord([rank + 1]))
     opened = {fd: sent for fd, sent in meters.connections().items() if fd not in before}
     world.transport.exchange(torch.zeros(ranks * MARK, dtype=torch.uint8), [MARK] * ranks, [MARK] * ranks)
     dist.barrier()

@@ -44,7 +44,7 @@ def compare(ranks, per_host, tied=False, frozen=0, **options):
     optimizer, params = ff.optimizer(torch.optim.AdamW), shard_fn.init()
     step, state = ff.grad(shard_fn.method(lambda model: model(tokens, labels=tokens).loss)), optimizer.init(params)
     params, state = optimizer.step(params, step(params), state, donate=True)
-    params._world.engine.window.clear()  # Or freeing the last step's units would count against this one's.
+    params._world.coordinator.cache.clear()  # Or freeing the last step's units would count against this one's.
     before = shard_fn.counters()
     peak = peak_bytes(lambda: step(params), shard_fn.device)
     spent = shard_fn.counters() - before

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import functional_fsdp as ff
-from functional_fsdp._comm.topology import Wire
+from functional_fsdp._comm.topology import Topology
 from functional_fsdp._comm.transport import Collectives
 
 
@@ -21,11 +21,11 @@ from functional_fsdp._comm.transport import Collectives
 @on_hosts(2)
 def test_round_trip(direct_bytes, as_on_nccl):
     world = ff.shard(torch.nn.Linear(1, 1))._world
-    near, far = world.wire.near, world.wire.far
+    near, far = world.topology.near, world.topology.far
     assert (near.ranks, near.spans_hosts, far.ranks, far.spans_hosts) == (2, False, 2, True)
     if as_on_nccl:
-        near, far = (Collectives(it.backend, it.rank, [0, it is far], world.watch) for it in (near, far))
-    check_wire(Wire(world.device, near, far, world.wire.replicas, None), direct_bytes)
+        near, far = (Collectives(it.backend, it.rank, [0, it is far], world.watchdog) for it in (near, far))
+    check_wire(Topology(world.device, near, far, world.topology.replicas, None), direct_bytes)
 
 
 @pytest.mark.parametrize("offload", [False, True])

@@ -341,9 +341,9 @@ def test_a_steady_replay_copies_only_the_batch_and_the_metrics_and_meets_once(gr
     for _ in range(4):
         params, state, _ = step(params, state, batch())
     addresses = [tensor.data_ptr() for tensor in flat.Flat([params, state.leaves]).tensors]
-    handshakes = params._world.watch.counters.handshakes
+    handshakes = params._world.watchdog.counters.handshakes
     params, state, _ = step(params, state, batch())
-    assert params._world.watch.counters.handshakes == handshakes + 1
+    assert params._world.watchdog.counters.handshakes == handshakes + 1
     assert addresses == [tensor.data_ptr() for tensor in flat.Flat([params, state.leaves]).tensors]
     (slot,) = [slot for slot in inspect.getclosurevars(step).nonlocals["jitted"]._cache._slots if slot.graph]
     assert (len(slot.graph.copied), len(slot.graph.outputs.clones())) == (1, 2)

@@ -110,7 +110,7 @@ def test_two_sets_of_params_share_a_function():
 def test_kept_units_go_when_their_params_go():
     shard_fn = ff.shard(Tower(), keep=math.inf)
     optimizer, params = ff.optimizer(torch.optim.SGD, lr=0.1), shard_fn.init()
-    state, units = optimizer.init(params), shard_fn._shelf.window._units
+    state, units = optimizer.init(params), shard_fn._kept_units.cache._units
     gc.disable()
     try:
         for _ in range(3):

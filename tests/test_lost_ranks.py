@@ -70,7 +70,7 @@ def slow_but_present():
     params = shard_fn.init()
     shard_fn.method(lambda model: time.sleep(4 * rank()))(params)
     if rank() == 0:
-        with params._world.watch:
+        with params._world.watchdog:
             time.sleep(4)
     dist.barrier()
     return ff.all_sum(1).item()

@@ -120,7 +120,7 @@ def test_trains_with_sharded_state_and_resumes_on_other_ranks(name, tmp_path):
 @on_ranks(2, device="cpu")
 def test_shards_of_whole_blocks_are_stepped_with_no_messages(name):
     plain, model = (weights({"aligned": (48, 256), "small": (5, 3)}) for _ in range(2))
-    optimizer, counters = class_of(name)(model.parameters()), ff.adopt(model).params._world.watch.counters
+    optimizer, counters = class_of(name)(model.parameters()), ff.adopt(model).params._world.watchdog.counters
     before = counters.bytes_sent, counters.handshakes
     with eagerly():
         train(model, optimizer, range(2))

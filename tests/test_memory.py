@@ -109,8 +109,8 @@ def test_nothing_lingers():
             shard = weakref.ref(params["head.weight"].requires_grad_()._local_tensor.untyped_storage())
             result = finish(params)
             assert [(type(it), vars(it)) for it in (*model.modules(), *model.parameters())] == before
-            engine = params._world.engine
+            engine = params._world.coordinator
             del params, result
-            assert shard() is None and not engine.stack and not engine.window._units
+            assert shard() is None and not engine.stack and not engine.cache._units
     finally:
         gc.enable()

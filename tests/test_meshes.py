@@ -137,7 +137,7 @@ def test_reduced_shards_cross_once_for_an_accumulated_step(reduce_once):
     step = ff.accumulate(ff.value_and_grad(setup.shard_fn), reduce_once=reduce_once)
     everyones = [[batch_of(number, at) for at in range(count)] for number, count in enumerate(counts)]
     world = params._world
-    with mock.patch.object(world.wire.replicas, "start_sum", wraps=world.wire.replicas.start_sum) as crossing:
+    with mock.patch.object(world.topology.replicas, "start_sum", wraps=world.topology.replicas.start_sum) as crossing:
         value, grads = step(params, everyones[rank()])
     want = sum(setup.plain(x) for batches in everyones for x in batches) / sum(counts)
     torch.testing.assert_close(value, want)

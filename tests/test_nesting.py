@@ -121,8 +121,8 @@ def test_a_number_from_the_devices_thread_is_not_taken_for_one_of_the_callers():
     out = reentrant(model, first)
     out.register_hook(functools.partial(catch_up, _torch.node_number(first.grad_fn)))
     out = model(out).square().mean()  # This call keeps the pass open, and so each recomputation stays bound.
-    calls = adopted.params._world.engine.newest
+    calls = adopted.params._world.coordinator.newest
     out.backward()
-    assert adopted.params._world.engine.newest == calls + 2
+    assert adopted.params._world.coordinator.newest == calls + 2
     plain(plain(plain(x))).square().mean().backward()
     assert_same({name: weight.grad for name, weight in model.named_parameters()}, average_gradients(plain))

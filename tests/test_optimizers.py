@@ -337,9 +337,9 @@ def test_a_step_by_elements_sends_nothing_and_shards_its_state(name):
     params = ff.shard(model).init()
     optimizer = ff.optimizer(getattr(torch.optim, name, Lion), **({"momentum": 0.9} if name == "SGD" else {}))
     state, world = optimizer.init(params), params._world
-    before = world.watch.counters.bytes_sent
+    before = world.watchdog.counters.bytes_sent
     _, state = optimizer.step(params, whole_gradients(model, 0), state)
-    assert world.watch.counters.bytes_sent == before
+    assert world.watchdog.counters.bytes_sent == before
     large = [value for value in state.leaves["w0"].values() if value.ndim]
     assert large and all(value.to_local().shape == params["w0"].to_local().shape for value in large)
 

@@ -281,7 +281,7 @@ def test_alone_it_starts_nothing():
     shard_fn = ff.shard(Tower())
     params = shard_fn.init()
     ff.grad(shard_fn.method(squared))(params)
-    assert not torch.distributed.is_initialized() and params._world.watch.counters.bytes_sent == 0
+    assert not torch.distributed.is_initialized() and params._world.watchdog.counters.bytes_sent == 0
 
 
 @on_ranks(1)

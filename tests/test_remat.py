@@ -155,9 +155,9 @@ def test_it_saves_activations_and_costs_no_gather():
         shard_fn, x = ff.shard(model, remat=remat), torch.randn(1024, WIDE)
         params, step = shard_fn.init(), ff.grad(shard_fn)
         peak = peak_bytes(lambda: step(params, x), shard_fn.device)
-        before = params._world.watch.counters.bytes_sent
+        before = params._world.watchdog.counters.bytes_sent
         step(params, x)
-        return peak, params._world.watch.counters.bytes_sent - before
+        return peak, params._world.watchdog.counters.bytes_sent - before
 
     (plain, sent), (selective, sent_selective), (whole, sent_whole) = map(cost, (False, "selective", True))
     assert whole < 0.6 * selective < 0.6 * plain and max(sent_selective, sent_whole) <= sent

@@ -71,6 +71,45 @@ def test_an_exception_on_all_ranks_leaves_them_in_step():
     assert_same(train(loss, 5, same_paths=True)[0], train(loss, 5)[0], tolerance=0)
 
 
+@pytest.mark.parametrize("by_grad", [True, False])
+@on_ranks(2)
+def test_a_promise_does_not_reach_another_model(by_grad):
+    """The other model is called first, and its backward pass is the same on all ranks until it is not."""
+
+    def run(**options):
+        free, promised = ff.shard(build(Tower)), ff.shard(build(Tower), **options)
+        both = free.init(), promised.init()
+
+        def loss(both, step):
+            outputs = free.method(lambda model, x: [block(x) for block in model.blocks])(both[0], batch())
+            return outputs[rank() if step > 5 else 0].square().mean() + promised(both[1], batch()).square().mean()
+
+        for step in range(8):
+            seed(step)
+            if by_grad:
+                grads = ff.grad(loss)(both, step)
+            else:
+                leaves = [{name: leaf.detach().requires_grad_() for name, leaf in one.items()} for one in both]
+                loss([one | new for one, new in zip(both, leaves, strict=True)], step).backward()
+                grads = [{name: leaf.grad for name, leaf in new.items() if leaf.grad is not None} for new in leaves]
+        return {f"{at} {name}": grad.full_tensor() for at, some in enumerate(grads) for name, grad in some.items()}
+
+    assert_same(run(same_paths=True), run(), tolerance=0)
+
+
+@on_ranks(2)
+def test_a_teacher_without_a_promise_costs_only_its_own_handshakes():
+    teacher, student = ff.shard(build(Tower)), ff.shard(build(Tower), same_paths=True)
+    theirs, params = teacher.init(), student.init()
+    for _ in range(6):
+        with torch.no_grad():
+            target = teacher(theirs, batch())
+        before = student.counters()
+        grads = ff.grad(lambda params, target: (student(params, batch()) - target).square().mean())(params, target)
+        ff.global_norm(grads)
+    assert (student.counters() - before).handshakes == 0
+
+
 def break_the_promise(how):
     def loss(model, step):
         is_odd = step == 6 and rank() == 1

@@ -3,15 +3,16 @@
 import functools
 import random
 import threading
+import types
 
 import pytest
 
-from functional_fsdp._comm.coordinator import Activity, Engine
-from functional_fsdp._comm.handshake import Vote, partners
-from functional_fsdp._comm.watchdog import Watch
+from functional_fsdp._comm.coordinator import Activity, Coordinator
+from functional_fsdp._comm.handshake import HandshakeRecord, partners
+from functional_fsdp._comm.watchdog import Watchdog
 from functional_fsdp._schedule import plans as _plans
-from functional_fsdp._schedule.pending import Flight
-from functional_fsdp._schedule.phase import Pace
+from functional_fsdp._schedule.pending import PendingCollective
+from functional_fsdp._schedule.phase import Prefetch
 from functional_fsdp._schedule.plans import GATHER, REDUCE, Event
 
 BLOCKS = 32
@@ -24,9 +25,9 @@ class Meeting:
         self._votes, self._barrier = [], threading.Barrier(ranks, self._count, timeout=120)
 
     def _count(self):
-        self._result, self._votes = functools.reduce(Vote.merge, self._votes), []
+        self._result, self._votes = functools.reduce(HandshakeRecord.merge, self._votes), []
 
-    def vote(self, mine):
+    def exchange(self, mine):
         self._votes.append(mine)
         self._barrier.wait()
         return self._result
@@ -35,13 +36,15 @@ class Meeting:
 class Call(Activity):
     """Both the forward activity and the server of a call. It only writes down what it is asked to send."""
 
-    got = 0
+    received = 0
+    options = types.SimpleNamespace(same_paths=False)
+    grads = property(lambda self: self)
 
     def __init__(self, engine, legs):
         super().__init__("call")
-        self.pace, self.legs = Pace(legs), legs
+        self.prefetch, self.stages = Prefetch(legs), legs
         self.issued, self.gathered = [], []
-        engine.register(self)
+        self.number = engine.register(self)
         self.pinned[self.number] = self
 
     def next_phase(self):
@@ -54,12 +57,12 @@ class Call(Activity):
         return ("backward", tuple(self.gathered)), _plans.mirrored(self.gathered, set(range(BLOCKS)))
 
     def start(self, event, is_last):
-        return Flight(self._legs(event))
+        return PendingCollective(self._stages(event))
 
-    def _legs(self, event):
-        for leg in range(self.legs):
+    def _stages(self, event):
+        for leg in range(self.stages):
             self.issued.append((event.kind, event.unit, leg))
-            yield leg + 1 < self.legs
+            yield leg + 1 < self.stages
         return event.unit
 
     def size(self, unit):
@@ -74,19 +77,19 @@ def simulate(ranks, steps, path, backward=True, legs=1):
     meeting, logs = Meeting(ranks), {}
 
     def run(rank):
-        engine, log = Engine(rank, meeting, Watch(rank, ranks, 60)), []
+        engine, log = Coordinator(rank, meeting, Watchdog(rank, ranks, 60)), []
         for step in range(steps):
-            call, units, before = Call(engine, legs), path(rank, step), engine.watch.counters.negotiations
+            call, units, before = Call(engine, legs), path(rank, step), engine.watchdog.counters.negotiations
             with engine.inside(call):
-                assert [engine.need(call, Event(GATHER, call.number, unit)) for unit in units] == list(units)
+                assert [engine.need(Event(GATHER, call.number, unit)) for unit in units] == list(units)
                 engine.meet("end")
             forward, call.issued = call.issued, []
             with engine.inside(Activity("backward")):
                 for unit in reversed(units) if backward else ():
-                    assert engine.need(call, Event(GATHER, call.number, unit)) == unit
-                    engine.need(call, Event(REDUCE, call.number, unit))
+                    assert engine.need(Event(GATHER, call.number, unit)) == unit
+                    engine.need(Event(REDUCE, call.number, unit))
                 engine.collect(call)
-            log.append((forward, call.issued, engine.watch.counters.negotiations - before))
+            log.append((forward, call.issued, engine.watchdog.counters.negotiations - before))
         logs[rank] = log
 
     threads = [threading.Thread(target=run, args=(rank,)) for rank in range(ranks)]

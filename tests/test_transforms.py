@@ -27,9 +27,9 @@ def both(model, **options):
 def bytes_sent(params, run):
     """By the third run, when the plans have settled."""
     run(), run()
-    before = params._world.watch.counters.bytes_sent
+    before = params._world.watchdog.counters.bytes_sent
     run()
-    return params._world.watch.counters.bytes_sent - before
+    return params._world.watchdog.counters.bytes_sent - before
 
 
 # ---- vjp

@@ -6,11 +6,11 @@ from ranks import on_ranks, rank, world_size
 from reference import Tower, total
 
 import functional_fsdp as ff
-from functional_fsdp._comm.messages import Route, Weight
-from functional_fsdp._comm.topology import Wire
+from functional_fsdp._comm.messages import MessagePlan, Weight
+from functional_fsdp._comm.topology import Topology
 from functional_fsdp._comm.transport import Collectives, PointToPoint
 from functional_fsdp._layout.leaves import Leaf
-from functional_fsdp._schedule.pending import Flight
+from functional_fsdp._schedule.pending import PendingCollective
 
 SHAPES = [(), (0, 3), (3, 0), (1,), (2, 5), (7, 3, 2), (12, 4)]
 KINDS = ["point to point", "collectives", "collectives between hosts"]
@@ -27,8 +27,10 @@ def test_round_trip_over_nccl(kind, direct_bytes):
 def check_round_trip(kind, direct_bytes):
     world = ff.shard(Tower()).init()._world
     hosts = [at // 2 * (kind == KINDS[2]) for at in range(world_size())]
-    transport = (PointToPoint if kind == KINDS[0] else Collectives)(world.transport.backend, rank(), hosts, world.watch)
-    check_wire(Wire(world.device, transport, None, world.wire.replicas, None), direct_bytes)
+    transport = (PointToPoint if kind == KINDS[0] else Collectives)(
+        world.transport.backend, rank(), hosts, world.watchdog
+    )
+    check_wire(Topology(world.device, transport, None, world.topology.replicas, None), direct_bytes)
 
 
 def check_wire(wire, direct_bytes):
@@ -47,16 +49,16 @@ def check_wire(wire, direct_bytes):
             Weight(at, 0, it, torch.empty(it.shape, dtype=compute, device="meta"), stored)
             for at, it in enumerate(leaves)
         ]
-        route = Route(weights, wire)
+        route = MessagePlan(weights, wire)
         parts = [it.part(whole, rank(), world_size()) for it, whole in zip(leaves, wholes, strict=True)]
-        got = Flight(route.gather(parts)).land()
+        got = PendingCollective(route.gather(parts)).wait()
         for at, whole in enumerate(wholes):
             assert torch.equal(got[at].to(stored), whole.to(compute).to(stored))
         if compute in (torch.int16, torch.float8_e4m3fn):
             continue
         torch.manual_seed(rank())
         grads = {at: torch.randn(shape).to(compute) for at, shape in enumerate(SHAPES) if (at, rank()) != (5, 1)}
-        means = Flight(route.reduce(grads)).land()
+        means = PendingCollective(route.reduce(grads)).wait()
         for at, leaf in enumerate(leaves):
             want = total(grads.get(at, torch.zeros(leaf.shape)).to(stored)) / world_size()
             torch.testing.assert_close(means[at], leaf.part(want, rank(), world_size()))
@@ -88,5 +90,5 @@ def test_a_steady_step_sends_six_bytes_a_weight_and_negotiates_nothing():
 
 @on_ranks(3)
 def test_a_handshake_of_any_length():
-    control = ff.shard(Tower()).init()._world.control
+    control = ff.shard(Tower()).init()._world.handshaker
     assert control.collect("é" * 3000 * rank() or None) == {1: "é" * 3000, 2: "é" * 6000}

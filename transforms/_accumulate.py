@@ -12,7 +12,7 @@ from functional_fsdp._comm.world import World, latest_world
 from functional_fsdp._params.clip import sum_over
 from functional_fsdp._torch.dtypes import wide
 
-from ._deferred import Hoard, average_replicas, spare_replicas
+from ._deferred import Replicas, WholeGradients
 from ._grad import DEFINITIONS
 from ._scope import is_under_a_derivative, params_in, refuse_vmap
 
@@ -55,24 +55,22 @@ def accumulate(fn: Callable[..., Any], weight: Weigh | None = None, *, reduce_on
         work = [(place, batches[place], amount) for place, amount in enumerate(weights) if amount]
         rounds, filler = _agree(world, [batch for _, batch, _ in work], batches)
         total = sum_over(world, torch.full((), math.fsum(weights), dtype=torch.float64, device=world.device))
-        hoard = Hoard() if reduce_once and not is_under_a_derivative() else None
-        prepare = hoard.take_gradients if hoard else None if is_under_a_derivative() else spare_replicas
+        deferred = None if is_under_a_derivative() else WholeGradients() if reduce_once else Replicas()
+        sink_for = deferred.sink_for if deferred else None
         value, auxes, sums = torch.zeros_like(total), [None] * len(batches), _Sums()
         # Calls are collective, so a rank that has run out repeats a batch, with weight zero.
         for place, batch, amount in work + [(-1, filler, 0.0)] * (max(rounds, 1) - len(work)):
             share = amount / total if amount else torch.zeros_like(total)
             seed = share * world.data.ranks
-            loss, aux, variables, grads = gradient.evaluate((params, batch, *args), kwargs, seed, prepare)
+            loss, aux, variables, grads = gradient.evaluate((params, batch, *args), kwargs, seed, sink_for)
             value = value + share * loss.to(total).reshape(())
             if rounds:
                 sums.add(grads)
             if amount:
                 auxes[place] = aux
             del grads
-        if hoard is not None and rounds:
-            sums.add(hoard.reduce(variables))
-        if prepare is spare_replicas:
-            average_replicas(sums.by_place, variables)
+        if deferred and rounds:
+            deferred.finish(sums.by_place, variables)
         value = sum_over(world, value) if rounds else torch.full_like(value, math.nan)
         return gradient.result(value.to(loss.device, wide(loss.dtype)), auxes, variables, sums.like(variables.leaves))
 

@@ -48,7 +48,7 @@ def pull(
     custom = [node for node in nodes if _is_custom(node)]
     may_checkpoint = not all(is_dtensors(it) or _torch.is_compiled(it) for it in map(_torch.function_of, custom))
     is_full = may_checkpoint and not (is_attached or tape.meets_other_graphs)
-    is_higher = any(call is not None and call.supply.passes for call, _ in tape.calls)
+    is_higher = any(call is not None and call.call.passes for call, _ in tape.calls)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # Calls unwind strictly newest first.
         guard = stack.enter_context(KeepGrads(ours, others))
@@ -79,7 +79,9 @@ def pull(
                 torch.autograd.backward(roots, seeds, retain_graph=retain_graph, inputs=inputs)
             # A rank may have no use for the Params, so only all ranks together can tell that they were forgotten.
             grads = found if is_attached else [leaf.grad for leaf in leaves]
-            is_used = bool(tape.takers and tokens) or any(grads[place] is not None for place in variables.weights)
+            is_used = bool(tape.sink and tape.sink.take and tokens) or any(
+                grads[place] is not None for place in variables.weights
+            )
             is_bare = not is_used and not variables.own_weights().isdisjoint(guard.noted())
             for backward in passes:
                 backward.news = {"bare": 1} if is_bare else {"used": int(is_used)}

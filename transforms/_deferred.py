@@ -1,6 +1,6 @@
 """Reductions that wait for the last micro-batch: of whole gradients on request, and between replicas always."""
 
-import functools
+import abc
 
 import torch
 from torch import Tensor
@@ -10,22 +10,40 @@ from functional_fsdp._comm.messages import MessagePlan, Weight
 from functional_fsdp._comm.world import World
 from functional_fsdp._schedule.pending import PendingCollective
 from functional_fsdp._torch.dtypes import wide
-from functional_fsdp._tracing.grad_tape import Tape
+from functional_fsdp._tracing.grad_tape import GradSink
 
 from ._variables import Variables
 
 BATCH_BYTES = 2**24  # Small gradients travel together, up to this size.
 
 
-class Hoard:
+class DeferredReduction(abc.ABC):
+    """The end of each gradient's reduction, which runs once for all micro-batches."""
+
+    @abc.abstractmethod
+    def sink_for(self, variables: Variables) -> GradSink:
+        """Stops one micro-batch's reductions short."""
+
+    @abc.abstractmethod
+    def finish(self, sums: dict[int, Tensor], variables: Variables) -> None:
+        """Completes the sums of what the micro-batches returned, by each leaf's place. Collective."""
+
+
+class WholeGradients(DeferredReduction):
+    """Sums whole gradients on each rank, and sends nothing until the end."""
+
     def __init__(self) -> None:
         self._sums: dict[int, Tensor] = {}  # By the leaf's place among the variables.
 
-    def take_gradients(self, tape: Tape, variables: Variables) -> None:
-        tape.takers = {id(variables.leaves[at]): functools.partial(self._take, at) for at in variables.weights}
+    def sink_for(self, variables: Variables) -> GradSink:
+        return GradSink(_places(variables), self._take)
 
-    def reduce(self, variables: Variables) -> list[Tensor | None]:
-        """This rank's part of each mean over ranks, or None where no rank had a gradient. Collective."""
+    def finish(self, sums: dict[int, Tensor], variables: Variables) -> None:
+        for place, mean in self._reduce(variables).items():
+            sums[place] = sums[place] + mean if place in sums else mean
+
+    def _reduce(self, variables: Variables) -> dict[int, Tensor]:
+        """This rank's part of each mean over ranks, for the leaves that had a gradient on any."""
         means: dict[int, Tensor] = {}
         for world in dict.fromkeys(world for world, _ in variables.weights.values()):
             mine = {"held": sum(1 << place for place in self._sums)}
@@ -44,9 +62,9 @@ class Hoard:
             with _torch.plain_mode():
                 for batch in batches:
                     held = [weight for weight in batch if weight.index in self._sums]
-                    sums = {w.index: self._sums.pop(w.index).to(topology.device, w.stored) for w in held}
-                    means |= PendingCollective(MessagePlan(batch, topology).reduce(sums)).wait()
-        return [means.get(place) for place in range(len(variables.leaves))]
+                    wholes = {w.index: self._sums.pop(w.index).to(topology.device, w.stored) for w in held}
+                    means |= PendingCollective(MessagePlan(batch, topology).reduce(wholes)).wait()
+        return means
 
     def _take(self, place: int, grad: Tensor) -> None:
         with _torch.plain_mode():
@@ -56,12 +74,22 @@ class Hoard:
                 self._sums[place] = grad.to_dense().to(wide(grad.dtype), copy=True)
 
 
-def spare_replicas(tape: Tape, variables: Variables) -> None:
-    tape.uncrossed = {id(variables.leaves[place]) for place in variables.weights}
+class Replicas(DeferredReduction):
+    """Averages each micro-batch's gradients over the shards' ranks, and their sum over the replicas."""
+
+    def sink_for(self, variables: Variables) -> GradSink:
+        return GradSink(_places(variables), take=None)
+
+    def finish(self, sums: dict[int, Tensor], variables: Variables) -> None:
+        _average_replicas(sums, variables)
 
 
-def average_replicas(sums: dict[int, Tensor], variables: Variables) -> None:
-    """In place, for gradients that were averaged over the shards only. `sums` has the same keys on all ranks."""
+def _places(variables: Variables) -> dict[int, int]:
+    return {id(variables.leaves[place]): place for place in variables.weights}
+
+
+def _average_replicas(sums: dict[int, Tensor], variables: Variables) -> None:
+    """In place. `sums` has the same keys on all ranks."""
     groups: dict[tuple[World, torch.dtype], list[list[Tensor]]] = {}
     for place, (world, _) in variables.weights.items():
         if place in sums and world.place.replicas > 1:

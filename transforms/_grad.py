@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from functional_fsdp._sharded import claim
-from functional_fsdp._tracing.grad_tape import Tape
+from functional_fsdp._tracing.grad_tape import GradSink
 
 from ._backward import pull
 from ._scope import derivative, is_under_a_derivative, require_function
@@ -73,7 +73,7 @@ class Gradient:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         seed: Tensor | None = None,
-        prepare: Callable[[Tape, Variables], None] | None = None,
+        sink_for: Callable[[Variables], GradSink] | None = None,
     ) -> tuple[Tensor, Any, Variables, list[Tensor | None]]:
         """The loss, the aux, the variables, and the gradient of `seed * loss` for each of their leaves."""
         is_nested = is_under_a_derivative()
@@ -81,8 +81,8 @@ class Gradient:
             places = self.places(len(args))
             with torch.enable_grad():
                 variables = Variables([args[place] for place in places], stay_attached=is_nested)
-                if prepare is not None:
-                    prepare(tape, variables)
+                if sink_for is not None:
+                    tape.sink = sink_for(variables)
                 fresh = dict(zip(places, variables.tree, strict=True))
                 loss, aux = self._split(self.fn(*(fresh.get(place, arg) for place, arg in enumerate(args)), **kwargs))
             tape.is_recording = False

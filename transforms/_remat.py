@@ -62,7 +62,7 @@ def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
 
         modules = [leaf for leaf in leaves if isinstance(leaf, nn.Module)]
         if (owner := _module_of(fn)) is None:  # A function may reach any model that has its buffers in place.
-            modules += [slots.model for slots in all_slots if slots.bound or slots.adopter]
+            modules += [slots.model for slots in all_slots if slots.bound or slots.owner]
         contexts = replaying(modules if owner is None else [owner, *modules], is_lazy=owner is None)
         # Around calls, ranks would stop at different points, and a rank that stops early leaves out calls.
         with set_checkpoint_early_stop(not is_outside):

@@ -39,9 +39,9 @@ class Variables:
     def own_weights(self) -> set[int]:
         """The ids of the weights in the models that the Params come from. An adopted model's are its shards."""
         models = {node._layout.model() for node in self._given if isinstance(node, Params)}
-        adopters = [slots.adopter for slots in all_slots if slots.adopter and slots.model in models]
+        owners = [slots.owner for slots in all_slots if slots.owner and slots.model in models]
         own = {id(weight) for model in models if model is not None for weight in model.parameters()}
-        return own | {id(shard) for adopter in adopters for shard in adopter.shards}
+        return own | {id(shard) for owner in owners for shard in owner.shards}
 
     def _fresh(self, node: Any) -> Any:
         if isinstance(node, Params):

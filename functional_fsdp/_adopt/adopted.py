@@ -21,7 +21,7 @@ from functional_fsdp._shard.tree_changes import Present
 from functional_fsdp._sharded import Sharded
 
 from . import optimizers
-from .adopter import Adopter
+from .adopter import Adopter, pause_all
 from .methods import route_methods
 from .parameter import hollow_out, refill, restore
 
@@ -42,19 +42,19 @@ class Adopted:
             table[name] = slots.placed(table, name, shard_fn.device) if leaf is None else on_device[leaf]
         slots.disown_buffers()
         self._adopter: Adopter = Adopter(shard_fn, params)
-        adopter = slots.adopter = self._adopter
+        adopter = slots.owner = self._adopter
         adopter.adopted = self
         for index, (name, weight) in enumerate(zip(slots.names, slots.weights, strict=True)):
             wrapper, first = slots.wrappers.get(index), adopter.shards[index]
             if isinstance(wrapper, Flattened):
-                vars(weight)["_adopter"] = adopter
+                vars(weight)["_shard_owner"] = adopter
             else:
                 hollow_out(weight, name, first, adopter)
                 first = weight
             if isinstance(wrapper, Quantised):  # Outside a call, its parts are their shards.
                 wrapper.fill([first, *adopter.shards[index + 1 : index + wrapper.leaves]])
         self._undo = contextlib.ExitStack()
-        self._undo.callback(route_methods(self.model, adopter.run))
+        self._undo.callback(route_methods(self.model, adopter.run, pause_all))
         self._undo.callback(optimizers.watch_steps(adopter))
 
     @property
@@ -131,10 +131,10 @@ class Adopted:
         values = {indices[name]: mine(indices[name], whole) for name, whole in wholes}
         _unshard_newcomers(self.model, slots.weights)
         self._undo.close()
-        slots.adopter = None
+        slots.owner = None
         for index, (weight, leaf) in enumerate(zip(slots.weights, adopter.shards, strict=True)):
             if isinstance(wrapper := slots.wrappers.get(index), Flattened):
-                del vars(weight)["_adopter"]
+                del vars(weight)["_shard_owner"]
             else:
                 restore(weight, DTensor if isinstance(wrapper, Split) else slots.classes[index])
             if wrapper:
@@ -190,7 +190,7 @@ class Adopted:
             yield name, local.detach()
 
     def _live(self) -> Adopter:
-        if self._slots.adopter is None:
+        if self._slots.owner is None:
             raise RuntimeError("the model was released. Adopt it again to shard it.")
         return self._adopter
 
@@ -203,7 +203,7 @@ class Taken:
 
     def present(self, params: Params) -> Params:
         adopted = self._adopted()
-        if adopted is None or adopted._slots.adopter is None:
+        if adopted is None or adopted._slots.owner is None:
             return params
         shards = {_torch.local_of(shard).untyped_storage() for shard in adopted._adopter.shards}
         is_shared = any(params._local_shard(name).local.untyped_storage() in shards for name in params)

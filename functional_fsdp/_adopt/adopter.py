@@ -15,12 +15,15 @@ from torch import nn
 
 from functional_fsdp import _torch
 from functional_fsdp._call.call import Call, Method
+from functional_fsdp._call.inputs import cast_inputs
 from functional_fsdp._call.outputs import Outputs
 from functional_fsdp._comm.coordinator import Activity
-from functional_fsdp._gather.call_state import CallState
 from functional_fsdp._params.params import Params
 from functional_fsdp._shard.function import ShardFn
 from functional_fsdp._sharded import note_edit
+
+from . import hooks
+from .methods import routed_methods
 
 
 @dataclasses.dataclass
@@ -49,7 +52,7 @@ _open: list[Open] = []  # Of all adopted models, outermost first.
 
 
 class Adopter:
-    """Opens and closes one model's calls. Its Parameters, handles and methods report to this."""
+    """Opens and closes one model's calls. It is the `ParameterOwner`, and the model's methods report to it too."""
 
     def __init__(self, shard_fn: ShardFn, params: Params) -> None:
         self.shard_fn, self.params = shard_fn, params
@@ -61,11 +64,11 @@ class Adopter:
     # ---- What the model reports
 
     def run(self, module: nn.Module, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self._slots.adopter is not self:  # Somebody kept a method of a model that is now released.
+        if self._slots.owner is not self:  # Somebody kept a method of a model that is now released.
             return method(*args, **kwargs)
         bound = self._slots.bound
-        if bound is not None and (bound.supply.running or bound.is_recomputing()):
-            if bound.supply.may_differentiate or not torch.is_grad_enabled() or not bound.supply.running:
+        if bound is not None and (bound.call.is_running or bound.is_recomputing()):
+            if bound.call.may_differentiate or not torch.is_grad_enabled() or not bound.call.is_running:
                 return method(*args, **kwargs)
             self.pause()  # The call was opened without gradients, and now they are wanted.
         if self._is_in_scope():
@@ -75,7 +78,7 @@ class Adopter:
         with self.scoped(f"{type(module).__name__}.{name}") as result:
             if name == "forward":
                 self.begin()
-                with self.shard_fn._cast_inputs(args, kwargs) as (args, kwargs):
+                with cast_inputs(args, kwargs, self.shard_fn._activation_dtype, self._slots.bound) as (args, kwargs):
                     result.append(method(*args, **kwargs))
             else:
                 result.append(method(*args, **kwargs))
@@ -92,16 +95,19 @@ class Adopter:
         if _open and _open[-1].activity.task != _torch.backward_id() and _torch.fills_every_leaf():
             pause_all()
 
-    def set_flag(self, supply: CallState, index: int, requires_grad: bool) -> bool:
-        """Returns True if the open call has nothing more to do about it."""
+    def set_requires_grad(self, index: int, requires_grad: bool, is_live: bool, is_running: bool) -> None:
         was = self.shards[index].requires_grad
         self.shards[index].requires_grad_(requires_grad)
         with _torch.no_overrides():
             self._slots.weights[index].requires_grad_(requires_grad)
-        is_live = supply.spec.is_live[index]
-        if requires_grad and not was and not is_live and supply.running:
+        if requires_grad and not was and not is_live and is_running:
             self.pause()  # The next call differentiates it.
-        return not is_live
+
+    def follow_hooks(self, index: int) -> None:
+        hooks.follow(self._slots.weights[index])
+
+    def wrapped_methods(self, module: nn.Module) -> list[tuple[str, Callable[..., object] | None]]:
+        return routed_methods(module)
 
     # ---- Scopes
 
@@ -188,7 +194,7 @@ class Adopter:
             it.call.finish()
         if self.scope:
             self.scope.first_node = _torch.next_node_number()
-        it.call._binding.supply.frozen.clear()  # From here on the leaves' own flags decide.
+        it.call._binding.call.edits.thaw()  # From here on the leaves' own flags decide.
         if it.call.writes.weights:
             with torch.no_grad():
                 written = it.call.writes.new_params()
@@ -216,5 +222,5 @@ def pause_all() -> None:
 
 def adopter_of(model: nn.Module) -> Adopter | None:
     """Of exactly this model, and not of a part of it."""
-    found = (it.adopter for it in _open), (vars(weight).get("_adopter") for weight in model.parameters())
+    found = (it.adopter for it in _open), (vars(weight).get("_shard_owner") for weight in model.parameters())
     return next((it for kind in found for it in kind if it is not None and it.shard_fn.model is model), None)

@@ -13,8 +13,6 @@ from torch import nn
 from functional_fsdp import _torch
 from functional_fsdp._blocks.compile.options import options_of
 
-from .adopter import pause_all
-
 _OF_EVERY_MODULE = frozenset(dir(nn.Module)) - {"forward"}
 
 
@@ -44,8 +42,8 @@ class Routed:
         return _bound, (type(self._module), self._name, self._module)
 
 
-def route_methods(model: nn.Module, route: Callable[..., Any]) -> Callable[[], None]:
-    """Returns the function that undoes it."""
+def route_methods(model: nn.Module, route: Callable[..., Any], pause: Callable[[], None]) -> Callable[[], None]:
+    """Returns the function that undoes it. `pause` ends the open calls, for the methods that must see shards."""
     undo: list[tuple[nn.Module, str, Any]] = []
 
     def put(module: nn.Module, name: str, routed: Routed) -> None:
@@ -59,9 +57,13 @@ def route_methods(model: nn.Module, route: Callable[..., Any]) -> Callable[[], N
         call = _torch.uncompiled_call(module) if options_of(module) else _torch.module_call(module)
         put(module, _torch.CALL_SLOT, Routed(route, module, "forward", call))
         put(module, "_apply", Routed(_convert_buffers, module, "_apply", module._apply))
-        put(module, "__getstate__", Routed(_plain_state, module, "__getstate__", module.__getstate__))
+        put(
+            module,
+            "__getstate__",
+            Routed(functools.partial(_plain_state, pause), module, "__getstate__", module.__getstate__),
+        )
         for name in ("state_dict", "_load_from_state_dict"):
-            put(module, name, Routed(_on_shards, module, name, getattr(module, name)))
+            put(module, name, Routed(functools.partial(_on_shards, pause), module, name, getattr(module, name)))
         for name in _method_names(type(module)):  # type: ignore[arg-type]
             put(module, name, Routed(route, module, name, getattr(module, name)))
 
@@ -74,6 +76,12 @@ def route_methods(model: nn.Module, route: Callable[..., Any]) -> Callable[[], N
     return remove
 
 
+def routed_methods(module: nn.Module) -> list[tuple[str, Callable[..., object] | None]]:
+    """Each with the patch that it covers, if the module had one."""
+    found = ((name, vars(module).get(name)) for name in _method_names(type(module)))  # type: ignore[arg-type]
+    return [(name, it.__wrapped__ if it._is_patch else None) for name, it in found if type(it) is Routed]
+
+
 @functools.cache
 def _method_names(cls: type) -> list[str]:
     names = (name for name in dir(cls) if name not in _OF_EVERY_MODULE and not name.startswith("_"))
@@ -84,14 +92,18 @@ def _bound(cls: type, name: str, module: nn.Module) -> Any:
     return types.MethodType(getattr(cls, name), module)
 
 
-def _on_shards(module: nn.Module, _: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    pause_all()
+def _on_shards(
+    pause: Callable[[], None], module: nn.Module, _: str, method: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    pause()
     return method(*args, **kwargs)
 
 
-def _plain_state(module: nn.Module, _: str, get_state: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+def _plain_state(
+    pause: Callable[[], None], module: nn.Module, _: str, get_state: Callable[[], Any], args: Any, kwargs: Any
+) -> Any:
     """A pickled or copied module holds nothing of this package's."""
-    pause_all()
+    pause()
     if not isinstance(state := get_state(), dict):
         return state
     plain = {}
@@ -105,7 +117,7 @@ def _plain_state(module: nn.Module, _: str, get_state: Callable[[], Any], args: 
 
 def _device_of_calls(weight: torch.Tensor) -> torch.device:
     """Under offload the shards are elsewhere, and the buffers must stay here."""
-    adopter = vars(weight).get("_adopter")
+    adopter = vars(weight).get("_shard_owner")
     return weight.device if adopter is None else adopter.shard_fn.device
 
 

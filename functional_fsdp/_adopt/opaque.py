@@ -46,7 +46,7 @@ class Deputy:
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         """A hook cannot skip the step, so it gives the step an idle twin as its `self`."""
-        if not any(hasattr(weight, "_adopter") for group in optimizer.param_groups for weight in group["params"]):
+        if not any(hasattr(weight, "_shard_owner") for group in optimizer.param_groups for weight in group["params"]):
             return None  # The model was released.
         _, *rest = args
         closure = rest.pop(0) if rest else kwargs.get("closure")
@@ -125,7 +125,7 @@ def _target(weight: Any, name: str) -> Target:
     if shard is weight:
         leaf = leaf_of(shard, name, world := world_on(shard.device_mesh))
     else:
-        params = weight._adopter.params
+        params = weight._shard_owner.params
         leaf, world = params._layout.leaves[weight._leaf_name], params._world
     return Target(0, leaf.name, leaf, LocalShard(_torch.local_of(shard).detach()), world)
 

@@ -113,9 +113,9 @@ def _watching_new_groups() -> Iterator[None]:
 
 def _parameter_of(weight: Tensor) -> Tensor:
     handle = weight._handle if isinstance(weight, SplitWeight) else weight
-    if not isinstance(handle, WeightHandle) or not (owner := handle._source.supply.owner).adopter:
+    if not isinstance(handle, WeightHandle) or not (model := handle._source.call.model).owner:
         return weight
-    parameter: Tensor = owner.weights[handle._source.weight.index]
+    parameter: Tensor = model.weights[handle._source.weight.index]
     return parameter
 
 
@@ -131,7 +131,7 @@ def _replace_handles(optimizer: Optimizer) -> None:
 
 
 def _adopter(weight: object) -> Adopter | None:
-    return getattr(weight, "_adopter", None)
+    return getattr(weight, "_shard_owner", None)
 
 
 def _adopters_of(optimizer: Optimizer) -> set[Adopter]:
@@ -140,7 +140,7 @@ def _adopters_of(optimizer: Optimizer) -> set[Adopter]:
 
 def _split(weight: Any, state: dict[str, Any]) -> dict[str, Tensor]:
     def split_part(whole: Tensor) -> Tensor:
-        params = weight._adopter.params
+        params = weight._shard_owner.params
         leaf, world = params._layout.leaves[weight._leaf_name], params._world
         if not is_worth_splitting(leaf, whole):
             return whole.to(world.device)

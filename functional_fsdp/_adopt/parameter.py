@@ -38,10 +38,9 @@ class Adoptee:
     """A mixin. The object has no memory of its own, so every operation is sent on, above autograd or below."""
 
     __slots__ = ()
-    _redirects = _is_adopted = True
-    _follow_hooks = hooks.follow
+    _redirects = _stands_for_a_shard = True
     _shard: Sharded
-    _adopter: Any
+    _shard_owner: Any
     _leaf_name: str
 
     def __getattr__(self, name: str) -> Any:
@@ -54,7 +53,7 @@ class Adoptee:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy of the model, such as a weight average, is sharded too."""
-        self._adopter.pause()
+        self._shard_owner.pause()
         return memo.setdefault(id(self), nn.Parameter(self._shard.detach().clone(), self._shard.requires_grad))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -71,7 +70,7 @@ class Adoptee:
         if computes and name not in _BOOKKEEPING:
             may_be_update = not torch.is_grad_enabled() and _is_arithmetic(name, args, kwargs)
             for weight in among(Adoptee, args, kwargs):
-                weight._adopter.notice_use(may_be_update)
+                weight._shard_owner.notice_use(may_be_update)
         if args and isinstance(args[0], Adoptee) and not aliases.is_redirected(args[0]):  # type: ignore[arg-type]
             args, kwargs = full_precision.for_shards(func, args, kwargs)
         if name in hooks.REGISTER and not aliases.is_redirected(args[0]):
@@ -114,7 +113,7 @@ def hollow_out(weight: Tensor, name: str, shard: Sharded, adopter: Any) -> None:
         weight.grad = None
         torch.clear_autocast_cache()  # It would keep the weight from changing its contents.
         _torch.become(weight, _torch.hollow(_Hollow, shard, shard.device).requires_grad_(weight.requires_grad))
-    vars(weight).update(_leaf_name=name, _shard=shard, _adopter=adopter, _number=next(_numbers))
+    vars(weight).update(_leaf_name=name, _shard=shard, _shard_owner=adopter, _number=next(_numbers))
     weight.__class__ = _adopted_class(type(weight))
     hooks.follow(weight)
 
@@ -141,14 +140,14 @@ def _follow_dtype(weight: Any) -> None:
 
 def split_like(weight: Any, whole: Tensor) -> Tensor:
     """This rank's rows of a tensor that has the weight's shape, as a sharded tensor."""
-    params = weight._adopter.params
+    params = weight._shard_owner.params
     leaf, world = params._layout.leaves[weight._leaf_name], params._world
     return converted(whole, leaf, world).shown(leaf, world)
 
 
 def restore(weight: Any, cls: type) -> None:
     weight.__class__ = cls
-    del weight._leaf_name, weight._shard, weight._adopter, weight._number
+    del weight._leaf_name, weight._shard, weight._shard_owner, weight._number
     if not isinstance(weight, DTensor):  # Its class can no longer answer for a hollow tensor.
         with _torch.no_overrides():
             nothing = torch.empty((), dtype=weight.dtype, device=weight.device).expand(weight.shape)

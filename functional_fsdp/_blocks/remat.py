@@ -4,17 +4,16 @@ import contextlib
 import inspect
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from functional_fsdp import _torch
+from functional_fsdp._gather.options import Remat, RematChoice
 from functional_fsdp._layout.units import find_blocks
 
-Choice = bool | Literal["selective"]
-Remat = Choice | Callable[[str, nn.Module], Choice]
 # By words of an operator's name, which covers grouped, scaled and quantised products, and other libraries' too.
 COSTLY = re.compile(r"(^|_)((add|badd)?b?mm|matmul|convolution|scaled_dot_product|attention_forward)(_|\.|$)")
 # Under saved-tensor hooks, PyTorch 2.16 must be told whether they see what a selective checkpoint keeps.
@@ -22,7 +21,7 @@ AS_BEFORE: Any = dict.fromkeys({"respect_saved_tensors_hooks"} & inspect.signatu
 LAZY_BYTES = 2**16
 
 
-def choose(model: nn.Module, remat: Remat) -> dict[nn.Module, Choice]:
+def choose(model: nn.Module, remat: Remat) -> dict[nn.Module, RematChoice]:
     """The modules to checkpoint, and how."""
     if remat is False:
         return {}
@@ -33,7 +32,7 @@ def choose(model: nn.Module, remat: Remat) -> dict[nn.Module, Choice]:
     for choice in (*choices.values(), *([] if callable(remat) else [remat])):
         if choice not in (True, False, None, "selective"):
             raise ValueError(f'remat must be True, False, "selective" or a function that returns those, not {choice!r}')
-    chosen: dict[nn.Module, Choice] = {module: choice for module, choice in choices.items() if choice}
+    chosen: dict[nn.Module, RematChoice] = {module: choice for module, choice in choices.items() if choice}
     if not chosen:
         raise ValueError("remat found no block. Choose modules with a function: remat=lambda name, module: ...")
     return chosen
@@ -44,7 +43,7 @@ def selective_contexts() -> tuple[Any, Any]:
     return contexts
 
 
-def checkpointed(module: nn.Module, choice: Choice, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def checkpointed(module: nn.Module, choice: RematChoice, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return call(*args, **kwargs)
     contexts = replaying([module], choice)
@@ -56,7 +55,7 @@ def checkpointed(module: nn.Module, choice: Choice, call: Callable[..., Any], /,
     return checkpoint(run, *args, *on_the_gpu(), use_reentrant=False, context_fn=contexts, **AS_BEFORE)
 
 
-def replaying(modules: Iterable[nn.Module], choice: Choice = True, is_lazy: bool = False) -> Callable[[], Any]:
+def replaying(modules: Iterable[nn.Module], choice: RematChoice = True, is_lazy: bool = False) -> Callable[[], Any]:
     """A `context_fn` for a region that is about to run, and may use the buffers of these modules.
 
     If it probably leaves most of them alone, `is_lazy` spares the large ones a copy until they are written to.

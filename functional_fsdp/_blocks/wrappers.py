@@ -8,9 +8,10 @@ from typing import Any
 from torch import nn
 
 from functional_fsdp import _releases, _torch
+from functional_fsdp._gather.options import Compile, Remat, RematChoice
 
-from .compile.options import Compile, Options, choose, compiled_by_user, parts_of, unwrapped
-from .remat import Choice, Remat, checkpointed
+from .compile.options import CompileOptions, choose, compiled_by_user, parts_of, unwrapped
+from .remat import checkpointed
 from .remat import choose as choose_remat
 
 _ABSENT = object()
@@ -24,7 +25,7 @@ def wrapping(model: nn.Module, remat: Remat, compile: Compile) -> Callable[[], c
 
 class Wrappers:
     def __init__(
-        self, remats: dict[nn.Module, Choice], compiled: dict[nn.Module, Options], users: list[nn.Module]
+        self, remats: dict[nn.Module, RematChoice], compiled: dict[nn.Module, CompileOptions], users: list[nn.Module]
     ) -> None:
         """`users` are the modules that the user compiled. That code would meet handles, so it is set aside."""
         self._remats, self._users = remats, users
@@ -58,7 +59,7 @@ class Wrappers:
                 else:
                     attributes[name] = before
 
-    def _compile(self, module: nn.Module, options: Options) -> None:
+    def _compile(self, module: nn.Module, options: CompileOptions) -> None:
         _releases.require(compiler=True)
         from .compile.block import Block  # It imports the compiler, which takes seconds.
 
@@ -75,7 +76,7 @@ class Wrappers:
         if self._depth:
             self._wrap(module, layers)
 
-    def _split(self, module: nn.Module, options: Options) -> None:
+    def _split(self, module: nn.Module, options: CompileOptions) -> None:
         for part in parts_of(module):
             self._compile(part, options)
 

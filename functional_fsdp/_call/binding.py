@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,8 +19,8 @@ from .slots import Slots, Table, Tree
 
 
 class Binding:
-    def __init__(self, slots: Slots, tree: Tree, supply: CallState, handles: list[Handle], first_node: int) -> None:
-        self.slots, self.tree, self.supply, self.handles = slots, tree, supply, handles
+    def __init__(self, slots: Slots, tree: Tree, call: CallState, handles: list[Handle], first_node: int) -> None:
+        self.slots, self.tree, self.call, self.handles = slots, tree, call, handles
         self.task = _torch.backward_id()
         self.buffers: dict[str, Tensor] = {}  # By name under the tree's root.
         self.versions: dict[int, int] = {}  # Of the copies of the buffers in Params, by id, when the call began.
@@ -33,10 +32,12 @@ class Binding:
         self.after: list[tuple[Table, str, Any]] = []  # Each slot as the call left it.
         self.seen: list[Tensor] = list(handles)  # What goes into each weight's slots.
         self.indices: dict[int, int] = {}  # Of those that are wrappers, by id.
-        self.inputs: list[Callable[[], Any]] = []  # Contexts that put cast arguments back into their containers.
+        self.inputs: list[
+            Callable[[], contextlib.AbstractContextManager[None]]
+        ] = []  # Contexts that put cast arguments back into their containers.
         self._patches: list[Patch] = []
         for index, wrapper in slots.wrappers.items():
-            with _torch.no_overrides(), torch.inference_mode(False), torch.set_grad_enabled(bool(supply.inputs)):
+            with _torch.no_overrides(), torch.inference_mode(False), torch.set_grad_enabled(bool(call.inputs)):
                 self.seen[index], patches = wrapper.around(handles[index : index + wrapper.leaves])
             self.indices[id(self.seen[index])] = index
             self._patches += patches
@@ -45,19 +46,24 @@ class Binding:
         self._connected: set[int] = set()
         for view, index, geometry in slots.views:
             self._redirect(view, functools.partial(_view_of, handles[index], *geometry))
-        supply.binding = weakref.ref(self)
+        call.attach(self)
         with _torch.no_overrides():
-            for weight in supply.spec.live:
+            for weight in call.spec.live:
                 self.connect_hooks(weight.index)
 
     def __del__(self) -> None:
-        self.supply.release()
+        self.call.weights.drop_units()
 
-    def backdate(self, first_node: int, outer_hooks: Any) -> None:
-        """An adopted model's call opens at its first weight, which may be inside a checkpoint that belongs to it."""
-        if first_node < self.nodes.start and (enter := self.supply.enter()) is not None:
+    @property
+    def is_bound(self) -> bool:
+        return self.slots.bound is self
+
+    def backdate(self, first_node: int, outer_hooks: _torch.SavedTensorHooks | None) -> None:
+        """An owner opens a call at its first weight, which may be inside a checkpoint that belongs to it."""
+        if first_node < self.nodes.start and (enter := self.call.grads.entry) is not None:
             _torch.run_after(enter, first_node)
-        self.nodes, self.supply.outer_hooks = range(first_node, first_node), outer_hooks
+        self.nodes = range(first_node, first_node)
+        self.call.backdate(outer_hooks)
 
     def is_recomputing(self) -> bool:
         """Whether the model's code is running for a checkpoint inside this call, and so is a part of it."""
@@ -69,7 +75,7 @@ class Binding:
         def as_seen(buffer: Tensor) -> Tensor:
             return buffer if compute_dtype in (None, buffer.dtype) else precision.loosened(buffer)
 
-        device = self.supply.device
+        device = self.call.device
         copies = {name: as_seen(buffer.to(device, non_blocking=True, copy=True)) for name, buffer in stored.items()}
         self.versions = {id(copy): _torch.version(copy) for copy in copies.values()}
         for name, copy in copies.items():
@@ -79,19 +85,19 @@ class Binding:
             if leaf is not None:
                 self.buffers[key] = copies[leaf]
             elif id(table[name]) not in views:
-                self.buffers[key] = as_seen(self.slots.placed(table, name, self.supply.device))
+                self.buffers[key] = as_seen(self.slots.placed(table, name, self.call.device))
 
-    def call(self, body: Callable[[], None]) -> None:
-        def run() -> None:
+    def run(self, body: Callable[[], None]) -> None:
+        def watched() -> None:
             with self._watched():
                 body()
 
         with self._lent() as tensors:
-            torch.func.functional_call(self.tree.root, tensors, (run,), tie_weights=False)
+            torch.func.functional_call(self.tree.root, tensors, (watched,), tie_weights=False)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        """As `call`, for code that is not one function."""
+        """As `run`, for code that is not one function."""
         with self._lent() as tensors, _torch.reparametrized(self.tree.root, tensors), self._watched():
             yield
 
@@ -119,20 +125,20 @@ class Binding:
     def connect_hooks(self, index: int) -> None:
         own = self.slots.weights[index]
         with _torch.no_overrides():
-            if _torch.accumulation_hooks(own) and hasattr(own, "_shard"):
-                own._follow_hooks()  # type: ignore[attr-defined]
+            if _torch.accumulation_hooks(own) and self.slots.owner:
+                self.slots.owner.follow_hooks(index)
             elif _torch.accumulation_hooks(own):
-                self.supply.hooked.add(index)
+                self.call.note_accumulation_hook(index)
             if _torch.gradient_hooks(own) and index not in self._connected and self.handles[index].requires_grad:
                 self._connected.add(index)
                 self.seen[index].register_hook(functools.partial(run_hooks, own))
 
     def has_hooks(self, index: int) -> bool:
-        return index in self._connected or index in self.supply.hooked
+        return index in self._connected or index in self.call.hooked
 
     def run_accumulation_hooks(self, index: int) -> None:
         with _torch.no_overrides():
-            hooks = _torch.accumulation_hooks(self.slots.weights[index]) if index in self.supply.hooked else []
+            hooks = _torch.accumulation_hooks(self.slots.weights[index]) if index in self.call.hooked else []
         for hook in hooks:
             hook(self.seen[index])
 
@@ -176,7 +182,7 @@ class Binding:
             elif leaf is None and key in self.buffers and now is not self.buffers[key]:
                 table[name] = now if now is None else precision.tightened(now)
             elif leaf is None and type(now) is precision.Loose and now.has_new_data:  # It was an alias.
-                self.slots.placed(table, name, self.supply.device).data = precision.tightened(now).data
+                self.slots.placed(table, name, self.call.device).data = precision.tightened(now).data
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:

@@ -5,63 +5,80 @@ import dataclasses
 import inspect
 import traceback
 from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from functional_fsdp import _torch
 from functional_fsdp._comm.coordinator import Activity
+from functional_fsdp._comm.world import World
 from functional_fsdp._gather.call_state import CallState
+from functional_fsdp._gather.keep import KeptUnits
+from functional_fsdp._gather.write_detector import WriteDetector
 from functional_fsdp._handle import (
     full_precision,
     parameter,  # noqa: F401  It completes `Handle`.
 )
 from functional_fsdp._params.params import Params
-from functional_fsdp._schedule import plans
 from functional_fsdp._schedule.plans import Plan
 from functional_fsdp._tracing import grad_tape, jit_trace
 
 from .binding import Binding
+from .inputs import cast_inputs
 from .nodes import make_handles
 from .outputs import Outputs
+from .slots import Slots
 from .writes import Writes
 
-if TYPE_CHECKING:
-    from functional_fsdp._shard.function import ShardFn
+
+class ShardedModel(Protocol):
+    """What a call needs of its `ShardFn`."""
+
+    _world: World
+    _slots: Slots
+    _write_detector: WriteDetector
+    _kept_units: KeptUnits | None
+    _activation_dtype: torch.dtype | None
+
+    @property
+    def model(self) -> nn.Module: ...
+    def _open(self, params: Params, method: "Method") -> tuple[CallState, dict[str, Tensor], int]: ...
+    def _after_call(self, given: Params, new: Params, wrote_weights: bool) -> Params: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class Method:
     """A pure function of Params, made by `ShardFn.method` or `with_state`."""
 
-    shard_fn: "ShardFn"
+    shard_fn: ShardedModel
     fn: Callable[..., Any]
     name: str  # The same on all ranks.
     ranks: tuple[int, ...] | None = None
     returns_state: bool = False
 
     def __call__(self, params: Params, /, *args: Any, **kwargs: Any) -> Any:
-        return call(self, params, args, kwargs)
+        return run(self, params, args, kwargs)
 
     def __repr__(self) -> str:
         return f"<sharded {self.name}>"
 
 
 class Forward(Activity):
-    def __init__(self, label: str, supply: CallState) -> None:
-        super().__init__(label)
-        self._supply, self._phases = supply, 0
-        self.pinned[supply.number] = supply
+    """The model's code is running."""
+
+    def __init__(self, label: str, call: CallState) -> None:
+        super().__init__(label, call.options.same_paths)
+        self._call = call
+        self._phases = 0
+        self.pinned[call.number] = call
 
     def next_phase(self) -> tuple[Hashable, Plan, int]:
-        supply, self._phases = self._supply, self._phases + 1
-        key = supply.key, supply.is_warm, self._phases
-        is_new = self._phases == 1 and not supply.is_warm and supply.coordinator.plans.get(key) is None
-        return key, plans.in_module_order(len(supply.spec.units)) if is_new else (), supply.number
+        self._phases += 1
+        return *self._call.forward_plan(self._phases), self._call.number
 
     def phase_ended(self, gathered: list[int]) -> None:
-        self._supply.gathered.append([unit for unit in gathered if unit < len(self._supply.spec.units)])
+        self._call.note_gathered(gathered)
 
 
 class Call:
@@ -79,54 +96,48 @@ class Call:
         with coordinator.together(), _torch.outside_transforms():
             shard_fn._write_detector.raise_if_late()
             tree = slots.read()
-            supply, buffers, stamp = shard_fn._open(self._params, self._method)
-            jit_trace.note(shard_fn, supply.shards)
-            kept_units, options = shard_fn._kept_units, supply.options
-            seen = kept_units.look(supply) if kept_units else None
-            news = {"changed": 1} if kept_units and not kept_units.has(seen, supply) else {}
+            call, buffers, stamp = shard_fn._open(self._params, self._method)
+            jit_trace.note(shard_fn, call.shards)
+            kept_units, options = shard_fn._kept_units, call.options
+            seen = kept_units.look(call) if kept_units else None
+            news = {"changed": 1} if kept_units and not kept_units.has(seen, call) else {}
         # A step must look like the last one to skip its handshakes, so it cannot say how many steps the Params took.
-        label = f"the call {supply.key} " + ("on the same paths" if options.same_paths else f"with Params #{stamp:04x}")
-        coordinator.trusts = options.same_paths
-        is_changed = coordinator.check(label, news).get("changed")
-        coordinator.register(supply)
-        supply.cache_version = supply.number
+        label = f"the call {call.key} " + ("on the same paths" if options.same_paths else f"with Params #{stamp:04x}")
+        is_changed = coordinator.check(label, news, is_promised=options.same_paths).get("changed")
+        call.register()
         if kept_units:
-            supply.cache, supply.cache_version = (
-                kept_units.cache,
-                kept_units.edition_for(supply, seen, is_same=not is_changed),
-            )
-            supply.is_warm = not is_changed
-        supply.running, supply.may_write, flags = True, returns_state, list(supply.flags)
+            kept_units.attach(call, seen, is_same=not is_changed)
+        call.begin()
         try:
-            with coordinator.inside(Forward(label, supply)), full_precision.for_one_call() as settle_twins:
+            with coordinator.inside(Forward(label, call)), full_precision.for_one_call() as settle_twins:
                 with _torch.outside_transforms():
                     first_node = _torch.next_node_number()
                     with _torch.no_overrides():
-                        self._token, handles = make_handles(supply)
-                    binding = self._binding = Binding(slots, tree, supply, handles, first_node)
+                        self._token, handles = make_handles(call)
+                    binding = self._binding = Binding(slots, tree, call, handles, first_node)
                     with torch.inference_mode(False), torch.no_grad():
                         binding.add_buffers(buffers, shard_fn._activation_dtype)
                 sources = [handle._source for handle in handles]
                 yield binding
                 self.writes = Writes(binding, sources, self._params, shard_fn._write_detector)
-                self.writes.look_at_flags(flags)
+                self.writes.look_at_flags()
                 self.writes.look_at_buffers(buffers, exactly=not returns_state)
                 if not returns_state:
                     self.writes.refuse()
                 settle_twins(bool(self.writes.weights))
-                self._differentiable = _close(supply, self.writes, self.outputs.differentiable())
+                self._differentiable = _close(call, self.writes, self.outputs.differentiable())
         except BaseException as error:
             # PyTorch 2.11's `checkpoint` leaves its hooks in force for as long as the traceback holds its frame.
-            if _torch.saved_tensor_hooks() != supply.outer_hooks:
+            if _torch.saved_tensor_hooks() != call.outer_hooks:
                 traceback.clear_frames(error.__traceback__)
             raise
         finally:
-            supply.running, supply.stored = False, {}
+            call.end()
 
     def finish(self) -> Any:
         binding, result = self._binding, self.outputs.value
-        if binding.supply.settled:
-            binding.supply.deliver()
+        if binding.call.grads.reduced:
+            binding.call.grads.deliver()
         if self._differentiable and torch.is_grad_enabled():
             with _torch.outside_transforms():
                 result = self.outputs.tie(binding, self._token, self._differentiable)
@@ -134,12 +145,12 @@ class Call:
         return result
 
 
-def call(method: Method, params: Params, args: Any, kwargs: Any) -> Any:
+def run(method: Method, params: Params, args: Any, kwargs: Any) -> Any:
     shard_fn, this = method.shard_fn, Call(method, params)
 
     def body() -> None:
         if method.ranks is None or shard_fn._world.rank in method.ranks:
-            with shard_fn._cast_inputs(args, kwargs) as (given, named):
+            with cast_inputs(args, kwargs, shard_fn._activation_dtype, shard_fn._slots.bound) as (given, named):
                 result = method.fn(shard_fn.model, *given, **named)
             this.outputs = Outputs(result)
             if inspect.isgenerator(this.outputs.value):
@@ -151,28 +162,29 @@ def call(method: Method, params: Params, args: Any, kwargs: Any) -> Any:
     is_cut_short = False
     with this.running() as binding:
         try:
-            binding.call(body)
+            binding.run(body)
         except _torch.RecomputationDone:  # A checkpoint around this call has what it came for.
             is_cut_short = True
     if is_cut_short:
         raise _torch.RecomputationDone
     result = this.finish()
     new = this.writes.new_params() if method.returns_state else params
-    new = shard_fn._origin_of(params).after_call(new, wrote=bool(this.writes.weights))
+    new = shard_fn._after_call(params, new, wrote_weights=bool(this.writes.weights))
     return (result, new) if method.returns_state else result
 
 
-def _close(supply: CallState, writes: Writes, differentiable: int) -> int:
+def _close(call: CallState, writes: Writes, differentiable: int) -> int:
     """Returns a bit for each output that requires a gradient on some rank."""
-    coordinator = supply.coordinator
-    kept, supply.kept = supply.kept, {}  # What a `.backward()` inside the call left in `.grad`.
-    for unit in sorted({supply.spec.weights[index].unit for index in kept}, reverse=True):
-        grads = {w.index: kept.pop(w.index).detach() for w in supply.spec.units[unit] if w.index in kept}
-        supply.receive(unit, grads, is_complete=True)
-    if supply.got:
-        coordinator.collect(supply)
+    coordinator = call.coordinator
+    # What a `.backward()` inside the call left in `.grad`.
+    for unit in sorted({call.spec.weights[index].unit for index in call.edits.grads}, reverse=True):
+        taken = ((weight.index, call.edits.take_grad(weight.index)) for weight in call.spec.units[unit])
+        call.grads.receive(unit, {index: grad.detach() for index, grad in taken if grad is not None}, is_complete=True)
+    if call.grads.received:
+        coordinator.collect(call)
     bits = coordinator.check("the end of the call", writes.report() | {"outputs": differentiable})
     writes.check_agreement(bits)
+    coordinator.promises.note_call(call.options.same_paths, is_differentiable=bool(bits["outputs"] or call.inputs))
     return bits["outputs"]
 
 
@@ -183,6 +195,6 @@ def _remember(binding: Binding, token: Tensor | None, params: Params, is_differe
         for tape in tapes:
             tape.calls.append((binding, token))
         if not tapes:
-            params._calls.append(binding.supply)
+            params._calls.append(binding.call)
     else:
-        binding.supply.release()
+        binding.call.weights.drop_units()

@@ -11,7 +11,8 @@ from torch.utils.hooks import RemovableHandle
 from functional_fsdp import _torch
 from functional_fsdp._comm.messages import Weight
 from functional_fsdp._gather.backward import join_backward
-from functional_fsdp._gather.call_state import PENDING_UNITS, CallState
+from functional_fsdp._gather.call_state import CallState
+from functional_fsdp._gather.reducer import PENDING_UNITS
 from functional_fsdp._handle.handle import plain
 
 from .nodes import Use, send
@@ -25,7 +26,7 @@ Grads = tuple[Tensor | None, ...]
 class Contribution(NamedTuple):
     place: int  # Among the results of the node that makes it.
     views: list[Any]
-    supply: CallState
+    call: CallState
     weight: Weight
 
 
@@ -47,12 +48,12 @@ def send_early(nodes: Iterable[Any]) -> list[RemovableHandle]:
     derivative, that is the whole model's gradient.
     """
     made = [(node, one) for node in nodes if node.name() not in VIEWS for one in _contributions(node)]
-    counts = collections.Counter((one.supply, one.weight) for _, one in made)
-    units = {(supply, weight.unit) for (supply, weight), count in counts.items() if count > 1}
+    counts = collections.Counter((one.call, one.weight) for _, one in made)
+    units = {(call, weight.unit) for (call, weight), count in counts.items() if count > 1}
     taken = collections.defaultdict(list)
     for node, one in made if len(units) > PENDING_UNITS else ():
-        binding = one.supply.binding()
-        if (one.supply, one.weight.unit) in units and not (binding and binding.has_hooks(one.weight.index)):
+        binding = one.call.binding
+        if (one.call, one.weight.unit) in units and not (binding and binding.has_hooks(one.weight.index)):
             taken[node].append(one)
     return [node.register_hook(functools.partial(_take, contributions)) for node, contributions in taken.items()]
 
@@ -65,18 +66,18 @@ def _contributions(node: Any) -> Iterator[Contribution]:
             target, output = target.next_functions[0]
         if isinstance(target, _torch.FunctionNode) and _torch.function_of(target) is Use:
             use: Any = target
-            yield Contribution(place, views, use.supply, use.supply.spec.live_units[use.unit][output])
+            yield Contribution(place, views, use.call, use.call.spec.live_units[use.unit][output])
 
 
 def _take(contributions: list[Contribution], results: Grads, _: Grads) -> Grads:
     left = list(results)
-    for place, views, supply, weight in contributions:
-        enter, grad = supply.enter(), left[place]
-        if grad is None or supply.running or enter is None or not _torch.will_run(enter):
+    for place, views, call, weight in contributions:
+        enter, grad = call.grads.entry, left[place]
+        if grad is None or call.is_running or enter is None or not _torch.will_run(enter):
             continue
-        if weight.index not in supply.frozen and (backward := join_backward(supply)):
+        if weight.index not in call.edits.frozen and (backward := join_backward(call)):
             for view in views:
                 grad = view.apply(grad)[0] if hasattr(view, "apply") else view(grad)  # The first is a custom function.
             left[place] = None
-            send(backward, supply, weight.unit, {weight.index: plain(grad)}, is_complete=False)
+            send(backward, call, weight.unit, {weight.index: plain(grad)}, is_complete=False)
     return tuple(left)

@@ -19,6 +19,7 @@ from functional_fsdp._handle.source import merged
 from functional_fsdp._layout.leaves import byte_range
 
 from .outputs import ATOMS, OPAQUE, places_in
+from .slots import Bound
 
 Place = tuple[Any, Callable[[Any, Any, Any], None], Any, Any]  # A container, its setter, a key and what was there.
 _BUILT_IN = (dict, list, tuple, collections.OrderedDict, collections.defaultdict, collections.deque)
@@ -64,7 +65,7 @@ class Cast:
 
 
 @contextlib.contextmanager
-def cast_inputs(args: Any, kwargs: Any, dtype: torch.dtype | None, binding: Any) -> Iterator[tuple[Any, Any]]:
+def cast_inputs(args: Any, kwargs: Any, dtype: torch.dtype | None, binding: Bound | None) -> Iterator[tuple[Any, Any]]:
     if dtype is None:
         yield args, kwargs
         return
@@ -87,7 +88,7 @@ def cast_inputs(args: Any, kwargs: Any, dtype: torch.dtype | None, binding: Any)
             back.swaps = {id(new): (new, old) for old, new in there.swaps.values() if new is not old}
             for value in (*args, *kwargs.values(), *(place[0] for place in there.places)):
                 back.visit(value)
-            if binding is not None and binding.supply.may_differentiate:
+            if binding is not None and binding.call.may_differentiate:
                 binding.inputs.append(functools.partial(_as_they_were, back.places))
     written = [cast for cast in casts if cast.may_be_written()]
     _refuse_overlaps(written, casts)

@@ -1,6 +1,5 @@
 """The autograd nodes that carry gradients from handles to shards."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,68 +20,70 @@ class Enter(Function):
     """Shards in, a token out. Its backward runs after the rest of the call's, and returns the averaged gradients."""
 
     @staticmethod
-    def forward(ctx: Any, supply: CallState, *inputs: Tensor) -> Tensor:
-        ctx.supply, supply.enter = supply, weakref.ref(ctx)
+    def forward(ctx: Any, call: CallState, *inputs: Tensor) -> Tensor:
+        ctx.call = call
+        call.grads.return_through(ctx)
         ctx.set_materialize_grads(False)
-        return torch.empty((), dtype=torch.float32, device=supply.device)
+        return torch.empty((), dtype=torch.float32, device=call.device)
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-        supply: CallState = ctx.supply
-        backward = join_backward(supply)
-        if supply.running or backward is None or backward.is_inner(supply):
-            return (None,) * (1 + len(supply.inputs))
-        supply.coordinator.collect(supply)
-        grads = supply.take_gradients()
+        call: CallState = ctx.call
+        backward = join_backward(call)
+        if call.is_running or backward is None or backward.is_inner(call):
+            return (None,) * (1 + len(call.inputs))
+        call.coordinator.collect(call)
+        grads = call.grads.take_means()
         if torch.is_grad_enabled():
-            link = backward.links.pop(supply.number, None) or Link()
+            link = backward.links.pop(call.number, None) or Link()
             tokens, link.tokens = [*link.tokens, *(tape.anchor for tape in grad_tape.recording())], []
-            grads = Averaged.apply(supply, link, grads, *tokens, *supply.inputs)
-        return None, *supply.for_inputs(grads)
+            grads = Averaged.apply(call, link, grads, *tokens, *call.inputs)
+        return None, *call.grads.for_inputs(grads)
 
 
 class Use(Function):
     """A token in, a unit's handles out. Its backward hands their gradients to the schedule."""
 
     @staticmethod
-    def forward(ctx: Any, token: Tensor, supply: CallState, unit: int) -> tuple[Handle, ...]:
-        ctx.supply, ctx.unit = supply, unit
+    def forward(ctx: Any, token: Tensor, call: CallState, unit: int) -> tuple[Handle, ...]:
+        ctx.call, ctx.unit = call, unit
         ctx.set_materialize_grads(False)
-        return tuple(make_weight_handle(supply, weight) for weight in supply.spec.live_units[unit])
+        return tuple(make_weight_handle(call, weight) for weight in call.spec.live_units[unit])
 
     @staticmethod
     def backward(ctx: Any, *arrived: Tensor | None) -> tuple[None, None, None]:
-        supply: CallState = ctx.supply
-        pairs = zip(supply.spec.live_units[ctx.unit], arrived, strict=True)
-        grads = {w.index: plain(grad) for w, grad in pairs if grad is not None and w.index not in supply.frozen}
-        backward = join_backward(supply)
-        binding = supply.binding()
-        if supply.running or backward is None:
+        call: CallState = ctx.call
+        pairs = zip(call.spec.live_units[ctx.unit], arrived, strict=True)
+        grads = {w.index: plain(grad) for w, grad in pairs if grad is not None and w.index not in call.edits.frozen}
+        backward = join_backward(call)
+        binding = call.binding
+        if call.is_running or backward is None:
             for index, grad in grads.items():
-                supply.kept[index] = supply.kept[index] + grad if index in supply.kept else grad.clone()
-                binding.run_accumulation_hooks(index)
+                call.edits.add_grad(index, grad)
+                if binding is not None:
+                    binding.run_accumulation_hooks(index)
             return None, None, None
-        for index in supply.hooked & grads.keys():
+        for index in call.hooked & grads.keys():
             if binding is None:
-                name = supply.spec.weights[index].leaf.name
+                name = call.spec.weights[index].leaf.name
                 raise RuntimeError(f"a hook on {name} cannot run once its call's outputs are gone. Use ff.grad.")
             backward.bind(binding)
-            supply.kept[index] = grads.pop(index).clone()
+            call.edits.set_grad(index, grads.pop(index).clone())
             binding.run_accumulation_hooks(index)
-            if index in supply.kept:
-                grads[index] = supply.kept.pop(index)
-        send(backward, supply, ctx.unit, grads, is_complete=True)
+            if (left := call.edits.take_grad(index)) is not None:
+                grads[index] = left
+        send(backward, call, ctx.unit, grads, is_complete=True)
         return None, None, None
 
 
-def send(backward: Backward, supply: CallState, unit: int, grads: dict[int, Tensor], is_complete: bool) -> None:
+def send(backward: Backward, call: CallState, unit: int, grads: dict[int, Tensor], is_complete: bool) -> None:
     """Hands whole gradients to the schedule. A pass that makes a graph marks where they left."""
     if torch.is_grad_enabled() and any(grad.requires_grad for grad in grads.values()):
-        supply.held = {}  # A gradient with a graph must come back through `Enter`.
-        link = backward.links.setdefault(supply.number, Link())
+        call.grads.bypass_sink()
+        link = backward.links.setdefault(call.number, Link())
         link.tokens.append(Sent.apply(link, unit, list(grads), *grads.values()))
         grads = {index: grad.detach() for index, grad in grads.items()}
-    supply.receive(unit, grads, is_complete)
+    call.grads.receive(unit, grads, is_complete)
 
 
 class Exit(Function):
@@ -121,25 +122,22 @@ class Cotangents:
         for weight, cotangent in zip(live, given, strict=True):
             if cotangent is not None:
                 shards[weight.index] = plain(cotangent)
-        self.supply = supply = CallState(primal.spec, shards, f"cotangents of {primal.key}", Options())
-        supply.owner = primal.owner
-        coordinator.register(supply)
-        supply.cache_version = supply.number
-        coordinator.current.pinned[supply.number] = supply
-        self._token: Tensor | None = None
-        if has_graph:
-            supply.inputs = [shards[weight.index] for weight in live]
-            self._token = _enter(supply, *supply.inputs)
+        inputs = [shards[weight.index] for weight in live] if has_graph else []
+        options = Options(same_paths=primal.options.same_paths)
+        self.call = call = CallState(primal.spec, primal.model, shards, inputs, f"cotangents of {primal.key}", options)
+        call.register()
+        coordinator.current.pinned[call.number] = call
+        self._token = _enter(call, *inputs) if has_graph else None
         for tape in grad_tape.recording() if torch.is_grad_enabled() else ():
             tape.calls.append((self, self._token))
 
     def wholes(self, unit: int, indices: list[int]) -> list[Tensor]:
         """A pass that makes a graph saves them, so it gets handles."""
-        supply, weights = self.supply, self.supply.spec.weights
+        call, weights = self.call, self.call.spec.weights
         if not torch.is_grad_enabled():
-            return [supply.fetch(weights[index]) for index in indices]
-        handles = {} if self._token is None else _use(self._token, supply, unit)
-        return [handles[weights[at]] if handles else make_weight_handle(supply, weights[at]) for at in indices]
+            return [call.weights.fetch(weights[index]) for index in indices]
+        handles = {} if self._token is None else _use(self._token, call, unit)
+        return [handles[weights[at]] if handles else make_weight_handle(call, weights[at]) for at in indices]
 
 
 class Sent(Function):
@@ -161,40 +159,37 @@ class Averaged(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, supply: CallState, link: Link, grads: Sequence[Tensor | None], *inputs: Tensor
+        ctx: Any, call: CallState, link: Link, grads: Sequence[Tensor | None], *inputs: Tensor
     ) -> tuple[Tensor | None, ...]:
-        ctx.supply, ctx.link = supply, link
+        ctx.call, ctx.link = call, link
         ctx.set_materialize_grads(False)
         return tuple(None if grad is None else grad.detach() for grad in grads)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[None, ...]:
-        join_backward(ctx.supply)
-        ctx.link.cotangents = Cotangents(ctx.supply, cotangents)
+        join_backward(ctx.call)
+        ctx.link.cotangents = Cotangents(ctx.call, cotangents)
         return (None,) * len(ctx.needs_input_grad)
 
 
-def make_handles(supply: CallState) -> tuple[Tensor | None, list[Handle]]:
+def make_handles(call: CallState) -> tuple[Tensor | None, list[Handle]]:
     """The call's token, if a weight is being differentiated, and a handle for each weight."""
-    spec, token = supply.spec, None
+    spec, token = call.spec, None
     handles: dict[Weight, Handle] = {}
-    if supply.inputs:
-        for takers in (tape.takers for tape in grad_tape.running if tape.takers):
-            pairs = zip(spec.live, map(id, supply.inputs), strict=True)
-            supply.held = {weight.index: takers[leaf] for weight, leaf in pairs if leaf in takers}
-        if supply.crosses and any(tape.uncrossed.issuperset(map(id, supply.inputs)) for tape in grad_tape.running):
-            supply.crosses = False
-        token = _enter(supply, *supply.inputs)
+    if call.inputs:
+        if sink := grad_tape.sink_for(call.inputs):
+            call.grads.use_sink(sink)
+        token = _enter(call, *call.inputs)
         for unit in spec.live_units:
-            handles |= _use(token, supply, unit)
-    return token, [handles[w] if w in handles else make_weight_handle(supply, w) for w in spec.weights]
+            handles |= _use(token, call, unit)
+    return token, [handles[w] if w in handles else make_weight_handle(call, w) for w in spec.weights]
 
 
 _enter: Callable[..., Tensor] = Enter.apply
 
 
-def _use(token: Tensor, supply: CallState, unit: int) -> dict[Weight, Handle]:
+def _use(token: Tensor, call: CallState, unit: int) -> dict[Weight, Handle]:
     with _torch.no_overrides():
-        made = Use.apply(token, supply, unit)
+        made = Use.apply(token, call, unit)
         _torch.run_first(made[0].grad_fn)
-    return dict(zip(supply.spec.live_units[unit], made, strict=True))
+    return dict(zip(call.spec.live_units[unit], made, strict=True))

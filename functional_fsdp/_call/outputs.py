@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from functional_fsdp import _torch
-from functional_fsdp._gather.call_state import PENDING_UNITS
+from functional_fsdp._gather.reducer import PENDING_UNITS
 from functional_fsdp._handle import aliases, full_precision, precision, recompute
 from functional_fsdp._handle.handle import Handle, plain
 from functional_fsdp._params.params import Params
@@ -79,10 +79,10 @@ class Outputs:
 
     def tie(self, binding: Binding, token: Tensor | None, anywhere: int) -> Any:
         """Makes sure that a backward pass from an output finds the call, on every rank if on any."""
-        supply, first_node = binding.supply, binding.nodes.start
+        call, first_node = binding.call, binding.nodes.start
         mine = [tensor for tensor in self.floats if tensor.requires_grad]
         nodes = _nodes_of(mine, first_node)
-        uses_weights = token is None or not supply.fetches.keys().isdisjoint(supply.spec.live_units)
+        uses_weights = token is None or not call.weights.counts.keys().isdisjoint(call.spec.live_units)
         if not nodes or not uses_weights:
             loose = mine or [t for place, t in enumerate(self.floats) if anywhere >> place & 1] or self.floats
             anchor = torch.empty((), requires_grad=True) if token is None else token
@@ -91,7 +91,7 @@ class Outputs:
             nodes = _nodes_of(list(tied.values()), first_node)
         for node in nodes:
             node.register_prehook(functools.partial(recompute.resume, binding))
-        if sum(count > 1 for count in supply.fetches.values()) > PENDING_UNITS:
+        if sum(count > 1 for count in call.weights.counts.values()) > PENDING_UNITS:
             early_reduction.send_early(early_reduction.nodes_under(nodes, newer_than=first_node))
         return self.value
 

@@ -4,7 +4,7 @@ import dataclasses
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,8 @@ from torch.distributed.tensor import DTensor
 
 from functional_fsdp import _torch
 from functional_fsdp._errors import listed
+from functional_fsdp._gather.call_state import CallBinding
+from functional_fsdp._gather.owner import ParameterOwner
 from functional_fsdp._handle import aliases
 from functional_fsdp._handle.handle import WeightHandle
 from functional_fsdp._handle.tensor_parallel import Split
@@ -21,6 +23,13 @@ from functional_fsdp._sharded import Sharded
 
 Table = dict[str, Any]  # A module's parameters, or its buffers.
 Entry = tuple[Table, str, Tensor]
+
+
+class Bound(CallBinding, Protocol):
+    """`Binding`, as the slots and the casts of arguments see it."""
+
+    indices: dict[int, int]
+    inputs: list[Callable[[], AbstractContextManager[None]]]
 
 
 class Root(nn.Module):
@@ -49,7 +58,7 @@ class Slots:
         self.wrapped: Callable[[], AbstractContextManager[None]] = (
             nullcontext  # Wraps blocks, for the length of a call.
         )
-        self.adopter: Any = None
+        self.owner: ParameterOwner | None = None
         self.weights = [own[name] for name in names]
         self.wrappers: dict[int, Wrapper] = {i: Split(w) for i, w in enumerate(self.weights) if type(w) is DTensor}
         self.classes: list[type] = [type(weight) for weight in self.weights]
@@ -62,7 +71,7 @@ class Slots:
             self.weights[index], self.classes[index] = wrapper.own, wrapper.first_class
         self.buffers = {name: own[name] for name, leaf in layout.leaves.items() if not leaf.is_weight}
         self.views = [(view, index, _geometry(view, self.weights[index])) for view, index in self._views()]
-        self.bound: Any = None  # The binding whose handles are in the model now.
+        self.bound: Bound | None = None  # The binding whose handles are in the model now.
         self.grown: set[tuple[int, str]] = set()  # The slots of the buffers that the model gave itself in a call.
         self._indices = {id(weight): index for index, weight in enumerate(self.weights)}
         self._buffer_names = {id(buffer): name for name, buffer in self.buffers.items()}
@@ -122,7 +131,7 @@ class Slots:
 
     def latest(self, table: Table, name: str) -> Tensor:
         """Such a buffer, or the copy that calls have been using in its place."""
-        if isinstance(table[name], Sharded):  # It was made from an adopted weight, as a pruning mask is.
+        if isinstance(table[name], Sharded):  # It was made from a sharded weight, as a pruning mask is.
             with torch.inference_mode(False), torch.no_grad():
                 table[name] = table[name].full_tensor().clone()
         buffer: Tensor = table[name]
@@ -189,7 +198,7 @@ class Slots:
     def _index_of(self, weight: Tensor) -> int | None:
         if type(weight) is not nn.Parameter and isinstance(weight, WeightHandle):
             source = weight._source
-            weight = source.supply.owner.weights[source.weight.index]
+            weight = source.call.model.weights[source.weight.index]
         index = self._indices.get(id(weight))
         return self.bound.indices.get(id(weight)) if index is None and self.bound else index
 

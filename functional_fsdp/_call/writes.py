@@ -9,8 +9,7 @@ from torch import Tensor
 from functional_fsdp import _torch
 from functional_fsdp._comm.handshake import agree, both_ways, checksum
 from functional_fsdp._errors import listed
-from functional_fsdp._gather.call_state import first_flagged
-from functional_fsdp._gather.write_detector import WriteDetector, changes, differs
+from functional_fsdp._gather.write_detector import WriteDetector, changes, differs, first_flagged
 from functional_fsdp._handle import full_precision, precision
 from functional_fsdp._handle.handle import Handle
 from functional_fsdp._handle.source import Source, digest
@@ -23,10 +22,10 @@ from .binding import Binding
 class Writes:
     def __init__(self, binding: Binding, sources: list[Source], params: Params, write_detector: WriteDetector) -> None:
         """`sources` are those that the handles began with."""
-        self._binding, self._params, self._supply, self._write_detector = (
+        self._binding, self._params, self._call, self._write_detector = (
             binding,
             params,
-            binding.supply,
+            binding.call,
             write_detector,
         )
         self._names = binding.slots.names
@@ -45,14 +44,14 @@ class Writes:
         self.buffers: dict[str, Tensor] = {}
         self.frozen: set[str] = set()
 
-    def look_at_flags(self, before: list[bool]) -> None:
+    def look_at_flags(self) -> None:
         """A flag that the call changed and did not change back decides what is trained."""
-        if self._supply.flags == before or not self._supply.inputs or self._binding.slots.adopter:
+        if not self._call.inputs or self._binding.slots.owner:
             return
-        for index, (was, now) in enumerate(zip(before, self._supply.flags, strict=True)):
-            if was and not now:
+        for index, requires_grad in self._call.edits.changed_flags().items():
+            if not requires_grad:
                 self.frozen.add(self._names[index])
-            elif now and not was and not self._binding.slots.weights[index].requires_grad:
+            elif not self._binding.slots.weights[index].requires_grad:
                 raise RuntimeError(
                     f"the call turned on requires_grad for {self._names[index]}, which is frozen in its Params and so "
                     "gets no gradient. Use params.unfreeze(...) before the call."
@@ -67,9 +66,9 @@ class Writes:
                 raise RuntimeError(f"the call removed the buffer {name}, which is part of its Params")
             old, new, is_bound = stored[name], precision.tightened(now).detach(), id(now) in versions
             if exactly and new.shape == old.shape and not (is_bound and _torch.version(now) != versions[id(now)]):
-                unproven[name] = new.to(self._supply.device), old.to(self._supply.device, new.dtype, non_blocking=True)
+                unproven[name] = new.to(self._call.device), old.to(self._call.device, new.dtype, non_blocking=True)
             else:
-                is_cast = self._supply.is_mixed and new.is_floating_point() and old.is_floating_point()
+                is_cast = self._call.is_mixed and new.is_floating_point() and old.is_floating_point()
                 self.buffers[name] = new.to(old.device, old.dtype if is_cast else new.dtype, copy=not is_bound)
                 if is_bound and new.device != old.device:
                     self._binding.offloaded.append((self.buffers[name], new))
@@ -113,7 +112,7 @@ class Writes:
         local_shards = {name: LocalShard(buffer) for name, buffer in self.buffers.items()}
         for index, whole in self.weights.items():
             name, world = self._names[index], self._params._world
-            leaf, old = self._supply.spec.weights[index].leaf, self._params._local_shard(name)
+            leaf, old = self._call.spec.weights[index].leaf, self._params._local_shard(name)
             with _torch.plain_mode():
                 rows = leaf.part(whole, world.place.shard, world.place.shards).to(world.device)
                 # After a write to the bytes of the compute dtype, the other elements keep their stored precision.
@@ -124,10 +123,9 @@ class Writes:
         return self._params._replace(local_shards, trainable=self._params._trainable - self.frozen)
 
     def _look_at_pointers(self) -> None:
-        self._supply.recall()
-        scribbled, self._supply.scribbled = self._supply.scribbled, []
-        if self._finds([flag for _, flag in scribbled], "a weight through its data_ptr()") and (
-            weight := first_flagged(scribbled)
+        checks = self._call.pointers.take_checks()
+        if self._finds([flag for _, flag in checks], "a weight through its data_ptr()") and (
+            weight := first_flagged(checks)
         ):
             raise RuntimeError(
                 f"{weight.leaf.name} was written to through its data_ptr(), which a call cannot follow. "
@@ -143,14 +141,14 @@ class Writes:
                 source.copy = None
 
     def _finds(self, flags: list[Tensor], what: str) -> bool:
-        return self._write_detector.finds(flags, (self._supply.key, self._binding.slots.model.training), what)
+        return self._write_detector.finds(flags, (self._call.key, self._binding.slots.model.training), what)
 
     def _key(self, index: int, slice_number: int) -> str:
         """Only ranks with the same slice of a split weight must write the same."""
-        return f"wrote {index}" + f".{slice_number}" * (self._supply.spec.leaves[index].cut is not None)
+        return f"wrote {index}" + f".{slice_number}" * (self._call.spec.leaves[index].cut is not None)
 
     def _assigned(self, index: int, value: Tensor) -> Tensor:
-        weight = self._supply.spec.weights[index]
+        weight = self._call.spec.weights[index]
         meta = weight.meta
         replaced = f"the call replaced the Parameter {self._names[index]} with a new one"
         if index in self._binding.slots.wrappers:
@@ -160,12 +158,12 @@ class Writes:
                 f"{replaced} of shape {tuple(value.shape)}, and Params cannot change shape. "
                 "Run the model once on its largest input before shard()."
             )
-        if value.requires_grad and self._supply.inputs:
+        if value.requires_grad and self._call.inputs:
             raise RuntimeError(
                 f"{replaced}, whose gradient would reach no shard. Assign to its .data instead, under with_state."
             )
         dtype = weight.stored if weight.is_rounded else meta.dtype
-        return full_precision.exact(value, dtype).detach().to(self._supply.device, dtype).clone()
+        return full_precision.exact(value, dtype).detach().to(self._call.device, dtype).clone()
 
 
 def _written(handle: Handle) -> Tensor:

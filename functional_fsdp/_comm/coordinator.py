@@ -21,6 +21,8 @@ from functional_fsdp._schedule.plans import Event, Plan, Plans
 from functional_fsdp._schedule.unit_cache import UnitCache
 
 from .handshake import Handshaker, HandshakeRecord, checksum
+from .promises import PathPromises
+from .streams import CallStream
 from .watchdog import Watchdog
 
 LONGEST_MESSAGE = 4000
@@ -36,18 +38,41 @@ class Request(enum.IntEnum):
     FAIL = 4
 
 
-class ScheduledCall(Protocol):
-    """A call, as the schedule sees it."""
+class CallGradients(Protocol):
+    """A call's gradients, as the coordinator sees them. `GradReducer` explains each member."""
 
-    number: int
-    got: int  # A bit for each weight that has a gradient on this rank.
-    prefetch: Prefetch
-
-    def start(self, event: Event, is_last: bool) -> PendingCollective[Any]: ...
-    def size(self, unit: int) -> int: ...
-    def backward_plan(self, load: int, bits: Mapping[str, int]) -> tuple[Hashable, Plan]: ...
-    def settle(self, got: int) -> None: ...
+    @property
+    def received(self) -> int: ...
+    @property
+    def reduced(self) -> int: ...
     def flush(self) -> None: ...
+    def settle(self, received_anywhere: int) -> None: ...
+    def deliver(self) -> None: ...
+
+
+class CallOptions(Protocol):
+    @property
+    def same_paths(self) -> bool: ...
+
+
+class ScheduledCall(Protocol):
+    """A call, as the coordinator sees it. `CallState` is one."""
+
+    @property
+    def number(self) -> int: ...
+    @property
+    def is_running(self) -> bool: ...
+    @property
+    def options(self) -> CallOptions: ...
+    @property
+    def prefetch(self) -> Prefetch: ...
+    @property
+    def stream(self) -> CallStream: ...
+    @property
+    def grads(self) -> CallGradients: ...
+    def start(self, event: Event, is_last: bool) -> PendingCollective[object]: ...
+    def size(self, unit: int) -> int: ...
+    def backward_plan(self, phase: int, bits: Mapping[str, int]) -> tuple[Hashable, Plan]: ...
     def discard(self) -> None: ...
 
 
@@ -56,7 +81,8 @@ class Activity:
 
     has_phases = True
 
-    def __init__(self, label: str) -> None:
+    def __init__(self, label: str, is_promised: bool = False) -> None:
+        self.is_promised = is_promised  # All ranks take the same path through it, so handshakes may be skipped.
         self.label, self.context = label, checksum(label)
         self.task, self.thread = _torch.backward_id(), threading.get_ident()
         self.failure: BaseException | None = None  # Set once the other ranks know.
@@ -87,7 +113,7 @@ class Coordinator:
         self.plans, self.cache = Plans(), UnitCache()
         self.calls: weakref.WeakValueDictionary[int, ScheduledCall] = weakref.WeakValueDictionary()
         self.newest = 0
-        self.trusts = False  # The latest call promised that all ranks take the same path.
+        self.promises = PathPromises()
         self.lock = threading.RLock()  # Autograd has a thread for each device.
         self.failed_task: int | None = None  # The last backward pass that ended in an exception.
         self._outside = Activity("")
@@ -112,10 +138,15 @@ class Coordinator:
         if self.failed_task == _torch.backward_id():
             raise RuntimeError("this backward pass has failed")
 
-    def register(self, call: ScheduledCall) -> None:
-        """Right after a meeting, so that a call has the same number on all ranks."""
-        call.number = self.newest = self.newest + 1
-        self.calls[call.number] = call
+    def register(self, call: ScheduledCall) -> int:
+        """Returns the call's number."""
+        self.newest += 1
+        self.calls[self.newest] = call
+        return self.newest
+
+    def note_gradients(self, number: int) -> None:
+        """This call has gradients on this rank, which must be sent before the next meeting."""
+        self.current.touched[number] = self.calls[number]
 
     @contextlib.contextmanager
     def inside(self, activity: Activity) -> Iterator[None]:
@@ -151,7 +182,7 @@ class Coordinator:
                     activity.gathering = None
 
     @_torch.never_compiled
-    def need(self, call: ScheduledCall, event: Event, bits: Callable[[], dict[str, int]] = dict) -> Any:
+    def need(self, event: Event, bits: Callable[[], dict[str, int]] = dict) -> Any:
         """Runs an event, asking the other ranks for it if the plan does not have it. `bits` choose a backward plan."""
         with self._working():
             activity = self.current
@@ -159,35 +190,46 @@ class Coordinator:
                 phase = self._open_phase()
                 if phase and phase.expects(event):
                     return phase.use(event)
+                call = self.calls[event.call]
+                may_skip = call.options.same_paths and self._is_promised()
                 if phase and (not phase.backward or call.number in activity.loaded):
-                    self._round([Request.EVENT, self._age(call), *phase.urgency(event), event.unit])
+                    self._round([Request.EVENT, self._age(call), *phase.urgency(event), event.unit], {}, "", may_skip)
                 else:
-                    self._round([Request.LOAD, self._age(call)], bits())
+                    self._round([Request.LOAD, self._age(call)], bits(), "", may_skip)
 
     def collect(self, call: ScheduledCall) -> None:
         """Returns when every rank's gradients for this call are averaged."""
-        self._until([Request.COLLECT, self._age(call)], {}, "", is_routine=True)
+        self._until([Request.COLLECT, self._age(call)], {}, "", call.options.same_paths)
 
     def meet(self, doing: str, bits: dict[str, int] | None = None) -> dict[str, int]:
         """Serves the others until all ranks are here. Returns the "or" of their bits."""
         self.current.abandon_if_left()
-        return self._until([Request.MEET, checksum(doing)], bits or {}, doing, is_routine=False).bits
+        return self._until([Request.MEET, checksum(doing)], bits or {}, doing, is_promised=False).bits
 
-    def check(self, doing: str, bits: dict[str, int] | None = None) -> dict[str, int]:
-        """A meeting that is part of every step, and is no barrier: ranks that promised the same paths may skip it."""
+    def check(self, doing: str, bits: dict[str, int] | None = None, is_promised: bool | None = None) -> dict[str, int]:
+        """A meeting that is part of every step, and is no barrier: ranks that promised the same paths may skip it.
+
+        The meeting that opens a call gives that function's promise. Any other follows what it is a part of.
+        """
         self.current.abandon_if_left()
-        return self._until([Request.MEET, checksum(doing)], bits or {}, doing, is_routine=True).bits
+        if is_promised is None:
+            is_promised = self.current is not self._outside or self.promises.covers_other_work
+        return self._until([Request.MEET, checksum(doing)], bits or {}, doing, is_promised).bits
+
+    def _is_promised(self) -> bool:
+        """By all that this rank is inside. In anything else, another rank may be waiting to be served."""
+        return all(activity.is_promised for activity in self.stack if activity.has_phases)
 
     def _age(self, call: ScheduledCall) -> int:
         """Votes name a call by how many came after it, so that they are the same from step to step."""
         return self.newest - call.number
 
     @_torch.never_compiled
-    def _until(self, request: list[int], bits: dict[str, int], doing: str, is_routine: bool) -> HandshakeRecord:
+    def _until(self, request: list[int], bits: dict[str, int], doing: str, is_promised: bool) -> HandshakeRecord:
         with self._working():
             for call in list(self.current.touched.values()):
-                call.flush()
-            while (record := self._round(request, bits, doing, is_routine)).request != request:
+                call.grads.flush()
+            while (record := self._round(request, bits, doing, is_promised and self._is_promised())).request != request:
                 pass
             return record
 
@@ -230,14 +272,13 @@ class Coordinator:
             phase.finish_reductions()
             bits = bits | phase.report()
         if request[0] != Request.EVENT:
-            bits = bits | {f"got {self._age(call)}": call.got for call in activity.touched.values() if call.got}
+            calls = [call for call in activity.touched.values() if call.grads.received]
+            bits = bits | {f"got {self._age(call)}": call.grads.received for call in calls}
         return HandshakeRecord(request, activity.context, bits, failure)
 
-    def _round(
-        self, request: list[int], bits: dict[str, int] | None = None, doing: str = "", is_routine: bool = True
-    ) -> HandshakeRecord:
-        mine = self._cast(request, bits or {})
-        if is_routine and self.trusts:
+    def _round(self, request: list[int], bits: dict[str, int], doing: str, may_skip: bool) -> HandshakeRecord:
+        mine = self._cast(request, bits)
+        if may_skip:
             record = self.handshaker.exchange_if_new(mine, is_fresh_start=not self.current.label)
         else:
             record = self.handshaker.exchange(mine)
@@ -265,7 +306,7 @@ class Coordinator:
         if kind == Request.COLLECT:
             call = self._pin(record)
             activity.touched[call.number] = call
-            call.settle(record.bits.get(f"got {self._age(call)}", 0))
+            call.grads.settle(record.bits.get(f"got {self._age(call)}", 0))
         return record
 
     def _pin(self, record: HandshakeRecord) -> ScheduledCall:
@@ -283,6 +324,7 @@ class Coordinator:
                 advice = "Keep the call's Params until its backward pass is over, or use ff.grad."
                 self._abort(RankError(f"a rank needs an earlier call's weights, which {ranks} freed. {advice}"), 0)
             pinned[number] = call
+            self.current.is_promised &= call.options.same_paths
         return pinned[number]
 
     def _fail(self, error: BaseException) -> None:
@@ -321,6 +363,7 @@ class Coordinator:
         self.current.gathering = None
         self.cache.clear()
         self.handshaker.break_habits()
+        self.promises = PathPromises()
         for activity in self.stack[depth:]:
             for call in (activity.pinned | activity.touched).values():
                 call.discard()

@@ -85,6 +85,8 @@ class Handshaker:
             how = f"rank {record.failure[2]} raised {record.failure[-1]}" if record.failure else "one took another"
             watchdog.give_up(parted(how))
             raise RankLost(watchdog.fatal_error or parted(how))
+        if "mark" in record.bits and "mark" not in mine.bits:  # Only some ranks are in `exchange_if_new`.
+            self.break_habits()
         return record
 
     def exchange_if_new(self, mine: HandshakeRecord, is_fresh_start: bool) -> HandshakeRecord:

@@ -18,34 +18,34 @@ _HERE = contextlib.nullcontext()
 
 
 class CallStream:
-    __slots__ = ("_device", "stream")
+    __slots__ = ("_device", "own")
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self.stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self.own = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
     def side(self) -> torch.cuda.Stream | None:
         """The current stream, if it is another."""
-        if self.stream is None or (current := torch.cuda.current_stream(self._device)) == self.stream:
+        if self.own is None or (current := torch.cuda.current_stream(self._device)) == self.own:
             return None
         return current
 
     def entered(self) -> contextlib.AbstractContextManager[Any]:
-        return _HERE if self.side() is None else torch.cuda.stream(self.stream)
+        return _HERE if self.side() is None else torch.cuda.stream(self.own)
 
     def take(self, tensors: Iterable[Tensor], source: torch.cuda.Stream | None) -> None:
         """Makes what a side stream has computed safe to use here."""
-        if source is not None and self.stream is not None:
-            _cross(tensors, source, self.stream)
+        if source is not None and self.own is not None:
+            _cross(tensors, source, self.own)
 
     def give(self, tensors: Iterable[Tensor] = ()) -> None:
         """Makes the library's work so far safe to use on the current stream."""
-        if (side := self.side()) is not None and self.stream is not None:
-            _cross(tensors, self.stream, side)
+        if (side := self.side()) is not None and self.own is not None:
+            _cross(tensors, self.own, side)
 
     def carry(self, stages: Stages[T]) -> Stages[T]:
         """The same message, whose legs all start here."""
-        return stages if self.stream is None else self._carried(stages)
+        return stages if self.own is None else self._carried(stages)
 
     def _carried(self, stages: Stages[T]) -> Stages[T]:
         while True:

@@ -71,15 +71,15 @@ class Scales(_torch.TorchDispatchMode):
 def rehearse(shard_fn: ShardFn, params: Params, uses: Sequence[tuple[int, bool]]) -> None:
     """`uses` has, in the model's order, each weight's index, and whether the backward pass reads it there."""
     with torch.inference_mode(False), torch.enable_grad():
-        supply, _, _ = shard_fn._open(params, shard_fn._forward())
-    coordinator, spec = supply.coordinator, supply.spec
-    coordinator.register(supply)
-    supply.cache_version, supply.running = supply.number, True
-    with coordinator.inside(Forward("a rehearsal", supply)):
+        call, _, _ = shard_fn._open(params, shard_fn._forward())
+    coordinator, spec = call.coordinator, call.spec
+    call.register()
+    call.begin()
+    with coordinator.inside(Forward("a rehearsal", call)):
         for index, _ in uses:
-            supply.fetch(spec.weights[index])
+            call.weights.fetch(spec.weights[index])
         coordinator.meet("the end of the call")
-    supply.running = False
+    call.end()
     # Autograd holds a unit's gradients until it has been through all uses of the unit.
     first = {spec.weights[i].unit: at for at, (i, _) in reversed(list(enumerate(uses))) if spec.is_live[i]}
     held: dict[int, dict[int, Tensor]] = {}
@@ -87,15 +87,15 @@ def rehearse(shard_fn: ShardFn, params: Params, uses: Sequence[tuple[int, bool]]
         for at, (index, is_read) in reversed(list(enumerate(uses))):
             weight = spec.weights[index]
             if is_read:
-                supply.fetch(weight)
+                call.weights.fetch(weight)
             if spec.is_live[index]:
                 grads = held.setdefault(weight.unit, {})
                 grads[index] = grads[index].add_(_like(weight.meta)) if index in grads else _like(weight.meta)
                 if first[weight.unit] == at:
                     del grads
-                    supply.receive(weight.unit, held.pop(weight.unit), is_complete=True)
-        coordinator.collect(supply)
-        supply.take_gradients()
+                    call.grads.receive(weight.unit, held.pop(weight.unit), is_complete=True)
+        coordinator.collect(call)
+        call.grads.take_means()
 
 
 def _like(meta: Tensor) -> Tensor:

@@ -10,11 +10,11 @@ from torch import nn
 
 from functional_fsdp._comm.mesh import split_mesh_of
 from functional_fsdp._errors import in_bytes
-from functional_fsdp._gather.options import Options
+from functional_fsdp._gather.options import ComputeDtype, Options
 from functional_fsdp._layout.grid import Grid
 from functional_fsdp._params.local_shard import LocalShard
-from functional_fsdp._params.params import Params, check_dtype
-from functional_fsdp._shard.function import ComputeDtype, ShardFn
+from functional_fsdp._params.params import Params
+from functional_fsdp._shard.function import ShardFn
 
 from .dry_run import META, Scales, Stage, rehearse
 
@@ -112,10 +112,10 @@ def explain(
         raise ValueError(f'device is "cuda" or "cpu", not {device!r}')
     if split_mesh_of(model) is not None:
         raise ValueError("explain takes a model that tensor parallelism has not split")
-    if not callable(compute_dtype):
-        check_dtype("compute_dtype", compute_dtype)
+    options = Options.among(locals())
+    options.validate()
     stage: Any = Stage(Grid((sizes[0], 1, sizes[1]), tuple(range(count))), ranks_per_host, device)
-    shard_fn = ShardFn(model, stage, stage.topology, compute_dtype, Options(keep, prefetch))
+    shard_fn = ShardFn(model, stage, stage.topology, options)
     params = _empty_params(shard_fn)
     uses = _uses(shard_fn, params)
     rehearse(shard_fn, params, uses)  # The first step learns the plan.

@@ -3,25 +3,31 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from functional_fsdp import _torch
-from functional_fsdp._comm.coordinator import Activity, Coordinator
+from functional_fsdp._comm.coordinator import Activity, Coordinator, ScheduledCall
 from functional_fsdp._comm.world import has_opened_a_call
 
-if TYPE_CHECKING:
-    from .call_state import CallState
+from .call_info import CallInfo
+
+
+class Rebindable(Protocol):
+    """A call's `Binding`."""
+
+    @property
+    def is_bound(self) -> bool: ...
+    def again(self) -> contextlib.AbstractContextManager[None]: ...
 
 
 class Backward(Activity):
-    touched: dict[int, Any]
     task: Any  # None until autograd has started a managed pass.
 
     def __init__(self, coordinator: Coordinator, is_managed: bool) -> None:
         """`is_managed` if the library started autograd itself, and so will see an exception."""
-        super().__init__("a backward pass")
+        super().__init__("a backward pass", coordinator.promises.covers_gradients)
         self.coordinator, self.is_managed = coordinator, is_managed
         if is_managed:
             self.task = None
@@ -33,25 +39,25 @@ class Backward(Activity):
         if coordinator.current.label:
             coordinator.check("a backward pass through an earlier call")
 
-    def bind(self, binding: Any) -> None:
+    def bind(self, binding: Rebindable) -> None:
         """Puts a call's handles back into the model, where a checkpoint's recomputation will look for them."""
-        if binding.slots.bound is not binding:
+        if not binding.is_bound:
             self._unbind.enter_context(binding.again())
 
-    def is_inner(self, supply: "CallState") -> bool:
+    def is_inner(self, call: CallInfo) -> bool:
         """A reentrant checkpoint runs passes of its own inside this one. Their end is not the call's."""
-        return self.task not in (None, _torch.backward_id()) and supply.number <= self.older_calls
+        return self.task not in (None, _torch.backward_id()) and call.number <= self.older_calls
 
-    def finish(self) -> list["CallState"]:
+    def finish(self) -> list[ScheduledCall]:
         """Returns the calls that have gradients which autograd did not come for on this rank."""
-        for supply in sorted(self.touched.values(), key=lambda supply: -supply.number):
-            if supply.got:
-                self.coordinator.collect(supply)
+        for call in sorted(self.touched.values(), key=lambda call: -call.number):
+            if call.grads.received:
+                self.coordinator.collect(call)
         self.news = self.coordinator.check("the end of the pass", self.news)
-        calls: dict[int, Any] = self.pinned | self.touched
-        for supply in calls.values():  # The caller may next write to shards that a gather is still reading.
-            supply.home.give()
-        return [supply for supply in self.touched.values() if supply.settled]
+        calls = self.pinned | self.touched
+        for call in calls.values():  # The caller may next write to shards that a gather is still reading.
+            call.stream.give()
+        return [call for call in self.touched.values() if call.grads.reduced]
 
     def end(self, error: BaseException | None) -> None:
         with self.coordinator.lock:
@@ -61,13 +67,14 @@ class Backward(Activity):
                 _unmanaged.remove(self)
             if error is not None and self.task is not None:
                 self.coordinator.failed_task = self.task
-            calls: dict[int, Any] = self.pinned | self.touched
+            calls = self.pinned | self.touched
             self._unbind.close()
             self.coordinator.leave(self, error)
             self.coordinator.cache.tidy()
-            for supply in calls.values():
-                if not supply.running and not supply.settled:
-                    supply.discard()
+            self.coordinator.promises.note_backward()
+            for call in calls.values():
+                if not call.is_running and not call.grads.reduced:
+                    call.discard()
 
     def conclude(self) -> None:
         try:
@@ -77,14 +84,14 @@ class Backward(Activity):
             raise
         self.end(None)
         if uncollected and not self.can_deliver:
-            for supply in uncollected:
-                supply.discard()
+            for call in uncollected:
+                call.discard()
             raise RuntimeError(
                 "another rank's loss depends on weights that this rank's does not reach, so torch.autograd.grad "
                 "cannot return their gradient here. Use ff.grad, or .backward() without `inputs`."
             )
-        for supply in uncollected:
-            supply.deliver()
+        for call in uncollected:
+            call.grads.deliver()
 
     def abandon_if_left(self) -> None:
         if not self.is_managed and _torch.backward_id() == -1:
@@ -149,17 +156,17 @@ def watch_autograd() -> None:
     _torch.around_backward(Run)
 
 
-def join_backward(supply: "CallState") -> Backward | None:
+def join_backward(call: CallInfo) -> Backward | None:
     """The pass that is going through this call, if one is. A pass inside the call is part of the call."""
-    coordinator, task = supply.coordinator, _torch.backward_id()
+    coordinator, task = call.coordinator, _torch.backward_id()
     coordinator.refuse_stragglers()
     coordinator.current.abandon_if_left()
-    if supply.running and supply.owner.adopter and task != -1:
-        supply.owner.adopter.notice_backward()
+    if call.is_running and call.model.owner and task != -1:
+        call.model.owner.notice_backward()
     current = coordinator.current
     if isinstance(current, Backward):
         return current
-    if supply.running or task == -1 or (current.label and task == current.task):
+    if call.is_running or task == -1 or (current.label and task == current.task):
         return None
     backward = Backward(coordinator, is_managed=False)
     coordinator.stack.append(backward)

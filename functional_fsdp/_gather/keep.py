@@ -26,44 +26,47 @@ class KeptUnits:
     def __init__(self, cache: UnitCache) -> None:
         self.cache = cache
         self._seen: list[Any] | None = None
-        self._latest: Callable[[], Any] = lambda: None  # A weak reference to the last call.
+        self._latest: Callable[[], CallState | None] = lambda: None  # A weak reference to the last call.
 
-    def look(self, supply: CallState) -> list[Any] | None:
+    def look(self, call: CallState) -> list[Any] | None:
         """Describes the shards' values. None if a change to them could go unnoticed."""
         with _torch.plain_mode():
-            seals = [(_seal_of(shard), shard) for shard in supply.shards if shard.numel()]
+            seals = [(_seal_of(shard), shard) for shard in call.shards if shard.numel()]
         if any(seal is None for seal, _ in seals):
             return None
-        stream = supply.home.stream  # Kept units are safe to use only on the stream that made them.
+        stream = call.stream.own  # Kept units are safe to use only on the stream that made them.
         return [
             (weakref.ref(seal), t.storage_offset(), t.stride(), _torch.version(t), edits_of(t), stream)
             for seal, t in seals
         ]
 
-    def has(self, seen: list[Any] | None, supply: CallState) -> bool:
+    def has(self, seen: list[Any] | None, call: CallState) -> bool:
         if seen is None or seen != self._seen or self.cache.lasting is None:
             return False
-        return bool(jit_trace.script()) or not self._differs_from(supply, self.cache.lasting)
+        return bool(jit_trace.script()) or not self._differs_from(call, self.cache.lasting)
 
-    def edition_for(self, call: Any, seen: list[Any] | None, is_same: bool) -> int:
-        """`is_same` if no rank's shards have changed since the last call."""
+    def attach(self, call: CallState, seen: list[Any] | None, is_same: bool) -> None:
+        """Makes a call use these units. `is_same` if no rank's shards have changed since the last call."""
+        call.weights.use_cache(self.cache, self._version_for(call, seen, is_same), is_warm=is_same)
+
+    def _version_for(self, call: CallState, seen: list[Any] | None, is_same: bool) -> int:
         cache, latest, self._latest = self.cache, self._latest(), weakref.ref(call)
         if is_same and cache.lasting is not None:
             return cache.lasting
         old, cache.lasting, self._seen = cache.lasting, call.number if seen else None, seen
-        if old is not None and (latest is None or latest.passes or latest.binding() is None):
+        if old is not None and (latest is None or latest.passes or latest.binding is None):
             cache.drop(old)  # Otherwise a backward pass is still to come, and drops them.
         forget = functools.partial(_forget, weakref.ref(cache), call.number)
         self._alarms = [weakref.ref(seal(), forget) for seal, *_ in seen or ()]
-        return int(call.number)
+        return call.number
 
-    def _differs_from(self, supply: CallState, cache_version: int) -> bool:
+    def _differs_from(self, call: CallState, cache_version: int) -> bool:
         """Whoever has a shard as a plain tensor can write to it without a trace, so only its values can tell."""
         pairs = []
         with _torch.plain_mode():
-            for weight, shard in zip(supply.spec.weights, supply.shards, strict=True):
+            for weight, shard in zip(call.spec.weights, call.shards, strict=True):
                 if is_exposed(shard) and (unit := self.cache.peek((cache_version, weight.unit))):
-                    pairs.append(supply.rows_of(weight, unit[weight.index]))
+                    pairs.append(call.weights.rows_of(weight, unit[weight.index]))
             return any(changes(pairs))
 
 

@@ -1,17 +1,42 @@
-"""The options of `shard` that a call carries with it."""
+"""The options of `shard` that are about how calls run. `shard`'s docstring explains each."""
 
 import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, Self
+
+import torch
+from torch import nn
+
+from functional_fsdp._params.params import check_dtype
+
+ComputeDtype = torch.dtype | Callable[[str], torch.dtype | None] | None
+RematChoice = bool | Literal["selective"]
+Remat = RematChoice | Callable[[str, nn.Module], RematChoice]
+Compile = bool | Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    compute_dtype: ComputeDtype = None
+    remat: Remat = False
+    compile: Compile = False
     keep: float = 0
     prefetch: float | None = None
     same_paths: bool = False
     offload: bool = False
     check_finite: bool = False
 
-    def __post_init__(self) -> None:
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
+        """From the `locals()` of a public function, whose signature spells out the options that it takes."""
+        return cls(
+            **{field.name: arguments[field.name] for field in dataclasses.fields(cls) if field.name in arguments}
+        )
+
+    def validate(self) -> None:
+        """`remat` and `compile` are checked against the model, when they are applied to it."""
+        if not callable(self.compute_dtype):
+            check_dtype("compute_dtype", self.compute_dtype)
         for name, size in (("keep", self.keep), ("prefetch", 0 if self.prefetch is None else self.prefetch)):
             if not isinstance(size, int | float) or isinstance(size, bool) or not size >= 0:
                 raise ValueError(f"{name} is a number of bytes, or math.inf, not {size!r}")

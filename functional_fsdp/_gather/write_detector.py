@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from functional_fsdp._comm.messages import Weight
 from functional_fsdp._comm.transport import as_bytes
 from functional_fsdp._tracing import jit_trace
 
@@ -70,6 +71,12 @@ def changes(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor]:
             room = BATCH_BYTES - pair[0].nbytes
         batches[-1].append(pair)
     return [torch.ne(*map(_joined, zip(*batch, strict=True))).any() for batch in batches]
+
+
+def first_flagged(flags: list[tuple[Weight, Tensor]]) -> Weight | None:
+    """Reads all flags with one wait for the device."""
+    values = torch.stack([flag for _, flag in flags]).tolist() if flags else []
+    return next((weight for (weight, _), value in zip(flags, values, strict=True) if value), None)
 
 
 def differs(first: Tensor, second: Tensor) -> Tensor:

@@ -283,7 +283,7 @@ def _rounding(name: str, operands: Sequence[Tensor], result: Tensor) -> torch.dt
     for tensor in operands:
         if isinstance(tensor, Handle):
             source = tensor._source
-            is_rounded = source.supply.may_write and source.supply.running and source.exact_dtype(tensor._view)
+            is_rounded = source.call.may_write and source.call.is_running and source.exact_dtype(tensor._view)
             dtype = source.weight.meta.dtype if is_rounded else None
         elif not _has_memory(tensor):
             return None
@@ -363,7 +363,7 @@ def for_data(target: Handle, value: Tensor, dtype: torch.dtype) -> Tensor | None
 
 
 def for_shards(func: Any, args: Any, kwargs: Any, refuses: bool = True) -> tuple[Any, Any]:
-    """The operands of a write to an adopted weight whose call has paused, as for a backward pass."""
+    """The operands of a write to a shard whose owner has paused its call, as for a backward pass."""
     if not _twins or not (targets := args[:1] if func == _SET_DATA else written_by(func, args, kwargs)):
         return args, kwargs
     kept = [

@@ -60,17 +60,17 @@ def make_handle(cls: type[H], source: Source, view: View) -> H:
     if torch.is_inference_mode_enabled():  # A view must be as normal a tensor as its base.
         with torch.inference_mode(False):
             return make_handle(cls, source, view)
-    handle = _torch.hollow(cls, view.meta, source.supply.device)
+    handle = _torch.hollow(cls, view.meta, source.call.device)
     handle._source, handle._view, handle._is_alias = source, view, False
     if view.has_lazy_bits:
         _torch.copy_lazy_bits(handle, view.meta)
     return handle
 
 
-def make_weight_handle(supply: CallState, weight: Weight) -> WeightHandle:
-    own = supply.owner.weights[weight.index]
-    cls = _handle_class(supply.owner.classes[weight.index])
-    handle = make_handle(cls, Source(supply, weight), supply.spec.views[weight.index])
+def make_weight_handle(call: CallState, weight: Weight) -> WeightHandle:
+    own = call.model.weights[weight.index]
+    cls = _handle_class(call.model.classes[weight.index])
+    handle = make_handle(cls, Source(call, weight), call.spec.views[weight.index])
     handle.__dict__ = own.__dict__  # An attribute of either is an attribute of both.
     return handle
 
@@ -86,9 +86,9 @@ def rebind(handle: Handle, value: Tensor, exact: Tensor | None = None) -> None:
     `exact` is the value in the stored dtype, if that is known better than from the value itself.
     """
     source, meta = handle._source, handle._view.meta
-    if value.shape != meta.shape or value.device != source.supply.device:
+    if value.shape != meta.shape or value.device != source.call.device:
         raise RuntimeError(
-            f"{source.weight.leaf.name} is {tuple(meta.shape)} on {source.supply.device}, and cannot become "
+            f"{source.weight.leaf.name} is {tuple(meta.shape)} on {source.call.device}, and cannot become "
             f"{tuple(value.shape)} on {value.device} inside a call. Change the model, then shard it again."
         )
     stored = source.exact_dtype(handle._view)
@@ -100,10 +100,10 @@ def rebind(handle: Handle, value: Tensor, exact: Tensor | None = None) -> None:
     if isinstance(value, Handle) and value._view is handle._view:
         handle._source = value._source
         return
-    if not source.supply.running and source.copy is None:
+    if not source.call.is_running and source.copy is None:
         source.write()  # Raises.
     data = read(value).detach()
-    handle._source = Source(source.supply, source.weight, source.is_weight)
+    handle._source = Source(source.call, source.weight, source.is_weight)
     if not handle._view.is_whole:
         handle._view = View(torch.empty_like(meta))
         _torch.reshape_hollow(handle, handle._view.meta)
@@ -169,7 +169,7 @@ def _view(op: Any, args: Any, kwargs: Any) -> Any:
 def _cast(op: Any, args: Any, kwargs: Any) -> Any:
     """Autocast would otherwise save a copy of every weight for backward."""
     source, view = args[0]._source, args[0]._view
-    stays = kwargs.get("device") in (None, source.supply.device) and kwargs.get("layout") in (None, torch.strided)
+    stays = kwargs.get("device") in (None, source.call.device) and kwargs.get("layout") in (None, torch.strided)
     if not stays or source.copy is not None or kwargs.get("pin_memory") or view.meta.is_complex():
         return NotImplemented
     meta = op(view.meta, dtype=kwargs.get("dtype"), memory_format=kwargs.get("memory_format"))

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from functional_fsdp import _torch
+from functional_fsdp._gather.call_state import CallState
 from functional_fsdp._torch.arguments import DIFFERENTIATE, among, differentiate, name_of, swapped
 
 from . import full_precision, precision, recompute
+from .guards import Standing, before_use, is_stale
 from .handle import Handle, WeightHandle, plain, rebind
 from .shortcuts import READS, linear, without_graph
 
@@ -33,14 +35,13 @@ def intercept(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = No
         return NotImplemented  # It settles its own dtype first, and calls again.
     kwargs, is_mixed, is_altered = kwargs or {}, False, False
     for handle in among(Handle, args, kwargs):
-        supply = handle._source.supply
-        if supply.running:
-            if supply.may_differentiate:
-                recompute.prepare(supply)
-        elif _is_from_an_earlier_call(handle):
+        call = handle._source.call
+        standing = before_use(handle)
+        if standing is Standing.STALE:
             args, kwargs = swapped(_brought_up_to_date, args, kwargs)
             return func(*args, **kwargs)
-        is_mixed, is_altered = is_mixed or supply.is_mixed, is_altered or bool(supply.frozen or supply.widened)
+        is_mixed |= call.is_mixed
+        is_altered |= standing is Standing.ALTERED
     if (override := _OVERRIDES.get(func)) and (result := override(*args, **kwargs)) is not NotImplemented:
         return result
     if is_altered:
@@ -53,9 +54,9 @@ def intercept(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = No
     with _torch.no_overrides():
         if func is LINEAR and not kwargs and (result := linear(*args)) is not NotImplemented:
             return result
-        if supply.device_type == "cuda" and name_of(func) in RECURRENT:  # cuDNN reads its weights' storage.
+        if call.device_type == "cuda" and name_of(func) in RECURRENT:  # cuDNN reads its weights' storage.
             args, kwargs = swapped(plain, args, kwargs)
-        if is_mixed and (supply.may_write or full_precision.Followed in types):
+        if is_mixed and (call.may_write or full_precision.Followed in types):
             return full_precision.follow(precision.run, func, args, kwargs)
         return precision.run(func, args, kwargs) if is_mixed else func(*args, **kwargs)
 
@@ -76,32 +77,20 @@ def _as_altered(tensor: Tensor) -> Tensor:
     """A handle's flag and dtype are fixed, so a weight that the model froze or widened is swapped at each use."""
     if type(tensor) is Tensor or not isinstance(tensor, WeightHandle):
         return tensor
-    supply, index = tensor._source.supply, tensor._source.weight.index
+    call, index = tensor._source.call, tensor._source.weight.index
     with _torch.no_overrides():
-        seen = recompute.in_place_of(tensor, tensor.detach) if index in supply.frozen else tensor
-        if index in supply.widened and isinstance(seen := seen.to(supply.widened[index]), Handle):
+        seen = recompute.in_place_of(tensor, tensor.detach) if index in call.edits.frozen else tensor
+        if index in call.edits.widened and isinstance(seen := seen.to(call.edits.widened[index]), Handle):
             seen._source.is_read_only = True
     return seen
 
 
-def _is_from_an_earlier_call(handle: Handle) -> bool:
-    """A model that keeps a weight, or a view of one, expects it to follow the Parameter from step to step."""
-    source = handle._source
-    now: Any = source.supply.owner.bound
-    if now is None and source.supply.owner.adopter and isinstance(handle, WeightHandle):
-        return not source.supply.running and _torch.backward_id() == -1
-    if now is None or now.supply is source.supply or source.supply.running or not source.is_weight:
-        return False
-    handle._is_alias |= now.supply.running and now.task == _torch.backward_id()
-    return bool(handle._is_alias)
-
-
 def _brought_up_to_date(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, Handle) or not _is_from_an_earlier_call(tensor):
+    if not isinstance(tensor, Handle) or not is_stale(tensor):
         return tensor
     source, view = tensor._source, tensor._view
-    owner = source.supply.owner
-    current: Tensor = (owner.bound.handles if owner.bound else owner.weights)[source.weight.index]
+    model = source.call.model
+    current = (model.bound.handles if model.bound else model.weights)[source.weight.index]
     if isinstance(tensor, WeightHandle):
         return recompute.in_place_of(tensor, lambda: current)
     with _torch.no_overrides():
@@ -118,57 +107,57 @@ def _of_weights(override: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(handle: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(handle, WeightHandle):
             return NotImplemented
-        return override(handle._source.supply, handle._source.weight.index, handle, *args, **kwargs)
+        return override(handle._source.call, handle._source.weight.index, handle, *args, **kwargs)
 
     return guarded
 
 
-def _get_requires_grad(supply: Any, index: int, handle: Handle) -> Any:
-    adopter = supply.owner.adopter
-    return adopter.shards[index].requires_grad if adopter else supply.flags[index]
+def _get_requires_grad(call: CallState, index: int, handle: Handle) -> Any:
+    owner = call.model.owner
+    return owner.shards[index].requires_grad if owner else call.edits.requires_grad[index]
 
 
-def _set_requires_grad(supply: Any, index: int, handle: Handle, requires_grad: bool = True) -> Handle:
-    if (adopter := supply.owner.adopter) and adopter.set_flag(supply, index, requires_grad):
-        return handle
-    supply.flags[index] = requires_grad
+def _set_requires_grad(call: CallState, index: int, handle: Handle, requires_grad: bool = True) -> Handle:
+    is_live = call.spec.is_live[index]
+    if owner := call.model.owner:
+        owner.set_requires_grad(index, requires_grad, is_live, call.is_running)
+        if not is_live:
+            return handle
     with _torch.no_overrides():
-        if handle.grad_fn is None:
+        is_leaf = handle.grad_fn is None
+        if is_leaf:
             handle.requires_grad_(requires_grad)
-        elif requires_grad:
-            supply.frozen.discard(index)
-        else:
-            supply.frozen.add(index)
+    call.edits.set_requires_grad(index, requires_grad, is_live=not is_leaf)
     return handle
 
 
-def _get_grad(supply: Any, index: int, handle: Handle) -> Any:
-    if (adopter := supply.owner.adopter) and index not in supply.kept:
-        return adopter.shards[index].grad
+def _get_grad(call: CallState, index: int, handle: Handle) -> Any:
+    if (owner := call.model.owner) and index not in call.edits.grads:
+        return owner.shards[index].grad
     with _torch.no_overrides():
-        return handle.grad if handle.is_leaf else supply.kept.get(index)
+        return handle.grad if handle.is_leaf else call.edits.grads.get(index)
 
 
-def _set_grad(supply: Any, index: int, handle: Handle, grad: Tensor | None = None) -> None:
-    if (adopter := supply.owner.adopter) and index not in supply.kept:
-        adopter.shards[index].grad = grad
+def _set_grad(call: CallState, index: int, handle: Handle, grad: Tensor | None = None) -> None:
+    if (owner := call.model.owner) and index not in call.edits.grads:
+        owner.shards[index].grad = grad
         return
     with _torch.no_overrides():
         if handle.is_leaf:
             handle.grad = grad
         elif grad is None:
-            supply.kept.pop(index, None)
+            call.edits.set_grad(index, None)
         elif grad.shape != handle.shape:
             raise RuntimeError(f"{handle._source.weight.leaf.name} cannot take a gradient of shape {grad.shape}")
         else:
-            supply.kept[index] = plain(grad).to(handle.dtype)
+            call.edits.set_grad(index, plain(grad).to(handle.dtype))
 
 
-def _register(method: Callable[..., Any], supply: Any, index: int, handle: Handle, hook: Any) -> Any:
+def _register(method: Callable[..., Any], call: CallState, index: int, handle: Handle, hook: Any) -> Any:
     """A hook goes on the model's own Parameter, so that it lasts from call to call."""
     with _torch.no_overrides():
-        removable = method(supply.owner.weights[index], hook)
-    if binding := supply.binding():
+        removable = method(call.model.weights[index], hook)
+    if binding := call.binding:
         binding.connect_hooks(index)
     return removable
 
@@ -194,8 +183,8 @@ def _differentiate(func: Any, *args: Any, **kwargs: Any) -> Any:
     inputs = among(Tensor, [kwargs.get("inputs")], None)
     if func != torch.autograd.backward or not (weights := among(WeightHandle, inputs, None)):
         return differentiate(func, plain, args, kwargs)
-    if adopter := weights[0]._source.supply.owner.adopter:
-        adopter.pause()
+    if owner := weights[0]._source.call.model.owner:
+        owner.pause()
         return func(*args, **kwargs | {"inputs": list(map(_brought_up_to_date, inputs))})
     options = {name: kwargs[name] for name in ("retain_graph", "create_graph") if name in kwargs}
     grads = torch.autograd.grad(args[0], inputs, kwargs.get("grad_tensors"), allow_unused=True, **options)
@@ -209,8 +198,7 @@ def _set_data(handle: Tensor, value: Tensor) -> Any:
     if isinstance(handle, WeightHandle) and isinstance(value, Handle) and value._view.is_whole:
         source, dtype = handle._source, value._view.meta.dtype
         if value._source.is_lossless_cast_of(source, handle._view):
-            source.supply.widened.pop(source.weight.index, None)
-            source.supply.widened |= {} if dtype == source.weight.meta.dtype else {source.weight.index: dtype}
+            source.call.edits.set_dtype(source.weight, dtype)
             return None
     if not isinstance(handle, Handle):
         return NotImplemented

@@ -14,19 +14,19 @@ from torch.autograd.graph import get_gradient_edge
 
 from functional_fsdp import _torch
 from functional_fsdp._gather.backward import join_backward
-from functional_fsdp._gather.call_state import CallState
+from functional_fsdp._gather.call_state import CallBinding, CallState
 
 
-def resume(binding: Any, *_: object) -> None:
+def resume(binding: CallBinding, *_: object) -> None:
     """A hook for a node of the call."""
-    if (backward := join_backward(binding.supply)) and not binding.supply.running:
+    if (backward := join_backward(binding.call)) and not binding.call.is_running:
         backward.bind(binding)
 
 
 class Unpack:
     """Chained in front of a checkpoint's own unpack hook, which is what starts its recomputation."""
 
-    def __init__(self, binding: Any, unpack: Callable[[Any], Tensor]) -> None:
+    def __init__(self, binding: CallBinding, unpack: Callable[[Any], Tensor]) -> None:
         self.binding, self._unpack = binding, unpack
 
     def __call__(self, packed: Any) -> Tensor:
@@ -34,17 +34,17 @@ class Unpack:
         return self._unpack(packed)
 
 
-def prepare(supply: CallState) -> None:
+def prepare(call: CallState) -> None:
     """Runs whenever the model touches a weight."""
     hooks = _torch.saved_tensor_hooks()
-    if hooks is not None and hooks != supply.outer_hooks and (binding := supply.binding()):
+    if hooks is not None and hooks != call.outer_hooks and (binding := call.binding):
         pack, unpack = hooks
         if not (isinstance(unpack, Unpack) and unpack.binding is binding):
             _torch.replace_saved_tensor_hooks(pack, Unpack(binding, unpack))
-    if _torch.maybe_in_custom_forward() and (binding := supply.binding()):
+    if _torch.maybe_in_custom_forward() and (binding := call.binding):
         for node in _running_functions():
-            if node is not None and node.metadata.get("functional_fsdp") != supply.number:
-                node.metadata["functional_fsdp"] = supply.number
+            if node is not None and node.metadata.get("functional_fsdp") != call.number:
+                node.metadata["functional_fsdp"] = call.number
                 node.register_prehook(functools.partial(resume, binding))
 
 

@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from functional_fsdp import _torch
 
-from . import full_precision, recompute
+from . import full_precision
+from .guards import Standing, before_use
 from .handle import Handle, WeightHandle, read
 
 # Functions that neither write to an operand nor return a view of one.
@@ -24,12 +25,10 @@ def without_graph(func: Any, args: Any) -> Any:
     for arg in args:
         if type(arg) is WeightHandle:
             source = arg._source
-            if not (supply := source.supply).running or supply.widened or supply.frozen:
+            if before_use(arg) is not Standing.ORDINARY:
                 return NotImplemented
-            if supply.may_differentiate:
-                recompute.prepare(supply)
             arg = source.read()
-            if supply.may_write and source.weight.is_rounded:
+            if source.call.may_write and source.weight.is_rounded:
                 weight = arg
         elif type(arg) is not Tensor:
             if isinstance(arg, Tensor):
@@ -53,7 +52,7 @@ def linear(x: Any, weight: Any, bias: Any = None) -> Any:
         or not (bias is None or type(bias) is WeightHandle)
     ):
         return NotImplemented
-    dtype, device = x.dtype, weight._source.supply.device_type
+    dtype, device = x.dtype, weight._source.call.device_type
     if dtype is not weight.dtype or not dtype.is_floating_point or not (x.ndim >= 2 == weight.ndim):
         return NotImplemented
     if bias is not None and (bias.dtype is not dtype or bias.ndim != 1):
@@ -75,7 +74,7 @@ class Linear(torch.autograd.Function):
         ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
         ctx.set_materialize_grads(False)
         source = weight._source
-        ctx.is_live = source.supply.spec.is_live[source.weight.index]
+        ctx.is_live = source.call.spec.is_live[source.weight.index]
         result = _product(x, weight, bias)
         return result if bias is None else result.detach()  # It is a view, which could not be edited in place.
 

@@ -17,10 +17,10 @@ class Source:
     If the compute dtype rounds the weight, a write goes to a second copy in the stored dtype, which the first follows.
     """
 
-    __slots__ = ("cast", "copy", "exact", "is_read_only", "is_weight", "original", "supply", "weight")
+    __slots__ = ("call", "cast", "copy", "exact", "is_read_only", "is_weight", "original", "weight")
 
-    def __init__(self, supply: CallState, weight: Weight, is_weight: bool = True) -> None:
-        self.supply, self.weight, self.is_weight = supply, weight, is_weight
+    def __init__(self, call: CallState, weight: Weight, is_weight: bool = True) -> None:
+        self.call, self.weight, self.is_weight = call, weight, is_weight
         self.is_read_only = False
         self.copy: Tensor | None = None
         self.exact: Tensor | None = None  # Where it does not round to the copy, the copy's bytes were written since.
@@ -31,7 +31,7 @@ class Source:
         if self.copy is not None:
             return self._own_copy()
         if self.cast is None:
-            return self.supply.fetch(self.weight)
+            return self.call.weights.fetch(self.weight)
         source, view, meta = self.cast
         return laid_out(view.of(source.read()), meta)
 
@@ -59,9 +59,9 @@ class Source:
         exact = view.of(self._own_exact())
         if self.copy is not None:
             return exact.copy_(self.read_exact(view))
-        with self.supply.home.entered(), torch.inference_mode(False):
+        with self.call.stream.entered(), torch.inference_mode(False):
             self.copy = laid_out(self._own_exact(), self._meta)
-        self.supply.home.give([self.copy])
+        self.call.stream.give([self.copy])
         return exact
 
     def _begin_write(self) -> None:
@@ -70,7 +70,7 @@ class Source:
                 f"the call changed the dtype of {self.weight.leaf.name}, and then wrote to it. "
                 "Give it that dtype from the start, with a function for shard(..., compute_dtype=...)."
             )
-        if self.is_weight and self.copy is None and not self.supply.running:
+        if self.is_weight and self.copy is None and not self.call.is_running:
             raise RuntimeError(
                 f"{self.weight.leaf.name} was written to after its call ended, in a backward pass or through a handle "
                 "that was kept. The write would be lost: change the Params instead, or write inside the call."
@@ -80,25 +80,25 @@ class Source:
     def expose(self) -> Tensor:
         """For NumPy and others that can write unseen. Whether they did is found out at the end of the call."""
         if self.copy is None:
-            with self.supply.home.entered():
+            with self.call.stream.entered():
                 self.original = self.read()
         return self._own_copy()
 
     def lend(self) -> Tensor:
         """For a kernel that takes a pointer."""
         whole = self.read() if self.cast is None else self._own_copy()
-        self.supply.lend(whole, self.weight if self.copy is None else None)
+        self.call.pointers.keep_alive(whole, self.weight if self.copy is None else None)
         return whole
 
     def casted(self, view: View, meta: Tensor) -> "Source":
         """A cast is a copy, so it reads through a source of its own, which later writes do not reach."""
-        after = Source(self.supply, self.weight, is_weight=False)
+        after = Source(self.call, self.weight, is_weight=False)
         after.cast = self.as_it_is_now(), view, meta
         return after
 
     def as_it_is_now(self) -> "Source":
         """For one that has no copy yet."""
-        source = Source(self.supply, self.weight)
+        source = Source(self.call, self.weight)
         source.cast = self.cast
         return source
 
@@ -110,29 +110,29 @@ class Source:
             return False
         if before.cast is not None:
             return before.is_lossless_cast_of(weight, view)
-        return before.weight is weight.weight and before.supply is weight.supply
+        return before.weight is weight.weight and before.call is weight.call
 
     def _own_copy(self) -> Tensor:
         if self.copy is None:
-            with self.supply.home.entered():
+            with self.call.stream.entered():
                 whole = self.read()
                 with torch.inference_mode(False):
                     self.copy = laid_out(whole, self._meta)
-        self.supply.home.give([self.copy])
+        self.call.stream.give([self.copy])
         return self.copy
 
     def _own_exact(self) -> Tensor:
         if self.exact is None:
-            with self.supply.home.entered():
+            with self.call.stream.entered():
                 whole = self._unrounded()
                 with torch.inference_mode(False):
                     self.exact = laid_out(whole, self._meta, whole.dtype)
-        self.supply.home.give([self.exact])
+        self.call.stream.give([self.exact])
         return self.exact
 
     def _unrounded(self) -> Tensor:
         if self.cast is None:
-            return self.supply.fetch_stored(self.weight)
+            return self.call.weights.fetch_stored(self.weight)
         source, view, meta = self.cast
         return laid_out(source.read_exact(view), meta, self.exact_dtype(View(meta)))
 

@@ -11,8 +11,8 @@ from functional_fsdp import _torch
 from functional_fsdp._layout.wrappers import Patch, Wrapper
 from functional_fsdp._torch.arguments import DIFFERENTIATE, among, differentiate, name_of, swapped
 
-from . import parameter as _parameter
 from . import precision, recompute
+from .guards import Standing, before_use, is_stale
 from .handle import Handle
 from .operations import NORMS
 
@@ -75,10 +75,8 @@ class SplitWeight(DTensor):
             return NotImplemented  # They put something else in their own place, and call again.
         kwargs = kwargs or {}
         for weight in among(SplitWeight, args, kwargs):
-            supply = (handle := weight._handle)._source.supply
-            if supply.running and supply.may_differentiate:
-                recompute.prepare(supply)
-            elif _parameter._is_from_an_earlier_call(handle):
+            call = (handle := weight._handle)._source.call
+            if before_use(handle) is Standing.STALE:
                 args, kwargs = swapped(_brought_up_to_date, args, kwargs)
                 return func(*args, **kwargs)
         if func is torch.autograd.backward and among(SplitWeight, [kwargs.get("inputs")], None):
@@ -86,17 +84,17 @@ class SplitWeight(DTensor):
         if func in DIFFERENTIATE:
             return differentiate(func, _unwrapped, args, kwargs)
         if func in _OF_THE_LEAF and isinstance(weight := args[0], SplitWeight):
-            split = supply.owner.wrappers[weight._handle._source.weight.index]
+            split = call.model.wrappers[weight._handle._source.weight.index]
             rest = [split.local_gradient(arg) if type(arg) is DTensor else arg for arg in args[1:]]
             result = func(weight._handle, *rest, **kwargs)
             return weight if result is weight._handle else split.of(result) if type(result) is Tensor else result
         with _torch.no_overrides():
             if func == _T.data.__set__:  # PyTorch's own would leave the local tensor as it is.
                 return _set_data(*args)
-            if supply.frozen:
+            if call.edits.frozen:
                 args, kwargs = swapped(_as_altered, args, kwargs)
             # The extra argument tells it which dtype is the weight's.
-            if not supply.is_mixed or (cast := precision.aligned(func, (*args, handle), kwargs)) is None:
+            if not call.is_mixed or (cast := precision.aligned(func, (*args, handle), kwargs)) is None:
                 return func(*args, **kwargs)
             result = func(*cast[0][:-1], **cast[1])
             return result.to(among(Tensor, args, kwargs)[0].dtype) if name_of(func) in NORMS else result
@@ -149,7 +147,7 @@ def _as_altered(tensor: Tensor) -> Any:
     """The model may have frozen the weight during the call."""
     if (
         not isinstance(tensor, SplitWeight)
-        or (source := tensor._handle._source).weight.index not in source.supply.frozen
+        or (source := tensor._handle._source).weight.index not in source.call.edits.frozen
     ):
         return tensor
     with _torch.no_overrides():
@@ -157,10 +155,10 @@ def _as_altered(tensor: Tensor) -> Any:
 
 
 def _brought_up_to_date(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, SplitWeight) or not _parameter._is_from_an_earlier_call(tensor._handle):
+    if not isinstance(tensor, SplitWeight) or not is_stale(tensor._handle):
         return tensor
     source = tensor._handle._source
-    owner = source.supply.owner
+    model = source.call.model
     return recompute.in_place_of(
-        tensor, lambda: (owner.bound.seen if owner.bound else owner.weights)[source.weight.index]
+        tensor, lambda: (model.bound.seen if model.bound else model.weights)[source.weight.index]
     )

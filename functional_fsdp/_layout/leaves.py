@@ -174,7 +174,7 @@ def _refuse_unsupported(model: nn.Module, weights: Mapping[str, Tensor]) -> None
         raise ValueError("fully_shard has sharded this model. Shard the plain model: one that is not already sharded.")
     weights = {name: _torch.local_of(w) if type(w) is DTensor else w for name, w in weights.items()}
     for name, weight in weights.items():
-        if hasattr(weight, "_adopter"):
+        if hasattr(weight, "_shard_owner"):
             raise ValueError(f"{name} is adopted already. Release its model first.")
         if nn.parameter.is_lazy(weight):
             raise ValueError(f"{name} has no shape yet. Run the model once to fill its lazy modules, then shard it.")

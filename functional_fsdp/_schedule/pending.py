@@ -3,7 +3,7 @@
 from collections.abc import Generator
 from typing import Generic, TypeVar
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
 # Each step waits for the last leg and sends the next, and yields whether yet another follows.
 Stages = Generator[bool, None, T]
 

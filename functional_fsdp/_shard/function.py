@@ -6,7 +6,7 @@ import datetime
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,10 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from functional_fsdp import _releases, _torch
-from functional_fsdp._blocks.remat import Remat
 from functional_fsdp._blocks.wrappers import wrapping
-from functional_fsdp._call.call import Method, call
-from functional_fsdp._call.inputs import cast_inputs
+from functional_fsdp._call.call import Method, run
 from functional_fsdp._call.slots import Slots
 from functional_fsdp._comm.counters import Counters
 from functional_fsdp._comm.handshake import checksum
@@ -29,7 +27,7 @@ from functional_fsdp._gather.backward import watch_autograd
 from functional_fsdp._gather.call_spec import CallSpec
 from functional_fsdp._gather.call_state import CallState
 from functional_fsdp._gather.keep import KeptUnits
-from functional_fsdp._gather.options import Options
+from functional_fsdp._gather.options import Compile, ComputeDtype, Options, Remat
 from functional_fsdp._gather.write_detector import WriteDetector
 from functional_fsdp._layout.leaves import Layout, Leaf, describe, refuse_differences, wrong_shape
 from functional_fsdp._layout.units import find_units
@@ -40,16 +38,14 @@ from . import init as _init
 from .origin import Origin
 from .tree_changes import Lineup
 
-ComputeDtype = torch.dtype | Callable[[str], torch.dtype | None] | None
 MOST_SPECS = 32
 
 
 class ShardFn:
     """A model as a pure function of its sharded Params. `shard` makes one."""
 
-    def __init__(
-        self, model: nn.Module, world: World, topology: Topology, compute_dtype: ComputeDtype, options: Options
-    ) -> None:
+    def __init__(self, model: nn.Module, world: World, topology: Topology, options: Options) -> None:
+        compute_dtype = options.compute_dtype
         self._world, self._topology, self._options = world, topology, options
         self._kept_units = KeptUnits(world.coordinator.cache.child()) if options.keep else None
         self._write_detector = WriteDetector()
@@ -125,7 +121,7 @@ class ShardFn:
 
     def __call__(self, params: Params, /, *args: Any, **kwargs: Any) -> Any:
         """The model's `forward`, on these Params. Collective."""
-        return call(self._forward(), params, args, kwargs)
+        return run(self._forward(), params, args, kwargs)
 
     def method(self, m: str | Callable[..., Any], *, ranks: Iterable[int] | None = None) -> Method:
         """A method of the model, or any `fn(model, *args)`, as a pure function of Params.
@@ -165,7 +161,7 @@ class ShardFn:
     def _open(self, params: Params, method: Method) -> tuple[CallState, dict[str, Tensor], int]:
         """Checks the Params. Returns the call's supply, its buffers, and a number that stands for their history."""
         self._check(params, self._layout)
-        if self._slots.adopter is None:  # An adopted model's weights are the shards, so no write misses them.
+        if self._slots.owner is None:  # With an owner the model's weights are the shards, so no write misses them.
             self._origin_of(params).check_call(params, self._slots)
         local_shards = [params._local_shard(name) for name in self._slots.names]
         sources = [local_shard.source() for local_shard in local_shards]
@@ -178,21 +174,28 @@ class ShardFn:
         spec = self._spec_for(tuple(shard.dtype for shard in shards), live)
         layout = spec.checksum ^ self._mark
         key = f"{method.name} (layout #{layout:08x}, differentiating {len(spec.live)} weights)"
-        supply = CallState(spec, shards, key, self._options)
-        supply.owner = self._slots
-        supply.is_mixed = self._activation_dtype is not None
-        supply.inputs = [sources[weight.index] for weight in spec.live]
-        supply.flags = [on or name in params._trainable for name, on in zip(self._slots.names, live, strict=True)]
+        names = self._slots.names
+        call = CallState(
+            spec,
+            self._slots,
+            shards,
+            [sources[weight.index] for weight in spec.live],
+            key,
+            self._options,
+            requires_grad=[is_live or name in params._trainable for name, is_live in zip(names, live, strict=True)],
+            is_mixed=self._activation_dtype is not None,
+            may_write=method.returns_state,
+        )
         buffers = {name: params._local_shard(name).local for name in self._slots.buffers}
-        return supply, buffers, hash(tuple(local_shard.stamp for local_shard in local_shards)) & 0xFFFFFF
+        return call, buffers, hash(tuple(local_shard.stamp for local_shard in local_shards)) & 0xFFFFFF
 
     def _origin_of(self, params: Params) -> Origin:
         """Params that come from another model are taken to fit this one as it was at its latest `init`."""
         origin = params._layout.origin
         return origin if isinstance(origin, Origin) and origin.lineup is self._lineup else self._origin
 
-    def _cast_inputs(self, args: Any, kwargs: Any) -> Any:
-        return cast_inputs(args, kwargs, self._activation_dtype, self._slots.bound)
+    def _after_call(self, given: Params, new: Params, wrote_weights: bool) -> Params:
+        return self._origin_of(given).after_call(new, wrote=wrote_weights)
 
     def _spec_for(self, stored: tuple[torch.dtype, ...], live: tuple[bool, ...]) -> CallSpec:
         if (spec := self._specs.get((stored, live))) is None:
@@ -239,7 +242,7 @@ def shard(
     mesh: DeviceMesh | None = None,
     compute_dtype: ComputeDtype = None,
     remat: Remat = False,
-    compile: bool | Mapping[str, Any] = False,
+    compile: Compile = False,
     keep: float = 0,
     prefetch: float | None = None,
     same_paths: bool = False,
@@ -275,9 +278,8 @@ def shard(
     if not isinstance(model, nn.Module):
         hint = ". Its model, `.model`, is sharded already." * (type(model).__name__ in ("Adopted", "ShardFn"))
         raise TypeError(f"shard takes an nn.Module, not {type(model).__name__}{hint}")
-    if not callable(compute_dtype):
-        check_dtype("compute_dtype", compute_dtype)
-    options = Options(keep, prefetch, same_paths, offload, check_finite)
+    options = Options.among(locals())
+    options.validate()
     seconds = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
     if seconds is not None and not 0 < seconds <= math.inf:
         raise ValueError(f"timeout must be positive, not {timeout}")
@@ -288,7 +290,7 @@ def shard(
     world = world_for(CPU if offload else device, mesh, split)
     if seconds is not None:
         world.set_timeout(seconds)
-    shard_fn = ShardFn(model, world, world.offloading(device) if offload else world.topology, compute_dtype, options)
+    shard_fn = ShardFn(model, world, world.offloading(device) if offload else world.topology, options)
     shard_fn._slots.wrapped = wrapping(model, remat, compile)
     return shard_fn
 

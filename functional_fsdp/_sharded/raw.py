@@ -151,8 +151,8 @@ def _of_local(method: Callable[..., Any], tensor: Sharded, *args: Any) -> Any:
 
 def _refuse_as_data(target: Tensor, value: Tensor) -> None:
     """PyTorch would give the plain tensor a null pointer."""
-    is_ours = isinstance(value, Sharded) or hasattr(type(value), "_is_adopted")
-    if is_ours and not (isinstance(target, DTensor) or hasattr(type(target), "_is_adopted")):
+    is_ours = isinstance(value, Sharded) or hasattr(type(value), "_stands_for_a_shard")
+    if is_ours and not (isinstance(target, DTensor) or hasattr(type(target), "_stands_for_a_shard")):
         raise RuntimeError(f"a plain tensor's `.data` cannot be a sharded tensor. {_CURE} Or use copy_.")
 
 

@@ -10,6 +10,7 @@ from . import pytree
 from .autograd import (
     FunctionNode,
     RecomputationDone,
+    SavedTensorHooks,
     accumulation_hooks,
     after_backward,
     around_backward,
@@ -119,6 +120,7 @@ __all__ = [
     "NO_TORCH_FUNCTION",
     "FunctionNode",
     "RecomputationDone",
+    "SavedTensorHooks",
     "TorchDispatchMode",
     "abort_process_groups",
     "accumulation_hooks",

@@ -87,9 +87,12 @@ def maybe_in_custom_forward() -> bool:
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def saved_tensor_hooks() -> tuple[Any, Any] | None:
+SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]  # Pack and unpack.
+
+
+def saved_tensor_hooks() -> SavedTensorHooks | None:
     """The innermost pair, which is the only one that runs."""
-    hooks: tuple[Any, Any] | None = _C._autograd._top_saved_tensors_default_hooks(False)
+    hooks: SavedTensorHooks | None = _C._autograd._top_saved_tensors_default_hooks(False)
     return hooks
 
 

@@ -1,8 +1,9 @@
 """What a running `grad` learns of the calls that are made under it."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,13 +11,27 @@ from torch import Tensor
 from functional_fsdp._comm.coordinator import Activity, Coordinator
 
 
+class GradSink(NamedTuple):
+    """Takes over the end of some leaves' reductions, as `accumulate` does in order to run it once."""
+
+    places: dict[int, int]  # A number for each leaf that it covers, by the leaf's id.
+    # Gets a leaf's number and its whole gradient, of which nothing is then sent. Without it, gradients are averaged
+    # over the shards' ranks as usual, and only the replicas are left to the sink.
+    take: Callable[[int, Tensor], None] | None
+
+    def covers(self, leaf: Tensor) -> bool:
+        return id(leaf) in self.places
+
+    def taker_for(self, leaf: Tensor) -> Callable[[Tensor], None] | None:
+        return functools.partial(self.take, self.places[id(leaf)]) if self.take and self.covers(leaf) else None
+
+
 class Tape:
     def __init__(self, scopes: contextlib.ExitStack) -> None:
         self.name = ""  # Of the transform.
         self.coordinators: list[Coordinator] = []
         self.calls: list[tuple[Any, Tensor | None]] = []  # Each call's binding and token.
-        self.takers: dict[int, Callable[[Tensor], None]] = {}  # By a leaf's id: who holds its gradient, unreduced.
-        self.uncrossed: set[int] = set()  # The ids of the leaves whose gradients go to the replicas later.
+        self.sink: GradSink | None = None
         # Autograd skips a node that leads to no input. One that all ranks must run is linked to this one.
         self.anchor = torch.empty((), device="cpu", requires_grad=True)
         self.meets_other_graphs = False  # Its graph runs into that of a `vjp`, which its pass must leave alone.
@@ -48,6 +63,12 @@ def record() -> Iterator[Tape]:
 
 def recording() -> list[Tape]:
     return [tape for tape in running if tape.is_recording]
+
+
+def sink_for(leaves: list[Tensor]) -> GradSink | None:
+    """The innermost that covers any of them."""
+    sinks = (tape.sink for tape in reversed(running) if tape.sink is not None)
+    return next((sink for sink in sinks if any(map(sink.covers, leaves))), None)
 
 
 def join(coordinator: Coordinator) -> None:

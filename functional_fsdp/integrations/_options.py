@@ -12,24 +12,17 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from functional_fsdp import _torch
 from functional_fsdp._adopt.adopted import adopt
 from functional_fsdp._adopt.adopter import Adopter, adopter_of
-from functional_fsdp._blocks.compile.options import Compile
-from functional_fsdp._blocks.remat import Remat
-from functional_fsdp._shard.function import ComputeDtype
+from functional_fsdp._gather.options import Compile, Options
 
 Mesh = DeviceMesh | tuple[int, int] | None  # A shape, since a framework starts the ranks after it gets its options.
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
-    compute_dtype: ComputeDtype
-    remat: Remat
-    compile: Compile
-    keep: float
-    prefetch: float | None
-    same_paths: bool
-    offload: bool
+class Adoption:
+    """How a framework is to adopt its models."""
+
+    options: Options
     mesh: Mesh
-    check_finite: bool
     timeout: datetime.timedelta | None = None
 
     def __post_init__(self) -> None:
@@ -39,16 +32,20 @@ class Options:
         if not (is_shape or isinstance(self.mesh, DeviceMesh | None)):
             raise TypeError(f"mesh is a DeviceMesh, or the numbers (replicas, shards), not {self.mesh!r}")
 
-    def compiling(self, compile: Compile | None) -> "Options":
+    def compiling(self, compile: Compile | None) -> "Adoption":
         """With the framework's own setting for `torch.compile`, unless ours is given too."""
-        return self if compile is None or self.compile is not False else dataclasses.replace(self, compile=compile)
+        if compile is None or self.options.compile is not False:
+            return self
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, compile=compile))
 
     def adopt(self, model: nn.Module, device: torch.device) -> Adopter:
         """The whole model never reaches the device. The user may have adopted it, to fill it from files say."""
         ranks = dist.get_world_size() if dist.is_initialized() else 1
-        given = [name for name, value in vars(self).items() if value not in (None, False) and name != "timeout"]
+        options = vars(self.options) | {"mesh": self.mesh}
+        given = [name for name, value in options.items() if value not in (None, False)]
         if (adopter := adopter_of(model)) is None:
-            adopter = adopt(model, device=device, **vars(self) | {"mesh": self._mesh(device, ranks)})._adopter
+            options["mesh"] = self._mesh(device, ranks)
+            adopter = adopt(model, device=device, timeout=self.timeout, **options)._adopter
         elif given:
             raise ValueError(f"the model is adopted already, so give {' and '.join(given)} to adopt instead")
         elif adopter.params._world.ranks != ranks:

@@ -19,13 +19,12 @@ from functional_fsdp._adopt.adopted import Adopted
 from functional_fsdp._adopt.adopter import adopter_of
 from functional_fsdp._adopt.optimizers import keep_sharded
 from functional_fsdp._adopt.whole import gathered
-from functional_fsdp._blocks.compile.options import Compile, compiler_in_force, options_for
-from functional_fsdp._blocks.remat import Remat
+from functional_fsdp._blocks.compile.options import compiler_in_force, options_for
 from functional_fsdp._blocks.wrappers import wrapping
-from functional_fsdp._shard.function import ComputeDtype
+from functional_fsdp._gather.options import Compile, ComputeDtype, Options, Remat
 
 from ._buffers import BufferSync
-from ._options import Mesh, Options
+from ._options import Adoption, Mesh
 from ._strategy import DESCRIPTION, NAME, StartMethod, plain, refuse_precision
 
 __all__ = ["FunctionalFSDPStrategy"]
@@ -64,9 +63,7 @@ class FunctionalFSDPStrategy(DDPStrategy):
         checkpoint_io: plugins.CheckpointIO | None = None,
         precision: plugins.Precision | None = None,
     ) -> None:
-        self._options = Options(
-            compute_dtype, remat, compile, keep, prefetch, same_paths, offload, mesh, check_finite, timeout
-        )
+        self._adoption = Adoption(Options.among(locals()), mesh, timeout)
         super().__init__(
             accelerator=accelerator,
             parallel_devices=parallel_devices,
@@ -95,8 +92,8 @@ class FunctionalFSDPStrategy(DDPStrategy):
 
     def setup_module(self, module: nn.Module) -> nn.Module:  # type: ignore[override]
         refuse_precision(self.precision)
-        options = None if adopter_of(module) else self._options
-        self._options.adopt(module, self.root_device)
+        options = None if adopter_of(module) else self._adoption.options
+        self._adoption.adopt(module, self.root_device)
         return _Forward(module, BufferSync(self._broadcast_buffers), options)
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:

@@ -22,13 +22,12 @@ from functional_fsdp._adopt.adopted import Adopted, adopt
 from functional_fsdp._adopt.adopter import Adopter, adopter_of
 from functional_fsdp._adopt.optimizers import keep_sharded
 from functional_fsdp._adopt.whole import gathered
-from functional_fsdp._blocks.compile.options import Compile, options_in
-from functional_fsdp._blocks.remat import Remat
-from functional_fsdp._shard.function import ComputeDtype
+from functional_fsdp._blocks.compile.options import options_in
+from functional_fsdp._gather.options import Compile, ComputeDtype, Options, Remat
 
 from ._buffers import BufferSync
 from ._hooks import attend_hooks
-from ._options import Mesh, Options, is_offloaded
+from ._options import Adoption, Mesh, is_offloaded
 from ._strategy import DESCRIPTION, NAME, StartMethod, plain, refuse_precision
 
 __all__ = ["FunctionalFSDPStrategy"]
@@ -74,9 +73,7 @@ class FunctionalFSDPStrategy(DDPStrategy):
         checkpoint_io: plugins.CheckpointIO | None = None,
         precision_plugin: plugins.Precision | None = None,
     ) -> None:
-        self._options = Options(
-            compute_dtype, remat, compile, keep, prefetch, same_paths, offload, mesh, check_finite, timeout
-        )
+        self._adoption = Adoption(Options.among(locals()), mesh, timeout)
         super().__init__(
             accelerator=accelerator,
             parallel_devices=parallel_devices,
@@ -122,7 +119,7 @@ class FunctionalFSDPStrategy(DDPStrategy):
             self._layer_sync.apply(model)
         self.precision_plugin.convert_module(model)
         self._has_failed, self._buffer_sync = False, BufferSync(self._broadcast_buffers and is_fitting)
-        self._adopters = [self._options.compiling(self._uncompile(model)).adopt(model, self.root_device)]
+        self._adopters = [self._adoption.compiling(self._uncompile(model)).adopt(model, self.root_device)]
         _ours.update(() if found else self._adopters)
         callbacks: list[pl.Callback] = trainer.callbacks  # type: ignore[attr-defined]
         if is_fitting:

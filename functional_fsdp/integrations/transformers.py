@@ -15,12 +15,11 @@ from functional_fsdp._adopt.adopted import Adopted
 from functional_fsdp._adopt.adopter import Adopter, adopter_of
 from functional_fsdp._adopt.optimizers import keep_sharded
 from functional_fsdp._adopt.whole import gathered
-from functional_fsdp._blocks.compile.options import Compile, options_of
-from functional_fsdp._blocks.remat import Remat
-from functional_fsdp._shard.function import ComputeDtype
+from functional_fsdp._blocks.compile.options import options_of
+from functional_fsdp._gather.options import Compile, ComputeDtype, Options, Remat
 
 from ._buffers import BufferSync
-from ._options import Mesh, Options
+from ._options import Adoption, Mesh
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
 
@@ -60,19 +59,19 @@ class Trainer(transformers.Trainer):
         check_finite: bool = False,
         **kwargs: Any,
     ) -> None:
-        self._sharding = Options(compute_dtype, remat, compile, keep, prefetch, same_paths, offload, mesh, check_finite)
+        self._adoption = Adoption(Options.among(locals()), mesh)
         self._whole_state: dict[str, Any] | None = None
         model = args[0] if args else kwargs.get("model")
         if model is not None and hasattr(model, "_orig_mod"):  # Under `torch.compile`, whose options go to the blocks.
-            self._sharding = self._sharding.compiling(options_of(model))
+            self._adoption = self._adoption.compiling(options_of(model))
             args, kwargs = (
                 ((model._orig_mod, *args[1:]), kwargs) if args else (args, kwargs | {"model": model._orig_mod})
             )
         super().__init__(*args, **kwargs)
-        self._sharding = self._sharding.compiling(self._compile_setting())
+        self._adoption = self._adoption.compiling(self._compile_setting())
         self._refuse_model()
         if adopter_of(self._module):
-            self._sharding.adopt(self._module, self.args.device)
+            self._adoption.adopt(self._module, self.args.device)
         self._buffer_sync = BufferSync(self.args.ddp_broadcast_buffers is not False)
         handler: Any = self.callback_handler
         handler.call_event = functools.partial(self._call_event, handler.call_event)
@@ -91,7 +90,7 @@ class Trainer(transformers.Trainer):
     def _adopter(self) -> Adopter:
         if (adopter := adopter_of(self._module)) is None:
             self._refuse_model()  # `model_init` may have made another.
-            adopter = self._sharding.adopt(self._module, self.args.device)
+            adopter = self._adoption.adopt(self._module, self.args.device)
         return adopter
 
     # ---- Set-up

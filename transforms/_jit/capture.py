@@ -126,8 +126,8 @@ class Capture:
         # Any other result on an argument's memory is set aside before that memory is overwritten.
         older = set(storages) | self._guard.older.keys()
         tensors = [
-            tensor.clone() if home is None and tensor.untyped_storage() in older else tensor
-            for tensor, home in zip(results.tensors, homes, strict=True)
+            tensor.clone() if stream is None and tensor.untyped_storage() in older else tensor
+            for tensor, stream in zip(results.tensors, homes, strict=True)
         ]
         free = {at for at in self._retired if at in self._adopted and storages[at] not in occupied}
         heirs = {key: at for at, key in enumerate(_keys(self._arguments.names, inputs)) if at in free and key[0]}
@@ -136,17 +136,17 @@ class Capture:
         Copies([inputs[at] for at in moves.values()]).fill([tensors[number] for number in moves])
         self._forms, self._results, retired = results.forms, [], set(self._retired)
         for number, (tensor, stamp) in enumerate(zip(tensors, results.stamps(), strict=True)):
-            home = moves.get(number, homes[number])
-            what: Any = home
+            stream = moves.get(number, homes[number])
+            what: Any = stream
             if clock := self._script.clock_of(results.tensors[number]):
                 source, what = Source.CLOCK, clock
             elif tensor.device != self._device:
                 source, what = Source.CONSTANT, tensor.clone()
-            elif home is None:
+            elif stream is None:
                 source, what = Source.OUTPUT, len(self._outputs)
                 self._outputs.append(tensor.detach())
             else:
-                is_same = results.leaves[number] is self._leaves[home] and home not in retired
+                is_same = results.leaves[number] is self._leaves[stream] and stream not in retired
                 source = Source.SAME if is_same else Source.ARGUMENT
             origin = self._local_shards[stamp // ORIGIN - 1] if stamp >= ORIGIN else None
             self._results.append(Result(source, what, results.wrappers[number], origin, stamp % ORIGIN))
@@ -165,7 +165,7 @@ def _check(results: Flat, trace: Trace, world: World) -> None:
 
 
 def _forget(world: World) -> None:
-    world.coordinator.window.clear()
+    world.coordinator.cache.clear()
     torch.clear_autocast_cache()
 
 

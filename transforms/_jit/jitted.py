@@ -135,7 +135,7 @@ class Jitted:
 
     def _replay(self, world: World, slot: Slot, arguments: Flat, feed: list[float]) -> Any:
         self._eager_calls = 0
-        world.coordinator.window.clear()  # The graph may write to shards unseen.
+        world.coordinator.cache.clear()  # The graph may write to shards unseen.
         with world.coordinator.together():
             return slot.graph and slot.graph.replay(arguments, feed, world.watchdog)
 

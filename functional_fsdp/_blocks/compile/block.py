@@ -13,24 +13,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from functional_fsdp._gather.call_state import CallState
+from functional_fsdp._gather.options import RematChoice
 from functional_fsdp._handle.full_precision import Followed
+from functional_fsdp._handle.guards import Standing, before_use
 from functional_fsdp._torch import dynamo
 from functional_fsdp._tracing import grad_tape
 
-from ..remat import Choice
-from .options import Options
+from .options import CompileOptions
 from .plain_weights import Loan
 from .trace import MISS, Refused, Variant, compile_and_run
 
 _log = logging.getLogger("functional_fsdp")
-_nested: weakref.WeakSet[Any] = weakref.WeakSet()  # Calls under a derivative of a derivative.
+_nested: weakref.WeakSet[CallState] = weakref.WeakSet()  # Calls under a derivative of a derivative.
 
 
 @dataclasses.dataclass
 class Kind:
     """What the modules of one structure share, in one situation."""
 
-    options: Options
+    options: CompileOptions
     name: str = dataclasses.field(default_factory=dynamo.fresh_name)
     variants: list[Variant] = dataclasses.field(default_factory=list)
     is_refused: bool = False
@@ -50,8 +52,8 @@ class Block:
     def __init__(
         self,
         module: nn.Module,
-        remat: Choice,
-        options: Options,
+        remat: RematChoice,
+        options: CompileOptions,
         kinds: dict[Hashable, list[Kind]],
         split: Callable[[], None] | None,
     ) -> None:
@@ -65,7 +67,7 @@ class Block:
         if dynamo.needs_eager() or (self._remat and not is_enabled):
             return eager(*args, **kwargs)
         loan = Loan(self._module, args, kwargs)
-        if not loan.slots or not _may_compile(supply := loan.slots[0][2]._source.supply, loan):
+        if not loan.slots or not _may_compile(call := loan.slots[0][2]._source.call, loan):
             return eager(*args, **kwargs)
         given = (Tensor if type(it) is Followed else type(it) for it in (*args, *kwargs.values()))
         situation: Any = is_enabled, self._module.training, loan.hooks, loan.looseness(), *given
@@ -73,12 +75,12 @@ class Block:
         if history.is_closed and not history.variants:
             return eager(*args, **kwargs)
         try:
-            loan.open(supply)
+            loan.open(call)
             for variant in history.variants:
                 if (result := variant(self._module, loan.args, loan.kwargs)) is not MISS:
                     return result
             kind = None if history.is_closed else self._kind(loan, situation)
-            if kind and (result := self._find_or_compile(kind, history, loan, supply.is_mixed)) is not MISS:
+            if kind and (result := self._find_or_compile(kind, history, loan, call.is_mixed)) is not MISS:
                 return result
         finally:
             loan.close()
@@ -129,15 +131,17 @@ class Block:
         return kind
 
 
-def _may_compile(supply: Any, loan: Loan) -> bool:
-    tapes = grad_tape.running
-    if supply.running and tapes and (len(tapes) > 1 or tapes[0].name == "jvp"):
-        _nested.add(supply)
-    bound = supply.owner.bound
-    if bound is None or bound.supply is not supply or supply in _nested or not loan.can_be_made(supply):
+def _may_compile(call: CallState, loan: Loan) -> bool:
+    if before_use(loan.slots[0][2]) is Standing.STALE:  # `can_be_made` makes sure that all are of this call.
         return False
-    if supply.owner.adopter is None:
+    tapes = grad_tape.running
+    if call.is_running and tapes and (len(tapes) > 1 or tapes[0].name == "jvp"):
+        _nested.add(call)
+    bound = call.model.bound
+    if bound is None or bound.call is not call or call in _nested or not loan.can_be_made(call):
+        return False
+    if call.model.owner is None:
         return True
-    if supply.running:  # In the other cases an adopted model starts a new call.
-        return bool(supply.may_differentiate or not torch.is_grad_enabled())
+    if call.is_running:  # In the other cases the owner starts a new call.
+        return bool(call.may_differentiate or not torch.is_grad_enabled())
     return bool(bound.is_recomputing())

@@ -8,19 +8,21 @@ import torch
 from torch import nn
 
 from functional_fsdp import _torch
+from functional_fsdp._gather.options import Compile
 from functional_fsdp._layout.units import find_blocks
 
-Compile = bool | Mapping[str, Any]
-Options = dict[str, Any]
+CompileOptions = dict[str, Any]
 SMALL = 2**24  # Elements. Without repeated blocks, a module of this size may be gathered all at once.
 
 
-def choose(model: nn.Module, compile: Compile, users: Mapping[nn.Module, Options]) -> dict[nn.Module, Options]:
+def choose(
+    model: nn.Module, compile: Compile, users: Mapping[nn.Module, CompileOptions]
+) -> dict[nn.Module, CompileOptions]:
     """`users` are the modules that the user compiled, whose own options win."""
     wanted = {} if (options := checked(compile)) is None else {model: options}
     wanted |= {module: _without_cuda_graphs(own) for module, own in users.items()}
     blocks = set(find_blocks(model)) if wanted else set()
-    chosen: dict[nn.Module, Options] = {}
+    chosen: dict[nn.Module, CompileOptions] = {}
     for outer, options in wanted.items():
         inner = [module for module in outer.modules() if module in blocks]
         inner = inner or _pieces(unwrapped(outer), max(SMALL, _size(model) // 8), outer is model)
@@ -28,7 +30,7 @@ def choose(model: nn.Module, compile: Compile, users: Mapping[nn.Module, Options
     return chosen
 
 
-def checked(compile: Compile) -> Options | None:
+def checked(compile: Compile) -> CompileOptions | None:
     if not isinstance(compile, bool | Mapping):
         raise TypeError(f"compile is True, False or a dict of options for torch.compile, not {compile!r}")
     if compile is False:
@@ -43,7 +45,7 @@ def checked(compile: Compile) -> Options | None:
     return _without_cuda_graphs(options)
 
 
-def copied(options: Options) -> Options:
+def copied(options: CompileOptions) -> CompileOptions:
     """`torch.compile` takes entries out of the dict that it gets as `options`."""
     return {name: dict(value) if isinstance(value, dict) else value for name, value in options.items()}
 
@@ -65,7 +67,7 @@ def _pieces(module: nn.Module, most: int, is_root: bool) -> list[nn.Module]:
     return [piece for part in parts_of(module) for piece in _pieces(part, most, False)]
 
 
-def _without_cuda_graphs(options: Options) -> Options:
+def _without_cuda_graphs(options: CompileOptions) -> CompileOptions:
     """A graph of one block would be recorded again whenever its gathered weights have a new address."""
     if options.get("backend", "inductor") != "inductor" or not (options.get("mode") or options.get("options")):
         return options
@@ -80,25 +82,25 @@ def _size(module: nn.Module) -> int:
 # ---- Private PyTorch calls. `torch.compile` keeps no public record of its arguments.
 
 
-def compiled_by_user(model: nn.Module) -> dict[nn.Module, Options]:
+def compiled_by_user(model: nn.Module) -> dict[nn.Module, CompileOptions]:
     """The modules with weights that `module.compile()` or `torch.compile(module)` has made, and their options."""
     found = ((module, options_of(module)) for module in model.modules())
     return {module: options for module, options in found if options is not None and _size(module)}
 
 
-def options_of(module: nn.Module) -> Options | None:
+def options_of(module: nn.Module) -> CompileOptions | None:
     call = vars(module).get(_torch.CALL_SLOT)
     if inspect.isfunction(call) and hasattr(call, "_torchdynamo_orig_callable"):
         return options_in(inspect.getclosurevars(call).nonlocals.get("self"))
     return options_in(vars(module).get("dynamo_ctx"))
 
 
-def options_in(context: object) -> Options | None:
+def options_in(context: object) -> CompileOptions | None:
     """For the compiler's context, which `torch.compile(module)` keeps as `dynamo_ctx`."""
     return options_for(getattr(context, "callback", None))
 
 
-def options_for(compiler: object) -> Options | None:
+def options_for(compiler: object) -> CompileOptions | None:
     backend: Any = compiler
     while hasattr(backend, "_torchdynamo_orig_backend"):
         backend = backend._torchdynamo_orig_backend

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from functional_fsdp import _torch
-from functional_fsdp._handle import full_precision, recompute
+from functional_fsdp._gather.call_state import CallState
+from functional_fsdp._gather.owner import ParameterOwner
+from functional_fsdp._handle import full_precision
 from functional_fsdp._handle.handle import Handle, WeightHandle
 from functional_fsdp._handle.precision import Loose, tightened
 from functional_fsdp._handle.source import Source
@@ -63,25 +65,22 @@ class Loan:
         """What the compiler's guards cannot see."""
         return tuple((key, len(among(Loose, [value], None))) for _, key, value in self._loose_slots)
 
-    def can_be_made(self, supply: Any) -> bool:
+    def can_be_made(self, call: CallState) -> bool:
         """Handles from other calls, and weights that are cast or quantised, follow rules that only they know."""
-        special = supply.widened.keys() | supply.owner.wrappers.keys()
+        special = call.edits.widened.keys() | call.model.wrappers.keys()
         return self.is_ordinary and all(
-            handle._source.supply is supply and handle._source.weight.index not in special
-            for _, _, handle in self.slots
+            handle._source.call is call and handle._source.weight.index not in special for _, _, handle in self.slots
         )
 
-    def open(self, supply: Any) -> None:
-        if supply.running and supply.may_differentiate:
-            recompute.prepare(supply)
+    def open(self, call: CallState) -> None:
         if modes := dynamo.function_modes():
             self._hide_own(modes)
-        if supply.is_mixed and (living := full_precision.living()):
+        if call.is_mixed and (living := full_precision.living()):
             self.followed = {storage_of(twin.rounded): twin.origin is not None for _, twin in living}
             self._unfollow.enter_context(full_precision.unfollowed([tensor for tensor, _ in living]))
         handles = {id(handle): handle for _, _, handle in self.slots}
         with _torch.no_overrides():
-            plain = self._plain(handles, supply)
+            plain = self._plain(handles, call)
         for container, key, handle in self.slots:
             self._undo.append((container, key, handle))
             container[key] = plain[id(handle)]
@@ -90,7 +89,7 @@ class Loan:
         for inner in self.modules:
             attributes = vars(inner)
             if _torch.CALL_SLOT in attributes:
-                self._unwrap(inner, attributes, supply.owner.adopter is not None)
+                self._unwrap(inner, attributes, call.model.owner)
         self._outer = _torch.saved_tensor_hooks()
         dynamo.push_hooks(self._pack, Unpack(self._outer and self._outer[1]))
         self._has_hooks = True
@@ -124,27 +123,27 @@ class Loan:
             self._undo.append((container, key, value))
             container[key] = swapped(lambda tensor: plain.get(id(tensor), tensor), [value], {})[0][0]
 
-    def _plain(self, handles: dict[int, Handle], supply: Any) -> dict[int, Tensor]:
+    def _plain(self, handles: dict[int, Handle], call: CallState) -> dict[int, Tensor]:
         plain, live, is_enabled = {}, [], torch.is_grad_enabled()
         for key, handle in handles.items():
             source = handle._source
             index, whole = source.weight.index, source.read()
             self.lent[whole.untyped_storage()] = Lent(handle, source, whole.dtype, dynamo.version(handle))
             is_weight = isinstance(handle, WeightHandle)
-            cls = supply.owner.classes[index] if is_weight else Tensor
-            flag = is_weight and not is_enabled and supply.flags[index] and whole.is_floating_point()
+            cls = call.model.classes[index] if is_weight else Tensor
+            flag = is_weight and not is_enabled and call.edits.requires_grad[index] and whole.is_floating_point()
             plain[key] = dynamo.make_subclass(cls, handle._view.of(whole), flag)
             if is_weight and handle.__dict__:
                 plain[key].__dict__.update(handle.__dict__)
-            if is_enabled and handle.requires_grad and not (is_weight and index in supply.frozen):
+            if is_enabled and handle.requires_grad and not (is_weight and index in call.edits.frozen):
                 live.append(key)
         if live:
             plain.update(zip(live, Lend.apply([plain[key] for key in live], *map(handles.get, live)), strict=True))
         return plain
 
-    def _unwrap(self, module: nn.Module, attributes: dict[str, Any], is_adopted: bool) -> None:
+    def _unwrap(self, module: nn.Module, attributes: dict[str, Any], owner: ParameterOwner | None) -> None:
         self._undo.append((attributes, _torch.CALL_SLOT, attributes.pop(_torch.CALL_SLOT)))
-        for name, plain in _routes(module) if is_adopted else ():
+        for name, plain in owner.wrapped_methods(module) if owner else ():
             self._undo.append((attributes, name, attributes.pop(name)))
             if plain is not None:
                 attributes[name] = plain
@@ -228,11 +227,3 @@ def _check_version(tensor: Tensor, version: int, name: str) -> None:
 
 def _is_module(child: nn.Module | None) -> bool:
     return child is not None
-
-
-def _routes(module: nn.Module) -> list[tuple[str, Any]]:
-    """The methods that `adopt` has routed, each with the patch that it covers, if any."""
-    from functional_fsdp._adopt.methods import Routed, _method_names
-
-    found = ((name, vars(module).get(name)) for name in _method_names(type(module)))  # type: ignore[arg-type]
-    return [(name, it.__wrapped__ if it._is_patch else None) for name, it in found if type(it) is Routed]

@@ -11,14 +11,15 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 
 from functional_fsdp import _errors
+from functional_fsdp._gather.options import RematChoice
 from functional_fsdp._handle import operations
 from functional_fsdp._handle.precision import Loose
 from functional_fsdp._torch import arguments, dynamo
 from functional_fsdp._torch.arguments import among, name_of, written_by
 
-from ..remat import Choice, selective_contexts
+from ..remat import selective_contexts
 from . import mixed
-from .options import Options, copied
+from .options import CompileOptions, copied
 from .plain_weights import Loan, storage_of
 
 Variant = Callable[[nn.Module, list[Any], dict[str, Any]], Any]
@@ -37,10 +38,10 @@ class Refused(Exception):
 def compile_and_run(
     module: nn.Module,
     loan: Loan,
-    remat: Choice,
+    remat: RematChoice,
     is_mixed: bool,
     name: str,
-    options: Options,
+    options: CompileOptions,
     keep: Callable[[Variant], None],
 ) -> Any:
     """`keep` gets the variant, which never compiles again: where its guards fail, it returns `MISS`."""
@@ -56,11 +57,11 @@ def compile_and_run(
 def _attempt(
     module: nn.Module,
     loan: Loan,
-    remat: Choice,
+    remat: RematChoice,
     call: Callable[..., Any],
     needs_one_dtype: bool,
     name: str,
-    options: Options,
+    options: CompileOptions,
     keep: Callable[[Variant], None],
 ) -> Any:
     inspection = Inspection(loan, needs_one_dtype)
@@ -87,7 +88,7 @@ def _attempt(
             keep(functools.partial(dynamo.without_compiling(entry), call, remat))
 
 
-def _entry(call: Callable[..., Any], remat: Choice, module: nn.Module, args: Any, kwargs: Any) -> Any:
+def _entry(call: Callable[..., Any], remat: RematChoice, module: nn.Module, args: Any, kwargs: Any) -> Any:
     if not torch.compiler.is_dynamo_compiling():
         return MISS
     if remat == "selective":

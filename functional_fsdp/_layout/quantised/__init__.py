@@ -45,7 +45,7 @@ def _refuse_stray_scales(path: str, module: nn.Module) -> None:
 
 
 def _kind_of(weight: Tensor) -> type[Quantised] | None:
-    if hasattr(weight, "_adopter") or isinstance(weight, DTensor):
+    if hasattr(weight, "_shard_owner") or isinstance(weight, DTensor):
         return None
     if type(weight).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return Flattened if hasattr(weight, "__tensor_flatten__") else None

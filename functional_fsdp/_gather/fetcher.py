@@ -1,0 +1,139 @@
+"""Gets one call's whole weights, from the cache or from the other ranks."""
+
+import collections
+from collections.abc import Hashable
+
+from torch import Tensor
+
+from functional_fsdp import _torch
+from functional_fsdp._comm.coordinator import Activity
+from functional_fsdp._comm.messages import Weight
+from functional_fsdp._schedule.pending import PendingCollective
+from functional_fsdp._schedule.plans import GATHER, Event, Plan
+from functional_fsdp._schedule.unit_cache import UnitCache
+
+from .backward import join_backward
+from .call_info import CallInfo
+from .reducer import GradReducer
+
+STORED_WEIGHTS = 2  # Weights kept in their stored dtype, for a loop that writes row by row.
+
+
+class WeightFetcher:
+    """To the schedule, a weight in its stored dtype is a unit of its own, numbered after the model's units."""
+
+    def __init__(self, call: CallInfo, reducer: GradReducer) -> None:
+        self._call = call
+        self._reducer = reducer
+        self._shard_versions = [_torch.version(shard) for shard in call.shards]
+        self._cache = call.coordinator.cache
+        self._cache_version = 0
+        self._stored: dict[int, Tensor] = {}
+        self.budget = max(2 * call.spec.block_bytes, call.options.keep)  # Bytes of whole units.
+        self.is_warm = False  # An earlier call on the same shards left its units in the cache.
+        self.counts: collections.Counter[int] = collections.Counter()  # How often this rank gathered each unit.
+
+    def use_cache(self, cache: UnitCache, version: int, is_warm: bool) -> None:
+        self._cache = cache
+        self._cache_version = version
+        self.is_warm = is_warm
+
+    def fetch(self, weight: Weight) -> Tensor:
+        """The whole weight in its compute dtype, safe to use on the current stream."""
+        call = self._call
+        if not call.is_running:
+            self._refuse_if_changed(weight)
+        if call.stream.side() is not None:
+            with call.stream.entered():
+                whole = self.fetch(weight)
+            call.stream.give([whole])
+            return whole
+        unit = self._cache.get((self._cache_version, weight.unit))
+        if unit is None or not (call.is_running or call.coordinator.current.label):
+            unit = self._gather(weight)
+        return unit[weight.index]
+
+    def fetch_stored(self, weight: Weight) -> Tensor:
+        """The whole weight in its stored dtype, which only a write needs."""
+        call = self._call
+        if not call.is_running:
+            self._refuse_if_changed(weight)
+            if join_backward(call) is None and not call.coordinator.current.label:
+                return self.fetch(weight).to(weight.stored)
+        if (whole := self._stored.pop(weight.index, None)) is None:
+            event = Event(GATHER, call.number, len(call.spec.units) + weight.index)
+            with call.stream.entered(), call.profiled("wait", weight.unit):
+                whole = call.coordinator.need(event, self._reducer.kind_of_pass)[weight.index]
+        if call.is_running:
+            self._stored = dict([*self._stored.items(), (weight.index, whole)][-STORED_WEIGHTS:])
+        call.stream.give([whole])
+        return whole
+
+    def rows_of(self, weight: Weight, whole: Tensor) -> tuple[Tensor, Tensor]:
+        """This rank's rows of a gathered weight, and what they should be."""
+        topology = self._call.spec.topology
+        mine = weight.leaf.part(whole, topology.rank, topology.ranks)
+        return mine, self._call.shards[weight.index].detach().to(mine)
+
+    def drop_stored(self) -> None:
+        self._stored = {}
+
+    def drop_units(self) -> None:
+        self._cache.drop(self._cache_version)
+
+    def start(self, unit: int) -> PendingCollective[dict[int, Tensor]]:
+        """The schedule has come to a gather, which this rank may not have asked for."""
+        call = self._call
+        index = unit - len(call.spec.units)
+        with call.profiled("gather", self._model_unit(unit)):
+            messages = call.spec.gathers[unit] if index < 0 else call.spec.stored_gather(index)
+            collective = PendingCollective(call.stream.carry(messages.gather(call.shards)))
+        call.coordinator.watchdog.counters.gathers += 1
+        return collective
+
+    def size(self, unit: int) -> int:
+        return self._call.spec.sizes[self._model_unit(unit)]
+
+    def _model_unit(self, unit: int) -> int:
+        index = unit - len(self._call.spec.units)
+        return unit if index < 0 else self._call.spec.weights[index].unit
+
+    def _refuse_if_changed(self, weight: Weight) -> None:
+        if _torch.version(self._call.shards[weight.index]) != self._shard_versions[weight.index]:
+            raise RuntimeError(
+                f"{weight.leaf.name} is needed by an earlier call or its backward pass, but was modified by an "
+                "inplace operation, or donated, since that call. Run backward first, or step without donate=True."
+            )
+
+    def _gather(self, weight: Weight) -> dict[int, Tensor]:
+        call = self._call
+        coordinator = call.coordinator
+        event = Event(GATHER, call.number, weight.unit)
+        join_backward(call)
+        if not coordinator.current.label:
+            coordinator.meet(f"using {weight.leaf.name} after its call ended")
+            with coordinator.inside(LateUse("a late use of a weight")):
+                late: dict[int, Tensor] = coordinator.need(event)
+                coordinator.meet("the end")
+            return late
+        if resident := self._cache.get((self._cache_version, weight.unit)):
+            return resident
+        self._reducer.send_all_but(weight.unit)
+        nbytes = call.spec.sizes[weight.unit]
+        is_loop = call.options.keep and not call.may_differentiate
+        self._cache.make_room(nbytes, self.budget, self._cache_version if is_loop else None)
+        with call.profiled("wait", weight.unit):
+            unit: dict[int, Tensor] = coordinator.need(event, self._reducer.kind_of_pass)
+        self._cache.put((self._cache_version, weight.unit), unit, nbytes)
+        self.counts[weight.unit] += 1
+        return unit
+
+
+class LateUse(Activity):
+    """The program kept a handle, and uses it outside any call or backward pass. All ranks must do so alike.
+
+    Nothing can be foreseen, so its one phase starts with an empty plan.
+    """
+
+    def next_phase(self) -> tuple[Hashable, Plan, int]:
+        return None, (), 0

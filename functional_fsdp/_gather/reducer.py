@@ -1,0 +1,162 @@
+"""Takes one call's whole gradients from autograd, and gives back this rank's part of their mean over ranks."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node, get_gradient_edge
+from torch.distributed.tensor import DTensor
+
+from functional_fsdp import _torch
+from functional_fsdp._comm.messages import Weight
+from functional_fsdp._schedule.pending import PendingCollective, Stages
+from functional_fsdp._schedule.plans import REDUCE, Event
+from functional_fsdp._sharded import wrap
+from functional_fsdp._tracing.grad_tape import GradSink
+
+from .call_info import CallInfo
+from .write_detector import first_flagged
+
+PENDING_UNITS = 2  # Units whose whole gradients autograd may hold while it waits for more, as for a tied embedding.
+
+
+class GradReducer:
+    """A gradient is averaged over the shards' ranks, and then over the replicas, unless a sink takes it earlier."""
+
+    def __init__(self, call: CallInfo) -> None:
+        self._call = call
+        self._entry: Callable[[], Node | None] = lambda: None
+        self._takers: dict[int, Callable[[Tensor], None]] = {}  # By weight: who takes its whole gradient.
+        self._averages_replicas = call.spec.topology.replicas.ranks > 1
+        self._unsent: dict[int, dict[int, Tensor]] = {}  # Whole gradients, by unit and then by weight.
+        self._partial: dict[int, list[Tensor]] = {}  # By unit: means that wait for more before they go to the replicas.
+        self._means: dict[int, Tensor] = {}
+        self._finite_checks: list[tuple[Weight, Tensor]] = []  # Each flag is still on the device.
+        self.received = 0  # A bit for each weight that has a gradient on this rank, until the ranks compare.
+        self.reduced = 0  # A bit for each that had one on any rank, until its mean is taken from here.
+
+    @property
+    def entry(self) -> Node | None:
+        """The autograd node that returns the means, for as long as the graph has it."""
+        return self._entry()
+
+    def return_through(self, entry: Node) -> None:
+        self._entry = weakref.ref(entry)
+
+    def use_sink(self, sink: GradSink) -> None:
+        """Before the first gradient arrives."""
+        inputs = self._call.inputs
+        if sink.take is not None:
+            takers = zip(self._call.spec.live, map(sink.taker_for, inputs), strict=True)
+            self._takers = {weight.index: taker for weight, taker in takers if taker is not None}
+        elif all(map(sink.covers, inputs)):
+            self._averages_replicas = False
+
+    def bypass_sink(self) -> None:
+        """A whole gradient with a graph must come back through the entry node."""
+        self._takers = {}
+
+    def receive(self, unit: int, grads: Mapping[int, Tensor], is_complete: bool) -> None:
+        """Whole gradients, by weight. They are sent at once if the unit `is_complete`, and otherwise soon."""
+        call = self._call
+        if (side := call.stream.side()) is not None:
+            call.stream.take(grads.values(), side)
+            with call.stream.entered():
+                return self.receive(unit, grads, is_complete)
+        call.coordinator.note_gradients(call.number)
+        for index, grad in grads.items():
+            if call.options.check_finite:
+                self._finite_checks.append((call.spec.weights[index], ~grad.detach().to_dense().isfinite().all()))
+            if index in self._takers:
+                self._takers[index](grad)
+                continue
+            unsent = self._unsent.setdefault(unit, {})
+            unsent[index] = unsent[index] + grad if index in unsent else grad
+            self.received |= 1 << index
+        if is_complete and unit in self._unsent:
+            self._send(unit)
+        elif len(self._unsent) > 1:
+            self._send(next(iter(self._unsent)))
+
+    def send_all_but(self, unit: int) -> None:
+        """A pass that needs this unit's weights has moved on from the others."""
+        while others := self._unsent.keys() - {unit}:
+            self._send(max(others))
+
+    def flush(self) -> None:
+        while self._unsent:
+            self._send(next(iter(self._unsent)))
+        if self._finite_checks:
+            checks = self._finite_checks
+            self._finite_checks = []
+            with self._call.stream.entered():
+                if weight := first_flagged(checks):
+                    raise FloatingPointError(f"the gradient of {weight.leaf.name} is not finite")
+
+    def settle(self, received_anywhere: int) -> None:
+        """All ranks have sent all that they received."""
+        self.reduced |= received_anywhere
+        self.received = 0
+
+    def take_means(self) -> list[Tensor | None]:
+        """This rank's part of the mean gradient of each live weight, or None if no rank had one."""
+        means = self._means
+        reduced = self.reduced
+        self._means = {}
+        self.reduced = 0
+        self._call.stream.give(means.values())
+        return [means[weight.index] if reduced >> weight.index & 1 else None for weight in self._call.spec.live]
+
+    def for_inputs(self, means: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """An input that is a `DTensor` needs a `DTensor` for a gradient."""
+        spec = self._call.spec
+        return [
+            wrap(mean, spec.leaves[weight.index], spec.world) if mean is not None and isinstance(to, DTensor) else mean
+            for weight, to, mean in zip(spec.live, self._call.inputs, means, strict=True)
+        ]
+
+    def deliver(self) -> None:
+        """Passes on the means that the entry node did not get to return."""
+        pairs = zip(self._call.inputs, self.for_inputs(self.take_means()), strict=True)
+        if found := [(get_gradient_edge(tensor), grad) for tensor, grad in pairs if grad is not None]:
+            torch.autograd.backward([edge for edge, _ in found], [grad for _, grad in found], retain_graph=True)
+
+    def discard(self) -> None:
+        self._unsent = {}
+        self._partial = {}
+        self._means = {}
+        self._finite_checks = []
+        self.received = self.reduced = 0
+
+    def kind_of_pass(self) -> dict[str, int]:
+        """Handshake bits that say whether the running backward pass will reduce, and so which plan it needs."""
+        if _torch.backward_id() == -1 or len(self._takers) == len(self._call.inputs) > 0:
+            return {}
+        entry = self.entry
+        return {"reduces": int(_torch.fills_every_leaf() or (entry is not None and _torch.will_run(entry)))}
+
+    def start(self, unit: int, is_last: bool) -> PendingCollective[None]:
+        """The schedule has come to a reduction, which this rank may not have asked for. It then sends zeros."""
+        call = self._call
+        with call.profiled("reduce", unit):
+            collective = PendingCollective(call.stream.carry(self._stages(unit, is_last)))
+        self._unsent.pop(unit, None)
+        call.coordinator.watchdog.counters.reductions += 1
+        return collective
+
+    def _send(self, unit: int) -> None:
+        self._call.coordinator.need(Event(REDUCE, self._call.number, unit), self.kind_of_pass)
+
+    def _stages(self, unit: int, is_last: bool) -> Stages[None]:
+        messages = self._call.spec.reductions[unit]
+        waits = self._averages_replicas and not is_last
+        goes_on = not waits and (self._averages_replicas or messages.topology.host_copier is not None)
+        means = yield from messages.average(self._unsent.get(unit, {}), goes_on)
+        for mean, earlier in zip(means, self._partial.pop(unit, ()), strict=False):
+            mean.add_(earlier)
+        if waits:
+            self._partial[unit] = means
+            return
+        for index, mean in (yield from messages.deliver(means, self._averages_replicas)).items():
+            self._means[index] = self._means[index].add_(mean) if index in self._means else mean
