@@ -57,7 +57,9 @@ def accumulate(fn: Callable[..., Any], weight: Weigh | None = None, *, reduce_on
         total = sum_over(world, torch.full((), math.fsum(weights), dtype=torch.float64, device=world.device))
         deferred = None if is_under_a_derivative() else WholeGradients() if reduce_once else Replicas()
         sink_for = deferred.sink_for if deferred else None
-        value, auxes, sums = torch.zeros_like(total), [None] * len(batches), _Sums()
+        value = torch.zeros_like(total)
+        auxes = [None] * len(batches)
+        sums = _Sums()
         # Calls are collective, so a rank that has run out repeats a batch, with weight zero.
         for place, batch, amount in work + [(-1, filler, 0.0)] * (max(rounds, 1) - len(work)):
             share = amount / total if amount else torch.zeros_like(total)
@@ -86,7 +88,8 @@ class _Sums:
     def add(self, grads: list[Tensor | None]) -> None:
         for place, grad in enumerate(grads):
             if grad is not None:
-                old, grads[place] = self.by_place.get(place), None
+                old = self.by_place.get(place)
+                grads[place] = None
                 self.by_place[place] = grad.to(wide(grad.dtype)) if old is None else old + grad
 
     def like(self, leaves: list[Tensor]) -> list[Tensor | None]:

@@ -49,7 +49,8 @@ class WholeGradients(DeferredReduction):
             mine = {"held": sum(1 << place for place in self._sums)}
             anywhere = world.coordinator.meet("the one reduction of accumulate", mine)["held"]
             batches: list[list[Weight]] = []
-            room, topology = 0, world.fastest_topology
+            room = 0
+            topology = world.fastest_topology
             for place, (owner, whole) in variables.weights.items():
                 if owner is world and anywhere >> place & 1:
                     leaf = world.place.sliced(whole)

@@ -35,7 +35,8 @@ def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
             return None if node is None else fn(node, *others)
         local_shards: dict[str, LocalShard | Other] = {}
         for name in _common_names(node, others):
-            old, leaf = node[name], node._layout.leaves[name]
+            old = node[name]
+            leaf = node._layout.leaves[name]
             new = fn(old, *(other[name] for other in others))
             if new is not old:
                 local_shards[name] = adopted(new, leaf) if fits(new, leaf, node._world) else Other(new)
@@ -75,7 +76,8 @@ def tree_dot(first: Any, second: Any) -> Tensor:
     >>> ff.tree_dot(params, params)
     tensor(3.)
     """
-    ours, theirs = [], []
+    ours = []
+    theirs = []
     for node, other in _zipped(first, second):
         if isinstance(node, Params):
             other = with_values_of(node, other)
@@ -110,9 +112,11 @@ def moving_average(average: Any, params: Any, decay: float, *, donate: bool = Fa
     def of_node(old: Any, new: Any) -> Any:
         if not isinstance(old, Params):
             return None if old is None else blended(old, new)
-        new, local_shards = with_values_of(old, new), {}
+        new = with_values_of(old, new)
+        local_shards = {}
         for name in new:
-            local_shard, local = old._local_shard(name), new._local_shard(name).local
+            local_shard = old._local_shard(name)
+            local = new._local_shard(name).local
             if local_shard.local is not local:
                 if reuses := donate and is_inexact(local) and _is_alone(local_shard.local, local):
                     retire(local_shard.local)

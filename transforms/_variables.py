@@ -96,7 +96,8 @@ def _gradient(node: Any, pairs: Iterator[tuple[Tensor, Tensor | None]]) -> Any:
     if not isinstance(node, Params):
         leaf, grad = next(pairs)
         return torch.zeros_like(leaf) if grad is None else grad
-    trainable, local_shards = node.trainable(), {}
+    trainable = node.trainable()
+    local_shards = {}
     for name, (leaf, grad) in zip(trainable, pairs, strict=False):
         local_shards[name] = LocalShard(torch.zeros_like(leaf), unused=True) if grad is None else LocalShard(grad)
     grads = Params(node._world, node._layout.of_gradients, local_shards, node._trainable)

@@ -83,7 +83,8 @@ class Linearized:
     """A function that has run, and the graph that it left."""
 
     def __init__(self, name: str, fn: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> None:
-        self._name, self._is_nested = name, is_under_a_derivative()
+        self._name = name
+        self._is_nested = is_under_a_derivative()
         with derivative(name, primals) as tape, torch.enable_grad():
             self._variables = variables = Variables(list(primals), stay_attached=self._is_nested)
             result = fn(*variables.tree)

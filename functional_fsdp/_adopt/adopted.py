@@ -45,7 +45,8 @@ class Adopted:
         adopter = slots.owner = self._adopter
         adopter.adopted = self
         for index, (name, weight) in enumerate(zip(slots.names, slots.weights, strict=True)):
-            wrapper, first = slots.wrappers.get(index), adopter.shards[index]
+            wrapper = slots.wrappers.get(index)
+            first = adopter.shards[index]
             if isinstance(wrapper, Flattened):
                 vars(weight)["_shard_owner"] = adopter
             else:
@@ -69,7 +70,8 @@ class Adopted:
         Their keys are those that the model has now, if it was pruned or parametrized since. Under offload the buffers
         are copies, since the model keeps its own on the device.
         """
-        now, adopter = self._present(), self._adopter
+        now = self._present()
+        adopter = self._adopter
         device = adopter.params._world.device
         local_shards = {
             name: LocalShard(it if now.layout.leaves[name].is_weight else it.to(device))
@@ -83,7 +85,8 @@ class Adopted:
 
     def load(self, params: Params) -> None:
         """Copies Params into the model. They have its present keys, or those that it was adopted with."""
-        now, shard_fn = self._present(), self._adopter.shard_fn
+        now = self._present()
+        shard_fn = self._adopter.shard_fn
         names = set(require_params(params, "load's argument"))
         is_older = names == set(shard_fn._layout.leaves) and names != set(now.before)
         shard_fn._check(params, shard_fn._layout if is_older else now.layout)
@@ -107,12 +110,14 @@ class Adopted:
         Gradients, and the state of optimizers that have stepped, become whole too. What tensor parallelism had split
         is split again.
         """
-        adopter, slots = self._live(), self._slots
+        adopter = self._live()
+        slots = self._slots
         adopter.pause()
         slots.unshard_buffers()
         local_shards = {name: LocalShard(adopter.params._local_shard(name).local.detach()) for name in slots.names}
         params = Params(adopter.params._world, adopter.params._layout, local_shards, ())
-        world, members = params._world, [member for unit in adopter.shard_fn._units for member in unit]
+        world = params._world
+        members = [member for unit in adopter.shard_fn._units for member in unit]
         device = device or world.device
 
         def mine(index: int, whole: Tensor) -> Tensor:
@@ -179,8 +184,8 @@ class Adopted:
         adopter.pause()
         self._slots.read()
         self._slots.unshard_buffers()
-        lineup = adopter.shard_fn._lineup
-        return lineup.present(self.model, lineup.seats(self.model))
+        matcher = adopter.shard_fn._matcher
+        return matcher.present(self.model, matcher.seats(self.model))
 
     def _locals(self, now: Present) -> Iterator[tuple[str, Tensor]]:
         """Each weight's shard, and each of the model's buffers."""
@@ -199,7 +204,8 @@ class Taken:
     """The origin of `adopted.params`. A copy of those is a value from the past, but they themselves are the model."""
 
     def __init__(self, adopted: Adopted, now: Present) -> None:
-        self._adopted, self._keys = weakref.ref(adopted), now.before
+        self._adopted = weakref.ref(adopted)
+        self._keys = now.before
 
     def present(self, params: Params) -> Params:
         adopted = self._adopted()
@@ -216,7 +222,8 @@ class Taken:
 
 def _unshard_newcomers(model: nn.Module, weights: list[Tensor]) -> None:
     """A Parameter that was made from an adopted weight, as `weight_norm` makes them, is sharded like that weight."""
-    known, made = set(map(id, weights)), dict[int, tuple[Tensor, nn.Parameter]]()
+    known = set(map(id, weights))
+    made = dict[int, tuple[Tensor, nn.Parameter]]()
     for table in (_torch.tables(module)[0] for module in model.modules()):
         for name, weight in table.items():
             if isinstance(weight, Sharded) and id(weight) not in known:

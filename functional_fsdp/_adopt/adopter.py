@@ -55,8 +55,10 @@ class Adopter:
     """Opens and closes one model's calls. It is the `ParameterOwner`, and the model's methods report to it too."""
 
     def __init__(self, shard_fn: ShardFn, params: Params) -> None:
-        self.shard_fn, self.params = shard_fn, params
-        self._slots, self._coordinator = shard_fn._slots, shard_fn._world.coordinator
+        self.shard_fn = shard_fn
+        self.params = params
+        self._slots = shard_fn._slots
+        self._coordinator = shard_fn._world.coordinator
         self.shards: list[Any] = [params[name].requires_grad_(name in params._trainable) for name in self._slots.names]
         self.scope: Scope | None = None
         self.adopted: Any = None  # What the user holds.
@@ -114,7 +116,8 @@ class Adopter:
     @contextlib.contextmanager
     def scoped(self, name: str, is_attended: bool = False) -> Iterator[list[Any]]:
         """What the block puts in the list is the call's output."""
-        outer, self.scope = self.scope, Scope(name, torch.is_grad_enabled(), self._place(), is_attended)
+        outer = self.scope
+        self.scope = Scope(name, torch.is_grad_enabled(), self._place(), is_attended)
         result: list[Any] = []
         try:
             yield result
@@ -152,7 +155,8 @@ class Adopter:
     def unscoped(self) -> Iterator[None]:
         """A method that runs in the block is a call of its own, whichever method runs the block."""
         self.pause()
-        outer, self.scope = self.scope, None
+        outer = self.scope
+        self.scope = None
         try:
             yield
         finally:

@@ -20,7 +20,10 @@ class Routed:
     """Stands in a module's `__dict__` for one of its methods. A copy of the module gets the plain method."""
 
     def __init__(self, route: Callable[..., Any], module: nn.Module, name: str, method: Callable[..., Any]) -> None:
-        self._route, self._module, self._name, self.__wrapped__ = route, module, name, method
+        self._route = route
+        self._module = module
+        self._name = name
+        self.__wrapped__ = method
         self._is_patch = name in vars(module)  # The module had a method of its own, in place of its class's.
 
     @property  # type: ignore[misc]
@@ -123,7 +126,8 @@ def _device_of_calls(weight: torch.Tensor) -> torch.device:
 
 def _convert_buffers(module: nn.Module, _: str, convert: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """`model.to(...)` is welcome where it leaves the weights as they are."""
-    table, change = _torch.tables(module)[0], args[0] if args else kwargs["fn"]
+    table = _torch.tables(module)[0]
+    change = args[0] if args else kwargs["fn"]
     for dtype, device in {(weight.dtype, _device_of_calls(weight)) for weight in module.parameters()}:
         probe = change(torch.empty(0, dtype=dtype, device=device))
         if (probe.dtype, probe.device) != (dtype, device):

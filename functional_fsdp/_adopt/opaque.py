@@ -71,10 +71,8 @@ class Deputy:
                 if (grad := _gradient(weight, target)) is not None:
                     twin = self._twin(optimizer, overrides.get((number, at), {}))
                     recipe = self._planner.recipe(twin, options, switches, target)
-                    state, value = (
-                        opened(optimizer.state.get(weight, {})),
-                        target.local_shard.local.detach().contiguous(),
-                    )
+                    state = opened(optimizer.state.get(weight, {}))
+                    value = target.local_shard.local.detach().contiguous()
                     with _torch.plain_mode():
                         tasks.append((number, weight, task_for(target, recipe, value, grad, state)))
         with _torch.plain_mode():
@@ -126,7 +124,8 @@ def _target(weight: Any, name: str) -> Target:
         leaf = leaf_of(shard, name, world := world_on(shard.device_mesh))
     else:
         params = weight._shard_owner.params
-        leaf, world = params._layout.leaves[weight._leaf_name], params._world
+        leaf = params._layout.leaves[weight._leaf_name]
+        world = params._world
     return Target(0, leaf.name, leaf, LocalShard(_torch.local_of(shard).detach()), world)
 
 
@@ -138,7 +137,8 @@ def _gradient(weight: Tensor, target: Target) -> Tensor | None:
 
 
 def _keep(optimizer: Optimizer, weight: Tensor, task: Task) -> None:
-    local, job = task.target.local_shard.local, task.job
+    local = task.target.local_shard.local
+    job = task.job
     if not job.value.is_set_to(local):
         local.copy_(job.value)
     note_edit(local)

@@ -141,7 +141,8 @@ def _adopters_of(optimizer: Optimizer) -> set[Adopter]:
 def _split(weight: Any, state: dict[str, Any]) -> dict[str, Tensor]:
     def split_part(whole: Tensor) -> Tensor:
         params = weight._shard_owner.params
-        leaf, world = params._layout.leaves[weight._leaf_name], params._world
+        leaf = params._layout.leaves[weight._leaf_name]
+        world = params._world
         if not is_worth_splitting(leaf, whole):
             return whole.to(world.device)
         return converted(whole, leaf := leaf_like(leaf, whole.shape), world).shown(leaf, world)

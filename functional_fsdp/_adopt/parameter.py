@@ -34,7 +34,7 @@ _numbers = itertools.count()  # Orders the weights of all adopted models alike o
 Sharded._unrounded = staticmethod(functools.partial(full_precision.for_shards, refuses=False))
 
 
-class Adoptee:
+class AdoptedParameter:
     """A mixin. The object has no memory of its own, so every operation is sent on, above autograd or below."""
 
     __slots__ = ()
@@ -65,13 +65,14 @@ class Adoptee:
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _ASKED_AT_EVERY_STEP and args:
             return func(_stand_in(args[0]))
-        kwargs, name = kwargs or {}, name_of(func)
+        kwargs = kwargs or {}
+        name = name_of(func)
         computes = (name not in _BOOKKEEPING or func in _TRANSPOSES) and _computes(func, name, args, kwargs)
         if computes and name not in _BOOKKEEPING:
             may_be_update = not torch.is_grad_enabled() and _is_arithmetic(name, args, kwargs)
-            for weight in among(Adoptee, args, kwargs):
+            for weight in among(AdoptedParameter, args, kwargs):
                 weight._shard_owner.notice_use(may_be_update)
-        if args and isinstance(args[0], Adoptee) and not aliases.is_redirected(args[0]):  # type: ignore[arg-type]
+        if args and isinstance(args[0], AdoptedParameter) and not aliases.is_redirected(args[0]):  # type: ignore[arg-type]
             args, kwargs = full_precision.for_shards(func, args, kwargs)
         if name in hooks.REGISTER and not aliases.is_redirected(args[0]):
             return hooks.register(func, *args, **kwargs)
@@ -83,7 +84,7 @@ class Adoptee:
         is_tracked = computes and torch.is_grad_enabled()
         new_args, new_kwargs = swapped(_hooked_stand_in if is_tracked else _stand_in, args, kwargs)
         result = func(*new_args, **new_kwargs)
-        if name == "__set__" and isinstance(args[0], Adoptee):
+        if name == "__set__" and isinstance(args[0], AdoptedParameter):
             _follow_dtype(args[0])
         if args and result is new_args[0]:
             return args[0]
@@ -94,7 +95,7 @@ class Adoptee:
         """Only what skips `__torch_function__` gets here, as `torch.tensor(weight)` and C++ extensions do."""
         if func is torch.ops.aten.view.default and list(args[0]._shard.shape) == args[1]:
             return _torch.hollow(_Hollow, args[0]._shard, args[0]._shard.device)  # How autograd finds its node.
-        weights = among(Adoptee, args, kwargs)
+        weights = among(AdoptedParameter, args, kwargs)
         if torch.is_grad_enabled() and name_of(func) != "detach" and any(w._shard.requires_grad for w in weights):
             raise RuntimeError(
                 f"{func} got the sharded weight {weights[0]._leaf_name} by a route that would lose its gradient. "
@@ -141,7 +142,8 @@ def _follow_dtype(weight: Any) -> None:
 def split_like(weight: Any, whole: Tensor) -> Tensor:
     """This rank's rows of a tensor that has the weight's shape, as a sharded tensor."""
     params = weight._shard_owner.params
-    leaf, world = params._layout.leaves[weight._leaf_name], params._world
+    leaf = params._layout.leaves[weight._leaf_name]
+    world = params._world
     return converted(whole, leaf, world).shown(leaf, world)
 
 
@@ -166,11 +168,13 @@ def refill(weight: Tensor, data: Tensor, requires_grad: bool) -> None:
 
 @functools.cache
 def _adopted_class(cls: type) -> type:
-    members = {name: member for name, member in vars(Adoptee).items() if name not in ("__module__", "__doc__")}
+    members = {name: member for name, member in vars(AdoptedParameter).items() if name not in ("__module__", "__doc__")}
     if cls is DTensor:  # A subclass's `__torch_function__` goes first, so a shard will not take this for another.
         cls = Sharded
         members |= {name: _method_of_stand_in(name) for name in ("to_local", "full_tensor", "redistribute")}
-    adopted = type(cls.__name__, (cls, Adoptee), members)  # A class can be swapped only for one with its first base.
+    adopted = type(
+        cls.__name__, (cls, AdoptedParameter), members
+    )  # A class can be swapped only for one with its first base.
     _torch.allow_foreach(adopted)
     return adopted
 
@@ -182,12 +186,14 @@ def _method_of_stand_in(name: str) -> Any:
 def _computes(func: Any, name: str, args: Any, kwargs: Any) -> bool:
     if func in DIFFERENTIATE or name.startswith(("is_", "new_")) or name.endswith("_like"):
         return False
-    has_shards = any(not isinstance(tensor, Adoptee) for tensor in among(DTensor, args, kwargs))
+    has_shards = any(not isinstance(tensor, AdoptedParameter) for tensor in among(DTensor, args, kwargs))
     return not has_shards and not written_by(func, args, kwargs)
 
 
 def _is_arithmetic(name: str, args: Any, kwargs: Any) -> bool:
-    is_of_weights = all(isinstance(tensor, Adoptee) or not tensor.ndim for tensor in among(Tensor, args, kwargs))
+    is_of_weights = all(
+        isinstance(tensor, AdoptedParameter) or not tensor.ndim for tensor in among(Tensor, args, kwargs)
+    )
     return is_of_weights and name.removeprefix("_foreach_").strip("_") in _ARITHMETIC
 
 
@@ -197,7 +203,7 @@ def _hooked_stand_in(tensor: Any) -> Tensor:
 
 
 def _stand_in(tensor: Any) -> Tensor:
-    if not isinstance(tensor, Adoptee) or aliases.is_redirected(tensor):  # type: ignore[arg-type]
+    if not isinstance(tensor, AdoptedParameter) or aliases.is_redirected(tensor):  # type: ignore[arg-type]
         return aliases.stand_in(tensor)
     if _torch.maybe_in_custom_forward():
         return recompute.in_place_of(tensor, tensor._shard.full_tensor)  # type: ignore[arg-type]

@@ -13,7 +13,7 @@ from functional_fsdp import _torch
 from functional_fsdp._optim.nested import found_in, is_wrapper, parts_of, through_parts
 
 from .adopter import pause_all
-from .parameter import Adoptee
+from .parameter import AdoptedParameter
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ def gathered(value: T, keep: bool) -> T | None:
     wholes: dict[tuple[Any, ...], Tensor] = {}
 
     def whole(tensor: Tensor) -> Tensor:
-        shard = tensor._shard if isinstance(tensor, Adoptee) else tensor
+        shard = tensor._shard if isinstance(tensor, AdoptedParameter) else tensor
         if not isinstance(shard, DTensor):
             return tensor
         local = _torch.local_of(shard)

@@ -80,7 +80,10 @@ class _Replay:
     """The block recomputes with its buffers as they were, and its writes to them count once."""
 
     def __init__(self, slots: list[tuple[Any, str]], buffers: list[torch.Tensor], inner: Any) -> None:
-        self._slots, self._buffers, self._inner, self._undo = slots, buffers, inner, contextlib.ExitStack()
+        self._slots = slots
+        self._buffers = buffers
+        self._inner = inner
+        self._undo = contextlib.ExitStack()
 
     def __enter__(self) -> None:
         for (table, name), copy in zip(self._slots, _copies(self._buffers), strict=True):

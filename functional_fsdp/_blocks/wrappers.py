@@ -18,7 +18,8 @@ _ABSENT = object()
 
 
 def wrapping(model: nn.Module, remat: Remat, compile: Compile) -> Callable[[], contextlib.AbstractContextManager[None]]:
-    remats, users = choose_remat(model, remat), compiled_by_user(model)
+    remats = choose_remat(model, remat)
+    users = compiled_by_user(model)
     compiled = choose(model, compile, users)
     return Wrappers(remats, compiled, list(users)).installed if remats or compiled else contextlib.nullcontext
 
@@ -28,7 +29,8 @@ class Wrappers:
         self, remats: dict[nn.Module, RematChoice], compiled: dict[nn.Module, CompileOptions], users: list[nn.Module]
     ) -> None:
         """`users` are the modules that the user compiled. That code would meet handles, so it is set aside."""
-        self._remats, self._users = remats, users
+        self._remats = remats
+        self._users = users
         self._layers: dict[nn.Module, list[Callable[..., Any]]] = {  # Innermost first. Each takes the one inside it.
             module: [functools.partial(checkpointed, module, choice)] for module, choice in remats.items()
         }

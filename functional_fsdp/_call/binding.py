@@ -20,7 +20,10 @@ from .slots import Slots, Table, Tree
 
 class Binding:
     def __init__(self, slots: Slots, tree: Tree, call: CallState, handles: list[Handle], first_node: int) -> None:
-        self.slots, self.tree, self.call, self.handles = slots, tree, call, handles
+        self.slots = slots
+        self.tree = tree
+        self.call = call
+        self.handles = handles
         self.task = _torch.backward_id()
         self.buffers: dict[str, Tensor] = {}  # By name under the tree's root.
         self.versions: dict[int, int] = {}  # Of the copies of the buffers in Params, by id, when the call began.
@@ -73,7 +76,7 @@ class Binding:
         """The call gets copies of the buffers in Params, so that it cannot change its input."""
 
         def as_seen(buffer: Tensor) -> Tensor:
-            return buffer if compute_dtype in (None, buffer.dtype) else precision.loosened(buffer)
+            return buffer if compute_dtype in (None, buffer.dtype) else precision.as_uncast_buffer(buffer)
 
         device = self.call.device
         copies = {name: as_seen(buffer.to(device, non_blocking=True, copy=True)) for name, buffer in stored.items()}
@@ -148,7 +151,8 @@ class Binding:
 
     @contextlib.contextmanager
     def _redirected(self) -> Iterator[None]:
-        outer, self.slots.bound = self.slots.bound, self
+        outer = self.slots.bound
+        self.slots.bound = self
         before = [(attributes, name, attributes[name]) for attributes, name, _ in self._patches]
         try:
             for attributes, name, value in self._patches:
@@ -180,9 +184,9 @@ class Binding:
             if leaf is not None and (leaf not in self.left or now is not self.buffers[key]):
                 self.left[leaf] = now
             elif leaf is None and key in self.buffers and now is not self.buffers[key]:
-                table[name] = now if now is None else precision.tightened(now)
-            elif leaf is None and type(now) is precision.Loose and now.has_new_data:  # It was an alias.
-                self.slots.placed(table, name, self.call.device).data = precision.tightened(now).data
+                table[name] = now if now is None else precision.without_uncast_class(now)
+            elif leaf is None and type(now) is precision.UncastBuffer and now.has_new_data:  # It was an alias.
+                self.slots.placed(table, name, self.call.device).data = precision.without_uncast_class(now).data
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:

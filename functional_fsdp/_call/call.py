@@ -85,20 +85,24 @@ class Call:
     """Use `running` around the model's code, and then `finish`."""
 
     def __init__(self, method: Method, params: Params) -> None:
-        self._method, self._params = method, params
+        self._method = method
+        self._params = params
         self.outputs = Outputs(None)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[Binding]:
-        shard_fn, returns_state = self._method.shard_fn, self._method.returns_state
-        coordinator, slots = shard_fn._world.coordinator, shard_fn._slots
+        shard_fn = self._method.shard_fn
+        returns_state = self._method.returns_state
+        coordinator = shard_fn._world.coordinator
+        slots = shard_fn._slots
         grad_tape.join(coordinator)
         with coordinator.together(), _torch.outside_transforms():
             shard_fn._write_detector.raise_if_late()
             tree = slots.read()
             call, buffers, stamp = shard_fn._open(self._params, self._method)
             jit_trace.note(shard_fn, call.shards)
-            kept_units, options = shard_fn._kept_units, call.options
+            kept_units = shard_fn._kept_units
+            options = call.options
             seen = kept_units.look(call) if kept_units else None
             news = {"changed": 1} if kept_units and not kept_units.has(seen, call) else {}
         # A step must look like the last one to skip its handshakes, so it cannot say how many steps the Params took.
@@ -135,7 +139,8 @@ class Call:
             call.end()
 
     def finish(self) -> Any:
-        binding, result = self._binding, self.outputs.value
+        binding = self._binding
+        result = self.outputs.value
         if binding.call.grads.reduced:
             binding.call.grads.deliver()
         if self._differentiable and torch.is_grad_enabled():
@@ -146,7 +151,8 @@ class Call:
 
 
 def run(method: Method, params: Params, args: Any, kwargs: Any) -> Any:
-    shard_fn, this = method.shard_fn, Call(method, params)
+    shard_fn = method.shard_fn
+    this = Call(method, params)
 
     def body() -> None:
         if method.ranks is None or shard_fn._world.rank in method.ranks:

@@ -72,7 +72,8 @@ def _contributions(node: Any) -> Iterator[Contribution]:
 def _take(contributions: list[Contribution], results: Grads, _: Grads) -> Grads:
     left = list(results)
     for place, views, call, weight in contributions:
-        enter, grad = call.grads.entry, left[place]
+        enter = call.grads.entry
+        grad = left[place]
         if grad is None or call.is_running or enter is None or not _torch.will_run(enter):
             continue
         if weight.index not in call.edits.frozen and (backward := join_backward(call)):

@@ -30,8 +30,10 @@ class Cast:
         is_enabled = torch.is_grad_enabled()
         # An inference tensor would not count the writes to it.
         with torch.inference_mode(False), torch.set_grad_enabled(is_enabled):
-            self.given, self.seen = given, given.to(dtype)
-        self._version, self._node = _torch.version(self.seen), self.seen.grad_fn
+            self.given = given
+            self.seen = given.to(dtype)
+        self._version = _torch.version(self.seen)
+        self._node = self.seen.grad_fn
         self.twin = None
         if given.layout is torch.strided and not given.is_nested and not _torch.is_transformed(self.seen):
             self.twin = full_precision.Twin(self.seen, dtype, None, origin=given)
@@ -44,7 +46,9 @@ class Cast:
         return self.is_written() or (self.twin is not None and self.twin.is_exposed)
 
     def write_back(self) -> None:
-        given, seen, twin = self.given, self.seen, self.twin
+        given = self.given
+        seen = self.seen
+        twin = self.twin
         if twin is None:
             given.copy_(seen)
         elif not seen.is_set_to(twin.rounded):  # Its data was replaced, or its shape was changed.
@@ -160,7 +164,8 @@ def _overlap(*casts: Cast) -> bool:
     first, second = (cast.given for cast in casts)
     if first.untyped_storage() is not second.untyped_storage() or not (first.numel() and second.numel()):
         return False
-    (start, end), (low, high) = byte_range(first), byte_range(second)
+    (start, end) = byte_range(first)
+    (low, high) = byte_range(second)
     if end <= low or high <= start:
         return False
     # Keys and values that are slices of one tensor may be interleaved.

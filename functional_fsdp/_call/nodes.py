@@ -36,7 +36,8 @@ class Enter(Function):
         grads = call.grads.take_means()
         if torch.is_grad_enabled():
             link = backward.links.pop(call.number, None) or Link()
-            tokens, link.tokens = [*link.tokens, *(tape.anchor for tape in grad_tape.recording())], []
+            tokens = [*link.tokens, *(tape.anchor for tape in grad_tape.recording())]
+            link.tokens = []
             grads = Averaged.apply(call, link, grads, *tokens, *call.inputs)
         return None, *call.grads.for_inputs(grads)
 
@@ -46,7 +47,8 @@ class Use(Function):
 
     @staticmethod
     def forward(ctx: Any, token: Tensor, call: CallState, unit: int) -> tuple[Handle, ...]:
-        ctx.call, ctx.unit = call, unit
+        ctx.call = call
+        ctx.unit = unit
         ctx.set_materialize_grads(False)
         return tuple(make_weight_handle(call, weight) for weight in call.spec.live_units[unit])
 
@@ -115,7 +117,8 @@ class Cotangents:
     """The cotangents of a call's averaged gradients, served as a call serves its weights."""
 
     def __init__(self, primal: CallState, given: Sequence[Tensor | None]) -> None:
-        coordinator, live = primal.coordinator, primal.spec.live
+        coordinator = primal.coordinator
+        live = primal.spec.live
         has_graph = torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in given)
         has_graph = bool(coordinator.meet("a derivative of a derivative", {"graph": int(has_graph)})["graph"])
         shards = [shard.new_zeros(()).expand_as(shard) for shard in primal.shards]
@@ -133,7 +136,8 @@ class Cotangents:
 
     def wholes(self, unit: int, indices: list[int]) -> list[Tensor]:
         """A pass that makes a graph saves them, so it gets handles."""
-        call, weights = self.call, self.call.spec.weights
+        call = self.call
+        weights = self.call.spec.weights
         if not torch.is_grad_enabled():
             return [call.weights.fetch(weights[index]) for index in indices]
         handles = {} if self._token is None else _use(self._token, call, unit)
@@ -145,7 +149,8 @@ class Sent(Function):
 
     @staticmethod
     def forward(ctx: Any, link: Link, unit: int, indices: list[int], *grads: Tensor) -> Tensor:
-        ctx.link, ctx.place = link, (unit, indices)
+        ctx.link = link
+        ctx.place = (unit, indices)
         ctx.set_materialize_grads(False)
         return torch.empty((), dtype=torch.float32, device=grads[0].device)
 
@@ -161,7 +166,8 @@ class Averaged(Function):
     def forward(
         ctx: Any, call: CallState, link: Link, grads: Sequence[Tensor | None], *inputs: Tensor
     ) -> tuple[Tensor | None, ...]:
-        ctx.call, ctx.link = call, link
+        ctx.call = call
+        ctx.link = link
         ctx.set_materialize_grads(False)
         return tuple(None if grad is None else grad.detach() for grad in grads)
 
@@ -174,7 +180,8 @@ class Averaged(Function):
 
 def make_handles(call: CallState) -> tuple[Tensor | None, list[Handle]]:
     """The call's token, if a weight is being differentiated, and a handle for each weight."""
-    spec, token = call.spec, None
+    spec = call.spec
+    token = None
     handles: dict[Weight, Handle] = {}
     if call.inputs:
         if sink := grad_tape.sink_for(call.inputs):

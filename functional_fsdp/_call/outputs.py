@@ -79,7 +79,8 @@ class Outputs:
 
     def tie(self, binding: Binding, token: Tensor | None, anywhere: int) -> Any:
         """Makes sure that a backward pass from an output finds the call, on every rank if on any."""
-        call, first_node = binding.call, binding.nodes.start
+        call = binding.call
+        first_node = binding.nodes.start
         mine = [tensor for tensor in self.floats if tensor.requires_grad]
         nodes = _nodes_of(mine, first_node)
         uses_weights = token is None or not call.weights.counts.keys().isdisjoint(call.spec.live_units)
@@ -97,7 +98,7 @@ class Outputs:
 
     def _collect(self, tensor: Tensor) -> Tensor:
         if type(tensor) is not Tensor:
-            tensor = precision.tightened(plain(aliases.stand_in(tensor)))
+            tensor = precision.without_uncast_class(plain(aliases.stand_in(tensor)))
             if isinstance(tensor, DTensor) and isinstance(_torch.local_of(tensor), Handle):
                 tensor = tensor.clone()
             full_precision.release(tensor)

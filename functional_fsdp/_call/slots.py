@@ -54,7 +54,8 @@ all_slots: "weakref.WeakSet[Slots]" = weakref.WeakSet()  # Of all sharded models
 class Slots:
     def __init__(self, model: nn.Module, layout: Layout, own: dict[str, Tensor], names: list[str]) -> None:
         """`names` are the weights, in the order that gives them their indices."""
-        self.model, self.names = model, names
+        self.model = model
+        self.names = names
         self.wrapped: Callable[[], AbstractContextManager[None]] = (
             nullcontext  # Wraps blocks, for the length of a call.
         )
@@ -64,11 +65,13 @@ class Slots:
         self.classes: list[type] = [type(weight) for weight in self.weights]
         for index, name in enumerate(names):
             if whole := layout.leaves[name].part_of:
-                self.weights[index], self.classes[index] = nn.Parameter(own[name], requires_grad=False), nn.Parameter
+                self.weights[index] = nn.Parameter(own[name], requires_grad=False)
+                self.classes[index] = nn.Parameter
                 if name == layout.quantised[whole].names(whole)[0]:
                     self.wrappers[index] = layout.quantised[whole]
         for index, wrapper in self.wrappers.items():
-            self.weights[index], self.classes[index] = wrapper.own, wrapper.first_class
+            self.weights[index] = wrapper.own
+            self.classes[index] = wrapper.first_class
         self.buffers = {name: own[name] for name, leaf in layout.leaves.items() if not leaf.is_weight}
         self.views = [(view, index, _geometry(view, self.weights[index])) for view, index in self._views()]
         self.bound: Bound | None = None  # The binding whose handles are in the model now.
@@ -160,7 +163,9 @@ class Slots:
 
     def disown_buffers(self) -> None:
         """From now on all buffers are the model's own state, and calls use them in place."""
-        self.buffers, self._buffer_names, self._cached = {}, {}, None
+        self.buffers = {}
+        self._buffer_names = {}
+        self._cached = None
         self._known = {slot: found for slot, found in self._known.items() if isinstance(found[1], int)}
 
     def free_weights(self) -> None:
@@ -180,7 +185,8 @@ class Slots:
         return views
 
     def _scan(self) -> tuple[list[nn.Module], list[Entry], list[Entry]]:
-        modules, seen = [self.model], {id(self.model), id(None)}
+        modules = [self.model]
+        seen = {id(self.model), id(None)}
         weights: list[Entry] = []
         buffers: list[Entry] = []
         for module in modules:
@@ -212,7 +218,9 @@ class Slots:
                 wrapper.own = weight
             # `load_state_dict(..., assign=True)` has refilled the model, and has untied what was tied.
             self._retired.append(self.weights[before])
-            self.weights[before], self._indices[id(weight)], index = weight, before, before
+            self.weights[before] = weight
+            self._indices[id(weight)] = before
+            index = before
         if index is None or index != before:
             return None
         self._known[id(table), name] = table, index

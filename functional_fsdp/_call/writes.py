@@ -22,12 +22,10 @@ from .binding import Binding
 class Writes:
     def __init__(self, binding: Binding, sources: list[Source], params: Params, write_detector: WriteDetector) -> None:
         """`sources` are those that the handles began with."""
-        self._binding, self._params, self._call, self._write_detector = (
-            binding,
-            params,
-            binding.call,
-            write_detector,
-        )
+        self._binding = binding
+        self._params = params
+        self._call = binding.call
+        self._write_detector = write_detector
         self._names = binding.slots.names
         if binding.added:
             raise RuntimeError(
@@ -64,7 +62,9 @@ class Writes:
         for name, now in self._binding.left.items():
             if now is None:
                 raise RuntimeError(f"the call removed the buffer {name}, which is part of its Params")
-            old, new, is_bound = stored[name], precision.tightened(now).detach(), id(now) in versions
+            old = stored[name]
+            new = precision.without_uncast_class(now).detach()
+            is_bound = id(now) in versions
             if exactly and new.shape == old.shape and not (is_bound and _torch.version(now) != versions[id(now)]):
                 unproven[name] = new.to(self._call.device), old.to(self._call.device, new.dtype, non_blocking=True)
             else:
@@ -111,8 +111,10 @@ class Writes:
     def new_params(self) -> Params:
         local_shards = {name: LocalShard(buffer) for name, buffer in self.buffers.items()}
         for index, whole in self.weights.items():
-            name, world = self._names[index], self._params._world
-            leaf, old = self._call.spec.weights[index].leaf, self._params._local_shard(name)
+            name = self._names[index]
+            world = self._params._world
+            leaf = self._call.spec.weights[index].leaf
+            old = self._params._local_shard(name)
             with _torch.plain_mode():
                 rows = leaf.part(whole, world.place.shard, world.place.shards).to(world.device)
                 # After a write to the bytes of the compute dtype, the other elements keep their stored precision.

@@ -10,7 +10,8 @@ import threading
 import time
 from collections.abc import Iterator
 
-FACT_WIDTH, NAME_WIDTH = 11, 36
+FACT_WIDTH = 11
+NAME_WIDTH = 36
 LAST_WORDS_S = 2  # torchrun kills all ranks when one exits, so none exits before all have had time to speak.
 
 

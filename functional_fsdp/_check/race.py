@@ -36,7 +36,8 @@ class Race:
         self._our_seconds: float | None = None
 
     def ours(self) -> str:
-        model, device = self._model(), self._setting.device
+        model = self._model()
+        device = self._setting.device
         values = sum(weight.numel() for weight in model.parameters())
         batch = batch_on(device, model, self._setting.rank)
         shard_fn = ff.shard(model, device=device, compute_dtype=None if device.type == "cpu" else self._dtype)
@@ -55,7 +56,8 @@ class Race:
         return f"{text} ({values / 1e6:.1f}M weights, {batch[0].numel():,} tokens a rank, {dtype})"
 
     def theirs(self) -> str:
-        model, device = self._model(), self._setting.device
+        model = self._model()
+        device = self._setting.device
         batch = batch_on(device, model, self._setting.rank)
         with _process_group(device):
             mesh = init_device_mesh(device.type, (self._setting.ranks,))

@@ -33,7 +33,9 @@ class Check(NamedTuple):
 
 def checks(setting: Setting, folder: Path | None) -> list[Check]:
     """A capture that fails can leave the device unusable, so `jit` is late. FSDP2 is last, and can spoil nothing."""
-    alike, race, half = partial(trains_alike, setting=setting), Race(setting), torch.bfloat16
+    alike = partial(trains_alike, setting=setting)
+    race = Race(setting)
+    half = torch.bfloat16
     return [
         Check("Transformer with tied weights", partial(alike, functional, Transformer)),
         Check("Batch norm's buffers", partial(alike, functional, Convolutions)),
@@ -100,13 +102,17 @@ def _introduce(page: Page, kind: str, is_small: bool, timeout: float) -> Setting
 
 
 def _attempt(check: Check, setting: Setting, page: Page) -> None:
-    outcome, is_echo = Outcome.OK, False
+    outcome = Outcome.OK
+    is_echo = False
     try:
         text = check.run()
     except Skip as skip:
-        outcome, text = Outcome.SKIPPED, str(skip)
+        outcome = Outcome.SKIPPED
+        text = str(skip)
     except Exception as error:
-        outcome, text, is_echo = check.failure, _described(error), isinstance(error, RankError)
+        outcome = check.failure
+        text = _described(error)
+        is_echo = isinstance(error, RankError)
     try:
         _regroup(setting, check.name)
         failures = setting.world.handshaker.collect([is_echo, text] if outcome == check.failure else None)
@@ -117,7 +123,8 @@ def _attempt(check: Check, setting: Setting, page: Page) -> None:
         # A rank that raised says more than those that only heard of it.
         culprits = [rank for rank, (is_echo, _) in failures.items() if not is_echo] or list(failures)
         where = f"on {ranks_named(culprits)}, " * (len(culprits) < setting.ranks)
-        outcome, text = check.failure, where + failures[culprits[0]][1]
+        outcome = check.failure
+        text = where + failures[culprits[0]][1]
     page.finish_line(outcome, text)
 
 

@@ -44,8 +44,10 @@ class Trainer:
 
 
 def trains_alike(loop: Loop, build: Callable[[], Model], setting: Setting, **options: Any) -> str:
-    model, dtype = seeded(build), options.get("compute_dtype")
-    start, plain = unsharded.weights_of(model), copy.deepcopy(model)
+    model = seeded(build)
+    dtype = options.get("compute_dtype")
+    start = unsharded.weights_of(model)
+    plain = copy.deepcopy(model)
     found = loop(model, setting, options)
     return unsharded.compare(found, unsharded.train(plain, setting.device, setting.ranks, dtype), start, dtype)
 
@@ -88,7 +90,8 @@ def jitted(model: Model, setting: Setting, options: dict[str, Any]) -> Run:
 def adopted(model: Model, setting: Setting, options: dict[str, Any]) -> Run:
     handle = ff.adopt(model, device=setting.device, **options)
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
-    losses, norms = [], []
+    losses = []
+    norms = []
     for step in range(STEPS):
         loss = model(*batch_for(model, setting.device, step, setting.rank))
         loss.backward()
@@ -105,7 +108,8 @@ def _steps(
 ) -> tuple[Run, ff.Params, ff.OptState]:
     # Nothing waits for the device between steps, since a wait would hide a race.
     batches = [batch_for(model, setting.device, number, setting.rank) for number in range(STEPS)]
-    losses, norms = [], []
+    losses = []
+    norms = []
     for batch in batches:
         params, state, loss, norm = step(params, state, batch)
         losses.append(loss)

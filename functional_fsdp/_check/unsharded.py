@@ -36,7 +36,8 @@ def weights_of(model: Model) -> dict[str, Tensor]:
 def train(model: Model, device: torch.device, ranks: int, dtype: torch.dtype | None) -> Run:
     model.to(device)
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
-    losses, norms = [], []
+    losses = []
+    norms = []
     for step in range(STEPS):
         total = torch.zeros((), device=device)
         for rank in reversed(range(min(ranks, MOST_BATCHES))):  # Rank 0 is last, and only it writes to the buffers.

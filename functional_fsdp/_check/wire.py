@@ -27,7 +27,8 @@ def handshake(setting: Setting) -> str:
 
 def gather(setting: Setting) -> str:
     def prepare(rows: Tensor) -> Message:
-        wire, table = setting.world.topology, torch.zeros_like(rows)
+        wire = setting.world.topology
+        table = torch.zeros_like(rows)
         table[wire.row] = rows[wire.rank]
         return lambda: PendingCollective(wire.gather([table])).wait()[0], rows
 
@@ -36,7 +37,8 @@ def gather(setting: Setting) -> str:
 
 def average(setting: Setting, dtype: torch.dtype) -> str:
     def prepare(rows: Tensor) -> Message:
-        wire, (ranks, width) = setting.world.topology, rows.shape
+        wire = setting.world.topology
+        (ranks, width) = rows.shape
         parcel = GradBucket((rows + wire.rank % PERIOD).view(-1), [width] * ranks, torch.float32)
         mean = rows[wire.rank].float() + sum(rank % PERIOD for rank in range(ranks)) / ranks
         return lambda: PendingCollective(wire.average([parcel], False)).wait()[0], mean
@@ -46,7 +48,8 @@ def average(setting: Setting, dtype: torch.dtype) -> str:
 
 def _timed(prepare: Callable[[Tensor], Message], setting: Setting, dtype: torch.dtype) -> str:
     _need_peers(setting)
-    ranks, figures = setting.ranks, []
+    ranks = setting.ranks
+    figures = []
     count = functools.partial(torch.arange, dtype=torch.int32, device=setting.device)
     for size in SIZES[setting.is_small]:
         width = max(1, size // dtype.itemsize // ranks)

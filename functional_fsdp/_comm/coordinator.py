@@ -83,8 +83,10 @@ class Activity:
 
     def __init__(self, label: str, is_promised: bool = False) -> None:
         self.is_promised = is_promised  # All ranks take the same path through it, so handshakes may be skipped.
-        self.label, self.context = label, checksum(label)
-        self.task, self.thread = _torch.backward_id(), threading.get_ident()
+        self.label = label
+        self.context = checksum(label)
+        self.task = _torch.backward_id()
+        self.thread = threading.get_ident()
         self.failure: BaseException | None = None  # Set once the other ranks know.
         self.pinned: dict[int, ScheduledCall] = {}  # The calls that every rank is known to hold.
         self.touched: dict[int, ScheduledCall] = {}  # Those with gradients here.
@@ -108,9 +110,12 @@ class Activity:
 
 class Coordinator:
     def __init__(self, rank: int, handshaker: Handshaker, watchdog: Watchdog) -> None:
-        self.rank, self.handshaker, self.watchdog = rank, handshaker, watchdog
+        self.rank = rank
+        self.handshaker = handshaker
+        self.watchdog = watchdog
         self.stack: list[Activity] = []
-        self.plans, self.cache = Plans(), UnitCache()
+        self.plans = Plans()
+        self.cache = UnitCache()
         self.calls: weakref.WeakValueDictionary[int, ScheduledCall] = weakref.WeakValueDictionary()
         self.newest = 0
         self.promises = PathPromises()
@@ -251,7 +256,8 @@ class Coordinator:
         return self._phase
 
     def _begin(self, key: Hashable, guess: Plan, call: int, backward: bool) -> None:
-        plan, activity = self.plans.get(key), self.current
+        plan = self.plans.get(key)
+        activity = self.current
         pinned = activity.pinned
         self._phase = Phase(
             lambda event, is_last: pinned[event.call].start(event, is_last),
@@ -287,7 +293,8 @@ class Coordinator:
             self._abort(_errors.remote_error(kind, f"rank {rank} raised {message}"), depth)
         if not record.same_context or (record.request[0] == Request.MEET and not record.same_request):
             self._abort(RankError(self._describe_mismatch(doing)), 0)
-        activity, kind = self.current, record.request[0]
+        activity = self.current
+        kind = record.request[0]
         if kind == Request.EVENT and self._phase:
             _, _, visit, _, event_kind, unit = record.request
             self._phase.grant(Event(event_kind, self._pin(record).number, unit), visit)
@@ -311,7 +318,8 @@ class Coordinator:
 
     def _pin(self, record: HandshakeRecord) -> ScheduledCall:
         """A rank that did not ask may have freed the call, and must say so before anything is sent."""
-        number, pinned = self.newest - record.request[1], self.current.pinned
+        number = self.newest - record.request[1]
+        pinned = self.current.pinned
         if number not in pinned:
             call = self.calls.get(number)
             lacking = (
@@ -328,7 +336,8 @@ class Coordinator:
         return pinned[number]
 
     def _fail(self, error: BaseException) -> None:
-        kind, message = _errors.kind_of(error), f"{type(error).__name__}: {error}"[:LONGEST_MESSAGE]
+        kind = _errors.kind_of(error)
+        message = f"{type(error).__name__}: {error}"[:LONGEST_MESSAGE]
         failure: list[Any] = [len(self.stack) - 1, isinstance(error, RankError), self.rank, kind, message]
         self.cache.clear()
         with _torch.plain_mode():

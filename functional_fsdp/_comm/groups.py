@@ -69,7 +69,11 @@ class ProcessGroups:
     def __init__(
         self, grid: Grid, rank: int, hosts: dict[int, int], device: torch.device, backend: str, watchdog: Watchdog
     ) -> None:
-        self._grid, self._rank, self._hosts, self._device, self._watchdog = grid, rank, hosts, device, watchdog
+        self._grid = grid
+        self._rank = rank
+        self._hosts = hosts
+        self._device = device
+        self._watchdog = watchdog
         self._kind = backend
         self._groups: dict[GroupRanks, Any] = {}
         self._transports: dict[GroupRanks, Transport] = {}

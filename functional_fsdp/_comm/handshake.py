@@ -68,7 +68,9 @@ def agree(joined: int) -> bool:
 
 class Handshaker:
     def __init__(self, link: PointToPoint) -> None:
-        self.link, self._watchdog, self._partners = link, link.watchdog, partners(link.rank, link.ranks)
+        self.link = link
+        self._watchdog = link.watchdog
+        self._partners = partners(link.rank, link.ranks)
         self._habits: dict[int, int] = {}  # From a history of votes to the vote that all ranks cast after it.
         self._history = 0
 
@@ -95,7 +97,8 @@ class Handshaker:
         Only one vote can be skipped at a point, so ranks that skip stay in step. One that cannot skip sends nothing
         else until all have voted, so a broken promise ends in an error, and never in mixed messages.
         """
-        mark, before = checksum(mine), self._history
+        mark = checksum(mine)
+        before = self._history
         self._history = checksum((0 if is_fresh_start else before, mark))
         if self._habits.get(before) == mark:
             self._watchdog.skipped += 1
@@ -133,7 +136,8 @@ class Handshaker:
         return value
 
     def _swap(self, text: bytes, to: int, source: int) -> bytearray:
-        sent, got = bytearray((LENGTH.pack(len(text)) + text).ljust(FRAME)), bytearray(FRAME)
+        sent = bytearray((LENGTH.pack(len(text)) + text).ljust(FRAME))
+        got = bytearray(FRAME)
         self.link.swap(_tensor(sent[:FRAME]), to, _tensor(got), source)
         end = LENGTH.size + LENGTH.unpack_from(got)[0]
         rest = bytearray(max(0, end - FRAME))

@@ -11,7 +11,8 @@ class HostCopier:
     """On the CPU it makes the same copies, so the same code runs with and without a GPU."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._streams = device, torch.get_device_module(device)
+        self._device = device
+        self._streams = torch.get_device_module(device)
         self._up, self._down = self._streams.Stream(device), self._streams.Stream(device)  # A GPU copies both ways.
 
     def on_host(self, like: Tensor) -> Tensor:

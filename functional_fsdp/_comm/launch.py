@@ -70,7 +70,9 @@ def agree_on_a_new_name(store: Store, rank: int, ranks: int) -> str:
         store.add(f"{name}/heard", 1)
         return name
     timeout = store.timeout  # type: ignore[attr-defined]
-    name, answered, deadline = secrets.token_hex(8), 0, time.monotonic() + timeout.total_seconds()
+    name = secrets.token_hex(8)
+    answered = 0
+    deadline = time.monotonic() + timeout.total_seconds()
     while (heard := store.add(f"{name}/heard", 0)) < ranks - 1:
         if time.monotonic() > deadline:
             raise TimeoutError(f"only {heard + 1} of {ranks} ranks started within {timeout}")

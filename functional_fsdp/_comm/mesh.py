@@ -44,7 +44,8 @@ def grid_for(mesh: DeviceMesh | None, split: DeviceMesh | None) -> Grid:
 
 
 def _check_members(mesh: DeviceMesh) -> None:
-    ranks, count = mesh.mesh.flatten().tolist(), dist.get_world_size() if dist.is_initialized() else 1
+    ranks = mesh.mesh.flatten().tolist()
+    count = dist.get_world_size() if dist.is_initialized() else 1
     if len(set(ranks)) < len(ranks) or not all(0 <= rank < count for rank in ranks):
         raise ValueError(f"the mesh must name some of the ranks 0 to {count - 1}, each once, not {mesh.mesh.tolist()}")
     if (rank := dist.get_rank() if dist.is_initialized() else 0) not in ranks:
@@ -55,7 +56,8 @@ def _stacked(mesh: DeviceMesh | None, split: DeviceMesh) -> tuple[torch.Tensor, 
     """The ranks, with tensor parallelism's dimension first, and the names of the other dimensions."""
     # Not the root of `split`, if that can be helped: PyTorch's caches give a weight an equal mesh from an older root.
     root = _torch.root_mesh(split if mesh is None else mesh)
-    given, (along,) = root if mesh is None else mesh, split.mesh_dim_names or [""]
+    given = root if mesh is None else mesh
+    (along,) = split.mesh_dim_names or [""]
     order = root.mesh.flatten().tolist()
     where = {rank: at for at, rank in enumerate(order)}
     if not where.keys() >= set(split.mesh.tolist()):
@@ -63,7 +65,8 @@ def _stacked(mesh: DeviceMesh | None, split: DeviceMesh) -> tuple[torch.Tensor, 
             f"the model is split over {split}, and {given} is not made of the same mesh's dimensions. Make one "
             "mesh with named dimensions, and pass mesh['tp'] to parallelize_module and the rest to shard."
         )
-    names, others = list(given.mesh_dim_names or [""]), given.mesh
+    names = list(given.mesh_dim_names or [""])
+    others = given.mesh
     if along in names and (mesh is None or len(names) > 1):
         others = others.select(names.index(along), given.get_local_rank(names.index(along)))
         names.remove(along)

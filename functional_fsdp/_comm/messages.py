@@ -37,10 +37,14 @@ class Message:
     """Weights that travel together, as a table with a row for each rank and a run of columns for each weight."""
 
     def __init__(self, weights: list[Weight], rank: int, ranks: int) -> None:
-        self.weights, self.rank, self.ranks = weights, rank, ranks
-        self.dtype, self.stored = weights[0].meta.dtype, weights[0].stored
+        self.weights = weights
+        self.rank = rank
+        self.ranks = ranks
+        self.dtype = weights[0].meta.dtype
+        self.stored = weights[0].stored
         self.widths = [math.prod(weight.leaf.local_shape(0, ranks)) for weight in weights]
-        self.width, self.has_scalar = sum(self.widths), not all(weight.leaf.is_split for weight in weights)
+        self.width = sum(self.widths)
+        self.has_scalar = not all(weight.leaf.is_split for weight in weights)
         self.parts = []  # The shape, strides and column of this rank's part of each weight.
         column = 0
         for weight, width in zip(weights, self.widths, strict=True):
@@ -102,7 +106,8 @@ class MessagePlan:
     """The messages for some weights. It depends on sizes alone, so all ranks choose the same."""
 
     def __init__(self, weights: Sequence[Weight], topology: Topology) -> None:
-        self.topology, self._indices = topology, [weight.index for weight in weights]
+        self.topology = topology
+        self._indices = [weight.index for weight in weights]
         groups: dict[object, list[Weight]] = {}
         for weight in weights:
             is_large = weight.meta.nbytes >= topology.direct_bytes
@@ -110,7 +115,8 @@ class MessagePlan:
         self.messages = [Message(group, topology.rank, topology.ranks) for group in groups.values()]
 
     def gather(self, shards: Mapping[int, Tensor] | Sequence[Tensor]) -> Stages[dict[int, Tensor]]:
-        topology, messages = self.topology, self.messages
+        topology = self.topology
+        messages = self.messages
         tables = [torch.empty((topology.ranks, m.width), dtype=m.dtype, device=topology.device) for m in messages]
         if topology.host_copier:
             uploaded = topology.host_copier.upload([shards[index] for index in self._indices])

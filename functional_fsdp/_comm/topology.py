@@ -23,7 +23,10 @@ class Topology:
         host_copier: HostCopier | None,
     ) -> None:
         """With `far`, the ranks form a table: `near` is this host's row, and `far` this rank's column."""
-        self.device, self.near, self.far, self.replicas = device, near, far, replicas
+        self.device = device
+        self.near = near
+        self.far = far
+        self.replicas = replicas
         self.rank = near.rank + (far.rank * near.ranks if far else 0)
         self.ranks = near.ranks * (far.ranks if far else 1)
         self.direct_bytes = (far or near).direct_bytes
@@ -33,7 +36,8 @@ class Topology:
 
     def gather(self, tables: list[Tensor]) -> Stages[list[Tensor]]:
         """The same tables, with row r from rank r."""
-        near, far = self.near, self.far
+        near = self.near
+        far = self.far
         if far is None:
             wait = near.start_gather(tables)
             yield False
@@ -50,7 +54,8 @@ class Topology:
 
     def average(self, buckets: list[GradBucket], goes_on: bool) -> Stages[list[Tensor]]:
         """The mean over the shards' ranks of this rank's part of each parcel. It empties the list, to free them."""
-        near, far = self.near, self.far
+        near = self.near
+        far = self.far
         kinds = [(bucket.sizes[self.rank], bucket.is_exact) for bucket in buckets]
         means = near.start_average([self._by_column(bucket, far.ranks) for bucket in buckets] if far else buckets)
         buckets.clear()
@@ -71,7 +76,8 @@ class Topology:
             mean.div_(self.replicas.ranks)
 
     def _by_column(self, bucket: GradBucket, hosts: int) -> GradBucket:
-        width, flat = bucket.sizes[0], bucket.flat
+        width = bucket.sizes[0]
+        flat = bucket.flat
         if padding := width * self.ranks - len(flat):
             flat = torch.nn.functional.pad(flat, (0, padding))
         flat = flat.view(hosts, self.near.ranks, width).transpose(0, 1).contiguous().view(-1)

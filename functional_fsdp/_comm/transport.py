@@ -35,7 +35,10 @@ class Transport(abc.ABC):
 
     def __init__(self, backend: Any, rank: int, hosts: Sequence[int], watchdog: Watchdog) -> None:
         """`hosts` has a number for each rank of the team."""
-        self.backend, self.rank, self.ranks, self.watchdog = backend, rank, len(hosts), watchdog
+        self.backend = backend
+        self.rank = rank
+        self.ranks = len(hosts)
+        self.watchdog = watchdog
         self._peers = [(rank + step) % self.ranks for step in range(1, self.ranks)]
         self._remote = [peer for peer in self._peers if hosts[peer] != hosts[rank]]
         self._ring_leaves_host = hosts[(rank + 1) % self.ranks] != hosts[rank]
@@ -110,7 +113,8 @@ class PointToPoint(Transport):
         return functools.partial(self._wait, works)
 
     def start_average(self, buckets: Sequence[GradBucket]) -> Callable[[], list[Tensor]]:
-        swaps, terms = [], []
+        swaps = []
+        terms = []
         for bucket in buckets:
             parts = list(bucket.flat.split_with_sizes(bucket.sizes))
             for peer in self._peers:
@@ -223,7 +227,8 @@ class Collectives(Transport):
         return bucket.is_exact or (self._is_near and bucket.flat.dtype != bucket.dtype)
 
     def _all_to_all(self, bucket: GradBucket) -> tuple[Callable[[], Any], Callable[[], Tensor]]:
-        mine, size = bucket.sizes[self.rank], bucket.flat.element_size()
+        mine = bucket.sizes[self.rank]
+        size = bucket.flat.element_size()
         received = bucket.flat.new_empty((self.ranks, mine))
         sizes = [mine * size] * self.ranks, [count * size for count in bucket.sizes]
         self._count(bucket.sizes, size)
@@ -231,7 +236,8 @@ class Collectives(Transport):
         return launch, lambda: received.mean(0, dtype=bucket.dtype)
 
     def _scatter_sum(self, bucket: GradBucket) -> tuple[Callable[[], Any], Callable[[], Tensor]]:
-        width, sent = bucket.sizes[0], bucket.flat.to(bucket.dtype)
+        width = bucket.sizes[0]
+        sent = bucket.flat.to(bucket.dtype)
         if padding := width * self.ranks - len(sent):
             sent = torch.nn.functional.pad(sent, (0, padding))
         total = sent.new_empty(width)

@@ -33,7 +33,9 @@ class Watchdog:
     """Communication runs inside `with watchdog:`."""
 
     def __init__(self, rank: int, ranks: int, timeout: float) -> None:
-        self.rank, self.ranks, self.timeout = rank, ranks, timeout
+        self.rank = rank
+        self.ranks = ranks
+        self.timeout = timeout
         self.fatal_error: str | None = None
         self.partners = [rank]  # In tensor parallelism.
         self.collectives, self.last_collective = [0, 0], ""  # The program's own: with all ranks, and with the partners.
@@ -58,14 +60,18 @@ class Watchdog:
         has_hung_up: Callable[[int], bool],
         disconnect: Callable[[], None],
     ) -> None:
-        self._store, self._is_open, self._has_hung_up, self._disconnect = store, is_open, has_hung_up, disconnect
+        self._store = store
+        self._is_open = is_open
+        self._has_hung_up = has_hung_up
+        self._disconnect = disconnect
         self._thread = threading.Thread(target=self._run, name="functional_fsdp watch", daemon=True)
         self._thread.start()
         atexit.register(self._finish)  # A thread that is inside C++ when Python exits aborts the process.
 
     def __enter__(self) -> None:
         self.raise_if_lost()
-        self._asked_after, self._since = 0.0, time.monotonic()
+        self._asked_after = 0.0
+        self._since = time.monotonic()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         try:
@@ -97,7 +103,8 @@ class Watchdog:
 
     def _finish(self) -> None:
         """The other ranks may still need this one's queued collectives, unless it is leaving with an exception."""
-        self._is_exiting, has_failed = True, hasattr(sys, "last_value")
+        self._is_exiting = True
+        has_failed = hasattr(sys, "last_value")
         if self._thread and self._thread.is_alive() and not (has_failed or self.fatal_error):
             self.stalls.mark()
             while self._thread.is_alive() and not self.stalls.is_over():
@@ -134,7 +141,8 @@ class Watchdog:
 
     def _poll(self) -> None:
         self._catch_up()
-        fatal_error, waited = self._resignation, self._waited()
+        fatal_error = self._resignation
+        waited = self._waited()
         overdue = waited > max(FIRST_ROLL_S, 2 * self._asked_after) or waited > self.timeout
         if not (self.fatal_error or fatal_error) and (self._broken or overdue):
             roll = self._read

@@ -35,9 +35,14 @@ class World:
 
     def __init__(self, device: torch.device, grid: Grid, axes: tuple[Axis, ...], mesh: DeviceMesh | None) -> None:
         """`device` is where values are stored, and `axes` are the dimensions of their mesh."""
-        members, me = tuple(sorted(grid.ranks)), dist.get_rank() if dist.is_initialized() else 0
-        self.device, self.grid, self.axes = device, grid, axes
-        self.rank, self.ranks, self.place = members.index(me), len(members), grid.place(me)
+        members = tuple(sorted(grid.ranks))
+        me = dist.get_rank() if dist.is_initialized() else 0
+        self.device = device
+        self.grid = grid
+        self.axes = axes
+        self.rank = members.index(me)
+        self.ranks = len(members)
+        self.place = grid.place(me)
         self.parent = dist.group.WORLD
         self.watchdog = Watchdog(self.rank, self.ranks, float("inf"))
         self.watchdog.partners = [members.index(rank) for team in grid.teams(Axis.SLICE) if me in team for rank in team]
@@ -48,12 +53,11 @@ class World:
         self.split_groups: dict[str, Any] = {}  # The models' own, for tensor parallelism.
         self._teams: dict[torch.device, ProcessGroups] = {}
         self._offloading: dict[torch.device, Topology] = {}
-        self._me, self._is_fake = me, dist.is_initialized() and dist.get_backend() == "fake"
+        self._me = me
+        self._is_fake = dist.is_initialized() and dist.get_backend() == "fake"
         if self.ranks == 1 or self._is_fake:  # There, one process plays a rank of many.
-            self.handshaker, self._hosts = (
-                Handshaker(PointToPoint(None, 0, [0], self.watchdog)),
-                dict.fromkeys(members, 0),
-            )
+            self.handshaker = Handshaker(PointToPoint(None, 0, [0], self.watchdog))
+            self._hosts = dict.fromkeys(members, 0)
         else:
             self._connect(members)
         teams = self.teams = self._teams_on(device)

@@ -41,7 +41,9 @@ class Stage:
     """As much of a `World` as a call needs, for its rank 0."""
 
     def __init__(self, grid: Grid, ranks_per_host: int, kind: str) -> None:
-        self.device, self.place, self.watchdog = META, grid.place(0), Watchdog(0, len(grid.ranks), float("inf"))
+        self.device = META
+        self.place = grid.place(0)
+        self.watchdog = Watchdog(0, len(grid.ranks), float("inf"))
         hosts = {rank: rank // ranks_per_host for rank in grid.ranks}
         self.topology = Unconnected(grid, 0, hosts, META, "gloo" if kind == "cpu" else "nccl", self.watchdog).topology()
         self.coordinator = Coordinator(0, Handshaker(PointToPoint(None, 0, [0], self.watchdog)), self.watchdog)
@@ -72,7 +74,8 @@ def rehearse(shard_fn: ShardFn, params: Params, uses: Sequence[tuple[int, bool]]
     """`uses` has, in the model's order, each weight's index, and whether the backward pass reads it there."""
     with torch.inference_mode(False), torch.enable_grad():
         call, _, _ = shard_fn._open(params, shard_fn._forward())
-    coordinator, spec = call.coordinator, call.spec
+    coordinator = call.coordinator
+    spec = call.spec
     call.register()
     call.begin()
     with coordinator.inside(Forward("a rehearsal", call)):

@@ -122,7 +122,8 @@ def explain(
     before = shard_fn.counters()
     with Scales() as scales:
         rehearse(shard_fn, params, uses)
-    spent, spec = shard_fn.counters() - before, next(iter(shard_fn._specs.values()))
+    spent = shard_fn.counters() - before
+    spec = next(iter(shard_fn._specs.values()))
     values = [sum(weight.leaf.numel for weight in unit) for unit in spec.units]
     stored, trained = (
         sum(some._local_shard(name).local.nbytes for name in some) for some in (params, params.trainable())
@@ -139,7 +140,9 @@ def explain(
 
 
 def _empty_params(shard_fn: ShardFn) -> Params:
-    slots, layout, world = shard_fn._slots, shard_fn._layout, shard_fn._world
+    slots = shard_fn._slots
+    layout = shard_fn._layout
+    world = shard_fn._world
     own = dict(zip(slots.names, slots.weights, strict=True)) | slots.buffers
     trainable = [name for name in slots.names if own[name].requires_grad]
     local_shards = {}
@@ -151,10 +154,12 @@ def _empty_params(shard_fn: ShardFn) -> Params:
 
 def _uses(shard_fn: ShardFn, params: Params) -> list[tuple[int, bool]]:
     """A backward pass reads a weight to reach what was trained before it, unless the weight is a lookup table."""
-    layout, indices = shard_fn._layout, {name: index for index, name in enumerate(shard_fn._slots.names)}
+    layout = shard_fn._layout
+    indices = {name: index for index, name in enumerate(shard_fn._slots.names)}
     modules = shard_fn.model.named_modules(remove_duplicate=False)
     tables = {f"{path}.weight" for path, module in modules if isinstance(module, nn.Embedding | nn.EmbeddingBag)}
-    uses, is_after_trainable = [], False
+    uses = []
+    is_after_trainable = False
     for key in dict.fromkeys((*layout.keys, *indices)):
         if (name := layout.first_names.get(key)) in indices:
             uses.append((indices[name], is_after_trainable and key not in tables and not key.endswith("bias")))

@@ -28,7 +28,8 @@ class Backward(Activity):
     def __init__(self, coordinator: Coordinator, is_managed: bool) -> None:
         """`is_managed` if the library started autograd itself, and so will see an exception."""
         super().__init__("a backward pass", coordinator.promises.covers_gradients)
-        self.coordinator, self.is_managed = coordinator, is_managed
+        self.coordinator = coordinator
+        self.is_managed = is_managed
         if is_managed:
             self.task = None
         self.older_calls = coordinator.newest  # Later ones are made by a checkpoint, to recompute.
@@ -158,7 +159,8 @@ def watch_autograd() -> None:
 
 def join_backward(call: CallInfo) -> Backward | None:
     """The pass that is going through this call, if one is. A pass inside the call is part of the call."""
-    coordinator, task = call.coordinator, _torch.backward_id()
+    coordinator = call.coordinator
+    task = _torch.backward_id()
     coordinator.refuse_stragglers()
     coordinator.current.abandon_if_left()
     if call.is_running and call.model.owner and task != -1:

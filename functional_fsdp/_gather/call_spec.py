@@ -28,12 +28,15 @@ class CallSpec:
         dtype_of: DtypeOf,
     ) -> None:
         """`units` hold each leaf with its slice's strides. `stored` and `live` follow the same order."""
-        self.world, self.topology, self.is_live = world, topology, live
+        self.world = world
+        self.topology = topology
+        self.is_live = live
         self.weights: list[Weight] = []
         self.units: list[list[Weight]] = [[] for _ in units]
         for unit, members in enumerate(units):
             for whole, strides in members:
-                index, leaf = len(self.weights), world.place.sliced(whole)
+                index = len(self.weights)
+                leaf = world.place.sliced(whole)
                 meta = torch.empty_strided(leaf.shape, strides, dtype=dtype_of(leaf, stored[index]), device="meta")
                 self.weights.append(Weight(index, unit, leaf, meta, stored[index]))
                 self.units[unit].append(self.weights[-1])
@@ -47,10 +50,12 @@ class CallSpec:
         self.gathers = [MessagePlan(members, topology) for members in self.units]
         self.reductions = {u: MessagePlan(members, topology) for u, members in self.live_units.items()}
         # Tensor-parallel partners must keep and prefetch alike, though their slices may differ in size.
-        first, self.sizes = dataclasses.replace(world.place, slice=0), [0] * len(units)
+        first = dataclasses.replace(world.place, slice=0)
+        self.sizes = [0] * len(units)
         for leaf, weight in zip(self.leaves, self.weights, strict=True):
             self.sizes[weight.unit] += first.sliced(leaf).numel * weight.meta.element_size()
-        self.block_bytes, self.nbytes = statistics.median_high(self.sizes or [0]), sum(self.sizes)
+        self.block_bytes = statistics.median_high(self.sizes or [0])
+        self.nbytes = sum(self.sizes)
         self.names = [name_of_unit([leaf for leaf, _ in members]) for members in units]
         dtypes = [(weight.meta.dtype, weight.stored) for weight in self.weights]
         self.checksum = checksum((self.leaves, list(map(len, units)), dtypes, live, topology.stages))

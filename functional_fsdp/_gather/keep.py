@@ -50,10 +50,14 @@ class KeptUnits:
         call.weights.use_cache(self.cache, self._version_for(call, seen, is_same), is_warm=is_same)
 
     def _version_for(self, call: CallState, seen: list[Any] | None, is_same: bool) -> int:
-        cache, latest, self._latest = self.cache, self._latest(), weakref.ref(call)
+        cache = self.cache
+        latest = self._latest()
+        self._latest = weakref.ref(call)
         if is_same and cache.lasting is not None:
             return cache.lasting
-        old, cache.lasting, self._seen = cache.lasting, call.number if seen else None, seen
+        old = cache.lasting
+        cache.lasting = call.number if seen else None
+        self._seen = seen
         if old is not None and (latest is None or latest.passes or latest.binding is None):
             cache.drop(old)  # Otherwise a backward pass is still to come, and drops them.
         forget = functools.partial(_forget, weakref.ref(cache), call.number)
@@ -85,6 +89,7 @@ def _seal_of(shard: Tensor) -> ContentsToken | None:
         return None
     # Most writes clear PyTorch's copy-on-write mark, even those that go around us. An intact one proves nothing.
     if not hasattr(storage, "_seal") or (storage._is_marked and not _torch.still_shared(shard)):
-        storage._seal, storage._is_marked = ContentsToken(), _torch.mark_as_shared(shard)
+        storage._seal = ContentsToken()
+        storage._is_marked = _torch.mark_as_shared(shard)
     seal: ContentsToken = storage._seal
     return seal

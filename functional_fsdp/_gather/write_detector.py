@@ -36,7 +36,8 @@ class WriteDetector:
         """Whether any flag is known by now to be set. `key` stands for the function."""
         if not flags or jit_trace.script():  # A capture cannot read the device. Its warm-up has waited.
             return False
-        flag, key = torch.stack(list(flags)).any(), (key, what)
+        flag = torch.stack(list(flags)).any()
+        key = (key, what)
         answer = Answer(flag.to("cpu", non_blocking=True), torch.get_device_module(flag.device).Event(), key, what)
         answer.event.record()
         self._calls[key] += 1

@@ -64,7 +64,8 @@ def views_of_weights(model: nn.Module, weights: Sequence[Tensor]) -> list[tuple[
             if type(tensor) is not Tensor or not tensor.numel() or tensor.is_meta or tensor.layout != weights[0].layout:
                 continue
             for index in by_storage.get(tensor.untyped_storage().data_ptr(), ()):
-                (start, end), (low, high) = byte_range(tensor), byte_range(weights[index])
+                (start, end) = byte_range(tensor)
+                (low, high) = byte_range(weights[index])
                 if low <= start and end <= high and tensor.dtype == weights[index].dtype:
                     views[id(kept)] = kept, index
     return list(views.values())

@@ -25,7 +25,8 @@ from .recipes import Constant, Gathered, Item, Memo, Recipe, Step, Window
 from .source import laid_out, merged
 
 # A residual stream that begins at a position table would otherwise be followed through the whole model.
-MOST_HELD, MOST_STEPS = 8, 128
+MOST_HELD = 8
+MOST_STEPS = 128
 Run = Callable[[Any, Any, Any], Any]
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _HARMLESS = frozenset({"__set__", "__deepcopy__", "__reduce_ex__", "grad", "backward", "register_hook"})
@@ -65,8 +66,11 @@ class Twin:
     def __init__(
         self, tensor: Tensor, narrow: torch.dtype, recipe: Recipe | None, origin: Tensor | None = None
     ) -> None:
-        self.rounded, self.narrow, self.number = tensor.detach(), narrow, next(_numbers)
-        self.recipe, self.version = recipe, _torch.version(tensor)
+        self.rounded = tensor.detach()
+        self.narrow = narrow
+        self.number = next(_numbers)
+        self.recipe = recipe
+        self.version = _torch.version(tensor)
         self.origin = origin  # The argument that it is a cast of.
         self.exact: Tensor | None = None  # In place of the recipe. Where it does not round to `rounded`, it is stale.
         self.is_exposed = False  # It may have been written to unseen.
@@ -101,7 +105,8 @@ class Twin:
         if self.recipe is not None:
             with _torch.plain_mode():
                 value = self.recipe.value(dtype, {})
-                self.exact, self.recipe = laid_out(value, self.rounded, value.dtype), None
+                self.exact = laid_out(value, self.rounded, value.dtype)
+                self.recipe = None
             with _torch.no_overrides(), torch.inference_mode(self.rounded.is_inference()):
                 self.rounded.data.copy_(self.exact)
         return self.stored_view(self.rounded)
@@ -116,7 +121,8 @@ def twin_of(tensor: Tensor) -> Twin | None:
 
 
 def attach(tensor: Tensor, twin: Twin) -> None:
-    key, table = id(tensor), _twins
+    key = id(tensor)
+    table = _twins
     table[key] = weakref.ref(tensor, lambda _: table.pop(key, None)), twin
     if type(tensor) is Tensor:
         tensor.__class__ = Followed
@@ -279,7 +285,9 @@ def _rounding(name: str, operands: Sequence[Tensor], result: Tensor) -> torch.dt
     """The dtype that the operands were rounded to, if the result is to have a twin."""
     if not result.is_floating_point():
         return None
-    narrow, rounded, has_activation = None, [], False
+    narrow = None
+    rounded = []
+    has_activation = False
     for tensor in operands:
         if isinstance(tensor, Handle):
             source = tensor._source
@@ -292,7 +300,8 @@ def _rounding(name: str, operands: Sequence[Tensor], result: Tensor) -> torch.dt
         elif isinstance(tensor, Stored):
             dtype = result.dtype if is_narrowed(name, tensor.dtype, result.dtype) else None
         else:
-            dtype, has_activation = None, has_activation or (tensor.is_floating_point() and tensor.ndim > 0)
+            dtype = None
+            has_activation = has_activation or (tensor.is_floating_point() and tensor.ndim > 0)
         if dtype is not None:
             narrow = dtype
             rounded.append(tensor.shape)
@@ -302,7 +311,8 @@ def _rounding(name: str, operands: Sequence[Tensor], result: Tensor) -> torch.dt
 def _recipe(tensor: Tensor) -> Recipe:
     """For the value that it has now."""
     if isinstance(tensor, Handle):
-        source, view = tensor._source, tensor._view
+        source = tensor._source
+        view = tensor._view
         return Gathered(source, view) if source.copy is None else Constant(source.read_exact(view).clone())
     if (twin := twin_of(tensor)) and twin.origin is None:
         return twin.recipe_for(tensor)
@@ -407,7 +417,8 @@ def _write(run: Run, func: Any, args: Any, kwargs: Any, targets: list[Tensor]) -
         return run(func, args, kwargs)
     if not dtypes:
         return _write_to_temporaries(run, func, args, kwargs, targets)
-    dtype, memo = max(dtypes, key=lambda dtype: dtype.itemsize), Memo()
+    dtype = max(dtypes, key=lambda dtype: dtype.itemsize)
+    memo = Memo()
     for handle in among(Handle, targets, None):
         _check_operands(handle, _operands(args, kwargs))
     is_out = kwargs.get("out") is not None
@@ -415,7 +426,8 @@ def _write(run: Run, func: Any, args: Any, kwargs: Any, targets: list[Tensor]) -
     rest, others = swapped(
         lambda tensor: exact(tensor, dtype, memo), args[first:], {k: v for k, v in kwargs.items() if k not in named}
     )
-    args, kwargs = [*args[:first], *rest], others | named
+    args = [*args[:first], *rest]
+    kwargs = others | named
     twins = [(target, twin) for target in targets if (twin := twin_of(target))]
     if not twins:
         return run(func, args, kwargs)
@@ -428,7 +440,8 @@ def _write_through(run: Run, func: Any, args: Any, kwargs: Any, twins: list[tupl
         # Filling a row of a cache should not cost a pass over all of it.
         is_slice = name_of(func) == "__setitem__" and not _operands(args[1:2], {})
         if is_slice and (part := args[0][args[1]]).untyped_storage() is args[0].untyped_storage():
-            args, twins = (part, ..., args[2]), [(part, twins[0][1])]
+            args = (part, ..., args[2])
+            twins = [(part, twins[0][1])]
         stand_ins = {}
         for target, twin in twins:
             if twin.dtype is None:
@@ -456,9 +469,11 @@ def _write_through(run: Run, func: Any, args: Any, kwargs: Any, twins: list[tupl
 
 def _write_to_temporaries(run: Run, func: Any, args: Any, kwargs: Any, targets: list[Tensor]) -> Any:
     """The operation is one more step in each target's recipe."""
-    name, steps = name_of(func), []
+    name = name_of(func)
+    steps = []
     with _torch.no_overrides():
-        operands, recipes = _operands(args, kwargs), list[Recipe]()
+        operands = _operands(args, kwargs)
+        recipes = list[Recipe]()
         for target in targets:
             twin = twin_of(target)
             is_new = type(target) in PLAIN and _has_memory(target) and _torch.view_base(target) is None
@@ -482,7 +497,9 @@ def _write_to_temporaries(run: Run, func: Any, args: Any, kwargs: Any, targets: 
             if twin is None:
                 attach(target, twin := Twin(target, narrow, step))
                 twin.is_written = True
-            twin.recipe, twin.version, twin.is_exposed = step, _torch.version(twin.rounded), False
+            twin.recipe = step
+            twin.version = _torch.version(twin.rounded)
+            twin.is_exposed = False
     return result
 
 

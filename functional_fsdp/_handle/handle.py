@@ -61,7 +61,9 @@ def make_handle(cls: type[H], source: Source, view: View) -> H:
         with torch.inference_mode(False):
             return make_handle(cls, source, view)
     handle = _torch.hollow(cls, view.meta, source.call.device)
-    handle._source, handle._view, handle._is_alias = source, view, False
+    handle._source = source
+    handle._view = view
+    handle._is_alias = False
     if view.has_lazy_bits:
         _torch.copy_lazy_bits(handle, view.meta)
     return handle
@@ -85,7 +87,8 @@ def rebind(handle: Handle, value: Tensor, exact: Tensor | None = None) -> None:
 
     `exact` is the value in the stored dtype, if that is known better than from the value itself.
     """
-    source, meta = handle._source, handle._view.meta
+    source = handle._source
+    meta = handle._view.meta
     if value.shape != meta.shape or value.device != source.call.device:
         raise RuntimeError(
             f"{source.weight.leaf.name} is {tuple(meta.shape)} on {source.call.device}, and cannot become "
@@ -168,7 +171,8 @@ def _view(op: Any, args: Any, kwargs: Any) -> Any:
 
 def _cast(op: Any, args: Any, kwargs: Any) -> Any:
     """Autocast would otherwise save a copy of every weight for backward."""
-    source, view = args[0]._source, args[0]._view
+    source = args[0]._source
+    view = args[0]._view
     stays = kwargs.get("device") in (None, source.call.device) and kwargs.get("layout") in (None, torch.strided)
     if not stays or source.copy is not None or kwargs.get("pin_memory") or view.meta.is_complex():
         return NotImplemented

@@ -31,9 +31,11 @@ def intercept(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = No
     is_read = func in READS and not kwargs and not torch.is_grad_enabled()
     if is_read and (result := without_graph(func, args)) is not NotImplemented:
         return result
-    if len(types) > 1 and precision.Loose in types:
+    if len(types) > 1 and precision.UncastBuffer in types:
         return NotImplemented  # It settles its own dtype first, and calls again.
-    kwargs, is_mixed, is_altered = kwargs or {}, False, False
+    kwargs = kwargs or {}
+    is_mixed = False
+    is_altered = False
     for handle in among(Handle, args, kwargs):
         call = handle._source.call
         standing = before_use(handle)
@@ -77,7 +79,8 @@ def _as_altered(tensor: Tensor) -> Tensor:
     """A handle's flag and dtype are fixed, so a weight that the model froze or widened is swapped at each use."""
     if type(tensor) is Tensor or not isinstance(tensor, WeightHandle):
         return tensor
-    call, index = tensor._source.call, tensor._source.weight.index
+    call = tensor._source.call
+    index = tensor._source.weight.index
     with _torch.no_overrides():
         seen = recompute.in_place_of(tensor, tensor.detach) if index in call.edits.frozen else tensor
         if index in call.edits.widened and isinstance(seen := seen.to(call.edits.widened[index]), Handle):
@@ -88,7 +91,8 @@ def _as_altered(tensor: Tensor) -> Tensor:
 def _brought_up_to_date(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Handle) or not is_stale(tensor):
         return tensor
-    source, view = tensor._source, tensor._view
+    source = tensor._source
+    view = tensor._view
     model = source.call.model
     current = (model.bound.handles if model.bound else model.weights)[source.weight.index]
     if isinstance(tensor, WeightHandle):
@@ -196,7 +200,8 @@ def _differentiate(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _set_data(handle: Tensor, value: Tensor) -> Any:
     if isinstance(handle, WeightHandle) and isinstance(value, Handle) and value._view.is_whole:
-        source, dtype = handle._source, value._view.meta.dtype
+        source = handle._source
+        dtype = value._view.meta.dtype
         if value._source.is_lossless_cast_of(source, handle._view):
             source.call.edits.set_dtype(source.weight, dtype)
             return None

@@ -47,7 +47,7 @@ def aligned(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Argume
     return swapped(lambda tensor: _cast(tensor, weight.dtype), args, kwargs)
 
 
-class Loose(full_precision.Stored):
+class UncastBuffer(full_precision.Stored):
     """A floating buffer, or what is computed from buffers alone, in a call that computes in another dtype.
 
     It keeps its own precision until it meets an activation, and then takes the activation's dtype. So rotary
@@ -65,12 +65,13 @@ def meet(func: Any, args: Any, kwargs: Any) -> Any:
     with _torch.no_overrides():
         if name in ("__get__", "__set__", "__delete__", "requires_grad_"):
             result = func(*args, **kwargs)
-            return loosened(result) if type(result) is Tensor and func != _torch.GET_VIEW_BASE else result
-        floats, targets = _floats(args, kwargs), written_by(func, args, kwargs)
-        loose = [tensor for tensor in floats if isinstance(tensor, Loose)]
-        firm = [tensor for tensor in floats if not isinstance(tensor, Loose)]
+            return as_uncast_buffer(result) if type(result) is Tensor and func != _torch.GET_VIEW_BASE else result
+        floats = _floats(args, kwargs)
+        targets = written_by(func, args, kwargs)
+        loose = [tensor for tensor in floats if isinstance(tensor, UncastBuffer)]
+        firm = [tensor for tensor in floats if not isinstance(tensor, UncastBuffer)]
         dtype, stays_loose = _common_dtype(name, loose, firm, targets)
-        bare = {id(tensor): tightened(tensor) for tensor in among(Loose, args, kwargs)}
+        bare = {id(tensor): without_uncast_class(tensor) for tensor in among(UncastBuffer, args, kwargs)}
         moved = {id(tensor) for tensor in (firm if stays_loose else loose)} - set(map(id, targets))
 
     def swap(tensor: Tensor) -> Tensor:
@@ -84,9 +85,9 @@ def meet(func: Any, args: Any, kwargs: Any) -> Any:
     if stays_loose and args and result is bare.get(id(args[0]), bare):
         return args[0]
     if stays_loose and isinstance(result, Tensor):
-        return loosened(result)
+        return as_uncast_buffer(result)
     if stays_loose and isinstance(result, tuple | list):
-        return _torch.pytree.tree_map_only(Tensor, loosened, result)
+        return _torch.pytree.tree_map_only(Tensor, as_uncast_buffer, result)
     return result
 
 
@@ -99,7 +100,7 @@ def _common_dtype(
     if not loose or name in CASTS or "batch_norm" in name or name in NORMS or name.endswith("_as"):
         return None, False
     if targets:
-        return targets[0].dtype, isinstance(targets[0], Loose)
+        return targets[0].dtype, isinstance(targets[0], UncastBuffer)
     # As in PyTorch, a scalar has no say in the dtype.
     activations = [tensor for tensor in firm if tensor.ndim and not isinstance(tensor, Handle)]
     if not activations and name not in PRODUCTS:
@@ -107,13 +108,13 @@ def _common_dtype(
     return (activations or [tensor for tensor in firm if tensor.ndim] or loose)[0].dtype, False
 
 
-def loosened(tensor: Tensor) -> Tensor:
-    return tensor.as_subclass(Loose) if type(tensor) is Tensor and tensor.is_floating_point() else tensor
+def as_uncast_buffer(tensor: Tensor) -> Tensor:
+    return tensor.as_subclass(UncastBuffer) if type(tensor) is Tensor and tensor.is_floating_point() else tensor
 
 
-def tightened(tensor: Tensor) -> Tensor:
+def without_uncast_class(tensor: Tensor) -> Tensor:
     with _torch.no_overrides():
-        return tensor.as_subclass(Tensor) if isinstance(tensor, Loose) else tensor
+        return tensor.as_subclass(Tensor) if isinstance(tensor, UncastBuffer) else tensor
 
 
 def keep_buffers_exact() -> contextlib.AbstractContextManager[Any]:
@@ -123,9 +124,9 @@ def keep_buffers_exact() -> contextlib.AbstractContextManager[Any]:
 
 def _assigned(module: nn.Module, name: str, value: Tensor | None) -> Tensor | None:
     old = _torch.tables(module)[1].get(name)
-    if type(old) is not Loose or value is None or not full_precision.twin_of(value):
+    if type(old) is not UncastBuffer or value is None or not full_precision.twin_of(value):
         return None
-    return loosened(full_precision.exact(value, old.dtype))
+    return as_uncast_buffer(full_precision.exact(value, old.dtype))
 
 
 def _floats(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:

@@ -47,7 +47,8 @@ class Gathered(Recipe):
     needs_weights = True
 
     def __init__(self, source: Source, view: View) -> None:
-        self._source, self._view = source.as_it_is_now(), view
+        self._source = source.as_it_is_now()
+        self._view = view
 
     def _compute(self, dtype: torch.dtype, memo: Memo) -> Tensor:
         return self._source.read_exact(self._view)
@@ -66,7 +67,8 @@ class Window(Composite):
 
     def __init__(self, whole: Recipe, layout: Tensor, geometry: Geometry) -> None:
         super().__init__([whole])
-        self._layout, self._geometry = (layout.shape, layout.stride()), geometry
+        self._layout = (layout.shape, layout.stride())
+        self._geometry = geometry
 
     def open(self, dtype: torch.dtype, memo: Memo) -> tuple[Tensor, Tensor]:
         """A new copy of the whole, and this view of it."""
@@ -92,7 +94,9 @@ class Step(Composite):
     ) -> None:
         """`operands` are in the order of `swapped`. Among the arguments, `narrow` stands for the stored dtype."""
         super().__init__(operands)
-        self._func, self._narrow, self._target = func, narrow, target
+        self._func = func
+        self._narrow = narrow
+        self._target = target
         self._args, self._kwargs = swapped(lambda _: _HOLE, args, kwargs)
 
     def results(self, dtype: torch.dtype, memo: Memo) -> Any:
@@ -117,7 +121,8 @@ class Item(Composite):
 
     def __init__(self, step: Step, place: int) -> None:
         super().__init__([step])
-        self._step, self._place = step, place
+        self._step = step
+        self._place = place
 
     def _compute(self, dtype: torch.dtype, memo: Memo) -> Tensor:
         if self._step not in memo:

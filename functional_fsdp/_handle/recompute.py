@@ -27,7 +27,8 @@ class Unpack:
     """Chained in front of a checkpoint's own unpack hook, which is what starts its recomputation."""
 
     def __init__(self, binding: CallBinding, unpack: Callable[[Any], Tensor]) -> None:
-        self.binding, self._unpack = binding, unpack
+        self.binding = binding
+        self._unpack = unpack
 
     def __call__(self, packed: Any) -> Tensor:
         resume(self.binding)

@@ -21,7 +21,9 @@ READS = frozenset({functional.linear, Tensor.mul, Tensor.add, torch.mul, torch.a
 
 def without_graph(func: Any, args: Any) -> Any:
     """One of `READS`, while gradients are off. NotImplemented if anything is out of the ordinary."""
-    plain, dtype, weight = [], None, None
+    plain = []
+    dtype = None
+    weight = None
     for arg in args:
         if type(arg) is WeightHandle:
             source = arg._source
@@ -52,7 +54,8 @@ def linear(x: Any, weight: Any, bias: Any = None) -> Any:
         or not (bias is None or type(bias) is WeightHandle)
     ):
         return NotImplemented
-    dtype, device = x.dtype, weight._source.call.device_type
+    dtype = x.dtype
+    device = weight._source.call.device_type
     if dtype is not weight.dtype or not dtype.is_floating_point or not (x.ndim >= 2 == weight.ndim):
         return NotImplemented
     if bias is not None and (bias.dtype is not dtype or bias.ndim != 1):
@@ -83,7 +86,9 @@ class Linear(torch.autograd.Function):
         if (grad := grads[0]) is None:
             return None, None, None
         x, weight = ctx.saved_tensors
-        rows, for_x, for_weight = grad.flatten(0, -2), None, None
+        rows = grad.flatten(0, -2)
+        for_x = None
+        for_weight = None
         if weight is not None:
             with _torch.no_overrides():  # A pass that makes a graph must save the handle.
                 for_x = rows.mm(weight if torch.is_grad_enabled() else read(weight))

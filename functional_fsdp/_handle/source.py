@@ -20,7 +20,9 @@ class Source:
     __slots__ = ("call", "cast", "copy", "exact", "is_read_only", "is_weight", "original", "weight")
 
     def __init__(self, call: CallState, weight: Weight, is_weight: bool = True) -> None:
-        self.call, self.weight, self.is_weight = call, weight, is_weight
+        self.call = call
+        self.weight = weight
+        self.is_weight = is_weight
         self.is_read_only = False
         self.copy: Tensor | None = None
         self.exact: Tensor | None = None  # Where it does not round to the copy, the copy's bytes were written since.
@@ -41,7 +43,8 @@ class Source:
 
     def exact_dtype(self, view: View) -> torch.dtype | None:
         """What the view's dtype would be without mixed precision, if that would make its values more precise."""
-        weight, dtype = self.weight, view.meta.dtype
+        weight = self.weight
+        dtype = view.meta.dtype
         if not weight.is_rounded or view.replays or not dtype.is_floating_point:
             return None
         return weight.stored if dtype == weight.meta.dtype else dtype

@@ -28,12 +28,10 @@ _OF_THE_LEAF = {
 class Split(Wrapper):
     def __init__(self, own: DTensor) -> None:
         super().__init__(own)
-        self.mesh, self.placements, self._shape, self._strides = (
-            own.device_mesh,
-            own.placements,
-            own.shape,
-            own.stride(),
-        )
+        self.mesh = own.device_mesh
+        self.placements = own.placements
+        self._shape = own.shape
+        self._strides = own.stride()
         self._specs: dict[torch.dtype, Any] = {}
 
     def of(self, local: Tensor, cls: type[DTensor] = DTensor) -> DTensor:
@@ -53,7 +51,8 @@ class Split(Wrapper):
         weight = Rewrap.apply(handles[0], self)
         if weight.grad_fn is not None:  # Else it would wait, with its gradient, until the end of the pass.
             _torch.run_first(weight.grad_fn)
-        weight._handle, weight.__dict__ = handles[0], self.own.__dict__
+        weight._handle = handles[0]
+        weight.__dict__ = self.own.__dict__
         return weight, []
 
     def values(self) -> list[Tensor]:
@@ -71,7 +70,7 @@ class SplitWeight(DTensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(issubclass(other, Handle | precision.Loose) or hasattr(other, "_redirects") for other in types):
+        if any(issubclass(other, Handle | precision.UncastBuffer) or hasattr(other, "_redirects") for other in types):
             return NotImplemented  # They put something else in their own place, and call again.
         kwargs = kwargs or {}
         for weight in among(SplitWeight, args, kwargs):

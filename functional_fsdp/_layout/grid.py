@@ -56,7 +56,8 @@ class Place:
         if leaf.cut is not None:
             block[leaf.cut] = share(leaf.shape[leaf.cut], self.slice, self.slices)
         if leaf.is_split:
-            first, rows = block[0].start, self.sliced(leaf).rows(self.shard, self.shards)
+            first = block[0].start
+            rows = self.sliced(leaf).rows(self.shard, self.shards)
             block[0] = slice(first + rows.start, first + rows.stop)
         return tuple(block)
 

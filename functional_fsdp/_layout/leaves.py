@@ -126,7 +126,8 @@ def describe(model: nn.Module, known: Mapping[int, Leaf] | None = None) -> tuple
         with _torch.reparametrized(model, swaps):
             return {name: value for name, value in model.state_dict().items() if name in extra}
 
-    leaves, by_name = {leaf.name: leaf for leaf in own}, {name: it for it, name in packed}
+    leaves = {leaf.name: leaf for leaf in own}
+    by_name = {name: it for it, name in packed}
     layout = Layout(leaves, tuple(state), extras if extra else _none, weakref.ref(model), by_name)
     return layout, {leaf.name: tensor for leaf, tensor in own.items()}
 
@@ -157,10 +158,12 @@ def _cut_of(name: str, tensor: Tensor, is_weight: bool) -> int | None:
         return None
     if not is_weight:
         raise ValueError(f"the buffer {name} is a DTensor. Buffers must be plain tensors.")
-    mesh, (placement, *others) = tensor.device_mesh, tensor.placements
+    mesh = tensor.device_mesh
+    (placement, *others) = tensor.placements
     if others or type(placement) not in (Shard, Replicate):
         raise ValueError(f"{name} is placed as {tensor.placements}. A weight must be Shard(dim) or Replicate().")
-    cut, want = getattr(placement, "dim", None), list(tensor.shape)
+    cut = getattr(placement, "dim", None)
+    want = list(tensor.shape)
     if cut is not None:
         span = Leaf((), (want[cut],), is_weight=True).rows(mesh.get_local_rank(), mesh.size())
         want[cut] = span.stop - span.start

@@ -65,7 +65,8 @@ class Looks(TorchFunctionMode):
         self.measures = False  # It asks for a size.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), name_of(func)
+        result = func(*args, **(kwargs or {}))
+        name = name_of(func)
         if any(tensor.numel() >= self._elements for tensor in among(Tensor, args[:1], None)):
             self.measures |= func in _SIZES
             if not name.startswith(("new_", "__get__")):
@@ -76,7 +77,8 @@ class Looks(TorchFunctionMode):
 
 def is_opaque(cls: Any, options: dict[str, Any], weight: nn.Parameter) -> bool:
     """Whether a step needs plain tensors: it has a kernel of its own, or keeps its state in a tensor subclass."""
-    before, memory = weight.detach().clone(), weight.untyped_storage()
+    before = weight.detach().clone()
+    memory = weight.untyped_storage()
     optimizer = cls([weight], **options)
     with _Writes(memory) as writes:
         optimizer.step()
@@ -89,7 +91,8 @@ class _Writes(_torch.TorchDispatchMode):
 
     def __init__(self, memory: torch.UntypedStorage) -> None:
         super().__init__()
-        self._memory, self.seen = memory, False
+        self._memory = memory
+        self.seen = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

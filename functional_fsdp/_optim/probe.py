@@ -62,7 +62,8 @@ def probe(cls: Any, options: dict[str, Any], ndim: int, device: torch.device) ->
 
 def trial(cls: Any, options: dict[str, Any], leaf: Leaf, like: Tensor, places: Sequence[Place]) -> Plan:
     """Tries a tensor of this very shape and dtype, whole and as these ranks hold it. All ranks find the same."""
-    options, generator = _with_a_clear_rate(options), torch.Generator(like.device).manual_seed(0)
+    options = _with_a_clear_rate(options)
+    generator = torch.Generator(like.device).manual_seed(0)
     start = torch.randn(leaf.shape, generator=generator, dtype=like.dtype, device=like.device)
     start *= torch.linspace(0.01, 1, leaf.shape[0], device=like.device).view(-1, *[1] * (start.ndim - 1))
 
@@ -103,7 +104,9 @@ def _with_a_clear_rate(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _probe(cls: Any, options: dict[str, Any], ndim: int, side: int, device: torch.device) -> Finding:
-    generator, is_ours, is_small = torch.Generator().manual_seed(0), is_from_torch(cls), side == SIDES[0]
+    generator = torch.Generator().manual_seed(0)
+    is_ours = is_from_torch(cls)
+    is_small = side == SIDES[0]
     count = MORE_STEPS if is_small and not is_ours else STEPS
     starts, *steps = [
         [uneven(rows, side, ndim, generator).to(device) for rows in (side + 3, side)] for _ in range(1 + count)
@@ -130,7 +133,8 @@ def _probe(cls: Any, options: dict[str, Any], ndim: int, side: int, device: torc
             f"{cls.__name__} cannot be sharded: its step for one weight depends on other weights, on chance, or on "
             "state that it keeps outside `state`"
         )
-    start, whole = starts[0], wholes[0]
+    start = starts[0]
+    whole = wholes[0]
     may_vary = not is_ours and (looks.measures or needs_plain_tensors(cls, options, ndim, device))
     alike = frozenset(path for path, t in found_in(whole.state).items() if t.shape == start.shape and not may_vary)
     if ndim == 0 or looks.reduces:
@@ -223,7 +227,8 @@ def _is_close(got: Tensor, want: Tensor) -> bool:
     if got.shape != want.shape:
         return False
     got, want = (tensor.to(torch.complex64 if tensor.is_complex() else torch.float32) for tensor in (got, want))
-    got, want = got.nan_to_num(0, 0, 0), want.nan_to_num(0, 0, 0)
+    got = got.nan_to_num(0, 0, 0)
+    want = want.nan_to_num(0, 0, 0)
     return bool(_norm(got - want) <= 1e-4 * _norm(want))
 
 

@@ -31,14 +31,17 @@ class Planner:
 
     def recipe(self, cls: Any, options: dict[str, Any], switches: str, target: Target) -> Recipe:
         """Options with the same `switches` are taken to behave alike."""
-        leaf, local = target.leaf, target.local_shard.local
+        leaf = target.leaf
+        local = target.local_shard.local
         key = cls, switches, leaf.shape, leaf.cut, local.dtype, local.device, target.world and target.world.grid.shape
         if key not in self._plans:
             self._plans[key] = self._plan(cls, options, switches, target)
         return Recipe(cls, options, self._plans[key])
 
     def _plan(self, cls: Any, options: dict[str, Any], switches: str, target: Target) -> Plan:
-        leaf, local, world = target.leaf, target.local_shard.local, target.world
+        leaf = target.leaf
+        local = target.local_shard.local
+        world = target.world
         if (key := (cls, switches, len(leaf.shape), local.device)) not in self._findings:
             _refuse_by_interface(cls)
             self._findings[key] = probe(cls, options, len(leaf.shape), local.device)
@@ -50,11 +53,14 @@ class Planner:
 
 class Recipes:
     def __init__(self, cls: type, groups: Groups | None, options: dict[str, Any]) -> None:
-        self._cls, self._groups, self._options = cls, groups, options
+        self._cls = cls
+        self._groups = groups
+        self._options = options
         self._planner = Planner()
 
     def at(self, moment: Moment, targets: list[Target]) -> list[Recipe]:
-        shared, recipes = moment.evaluated(self._options), []
+        shared = moment.evaluated(self._options)
+        recipes = []
         plain: dict[int, tuple[type, dict[str, Any], str]] = {}  # For the leaves without options of their own.
         for target in targets:
             own = self._groups(target.name, target.shown()) if self._groups else None

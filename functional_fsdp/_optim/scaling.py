@@ -30,7 +30,8 @@ class LossScale:
         """
         grads = scaled(grads, self.factor.reciprocal())
         skip = ~global_norm(grads).isfinite()
-        factor, steps = self.factor.to(skip.device), torch.where(skip, 0, self.good_steps.to(skip.device) + 1)
+        factor = self.factor.to(skip.device)
+        steps = torch.where(skip, 0, self.good_steps.to(skip.device) + 1)
         grows = steps >= self.growth_interval
         moved = torch.where(skip, factor / 2, torch.where(grows, factor * 2, factor))
         factor = torch.where(moved.isfinite() & moved.reciprocal().isfinite(), moved, factor)

@@ -53,11 +53,14 @@ class Rate(float):
         return super().__new__(cls, value)
 
     def __init__(self, value: float, schedule: Schedule, script: Script, clock: Clock) -> None:
-        self._schedule, self._script, self._clock = schedule, script, clock
+        self._schedule = schedule
+        self._script = script
+        self._clock = clock
         self.key = id(schedule), clock  # Two schedules that agree now may differ later.
 
     def followed(self, can_be_a_tensor: bool) -> Tensor | float:
-        schedule, clock = self._schedule, self._clock
+        schedule = self._schedule
+        clock = self._clock
         if can_be_a_tensor:
             return self._script.feed(self.key, lambda counts: _checked(schedule(clock.read(counts))))
         _require("lr", float(self), schedule, self._script, clock)

@@ -55,7 +55,9 @@ class Task:
 
 def task_for(target: Target, recipe: Recipe, value: Tensor, grad: Tensor, state: State) -> Task:
     """The state may be split otherwise than this step needs it, if it comes from a checkpoint."""
-    world, weight, plan = target.world, target.leaf, recipe.plan
+    world = target.world
+    weight = target.leaf
+    plan = recipe.plan
     split: dict[Path, Leaf] = {}
 
     def local(path: Path, tensor: Tensor) -> Tensor:
@@ -88,7 +90,8 @@ def _local(tensor: Tensor, leaf: Leaf, world: World) -> Tensor:
 
 def note_split(task: Task) -> None:
     """After a step on this rank's rows, which may have made new state."""
-    weight, plan = task.target.leaf, task.plan
+    weight = task.target.leaf
+    plan = task.plan
     if not weight.is_split or (not plan.is_whole and all(_is_noted(task, key) for key in task.job.state)):
         return
     for path, tensor in found_in(task.job.state).items():
@@ -108,7 +111,8 @@ def _is_noted(task: Task, key: Any) -> bool:
 
 def shown_state(task: Task, old: State) -> State:
     """The reverse of `task_for`. A `DTensor` is slow to make, so one that was updated in place is used again."""
-    world, olds = task.target.world, found_in(old, DTensor)
+    world = task.target.world
+    olds = found_in(old, DTensor)
 
     def shown(path: Path, local: Tensor) -> Tensor:
         if world is None or path not in task.split:

@@ -16,7 +16,8 @@ class Twin:
 
     def __init__(self, optimizer: Optimizer, overrides: dict[str, Any] | None = None) -> None:
         """`overrides` are a weight's own settings, from `overrides_of`."""
-        self._optimizer, self._overrides = weakref.ref(optimizer), overrides or {}
+        self._optimizer = weakref.ref(optimizer)
+        self._overrides = overrides or {}
         self.__name__ = type(optimizer).__name__
 
     def __call__(self, weights: list[Any], /, **options: Any) -> Any:
@@ -50,7 +51,8 @@ def overrides_of(optimizer: Any) -> dict[tuple[int, int], dict[str, Any]]:
 
 def can_have_a_twin(optimizer: Optimizer) -> bool:
     """Not if it has another way to the weights than its groups, as one that wraps another optimizer has."""
-    values, seen = [_attributes(optimizer)], set()
+    values = [_attributes(optimizer)]
+    seen = set()
     for value in values:
         if isinstance(value, Optimizer | nn.Module) or (isinstance(value, Tensor) and type(value) is not Tensor):
             return False

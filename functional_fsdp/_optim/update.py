@@ -34,7 +34,9 @@ class Update:
 
     def __init__(self, cls: Any, jobs: Sequence[Job], skip: Tensor | None = None) -> None:
         """The jobs have equal options, and all have state or none has."""
-        self._cls, self._jobs, self._skip = cls, jobs, skip
+        self._cls = cls
+        self._jobs = jobs
+        self._skip = skip
         first = jobs[0]
         options = first.options | ({"fused": True} if _should_fuse(cls, first.options, jobs) else {})
         self._weights = [nn.Parameter(job.value) for job in jobs]
@@ -47,7 +49,8 @@ class Update:
             self._prepare_for_a_graph(rate)
 
     def __call__(self) -> None:
-        optimizer, first = self._optimizer, self._jobs[0]
+        optimizer = self._optimizer
+        first = self._jobs[0]
         if self._skip is not None:
             if self._is_fused and self._can_skip_on_device():
                 optimizer.grad_scale = None
@@ -70,11 +73,13 @@ class Update:
         optimizer.step()
         carried = {CARRIED + key: value for key, value in group.items() if value is not fresh.get(key, fresh)}
         for weight, job in zip(self._weights, self._jobs, strict=True):
-            job.value, job.state = weight.detach(), opened(optimizer.state.get(weight, {}) | carried)
+            job.value = weight.detach()
+            job.state = opened(optimizer.state.get(weight, {}) | carried)
 
     def _prepare_for_a_graph(self, rate: Any) -> None:
         """All that changes from step to step must be on the device."""
-        group, first = self._optimizer.param_groups[0], self._jobs[0]
+        group = self._optimizer.param_groups[0]
+        first = self._jobs[0]
         if "capturable" in group:
             group["capturable"] = self._on_device = True
             _torch.allow_uncaptured_steps(self._optimizer)

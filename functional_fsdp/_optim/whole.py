@@ -75,7 +75,8 @@ def _round(world: World, team: dict[int, Place], owned: dict[int, Task]) -> None
 
 def _supplied(task: Task, place: Place) -> dict[Path, tuple[Leaf, Tensor]]:
     """What the rank at `place` sends to the owner, each with this rank's part of it."""
-    weight, job = task.target.leaf, task.job
+    weight = task.target.leaf
+    job = task.job
     tensors = {("value",): (weight, job.value), ("grad",): (weight, cast(Tensor, job.grad))}
     state = {("state", *path): (task.split[path], t) for path, t in found_in(job.state).items() if path in task.split}
     return {path: pair for path, pair in (tensors | state).items() if place.supplies(pair[0], place.replica)}
@@ -123,7 +124,8 @@ def _exchange(
     world: World, team: dict[int, Place], sent: ByRank, expected: dict[int, list[tuple[tuple[int, ...], torch.dtype]]]
 ) -> ByRank:
     """Each rank sends some ranks of its replica a list of tensors."""
-    nothing, rows = torch.empty(0, dtype=torch.uint8, device=world.device), [sent.get(rank, []) for rank in team]
+    nothing = torch.empty(0, dtype=torch.uint8, device=world.device)
+    rows = [sent.get(rank, []) for rank in team]
     flats = [t.to(world.device).reshape(-1).contiguous().view(torch.uint8) for row in rows for t in row if t.numel()]
     sizes = [[math.prod(shape) * dtype.itemsize for shape, dtype in expected.get(rank, [])] for rank in team]
     sent_sizes = [sum(tensor.nbytes for tensor in row) for row in rows]

@@ -26,7 +26,8 @@ def closed(state: State, cls: Any, options: dict[str, Any], like: Tensor, shape:
     """The reverse of `opened`, for a weight of this shape that is otherwise `like` that tensor."""
 
     def wrapper(path: Path, parts: Parts) -> Tensor:
-        known, key = _samples.setdefault(cls, {}), repr((switches_of(options), shape, like.dtype))
+        known = _samples.setdefault(cls, {})
+        key = repr((switches_of(options), shape, like.dtype))
         if key not in known:
             known[key] = _sampled(cls, options, like, shape)
         if (sample := known[key].get(path)) is None:

@@ -71,7 +71,8 @@ def inner_product(first: Any, second: Any) -> Tensor:
     """For two trees whose leaves are alike in order and in sharding."""
     world = _world_of(first)
     with world.coordinator.together():
-        ours, theirs = _local_parts(first, world), _local_parts(second, world)
+        ours = _local_parts(first, world)
+        theirs = _local_parts(second, world)
         if [(part.tensor.shape, *part[1:]) for part in ours] != [(part.tensor.shape, *part[1:]) for part in theirs]:
             raise ValueError("the two trees' leaves differ in shape or in sharding")
         others = _by_copies(theirs, world)
@@ -147,7 +148,8 @@ def _local_parts(tree: Any, world: World) -> list[Local]:
 
 
 def _part_of(tensor: DTensor, world: World) -> Local:
-    mesh, placements = tensor.device_mesh, tensor.placements
+    mesh = tensor.device_mesh
+    placements = tensor.placements
     if mesh is not world.mesh and not set(mesh.mesh.flatten().tolist()) <= set(world.grid.ranks):
         raise ValueError("these tensors are sharded over different ranks, so take them one at a time")
     if any(placement.is_partial() for placement in placements) or all(p.is_replicate() for p in placements):
@@ -201,7 +203,8 @@ class _Total(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, world: World, copies: list[int], *sums: Tensor) -> Tensor:
-        ctx.world, ctx.copies = world, copies
+        ctx.world = world
+        ctx.copies = copies
         total = functools.reduce(torch.add, (part / count for part, count in zip(sums, copies, strict=True)))
         world.transport.sum(total)
         return total
@@ -216,7 +219,9 @@ class _Spread(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, world: World, copies: list[int], scalar: Tensor) -> tuple[Tensor, ...]:
-        ctx.world, ctx.copies, mean = world, copies, scalar / world.ranks
+        ctx.world = world
+        ctx.copies = copies
+        mean = scalar / world.ranks
         world.transport.sum(mean)
         return tuple(mean.clone() for _ in copies)
 

@@ -21,7 +21,9 @@ class LocalShard:
     __slots__ = ("_generation", "_shown", "_unused", "local", "stamp")
 
     def __init__(self, local: Tensor, stamp: int = 0, unused: bool = False, shown: Sharded | None = None) -> None:
-        self.local, self._unused, self._shown = local, unused, shown
+        self.local = local
+        self._unused = unused
+        self._shown = shown
         self.stamp = stamp  # Follows the value's history, so that ranks can compare their Params cheaply.
         self._generation = generation_of(local)
 
@@ -43,7 +45,8 @@ class LocalShard:
             return self.local
         if self._shown is None:
             self._shown = wrap(self.local, leaf, world)
-            self._shown._unused, self._shown._name = self._unused, leaf.name
+            self._shown._unused = self._unused
+            self._shown._name = leaf.name
         return self._shown
 
     def source(self) -> Tensor:

@@ -45,17 +45,16 @@ class Params(Mapping[str, Tensor]):
     """
 
     __slots__ = ("__weakref__", "_calls", "_is_gradient", "_layout", "_local_shards", "_trainable", "_world")
-    __eq__, __hash__ = object.__eq__, object.__hash__
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
 
     def __init__(
         self, world: "World", layout: Layout, local_shards: Mapping[str, LocalShard | Other], trainable: Iterable[str]
     ) -> None:
-        self._world, self._layout, self._local_shards, self._trainable = (
-            world,
-            layout,
-            local_shards,
-            frozenset(trainable),
-        )
+        self._world = world
+        self._layout = layout
+        self._local_shards = local_shards
+        self._trainable = frozenset(trainable)
         self._calls: collections.deque[object] = collections.deque(maxlen=16)  # That a backward pass may yet reach.
         self._is_gradient = False  # It comes from one, so an optimizer suspects a slip if it is given as weights.
 
@@ -108,7 +107,8 @@ class Params(Mapping[str, Tensor]):
         """With some leaves replaced, by sharded values or by whole tensors that are the same on all ranks."""
         if not isinstance(updates, Mapping):
             return NotImplemented
-        leaves, first = self._layout.leaves, self._layout.first_names
+        leaves = self._layout.leaves
+        first = self._layout.first_names
         ours = updates if isinstance(updates, Params) and updates._world is self._world else None
         if ours is not None:
             shapes = {name: ours._layout.leaves[name].shape for name in ours}
@@ -124,14 +124,16 @@ class Params(Mapping[str, Tensor]):
             return self._replace({leaf.name: ours._local_shard(name) for name, leaf in known.items()})
         local_shards = {}
         for name, leaf in known.items():
-            value, old = updates[name], self._local_shards[leaf.name]
+            value = updates[name]
+            old = self._local_shards[leaf.name]
             if isinstance(old, LocalShard) and isinstance(value, Tensor) and not isinstance(value, DTensor):
                 value = value.to(old.local.dtype, copy=not leaf.is_weight)
             local_shards[leaf.name] = converted(value, leaf, self._world)
         return self._replace(local_shards)
 
     def __repr__(self) -> str:
-        leaves, world = self._layout.leaves, self._world
+        leaves = self._layout.leaves
+        world = self._world
         local_shards = {
             name: local_shard for name, local_shard in self._local_shards.items() if isinstance(local_shard, LocalShard)
         }
@@ -150,7 +152,8 @@ class Params(Mapping[str, Tensor]):
         return self.copy()
 
     def _row(self, name: str) -> tuple[str, str, str, str]:
-        leaf, local_shard = self._layout.leaves[name], self._local_shards[name]
+        leaf = self._layout.leaves[name]
+        local_shard = self._local_shards[name]
         if isinstance(local_shard, Other):
             value = local_shard.value
             return name, f"tensor{tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)[:40], "", ""

@@ -35,7 +35,8 @@ def full_state_dict(params: Params, *, rank0_only: bool = False, dtype: torch.dt
     check_dtype("dtype", dtype)
     with params._world.coordinator.together():
         params = as_of_now(params)
-    layout, keeps = params._layout, not rank0_only or params._world.rank == 0
+    layout = params._layout
+    keeps = not rank0_only or params._world.rank == 0
     state: dict[str, Any] = {}
     for name, whole in whole_leaves(params, dtype, "full_state_dict"):
         if keeps:
@@ -66,7 +67,8 @@ def require_current(params: Params) -> None:
 
 def whole_leaves(params: Params, dtype: torch.dtype | None, doing: str) -> Iterator[tuple[str, Tensor]]:
     """Each leaf in turn, whole and with memory of its own, on every rank. All ranks must run it to its end."""
-    world, leaves = params._world, params._layout.leaves
+    world = params._world
+    leaves = params._layout.leaves
     with world.coordinator.together():
         local_shards = {name: params._local_shard(name) for name in params}
     shards = [local_shard.local.detach() for local_shard in local_shards.values()]

@@ -22,7 +22,8 @@ class SumOverRanks(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, world: World, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.world, totals = world, list(tensors)
+        ctx.world = world
+        totals = list(tensors)
         with _torch.plain_mode():
             kinds = [(CPU if tensor.is_cpu else world.device, _wide(tensor.dtype)) for tensor in tensors]
             for kind in dict.fromkeys(kinds):

@@ -21,10 +21,12 @@ class PendingCollective(Generic[T]):
     def advance(self) -> None:
         """Sends the next leg, if there is one."""
         if self.has_next:
-            stages, self._stages = self._stages, None
+            stages = self._stages
+            self._stages = None
             if stages is None:
                 raise RuntimeError("a message failed half way, and cannot be sent again")
-            self.has_next, self._stages = next(stages), stages
+            self.has_next = next(stages)
+            self._stages = stages
 
     def send_all(self) -> None:
         while self.has_next:

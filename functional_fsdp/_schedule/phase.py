@@ -36,8 +36,13 @@ class Phase:
         backward: bool,
     ) -> None:
         """`start` issues an event, and is told whether the queue has no other like it."""
-        self.key, self.plan, self.call, self.backward = key, plan, call, backward
-        self._start, self._size, self._distance = start, size, prefetch
+        self.key = key
+        self.plan = plan
+        self.call = call
+        self.backward = backward
+        self._start = start
+        self._size = size
+        self._distance = prefetch
         self._queue: list[Event] = []
         self._at = 0
         self._places: dict[Event, collections.deque[int]] = {}  # Of the events that have not run yet.
@@ -77,7 +82,8 @@ class Phase:
 
     def use(self, event: Event) -> Any:
         """Runs the queue up to an expected event, and returns its result."""
-        place, visit = self._places[event][0], self._visits.get(event, 0)
+        place = self._places[event][0]
+        visit = self._visits.get(event, 0)
         self._visits[event] = visit + 1
         if visit < VISITS:
             self._used[visit] |= 1 << place
@@ -140,7 +146,8 @@ class Phase:
 
     def _step(self) -> Any:
         """If an event fails to start, the step can be taken again, and what it has sent is not sent twice."""
-        event, at = self._queue[self._at], self._at
+        event = self._queue[self._at]
+        at = self._at
         self._prefetch()
         if event.kind == REDUCE:
             # One at a time is on its first leg, which bounds the memory of whole gradients.

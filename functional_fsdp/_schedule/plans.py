@@ -4,7 +4,8 @@ import collections
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-GATHER, REDUCE = 0, 1
+GATHER = 0
+REDUCE = 1
 VISITS = 4  # A plan holds this many visits to a unit. A longer loop replays its last pass.
 PATIENCE = 3  # A step leaves the plan when no rank has used it this many times running.
 MOST_PLANS = 1024

@@ -36,7 +36,7 @@ from functional_fsdp._storage.sources.naming import Patterns, Rename
 
 from . import init as _init
 from .origin import Origin
-from .tree_changes import Lineup
+from .tree_changes import LeafMatcher
 
 MOST_SPECS = 32
 
@@ -46,7 +46,9 @@ class ShardFn:
 
     def __init__(self, model: nn.Module, world: World, topology: Topology, options: Options) -> None:
         compute_dtype = options.compute_dtype
-        self._world, self._topology, self._options = world, topology, options
+        self._world = world
+        self._topology = topology
+        self._options = options
         self._kept_units = KeptUnits(world.coordinator.cache.child()) if options.keep else None
         self._write_detector = WriteDetector()
         self._mark = checksum((options.prefetch, float(options.keep)))  # Plans depend on these.
@@ -58,8 +60,8 @@ class ShardFn:
         self._units = [[leaf for weight in unit for leaf in leaves[id(weight)]] for unit in find_units(model)]
         self._packed = {name: own[name].dtype for name, leaf in layout.leaves.items() if leaf.part_of}
         self._slots = Slots(model, self._layout, own, [leaf.name for unit in self._units for leaf, _ in unit])
-        self._lineup = Lineup(model, layout, own)
-        self._origin = Origin(self._lineup, self._slots)  # Of the latest `init`.
+        self._matcher = LeafMatcher(model, layout, own)
+        self._origin = Origin(self._matcher, self._slots)  # Of the latest `init`.
         self._dtypes: dict[str, torch.dtype] = {}
         sizes: collections.Counter[torch.dtype] = collections.Counter()
         for name, weight in zip(self._slots.names, self._slots.weights, strict=True):
@@ -110,13 +112,13 @@ class ShardFn:
             unexpected: Patterns of the source's keys to ignore.
         """
         options: dict[str, Any] = {"seed": seed, "rename": rename, "missing": missing, "unexpected": unexpected}
-        params = _init.init(self._world, self._lineup, self._slots, self.device, source, **options)
+        params = _init.init(self._world, self._matcher, self._slots, self.device, source, **options)
         if host_copier := self._topology.host_copier:
             for local_shard in (params._local_shard(name) for name in self._slots.names):
                 local_shard.local = host_copier.on_host(local_shard.local).copy_(local_shard.local)
         if donate:
             self._slots.free_weights()
-        self._origin = Origin(self._lineup, self._slots)
+        self._origin = Origin(self._matcher, self._slots)
         return self._origin.given_to(params)
 
     def __call__(self, params: Params, /, *args: Any, **kwargs: Any) -> Any:
@@ -144,7 +146,8 @@ class ShardFn:
         if isinstance(m, str):
             if not callable(found := operator.attrgetter(m)(self.model)):
                 raise TypeError(f"{m} of the model is a {type(found).__name__}, which cannot be called")
-            fn, name = functools.partial(_call_attribute, m), f"{type(self.model).__name__}.{m}"
+            fn = functools.partial(_call_attribute, m)
+            name = f"{type(self.model).__name__}.{m}"
         elif callable(m):
             fn, name = m, name_of_function(m)  # type: ignore[assignment]
         else:
@@ -192,7 +195,7 @@ class ShardFn:
     def _origin_of(self, params: Params) -> Origin:
         """Params that come from another model are taken to fit this one as it was at its latest `init`."""
         origin = params._layout.origin
-        return origin if isinstance(origin, Origin) and origin.lineup is self._lineup else self._origin
+        return origin if isinstance(origin, Origin) and origin.matcher is self._matcher else self._origin
 
     def _after_call(self, given: Params, new: Params, wrote_weights: bool) -> Params:
         return self._origin_of(given).after_call(new, wrote=wrote_weights)
@@ -223,7 +226,8 @@ class ShardFn:
                 f"these Params are sharded over {params._world.mesh}, and this function over {self._world.mesh}. "
                 "If those look alike, the process group was started again in between."
             )
-        ours, theirs = layout.leaves, params._layout.leaves
+        ours = layout.leaves
+        theirs = params._layout.leaves
         if theirs is ours and len(params) == len(ours):
             return
         common = [name for name in params if name in ours]

@@ -26,14 +26,14 @@ from functional_fsdp._storage.sources import find as sources
 from functional_fsdp._storage.sources.seeded import Rules
 from functional_fsdp._storage.stored import InMemory, Stored
 
-from .tree_changes import Lineup
+from .tree_changes import LeafMatcher
 
 Source = Mapping[str, Any] | str | os.PathLike[str] | None
 
 
 def init(
     world: World,
-    lineup: Lineup,
+    matcher: LeafMatcher,
     slots: Slots,
     device: torch.device,
     source: Source,
@@ -44,7 +44,9 @@ def init(
     unexpected: naming.Patterns = (),
 ) -> Params:
     """`device` is where calls run."""
-    coordinator, layout, is_files = world.coordinator, lineup.layout, isinstance(source, str | os.PathLike)
+    coordinator = world.coordinator
+    layout = matcher.layout
+    is_files = isinstance(source, str | os.PathLike)
     if is_files:
         finish_pending(world)
     with coordinator.together():
@@ -52,7 +54,7 @@ def init(
             raise TypeError(f"seed must be an integer, not {type(seed).__name__}")
         tree = slots.read()
         own = dict(zip(slots.names, slots.weights, strict=True))
-        lineup.refuse_resized(own)
+        matcher.refuse_resized(own)
         own |= _parts_of_quantised(layout)
         own |= slots.buffers | {leaf: table[name] for _, table, name, leaf in tree.buffers if leaf is not None}
         unsaved = [(table, name) for _, table, name, leaf in tree.buffers if leaf is None]
@@ -110,7 +112,8 @@ def init(
             elif bits["sharded"] >> place & 1:
                 local = converted(values[name].detach(), leaf, world).local.to(own[name].dtype, copy=True)
             elif bits["sliced"] >> place & 1:
-                mine, like = world.place.sliced(leaf), torch.empty((), dtype=own[name].dtype, device="meta")
+                mine = world.place.sliced(leaf)
+                like = torch.empty((), dtype=own[name].dtype, device="meta")
                 local = _rows(_broadcast(sliced.get(name), like.expand(mine.shape), world, world.data), mine, world)
             else:
                 local = _rows(_broadcast(sliced.get(name, values.get(name)), own[name], world), leaf, world)
@@ -141,7 +144,8 @@ def _slices_among(
     values: Mapping[str, Tensor], own: Mapping[str, Tensor], given: Mapping[str, Tensor], layout: Layout, world: World
 ) -> tuple[dict[str, Tensor], dict[str, int]]:
     """The local tensor of each value that is on tensor parallelism's mesh, and bits that say which ranks have one."""
-    found, bits = {}, dict.fromkeys(("sliced", "given", "lacks given", "lacks own"), 0)
+    found = {}
+    bits = dict.fromkeys(("sliced", "given", "lacks given", "lacks own"), 0)
     for at, (name, leaf) in enumerate(layout.leaves.items()):
         if not isinstance(weight := own[name], DTensor):
             continue
@@ -185,7 +189,8 @@ def _find(
     """What the source has for each leaf."""
     new_name = naming.renamer(rename)
     if isinstance(source, str | os.PathLike):
-        opened, what = sources.open_source(source), os.fspath(source)
+        opened = sources.open_source(source)
+        what = os.fspath(source)
     elif isinstance(source, Mapping):
         if odd := [key for key, value in source.items() if key in layout.first_names and not isinstance(value, Tensor)]:
             raise TypeError(f"{odd[0]} must be a tensor, not {type(source[odd[0]]).__name__}")
@@ -200,7 +205,8 @@ def _find(
     inner: Any = getattr(model, "_orig_mod", model)
     if adapters.is_peft(inner) and not any("base_model." in key for key in tensors):
         in_base = adapters.names_in_base(inner, plain.values())
-        plain, inner = {name: in_base[short] for name, short in plain.items()}, inner.get_base_model()
+        plain = {name: in_base[short] for name, short in plain.items()}
+        inner = inner.get_base_model()
     names, absent, spare = dict.fromkeys(plain.values(), True), [], []  # type: ignore[var-annotated]
     if huggingface.is_transformers(inner):
         absent, spare = ignored_on_load(inner)
@@ -214,7 +220,8 @@ def _find(
         if all(entries):
             read = [it.tensor if isinstance(it, InMemory) else it.read() for it in entries if it]
             ours |= {part: InMemory(value) for part, value in weight.leaves_in(name, read).items()}
-    may_lack, may_have = naming.matcher("missing", missing, absent), naming.matcher("unexpected", unexpected, spare)
+    may_lack = naming.matcher("missing", missing, absent)
+    may_have = naming.matcher("unexpected", unexpected, spare)
     found = naming.match(layout, ours, lambda name: may_lack(name) or may_lack(plain[name]), may_have, what)
     _check_quantised(layout, found, what)
     return found

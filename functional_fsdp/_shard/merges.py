@@ -108,7 +108,8 @@ def _mode_writes_weights(module: nn.Module) -> bool:
 class _Writes(TorchFunctionMode):
     def __init__(self, memories: list[Any]) -> None:
         super().__init__()
-        self._memories, self.saw_one = memories, False
+        self._memories = memories
+        self.saw_one = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.saw_one |= any(memory_of(tensor) in self._memories for tensor in written_by(func, args, kwargs or {}))

@@ -21,24 +21,26 @@ from functional_fsdp._params.local_shard import LocalShard
 from functional_fsdp._params.params import Other, Params
 
 from .merges import Switches
-from .tree_changes import Lineup, Seat, memory_of
+from .tree_changes import LeafMatcher, Seat, memory_of
 
 
 class Origin:
     """Params carry one in their layout. It keeps neither modules nor tensors alive."""
 
-    def __init__(self, lineup: Lineup, slots: Slots) -> None:
-        self.lineup, self._slots, self._grown = lineup, weakref.ref(slots), slots.grown
+    def __init__(self, matcher: LeafMatcher, slots: Slots) -> None:
+        self.matcher = matcher
+        self._slots = weakref.ref(slots)
+        self._grown = slots.grown
         self._switches = Switches(slots.model)
         self._positions = self._switches.read()
-        seats = lineup.seats(slots.model)
+        seats = matcher.seats(slots.model)
         # Pruning again puts a new mask in the model, and the old one is in the Params.
         self._masks = [(weakref.ref(it.module), it.key[1], it.leaf) for it in seats if it.leaf and _is_mask(it)]
         self._had: dict[str, tuple[Any, ...]] = {}  # By leaf: the memory, the shape, and the form of the model's own.
         self._note(self._watched(seats))
 
     def given_to(self, params: Params) -> Params:
-        layout = dataclasses.replace(self.lineup.layout, origin=self)
+        layout = dataclasses.replace(self.matcher.layout, origin=self)
         return Params(params._world, layout, params._local_shards, params._trainable)
 
     def check_call(self, params: Params, slots: Slots) -> None:
@@ -51,7 +53,7 @@ class Origin:
             for leaf, own in (*zip(slots.names, slots.weights, strict=True), *masks):
                 had = self._had.get(leaf)
                 if had and own is not None and (had[0]() is not _local(own).untyped_storage() or had[1] != own.shape):
-                    return self._review(params, self.lineup.seats(slots.model))
+                    return self._review(params, self.matcher.seats(slots.model))
 
     def after_call(self, new: Params, wrote: bool) -> Params:
         """A call's new Params hold any merge that it made, and it made none unless it `wrote` to a weight."""
@@ -71,14 +73,14 @@ class Origin:
 
     def present(self, params: Params, without_grown: bool = False) -> Params:
         """The same values under the names that the model has now, with the buffers that it has gained."""
-        if (model := self.lineup.layout.model()) is None:
+        if (model := self.matcher.layout.model()) is None:
             return params
-        seats = self.lineup.seats(model)
+        seats = self.matcher.seats(model)
         is_whole = len(params) == len(params._layout.leaves)
-        now = self.lineup.present(model, seats, is_whole)
+        now = self.matcher.present(model, seats, is_whole)
         self._refuse_merges()
         self._review(params, seats)
-        if now.layout is self.lineup.layout:
+        if now.layout is self.matcher.layout:
             return params
         local_shards: dict[str, LocalShard | Other] = {}
         for name, before in now.before.items():
@@ -86,7 +88,8 @@ class Origin:
                 local_shards[name] = params._local_shards[before]
             elif before is None and is_whole:
                 seat = next(seat for seat in seats if seat.tensor is now.tensors[name])
-                table, key = _torch.tables(seat.module)[1], seat.key[1]
+                table = _torch.tables(seat.module)[1]
+                key = seat.key[1]
                 if not (without_grown and (id(table), key) in self._grown):
                     # Calls on another device have been updating a copy.
                     value = slots.latest(table, key) if (slots := self._slots()) else seat.tensor
@@ -106,7 +109,7 @@ class Origin:
 
     def _review(self, params: Params, seats: list[Seat]) -> None:
         watched = self._watched(seats)
-        self.lineup.refuse_resized({leaf: seat.tensor for leaf, seat in watched.items() if seat.key[0]})
+        self.matcher.refuse_resized({leaf: seat.tensor for leaf, seat in watched.items() if seat.key[0]})
         with _torch.plain_mode():
             now = {leaf: _describe(seat.tensor) for leaf, seat in watched.items() if leaf in self._had}
             renewed = {leaf for leaf, it in now.items() if it[0] != self._had[leaf][0]}
@@ -114,7 +117,7 @@ class Origin:
             weights = {leaf for leaf in now if watched[leaf].key[0]}
             trained = {leaf for leaf in weights if watched[leaf].tensor.requires_grad}
             if renewed >= (trained or weights):  # A load, a step, or a trip to another device, of the whole model.
-                swapped = {leaf for leaf in swapped if self.lineup.has_moved(watched[leaf])}
+                swapped = {leaf for leaf in swapped if self.matcher.has_moved(watched[leaf])}
             odd = [seat.name for leaf, seat in watched.items() if leaf in swapped and not _is_in(params, leaf, seat)]
         if odd:
             raise RuntimeError(
@@ -129,7 +132,7 @@ class Origin:
         """A tied weight counts by the seat that has changed, if one has."""
         found: dict[str, Seat] = {}
         for seat in seats:
-            if seat.leaf and (seat.key[0] or _is_mask(seat)) and not self.lineup.layout.leaves[seat.leaf].part_of:
+            if seat.leaf and (seat.key[0] or _is_mask(seat)) and not self.matcher.layout.leaves[seat.leaf].part_of:
                 had = self._had.get(seat.leaf)
                 if seat.leaf not in found or (had and had[0] != _describe(seat.tensor)[0]):
                     found[seat.leaf] = seat
@@ -170,7 +173,9 @@ def _is_in(params: Params, name: str, seat: Seat) -> bool:
     """Whether the model's values are those of the Params, as after loading them back."""
     if name not in params:
         return True
-    own, shard, leaf = seat.tensor, params._local_shard(name).local, params._layout.leaves[name]
+    own = seat.tensor
+    shard = params._local_shard(name).local
+    leaf = params._layout.leaves[name]
     if own.is_meta or isinstance(own, DTensor):
         return False
     mine = params._world.place.part(leaf, own) if leaf.is_weight else own

@@ -35,7 +35,7 @@ class Present:
     before: dict[str, str | None]
 
 
-class Lineup:
+class LeafMatcher:
     """The model as `shard` found it. Params refer to this, so it keeps neither modules nor tensors alive."""
 
     def __init__(self, model: nn.Module, layout: Layout, own: Mapping[str, Tensor]) -> None:

@@ -18,7 +18,10 @@ class Base:
     __slots__ = ("_generation", "_mirror", "constant", "local", "sharding", "strides")
 
     def __init__(self, local: Tensor, sharding: Sharding, strides: tuple[int, ...], generation: int) -> None:
-        self.local, self.sharding, self.strides, self._generation = local, sharding, strides, generation
+        self.local = local
+        self.sharding = sharding
+        self.strides = strides
+        self._generation = generation
         self.constant: complex | None = None  # The value of every element, if it stems from unused gradients alone.
         self._mirror: Callable[[], Mirror | None] = lambda: None
 
@@ -41,7 +44,8 @@ class Mirror:
     __slots__ = ("__weakref__", "_base", "_stamp", "whole")
 
     def __init__(self, base: Base) -> None:
-        self._base, self._stamp = base, (-1, -1)
+        self._base = base
+        self._stamp = (-1, -1)
         with torch.inference_mode(False):
             self.whole = base.local.new_empty_strided(base.sharding.shape, base.strides)
 

@@ -25,7 +25,8 @@ def averaging(tensor: Tensor, mesh: DeviceMesh, axes: Sequence[int] | None = Non
 class _AverageGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, mesh: DeviceMesh, axes: list[int]) -> Tensor:
-        ctx.mesh, ctx.axes = mesh, axes
+        ctx.mesh = mesh
+        ctx.axes = axes
         return tensor.clone()
 
     @staticmethod
@@ -41,7 +42,8 @@ class _AverageGradient(torch.autograd.Function):
 class _Mean(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, mesh: DeviceMesh, axes: list[int]) -> Tensor:
-        ctx.mesh, ctx.axes = mesh, axes
+        ctx.mesh = mesh
+        ctx.axes = axes
         total = tensor.to_dense().to(mesh.device_type, wide(tensor.dtype), copy=True).contiguous()
         for axis in reversed(axes):  # The replicas come last, so that one sum gives them all their bits.
             torch.distributed.all_reduce(total, group=mesh.get_group(axis))

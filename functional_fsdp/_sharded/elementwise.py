@@ -24,12 +24,14 @@ def run(op: Operator, args: Any, kwargs: Any) -> Any:
         rows: list[Sequence[Tensor]] = list(zip(*lists, strict=True))
         targets = [written[at :: len(rows)] for at in range(len(rows))]
     else:
-        rows, targets = [among(Tensor, args, kwargs)], [written]
+        rows = [among(Tensor, args, kwargs)]
+        targets = [written]
     leads = [_lead(row, mine) for row, mine in zip(rows, targets, strict=True)]
     if NotImplemented in leads or (not lists and _leaves_the_mesh(kwargs, leads[0])):
         return NotImplemented
     if lists:
-        given, named = [_parts(arg, leads) for arg in args], {key: _parts(arg, leads) for key, arg in kwargs.items()}
+        given = [_parts(arg, leads) for arg in args]
+        named = {key: _parts(arg, leads) for key, arg in kwargs.items()}
     else:
         given, named = swapped(lambda tensor: _part(tensor, leads[0]), args, kwargs)
     constants = unused.constants(op, rows, args, kwargs)
@@ -74,7 +76,8 @@ def _lead(operands: Sequence[Tensor], targets: Sequence[Tensor]) -> Any:
 
 def _leaves_the_mesh(kwargs: Any, lead: Sharding) -> bool:
     """As `.cpu()` does. The mesh's group could not gather such rows."""
-    device, layout = kwargs.get("device"), kwargs.get("layout")
+    device = kwargs.get("device")
+    layout = kwargs.get("layout")
     return (device is not None and device.type not in (lead.mesh.device_type, "meta")) or layout not in (
         None,
         torch.strided,

@@ -33,7 +33,8 @@ _VIEW_PROPERTIES = {getattr(Tensor, name).__get__ for name in ("data", "T", "mT"
 def intercept(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     if len(types) > 1 and any(hasattr(kind, "_redirects") for kind in types):
         return NotImplemented  # The model's own weight first finds what it stands for.
-    kwargs, name = kwargs or {}, name_of(func)
+    kwargs = kwargs or {}
+    name = name_of(func)
     if func in DIFFERENTIATE:
         return _claim_all(differentiate(func, _whole, args, kwargs))
     with _torch.no_overrides():

@@ -24,7 +24,8 @@ def recorded(func: Any, args: Any, kwargs: Any) -> Any:
     """Runs a function that autograd records."""
     with in_force():
         operands = among(Tensor, args, kwargs)
-        edges, first = _edges(operands), _torch.next_node_number()
+        edges = _edges(operands)
+        first = _torch.next_node_number()
         result = func(*args, **kwargs)
         outputs = among(Tensor, [list(result) if isinstance(result, tuple) else result], None)
         _follow([*outputs, *operands], edges, first)
@@ -42,7 +43,8 @@ def _edges(operands: Iterable[Tensor]) -> Edges:
 def _follow(tensors: Sequence[Tensor], edges: Edges, first: int) -> None:
     """Hooks the nodes under these tensors that were made since number `first`."""
     waiting = [tensor.grad_fn for tensor in tensors]  # A view's node is made when it is asked for.
-    made, seen = range(first, _torch.next_node_number()), set()
+    made = range(first, _torch.next_node_number())
+    seen = set()
     while waiting:
         node = waiting.pop()
         if node is None or node in seen or hasattr(node, "variable") or _torch.node_number(node) not in made:

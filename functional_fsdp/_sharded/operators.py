@@ -50,7 +50,8 @@ class Operator:
 
 @functools.cache
 def operator_of(func: Any) -> Operator:
-    name, writes = name_of(func), _torch.written_arguments(func)
+    name = name_of(func)
+    writes = _torch.written_arguments(func)
     if func.namespace == "aten" and "batch_norm" in name and "backward" not in name:
         writes += [(at, key) for at, key in enumerate(_torch.default_arguments(func)) if key in _STATISTICS]
     writes = [(at, key) for at, key in writes if key != "state_steps"]  # Plain counts, which each rank keeps.

@@ -54,11 +54,13 @@ def assign(tensor: Sharded, value: Tensor) -> None:
         raise RuntimeError(f"a tensor that requires a gradient cannot have data of {value.dtype}")
     if tensor._name is not None and _torch.local_of(tensor).requires_grad:
         raise RuntimeError(f"{tensor._name} is being differentiated, so its `.data` cannot change. Use `params | ...`.")
-    value, sharding = claim(value) if isinstance(value, DTensor) else value, tensor._sharding
+    value = claim(value) if isinstance(value, DTensor) else value
+    sharding = tensor._sharding
     if value.shape != tensor.shape:
         views.refuse_for_a_leaf(tensor, "assigning to `.data` would change")
         sharding = sharding.replicated(value.shape)
-    is_leaf, copy_of = tensor._name is not None, None
+    is_leaf = tensor._name is not None
+    copy_of = None
     if isinstance(value, Sharded) and (not is_leaf or _can_be_leaf(value, tensor)):
         current(value)
     else:
@@ -107,7 +109,8 @@ def _array(method: Callable[..., Any], tensor: Sharded, *args: Any, **kwargs: An
     array = method(whole, *args, **kwargs).copy()
     if whole.is_cpu and array.itemsize == whole.element_size():  # Otherwise it is a copy for a plain tensor too.
         array.flags.writeable = False
-        shards, held = base_of(tensor).local.untyped_storage(), weakref.ref(array)
+        shards = base_of(tensor).local.untyped_storage()
+        held = weakref.ref(array)
         weakref.finalize(array, weakref.finalize(shards, _allow_writes, held).detach)
     return array
 

@@ -42,7 +42,8 @@ def run(op: Operator, args: Any, kwargs: Any) -> Any:
     dims = sorted({at % tensor.ndim for at in asked if -tensor.ndim <= at < tensor.ndim})
     if len(dims) < len(asked) or dim == []:  # An error, or a meaning that differs by operator.
         return NotImplemented
-    sharding, split = tensor._sharding, tensor._sharding.spans.keys()
+    sharding = tensor._sharding
+    split = tensor._sharding.spans.keys()
     kept = [at for at in range(tensor.ndim) if named.get("keepdim") or at not in dims]
     shape = tuple(1 if at in dims else tensor.shape[at] for at in kept)
     if split.isdisjoint(dims) and (tensor.shape[min(split)] > 1 or not sharding.cut_axes) and op.name not in _SPREADS:
@@ -87,7 +88,8 @@ def _reduction(name: str, named: dict[str, Any], dtype: torch.dtype, count: int)
         return None
     exact = wide(wanted)
     if name in ("sum", "nansum", "mean"):
-        total, share = torch.nansum if name == "nansum" else torch.sum, count if name == "mean" else 1
+        total = torch.nansum if name == "nansum" else torch.sum
+        share = count if name == "mean" else 1
         return Reduction(lambda x, dims: total(x, dims, True, dtype=exact), lambda parts: parts.sum(0) / share, wanted)
     if name.endswith(("max", "min")):
         pick, neutral = (torch.amax, -math.inf) if name.endswith("max") else (torch.amin, math.inf)
@@ -137,7 +139,8 @@ def _of_list(op: Operator, named: dict[str, Any]) -> Any:
     if None in reductions.values():
         return NotImplemented
     for key, places in groups.items():
-        reduction, sharding = reductions[key], tensors[places[0]]._sharding
+        reduction = reductions[key]
+        sharding = tensors[places[0]]._sharding
         assert reduction is not None and reduction.dtype is not None
         locals_ = [current(tensors[at]) for at in places]
         options = {"ord": named["ord"], "dtype": wide(reduction.dtype)} if "ord" in named else {}
@@ -145,10 +148,8 @@ def _of_list(op: Operator, named: dict[str, Any]) -> Any:
         found = iter(op.func(filled, **options) if filled else ())
         nothing = locals_[0].new_full((), reduction.neutral, dtype=options.get("dtype"))
         partial = torch.stack([next(found) if local.numel() else nothing for local in locals_])
-        totals, scalar = (
-            reduction.across(_from_each_rank(partial, sharding)).to(reduction.dtype),
-            sharding.replicated(()),
-        )
+        totals = reduction.across(_from_each_rank(partial, sharding)).to(reduction.dtype)
+        scalar = sharding.replicated(())
         results |= {at: make(total.clone(), scalar) for at, total in zip(places, totals.unbind(), strict=True)}
     return [results[at] for at in range(len(tensors))]
 
@@ -168,6 +169,7 @@ def _unscale(op: Operator, grads: list[Tensor], found: Tensor, factor: Tensor) -
 
 def _from_each_rank(partial: Tensor, sharding: Sharding) -> Tensor:
     """Stacked. Collective among the ranks that hold different parts."""
-    mesh, axes = sharding.mesh, sharding.cut_axes
+    mesh = sharding.mesh
+    axes = sharding.cut_axes
     placements = tuple(Shard(0) if axis in axes else Replicate() for axis in range(mesh.ndim))
     return sharding_of(mesh, placements, (math.prod(map(mesh.size, axes)), *partial.shape)).gather(partial[None])

@@ -30,7 +30,8 @@ _NOTHING = contextlib.nullcontext()
 
 @_torch.never_compiled
 def dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    kwargs, op = kwargs or {}, operator_of(func)
+    kwargs = kwargs or {}
+    op = operator_of(func)
     if len(types) > 1 or types[0] is not Sharded:
         if any(hasattr(kind, "_redirects") for kind in types):
             return NotImplemented
@@ -43,7 +44,9 @@ def dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = Non
             raw.assign(*args)
             return args[0]
         if func is torch.ops.aten.index_put_.default and _is_masking(*args, **kwargs):
-            op, args, kwargs = operator_of(torch.ops.aten.masked_fill_.Tensor), (args[0], args[1][0], args[2]), {}
+            op = operator_of(torch.ops.aten.masked_fill_.Tensor)
+            args = (args[0], args[1][0], args[2])
+            kwargs = {}
         with _torch.lazy_bits_resolved() if _may_have_lazy_bits(args) else _NOTHING:
             result = _ROUTES[op.kind](op, args, kwargs)
             return whole.run(op, args, kwargs) if result is NotImplemented else result

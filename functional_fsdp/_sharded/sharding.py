@@ -19,7 +19,9 @@ class Sharding:
     """`sharding_of` makes one of each, so that two tensors are aligned if they have the very same."""
 
     def __init__(self, mesh: DeviceMesh, placements: tuple[Placement, ...], shape: tuple[int, ...]) -> None:
-        self.mesh, self.placements, self.shape = mesh, placements, torch.Size(shape)
+        self.mesh = mesh
+        self.placements = placements
+        self.shape = torch.Size(shape)
         self.is_replicated = all(placement.is_replicate() for placement in placements)
         # False for a partial sum, and for whatever else only `DTensor` can put together.
         self.is_regular = all(type(placement) in (Shard, Replicate) for placement in placements)
@@ -29,7 +31,8 @@ class Sharding:
         self.copied_axes = [axis for axis, p in enumerate(placements) if p.is_replicate() and mesh.size(axis) > 1]
         self.spans = {dim: slice(0, shape[dim]) for dim in self.dims.values()}  # Of this rank.
         for axis, dim in self.dims.items() if self.cut_axes else ():
-            start, stop = self.spans[dim].start, self.spans[dim].stop
+            start = self.spans[dim].start
+            stop = self.spans[dim].stop
             span = share(stop - start, mesh.get_local_rank(axis) if mesh.size(axis) > 1 else 0, mesh.size(axis))
             self.spans[dim] = slice(start + span.start, start + span.stop)
         self.strides = _contiguous_strides(self.shape)
@@ -89,7 +92,8 @@ sharding_of = functools.lru_cache(2**16)(Sharding)
 
 
 def _contiguous_strides(shape: torch.Size) -> tuple[int, ...]:
-    strides, step = [], 1
+    strides = []
+    step = 1
     for size in reversed(shape):
         strides.append(step)
         step *= max(size, 1)

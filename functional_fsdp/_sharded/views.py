@@ -20,7 +20,8 @@ _BY_DIMENSION = frozenset(
 
 
 def run(op: Operator, args: Any, kwargs: Any) -> Any:
-    tensor, rest = args[0], args[1:]
+    tensor = args[0]
+    rest = args[1:]
     if not isinstance(tensor, Sharded):
         return NotImplemented
     is_foreign = torch.is_inference_mode_enabled() != tensor.is_inference()
@@ -40,7 +41,8 @@ def run(op: Operator, args: Any, kwargs: Any) -> Any:
 
 def of_whole(tensor: Sharded) -> Sharded:
     """A replicated view with the same geometry. Collective."""
-    replicated, local = tensor._sharding.replicated(tensor.shape), current(tensor)
+    replicated = tensor._sharding.replicated(tensor.shape)
+    local = current(tensor)
     if not tensor._sharding.cut_axes:
         return _alias(tensor, local.detach(), replicated)
     mirror = base_of(tensor).mirror()
@@ -56,7 +58,8 @@ def reshape_in_place(op: Operator, args: Any, kwargs: Any) -> Any:
         return NotImplemented
     if op.name == "set_":
         raise RuntimeError("set_ cannot give a sharded tensor a storage. Pass it a tensor, or use copy_.")
-    before, after = _geometry(tensor), _geometry(tensor)
+    before = _geometry(tensor)
+    after = _geometry(tensor)
     rest = [_geometry(arg) if isinstance(arg, Tensor) else arg for arg in args[1:]]
     op.func(after, *rest, **kwargs)
     if not _is_same(before, after):
@@ -78,25 +81,30 @@ def refuse_for_a_leaf(tensor: Sharded, doing: str) -> None:
 
 def become(tensor: Sharded, other: Sharded) -> None:
     """Makes `tensor` an alias of `other`. Its local tensor stays the same object, since Params hold that."""
-    local, new = _torch.local_of(tensor), _torch.local_of(other)
+    local = _torch.local_of(tensor)
+    new = _torch.local_of(other)
     if tensor._viewed and tensor._viewed.local is local:
         tensor._viewed.local = local.data
     local.data = new
     _torch.describe_as(tensor, other)
-    tensor._sharding, tensor._generation = other._sharding, other._generation
-    tensor._viewed, tensor._mirror = base_of(other), other._mirror
+    tensor._sharding = other._sharding
+    tensor._generation = other._generation
+    tensor._viewed = base_of(other)
+    tensor._mirror = other._mirror
 
 
 def _of_local(op: Operator, tensor: Sharded, rest: Any, kwargs: Any) -> Any:
     """None if there is none. That depends on the geometry alone, so all ranks agree."""
-    sharding, whole = tensor._sharding, _geometry(tensor)
+    sharding = tensor._sharding
+    whole = _geometry(tensor)
     found = op.func(whole, *rest, **kwargs)
     if isinstance(found, Tensor) and _is_same(whole, found):
         return _alias(tensor, current(tensor).detach(), sharding, found)
     if not sharding.is_split or not tensor.numel():
         return None
     if op.name in ("view", "_unsafe_view") and _keeps_rows_together(sharding, whole, found):
-        local, rows = current(tensor), sharding.moved({0: 0}, found.shape)
+        local = current(tensor)
+        rows = sharding.moved({0: 0}, found.shape)
         local = local if found.dtype == local.dtype else local.view(found.dtype)
         return _alias(tensor, local.view(rows.spans[0].stop - rows.spans[0].start, *found.shape[1:]), rows, found)
     views = [found] if isinstance(found, Tensor) else found
@@ -129,7 +137,8 @@ def _places(sharding: Sharding, whole: Tensor, view: Tensor) -> Any:
 
 def _alias(tensor: Sharded, local: Tensor, sharding: Sharding, like: Tensor | None = None) -> Sharded:
     view = make(local, sharding, like)
-    view._mirror, view._is_own = tensor._mirror, tensor._is_own
+    view._mirror = tensor._mirror
+    view._is_own = tensor._is_own
     if sharding.is_replicated or local.dtype == tensor.dtype:  # Otherwise it has a mirror of its own.
         view._viewed = base_of(tensor)
     return view

@@ -16,7 +16,8 @@ class Stored(abc.ABC):
     """`rows` is a range of the first dimension, or None for the whole tensor."""
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        self.shape, self.dtype = shape, dtype
+        self.shape = shape
+        self.dtype = dtype
 
     @abc.abstractmethod
     def read(self, rows: slice | None = None) -> Tensor:

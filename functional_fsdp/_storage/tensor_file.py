@@ -92,8 +92,10 @@ class Span:
         def read_blocks(blocks: range) -> None:
             with self.path.open("rb", buffering=0) as file:
                 for block in blocks:
-                    first, last = block * BLOCK, min((block + 1) * BLOCK, self.size)
-                    low, high = max(first, start), min(last, stop)
+                    first = block * BLOCK
+                    last = min((block + 1) * BLOCK, self.size)
+                    low = max(first, start)
+                    high = min(last, stop)
                     part = out[low - start : high - start]
                     if self.checksums is None:
                         self._fill(file, part, low)
@@ -129,7 +131,8 @@ class OnDisk(Stored):
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, span: Callable[[int], Span], stride: int) -> None:
         super().__init__(shape, dtype)
-        self._span, self._stride = span, stride
+        self._span = span
+        self._stride = stride
 
     def read(self, rows: slice | None = None) -> Tensor:
         shape = self.shape if rows is None else (rows.stop - rows.start, *self.shape[1:])
@@ -153,7 +156,8 @@ class OnDisk(Stored):
             number, offset = divmod(start, self._stride)
             count = min(len(out), self._stride - offset)
             self._span(number).read(out[:count], offset)
-            out, start = out[count:], start + count
+            out = out[count:]
+            start = start + count
 
 
 class TensorFile:
@@ -179,7 +183,8 @@ class TensorFile:
             for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
                 if entry["dtype"] not in DTYPES:
                     raise ValueError(f"{name} has the unknown dtype {entry['dtype']}")
-                shape, dtype = checked_shape(entry["shape"]), DTYPES[entry["dtype"]]
+                shape = checked_shape(entry["shape"])
+                dtype = DTYPES[entry["dtype"]]
                 count = math.prod(shape) * dtype.itemsize
                 if entry["data_offsets"] != [end - start, end - start + count]:
                     raise ValueError(f"{name} claims the shape {shape} and the bytes {entry['data_offsets']}")
@@ -198,7 +203,8 @@ def write(
     checksummed: bool = False,
 ) -> str:
     """Asks for each value in turn and writes it, in the dtype of its like. Returns the header's checksum."""
-    entries, end = {}, 0
+    entries = {}
+    end = 0
     for name in sorted(likes, key=lambda name: -likes[name].element_size()):  # Keeps every tensor aligned.
         like = likes[name]
         code, shape = (CODES[like.dtype], list(like.shape)) if like.dtype in CODES else ("U8", [like.nbytes])

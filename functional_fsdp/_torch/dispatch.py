@@ -64,7 +64,8 @@ def before_data_is_set(check: Callable[[Tensor, Tensor], None]) -> torch.library
 
     The setter consults only the first one's `__torch_function__`, but then asks an operator whether the two fit.
     """
-    library, op = torch.library.Library("aten", "IMPL"), torch.ops.aten._has_compatible_shallow_copy_type.default
+    library = torch.library.Library("aten", "IMPL")
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
 
     def kernel(tensor: Tensor, value: Tensor) -> Any:
         check(tensor, value)

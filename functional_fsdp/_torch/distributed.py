@@ -45,7 +45,8 @@ def is_registered(group: Any) -> bool:
 def naming_groups(name: str) -> Iterator[None]:
     """PyTorch names a subset's group by how many groups this rank has, which may differ from rank to rank."""
     c10d: Any = dist.distributed_c10d
-    original, c10d._hash_ranks_to_str = c10d._hash_ranks_to_str, lambda ranks: name
+    original = c10d._hash_ranks_to_str
+    c10d._hash_ranks_to_str = lambda ranks: name
     try:
         yield
     finally:
@@ -56,7 +57,8 @@ def naming_groups(name: str) -> Iterator[None]:
 def without_splitting() -> Iterator[None]:
     """If the default group has a device, a new group is split from its communicator, and that takes all ranks."""
     world: Any = dist.group.WORLD
-    bound, world.bound_device_id = world.bound_device_id, None
+    bound = world.bound_device_id
+    world.bound_device_id = None
     try:
         yield
     finally:

@@ -64,7 +64,8 @@ def handle_for_dtensors(prefixes: tuple[str, ...], handler: Any) -> None:
 
 def become_dtensor(tensor: DTensor, other: Any) -> None:
     """The model's own Parameter must stay the same object, and `.data` does not reach its local tensor."""
-    tensor._local_tensor, tensor._spec = other._local_tensor, other._spec
+    tensor._local_tensor = other._local_tensor
+    tensor._spec = other._spec
     become(tensor, other)
 
 

@@ -170,7 +170,8 @@ class Trace:
 
     def __init__(self, context: Any, result: str) -> None:
         translator = Frame(context)._translator
-        self._output, self._result = translator.output, translator.symbolic_locals[result]
+        self._output = translator.output
+        self._result = translator.symbolic_locals[result]
 
     def code(self) -> list[types.CodeType]:
         return list(self._output.tracing_context.traced_code)
@@ -235,7 +236,8 @@ def joint_inputs(joint: fx.GraphModule) -> Iterator[tuple[fx.Node, Any]]:
 
 def set_policy(node: fx.Node, policy: object) -> None:
     """As a checkpoint tags its nodes. A tag is undone where a later checkpoint begins, so this one is the last."""
-    node.meta["recompute"], node.meta["ac_graph_id"] = policy, 2**62
+    node.meta["recompute"] = policy
+    node.meta["ac_graph_id"] = 2**62
 
 
 def _is_as_before(variable: Any, name: str, new: Any) -> bool:

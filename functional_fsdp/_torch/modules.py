@@ -21,7 +21,8 @@ def tables(module: nn.Module) -> tuple[Any, Any]:
 def module_over(parameters: Any, buffers: Any) -> nn.Module:
     """A bare module that shares another's tables, and none of its properties or hooks."""
     module = nn.Module()
-    module._parameters, module._buffers = parameters, buffers
+    module._parameters = parameters
+    module._buffers = buffers
     return module
 
 

@@ -8,10 +8,15 @@ from typing import Any
 
 from torch.utils import _pytree
 
+PyTree = Any  # Any nesting of containers, with anything for leaves. No static type describes it.
+TreeSpec = _pytree.TreeSpec
 IsLeaf = Callable[[Any], bool] | None
-GetAttrKey, MappingKey, keystr = _pytree.GetAttrKey, _pytree.MappingKey, _pytree.keystr
+GetAttrKey = _pytree.GetAttrKey
+MappingKey = _pytree.MappingKey
+keystr = _pytree.keystr
 register_pytree_node = _pytree.register_pytree_node
-tree_leaves, tree_unflatten = _pytree.tree_leaves, _pytree.tree_unflatten
+tree_leaves = _pytree.tree_leaves
+tree_unflatten = _pytree.tree_unflatten
 _LEAF = _pytree.tree_structure(0)
 
 

@@ -22,7 +22,9 @@ class View:
     __slots__ = ("_transposed", "geometry", "has_lazy_bits", "is_whole", "meta", "replays")
 
     def __init__(self, meta: Tensor, replays: tuple[tuple[Geometry, Any, Any], ...] | None = None) -> None:
-        self.meta, self.replays, self.is_whole = meta, replays or (), replays is None
+        self.meta = meta
+        self.replays = replays or ()
+        self.is_whole = replays is None
         self.geometry: Geometry = (tuple(meta.shape), meta.stride(), int(meta.storage_offset()))
         self.has_lazy_bits = meta.is_conj() or meta.is_neg()
         self._transposed: View | None = None

@@ -24,7 +24,8 @@ class Script:
     """The host's part of a captured step, which runs before each replay. Its functions take the arguments' counts."""
 
     def __init__(self, counts: list[int], reserve: Callable[[Tensor], Tensor]) -> None:
-        self.counts, self._reserve = counts, reserve
+        self.counts = counts
+        self._reserve = reserve
         self.feeds: dict[Any, tuple[Tensor, Callable[[list[int]], float]]] = {}
         self.conditions: dict[Any, tuple[str, Callable[[list[int]], bool]]] = {}
         self.seals: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # By storage, until a write.

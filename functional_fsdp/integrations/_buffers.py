@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from functional_fsdp._handle.precision import tightened
+from functional_fsdp._handle.precision import without_uncast_class
 
 
 class BufferSync:
@@ -15,14 +15,15 @@ class BufferSync:
         self._is_due = True
 
     def before_forward(self, model: nn.Module, leads_to_update: bool) -> None:
-        is_due, self._is_due = self._is_due, leads_to_update and torch.is_grad_enabled()
+        is_due = self._is_due
+        self._is_due = leads_to_update and torch.is_grad_enabled()
         if not (is_due and self._is_enabled and dist.is_initialized() and dist.get_world_size() > 1):
             return
         kinds: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
         for buffer in model.buffers():
             if buffer.layout == torch.strided and buffer.numel():
                 # `.data` spares the version counter: an earlier pass may have saved the buffer for its backward.
-                kinds.setdefault((buffer.dtype, buffer.device), []).append(tightened(buffer).data)
+                kinds.setdefault((buffer.dtype, buffer.device), []).append(without_uncast_class(buffer).data)
         with torch.inference_mode():  # A buffer may have been made under it.
             for buffers in kinds.values():
                 flat = torch.cat([buffer.reshape(-1) for buffer in buffers])

@@ -141,8 +141,11 @@ class _Forward(nn.Module):
     def __init__(self, module: nn.Module, buffer_sync: BufferSync, options: Options | None) -> None:
         """`options` are those that the strategy adopted the module with, unless the user did."""
         super().__init__()
-        self._options, self._is_compiled = options, options is not None and options.compile is not False
-        self.module, self.buffer_sync, self.is_accumulating = module, buffer_sync, False
+        self._options = options
+        self._is_compiled = options is not None and options.compile is not False
+        self.module = module
+        self.buffer_sync = buffer_sync
+        self.is_accumulating = False
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -164,7 +167,8 @@ class _Accumulation(_BackwardSyncControl):
     @contextlib.contextmanager
     def no_backward_sync(self, module: Any, enabled: bool) -> Iterator[None]:
         """Gradients are averaged in every backward pass, since no rank has room for whole ones."""
-        before, module.is_accumulating = module.is_accumulating, enabled or module.is_accumulating
+        before = module.is_accumulating
+        module.is_accumulating = enabled or module.is_accumulating
         try:
             yield
         finally:

@@ -84,7 +84,8 @@ class FunctionalFSDPStrategy(DDPStrategy):
             timeout=timeout or default_pg_timeout,
             start_method=start_method,
         )
-        self._broadcast_buffers, self._buffer_sync = broadcast_buffers, BufferSync(False)
+        self._broadcast_buffers = broadcast_buffers
+        self._buffer_sync = BufferSync(False)
         self._adopters: list[Adopter] = []  # The module's, and then those of its weight averages.
         self._hooks = contextlib.ExitStack()
         self._compiled: dict[str, Any] = {}  # The module's attributes that `torch.compile` had set.
@@ -107,7 +108,8 @@ class FunctionalFSDPStrategy(DDPStrategy):
             yield
 
     def setup(self, trainer: pl.Trainer) -> None:
-        model, is_fitting = trainer.lightning_module, trainer.state.fn == TrainerFn.FITTING
+        model = trainer.lightning_module
+        is_fitting = trainer.state.fn == TrainerFn.FITTING
         refuse_precision(self.precision_plugin, plugins.DeepSpeedPrecision, plugins.FSDPPrecision, plugins.XLAPrecision)
         if (found := adopter_of(model)) and found in _ours:  # Left by a run that failed.
             found.adopted.release("cpu")
@@ -118,7 +120,8 @@ class FunctionalFSDPStrategy(DDPStrategy):
         if is_fitting and self._layer_sync:
             self._layer_sync.apply(model)
         self.precision_plugin.convert_module(model)
-        self._has_failed, self._buffer_sync = False, BufferSync(self._broadcast_buffers and is_fitting)
+        self._has_failed = False
+        self._buffer_sync = BufferSync(self._broadcast_buffers and is_fitting)
         self._adopters = [self._adoption.compiling(self._uncompile(model)).adopt(model, self.root_device)]
         _ours.update(() if found else self._adopters)
         callbacks: list[pl.Callback] = trainer.callbacks  # type: ignore[attr-defined]
@@ -168,7 +171,8 @@ class FunctionalFSDPStrategy(DDPStrategy):
 
     def teardown(self) -> None:
         self._hooks.close()
-        adopters, self._adopters = self._adopters, []
+        adopters = self._adopters
+        self._adopters = []
         if not self._has_failed or self.world_size == 1:  # Else the other ranks may be anywhere, and cannot gather.
             for adopter in adopters:
                 if adopter in _ours and adopter_of(adopter.shard_fn.model) is adopter:

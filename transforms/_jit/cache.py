@@ -36,7 +36,8 @@ class Slot:
         """The arguments that will most likely be in the same memory at the next call."""
         places = set()
         for at, tensor in enumerate(arguments.tensors):
-            is_state, is_donated = arguments.names[at] is not None, arguments.donated[at]
+            is_state = arguments.names[at] is not None
+            is_donated = arguments.donated[at]
             stays = (is_state and is_donated) or ((is_state or is_donated) and tensor.data_ptr() == self.addresses[at])
             if stays and self.moves[at] < MOVES and tensor.numel() and at not in arguments.steps:
                 places.add(at)
@@ -48,7 +49,8 @@ class Slot:
             self.moves.clear()
         self.needed = WARM_UPS if graph.replays >= WORTHWHILE else 2 * self.needed
         self.moves.update(graph.moved(arguments))
-        self.graph, self.warm_ups = None, 0
+        self.graph = None
+        self.warm_ups = 0
 
 
 class Cache:
@@ -81,5 +83,6 @@ class Cache:
         elif (slot := self._slots[at]).graph and bits["misfit"] >> at & 1:
             self.change = self._misfits.get(at, "something that another rank's graph relies on")
             slot.drop(slot.graph, arguments)
-        slot.used, self._latest = self.calls, signature
+        slot.used = self.calls
+        self._latest = signature
         return slot

@@ -33,7 +33,8 @@ class Capture:
     """Neither making one nor `run` changes an argument, or takes a step."""
 
     def __init__(self, arguments: Flat, adopted: set[int], device: torch.device) -> None:
-        self._arguments, self._device = arguments, device
+        self._arguments = arguments
+        self._device = device
         self._adopted = {at: arguments.tensors[at].data_ptr() for at in adopted}
         self._constants = Constants(device)
         self._script = Script([int(arguments.tensors[at]) for at in arguments.steps], self._constants.reserve)
@@ -70,7 +71,9 @@ class Capture:
         return [at for at in self._adopted if self._written[at] and not self._arguments.donated[at]]
 
     def graph(self) -> Graph:
-        arguments, inputs, guard = self._arguments, self._inputs, self._guard
+        arguments = self._arguments
+        inputs = self._inputs
+        guard = self._guard
         fed = {*self._adopted, *arguments.steps}
         copied = [at for at, tensor in enumerate(inputs) if at not in fed and tensor.device == self._device]
         own = {tensor.untyped_storage() for tensor in inputs}
@@ -98,7 +101,8 @@ class Capture:
 
     def _input(self, at: int, tensor: Tensor) -> Tensor:
         if at in self._arguments.steps:  # On the device, the step can compute with the count but cannot read it.
-            clock, count = Clock(self._arguments.steps.index(at)), tensor.to(self._device, copy=True)
+            clock = Clock(self._arguments.steps.index(at))
+            count = tensor.to(self._device, copy=True)
             self._script.set_clock(count, clock)
             self._script.feeds[clock] = count, clock.read
             return count
@@ -111,7 +115,8 @@ class Capture:
 
     def _place(self, results: Flat) -> None:
         """Runs inside the capture, since a result may have to be copied over a donated argument."""
-        inputs, donated = self._inputs, self._arguments.donated
+        inputs = self._inputs
+        donated = self._arguments.donated
         storages = [tensor.untyped_storage() for tensor in inputs]
         self._written = written = [
             storage in self._guard.written or _torch.version(tensor) != version or generation_of(tensor) > 0
@@ -134,16 +139,21 @@ class Capture:
         moves = {n: heirs[key] for n, key in enumerate(_keys(results.names, tensors)) if key in heirs}
         moves = {number: at for number, at in moves.items() if homes[number] is None}
         Copies([inputs[at] for at in moves.values()]).fill([tensors[number] for number in moves])
-        self._forms, self._results, retired = results.forms, [], set(self._retired)
+        self._forms = results.forms
+        self._results = []
+        retired = set(self._retired)
         for number, (tensor, stamp) in enumerate(zip(tensors, results.stamps(), strict=True)):
             stream = moves.get(number, homes[number])
             what: Any = stream
             if clock := self._script.clock_of(results.tensors[number]):
-                source, what = Source.CLOCK, clock
+                source = Source.CLOCK
+                what = clock
             elif tensor.device != self._device:
-                source, what = Source.CONSTANT, tensor.clone()
+                source = Source.CONSTANT
+                what = tensor.clone()
             elif stream is None:
-                source, what = Source.OUTPUT, len(self._outputs)
+                source = Source.OUTPUT
+                what = len(self._outputs)
                 self._outputs.append(tensor.detach())
             else:
                 is_same = results.leaves[number] is self._leaves[stream] and stream not in retired
@@ -175,7 +185,8 @@ def _geometry(tensor: Tensor) -> tuple[Any, ...]:
 
 def _keys(names: list[Any], tensors: list[Tensor]) -> list[tuple[Any, ...]]:
     """Equal for an argument and for the result that will most likely be passed in its place."""
-    keys, counts = [], collections.Counter[Any]()
+    keys = []
+    counts = collections.Counter[Any]()
     for name, tensor in zip(names, tensors, strict=True):
         counts[kind := (name, tensor.shape, tensor.stride(), tensor.dtype, tensor.device)] += 1
         keys.append((*kind, counts[kind]))

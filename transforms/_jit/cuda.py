@@ -24,7 +24,8 @@ class Graphs:
     """One device's graphs. They share a pool, since each one's results are copied out before the next one runs."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
         self._living: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         # NCCL will not close a communicator that a graph refers to. At exit this runs before our own handler.
         atexit.register(self._reset)

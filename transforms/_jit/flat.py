@@ -40,7 +40,8 @@ class Wrapper(NamedTuple):
         return sharded
 
 
-BARE, PIECES = Wrapper(), (Wrapper(True), Wrapper(True, is_unused=True))
+BARE = Wrapper()
+PIECES = (Wrapper(True), Wrapper(True, is_unused=True))
 
 
 class Flat:
@@ -101,7 +102,8 @@ class Flat:
         self._storages += [id(tensor.untyped_storage()) for tensor in tensors]
 
     def _add_params(self, params: Params) -> Form:
-        names, leaves = list(params), params._layout.leaves
+        names = list(params)
+        leaves = params._layout.leaves
         local_shards = list(map(params._local_shard, names))
         self.requires_grad |= any(local_shard.source().requires_grad for local_shard in local_shards)
         self.leaves += local_shards

@@ -100,7 +100,9 @@ class Graph:
         return [value(counts) for _, value in self.script.feeds.values()]
 
     def replay(self, arguments: Flat, feed: list[float], watchdog: Watchdog) -> Any:
-        tensors, counts, stamps = arguments.tensors, _counts(arguments), arguments.stamps()
+        tensors = arguments.tensors
+        counts = _counts(arguments)
+        stamps = arguments.stamps()
         with torch.no_grad():
             self.inputs.fill([tensors[at] for at in self.copied])
             for (scalar, _), value in zip(self.script.feeds.values(), feed, strict=True):

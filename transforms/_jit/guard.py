@@ -36,7 +36,8 @@ class Constants:
         self._pending: list[tuple[Tensor, Tensor]] = []
 
     def reserve(self, value: Tensor) -> Tensor:
-        start, self._used = self._used, self._used + -(-value.nbytes // 256) * 256
+        start = self._used
+        self._used = self._used + -(-value.nbytes // 256) * 256
         if self._used > CONSTANT_BYTES:
             raise MemoryError
         place = self._memory[start : start + value.nbytes].view(value.dtype).view(value.shape)
@@ -55,7 +56,9 @@ class Guard(TorchDispatchMode):
 
     def __init__(self, device: torch.device, constants: Constants, is_older: Callable[[UntypedStorage], bool]) -> None:
         super().__init__()
-        self._device, self._constants, self._is_older = device, constants, is_older
+        self._device = device
+        self._constants = constants
+        self._is_older = is_older
         self._refusal: RuntimeError | None = None
         self.older: dict[UntypedStorage, int] = {}  # What the graph uses and does not own, with its generation.
         self.written: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
@@ -88,7 +91,8 @@ class Guard(TorchDispatchMode):
         if composite := _composite(op):  # Inference mode skips autograd, which is where these are taken apart.
             with self:
                 return composite(*args, **kwargs)
-        name, tensors = op.overloadpacket.__name__, among(Tensor, args, kwargs)
+        name = op.overloadpacket.__name__
+        tensors = among(Tensor, args, kwargs)
         here = [tensor for tensor in tensors if tensor.device == self._device]
         on_host = [tensor for tensor in tensors if tensor.is_cpu and tensor.device != self._device]
         self.on_host += [(weakref.ref(tensor), _torch.version(tensor)) for tensor in on_host]

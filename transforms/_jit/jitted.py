@@ -59,13 +59,17 @@ def jit(step: Callable[..., Any], donate: int | Sequence[int] = ()) -> Callable[
 
 class Jitted:
     def __init__(self, step: Callable[..., Any], donate: tuple[int, ...]) -> None:
-        self._step, self._donate, self._name = step, donate, f"jit({name_of_function(step)})"
-        self._surroundings, self._cache = Surroundings(step), Cache()
+        self._step = step
+        self._donate = donate
+        self._name = f"jit({name_of_function(step)})"
+        self._surroundings = Surroundings(step)
+        self._cache = Cache()
         self._eager_calls = 0
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         world = self._world_of((args, kwargs))
-        coordinator, graphs = world.coordinator, cuda.graphs_on(world.device)
+        coordinator = world.coordinator
+        graphs = cuda.graphs_on(world.device)
         with coordinator.together():
             if not all(-len(args) <= number < len(args) for number in self._donate):
                 raise TypeError(f"donate is {self._donate}, but the step got {len(args)} positional arguments")
@@ -102,7 +106,8 @@ class Jitted:
     def _eagerly(self, world: World, arguments: Flat, is_warm_up: bool) -> Any:
         """The step gets copies of what is not donated, so it may write to any argument, or donate it in turn."""
         with world.coordinator.together(), jit_trace.tracing(jit_trace.Trace(is_warm_up)) as trace:
-            leaves, donated = list(arguments.leaves), []
+            leaves = list(arguments.leaves)
+            donated = []
             for at, (tensor, stamp) in enumerate(zip(arguments.tensors, arguments.stamps(), strict=True)):
                 if arguments.donated[at]:
                     donated.append((tensor, generation_of(tensor)))

@@ -24,7 +24,8 @@ from .flat import Flat
 
 Signature = dict[str, Any]  # By what a message calls each part.
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
-STANDARD, INSTALLED = sysconfig.get_path("stdlib"), ("site-packages", "dist-packages")
+STANDARD = sysconfig.get_path("stdlib")
+INSTALLED = ("site-packages", "dist-packages")
 
 
 class Surroundings:
@@ -91,7 +92,10 @@ def _host_scalars(arguments: Flat, device: torch.device) -> list[Any]:
 
 def _state_of(model: nn.Module, device: torch.device) -> tuple[list[Any], ...]:
     """`training` is one of the attributes. A buffer on another device is read through a copy."""
-    modules, seen, weights, buffers = [model], {id(model), id(None)}, [], []
+    modules = [model]
+    seen = {id(model), id(None)}
+    weights = []
+    buffers = []
     for module in modules:
         own_weights, own_buffers = _torch.tables(module)
         if own_weights:
@@ -127,7 +131,8 @@ def _variables_of(fn: Any, seen: set[int]) -> Iterator[tuple[str, Callable[[], A
     elif isinstance(fn, functools.partial | types.MethodType):
         yield from _variables_of(fn.func if isinstance(fn, functools.partial) else fn.__func__, seen)
     elif isinstance(fn, types.FunctionType):
-        code, package = fn.__code__, fn.__globals__.get("__name__", "").partition(".")[0]
+        code = fn.__code__
+        package = fn.__globals__.get("__name__", "").partition(".")[0]
         is_users = package not in ("torch", "functional_fsdp") and not _is_standard(code.co_filename)
         cells = zip(code.co_freevars, fn.__closure__ or (), strict=True)
         variables = [(name, functools.partial(_contents, cell)) for name, cell in cells]

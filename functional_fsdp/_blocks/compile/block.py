@@ -58,7 +58,11 @@ class Block:
         split: Callable[[], None] | None,
     ) -> None:
         """`split` has the module's parts compiled in its place. Without it, another `Block` is next in line."""
-        self._module, self._remat, self._options, self._kinds, self._split = module, remat, options, kinds, split
+        self._module = module
+        self._remat = remat
+        self._options = options
+        self._kinds = kinds
+        self._split = split
         self._histories: dict[Hashable, History] = {}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -1,4 +1,4 @@
-"""Mixed precision in a compiled module, where no weight is a handle and no buffer is `Loose`.
+"""Mixed precision in a compiled module, where no weight is a handle and no buffer is `UncastBuffer`.
 
 The compiler cannot trace those classes. So each traced operation is rehearsed with `precision` on meta tensors, and
 the casts that it makes there go into the graph. Where eager code would keep a recipe, the graph computes the twin, and
@@ -20,7 +20,9 @@ from functional_fsdp._torch.arguments import among, name_of, swapped, written_by
 
 from .plain_weights import Loan, storage_of
 
-FIRM, WEIGHT, LOOSE = "firm", "weight", "loose"
+FIRM = "firm"
+WEIGHT = "weight"
+LOOSE = "loose"
 Plan = tuple[tuple[torch.dtype, ...], torch.dtype | None]  # For each tensor among the arguments, and for the result.
 running: list["Rehearsal"] = []
 
@@ -72,7 +74,8 @@ def _exchanged(twins: list[Tensor | None], args: Any, kwargs: Any) -> tuple[Any,
 
 
 def _make_plan(context: Any) -> None:
-    frame, rehearsal = dynamo.Frame(context), running[-1]
+    frame = dynamo.Frame(context)
+    rehearsal = running[-1]
     func, args, pairs = frame.read("operation")
     frame.assign("plan", rehearsal.plan(name_of(func), args, pairs))
     frame.assign("is_stored", rehearsal.is_stored(func, args, pairs))
@@ -80,7 +83,8 @@ def _make_plan(context: Any) -> None:
 
 
 def _note_roles(context: Any) -> None:
-    frame, rehearsal = dynamo.Frame(context), running[-1]
+    frame = dynamo.Frame(context)
+    rehearsal = running[-1]
     func, args, pairs = frame.read("operation")
     result = frame.read("result")
     rehearsal.note(name_of(func), args, pairs, result)
@@ -126,10 +130,11 @@ class Rehearsal:
     def note(self, name: str, args: Any, pairs: Any, result: Any) -> None:
         roles = [self.role(node) for node in among(fx.Node, args, dict(pairs))]
         for node in among(fx.Node, [result], None):
-            role, fake = FIRM, dynamo.fake_value(node)
+            role = FIRM
+            fake = dynamo.fake_value(node)
             if LOOSE in roles:
                 outcome = self._rehearse(name, args, dict(pairs), _meta(fake))[0]
-                role = LOOSE if isinstance(outcome, precision.Loose) else FIRM
+                role = LOOSE if isinstance(outcome, precision.UncastBuffer) else FIRM
             elif roles[:1] == [WEIGHT]:
                 is_view = storage_of(fake) is storage_of(_first(among(fx.Node, args, dict(pairs))[0]))
                 role = WEIGHT if is_view or name in CASTS else FIRM
@@ -146,7 +151,8 @@ class Rehearsal:
 
     def follow(self, func: Any, args: Any, pairs: Any, result: Any) -> tuple[torch.dtype, torch.dtype] | None:
         """The compute dtype and the stored one, if the graph is to compute the result's twin."""
-        name, targets = name_of(func), _targets(func, args, pairs)
+        name = name_of(func)
+        targets = _targets(func, args, pairs)
         fakes = {node: dynamo.fake_value(node) for node in among(fx.Node, args, dict(pairs))}
         fakes = {node: fake for node, fake in fakes.items() if fake.is_floating_point()}
         written = {storage_of(dynamo.fake_value(node)) for node in targets}
@@ -193,13 +199,14 @@ class Rehearsal:
         kernel.__name__ = on_handles.__name__ = name
         args, kwargs = fx.node.map_arg((tuple(args), kwargs), self._stand_in)
         args, kwargs = [list(it) if isinstance(it, list) else it for it in args], dict(kwargs)  # They were immutable.
-        if among(precision.Loose, args, kwargs):
+        if among(precision.UncastBuffer, args, kwargs):
             return precision.meet(on_handles, args, kwargs), tuple(seen)
         return on_handles(*args, **kwargs), tuple(seen)
 
     def _stand_in(self, node: fx.Node) -> Tensor:
-        role, fake = self.role(node), dynamo.fake_value(node)
-        cls = {FIRM: Tensor, WEIGHT: _Weight}.get(role, precision.Loose)
+        role = self.role(node)
+        fake = dynamo.fake_value(node)
+        cls = {FIRM: Tensor, WEIGHT: _Weight}.get(role, precision.UncastBuffer)
         stand_in: Any = dynamo.make_subclass(cls, _meta(fake), fake.requires_grad)
         stand_in.true_device = fake.device
         return stand_in  # type: ignore[no-any-return]

@@ -11,7 +11,7 @@ from functional_fsdp._gather.call_state import CallState
 from functional_fsdp._gather.owner import ParameterOwner
 from functional_fsdp._handle import full_precision
 from functional_fsdp._handle.handle import Handle, WeightHandle
-from functional_fsdp._handle.precision import Loose, tightened
+from functional_fsdp._handle.precision import UncastBuffer, without_uncast_class
 from functional_fsdp._handle.source import Source
 from functional_fsdp._torch import dynamo
 from functional_fsdp._torch.arguments import among, swapped
@@ -27,7 +27,8 @@ class Loan:
     """Read from the live module at every run. From `open` to `close`, its slots hold plain tensors and no wrappers."""
 
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.args, self.kwargs = list(args), dict(kwargs)
+        self.args = list(args)
+        self.kwargs = dict(kwargs)
         self.modules = [module]
         self.hooks = 0
         self.is_ordinary = True  # No slot holds a tensor subclass that may hide handles.
@@ -41,7 +42,7 @@ class Loan:
                 elif type(value) not in _ORDINARY:
                     self.is_ordinary = False
             for name, value in buffers.items():
-                if type(value) is Loose:
+                if type(value) is UncastBuffer:
                     self._loose_slots.append((buffers, name, value))
                 elif type(value) not in _ORDINARY:
                     self.is_ordinary = False
@@ -51,7 +52,7 @@ class Loan:
             for key, value in pairs:
                 if isinstance(value, Handle):
                     self.slots.append((given, key, value))
-                elif type(value) is Loose or (type(value) is tuple and Loose in map(type, value)):
+                elif type(value) is UncastBuffer or (type(value) is tuple and UncastBuffer in map(type, value)):
                     self._loose_slots.append((given, key, value))
         self.loose: set[int] = set()  # The ids of the plain tensors.
         self.followed: dict[Any, bool] = {}  # By the storage of what has a twin: whether it is the call's argument.
@@ -63,7 +64,7 @@ class Loan:
 
     def looseness(self) -> tuple[Any, ...]:
         """What the compiler's guards cannot see."""
-        return tuple((key, len(among(Loose, [value], None))) for _, key, value in self._loose_slots)
+        return tuple((key, len(among(UncastBuffer, [value], None))) for _, key, value in self._loose_slots)
 
     def can_be_made(self, call: CallState) -> bool:
         """Handles from other calls, and weights that are cast or quantised, follow rules that only they know."""
@@ -116,18 +117,21 @@ class Loan:
         dynamo.set_function_modes([mode for mode in modes if not type(mode).__module__.startswith("functional_fsdp.")])
 
     def _tighten(self) -> None:
-        loose = among(Loose, [value for _, _, value in self._loose_slots], None)
-        plain = {id(tensor): tightened(tensor) for tensor in loose}
+        loose = among(UncastBuffer, [value for _, _, value in self._loose_slots], None)
+        plain = {id(tensor): without_uncast_class(tensor) for tensor in loose}
         self.loose = set(map(id, plain.values()))
         for container, key, value in self._loose_slots:
             self._undo.append((container, key, value))
             container[key] = swapped(lambda tensor: plain.get(id(tensor), tensor), [value], {})[0][0]
 
     def _plain(self, handles: dict[int, Handle], call: CallState) -> dict[int, Tensor]:
-        plain, live, is_enabled = {}, [], torch.is_grad_enabled()
+        plain = {}
+        live = []
+        is_enabled = torch.is_grad_enabled()
         for key, handle in handles.items():
             source = handle._source
-            index, whole = source.weight.index, source.read()
+            index = source.weight.index
+            whole = source.read()
             self.lent[whole.untyped_storage()] = Lent(handle, source, whole.dtype, dynamo.version(handle))
             is_weight = isinstance(handle, WeightHandle)
             cls = call.model.classes[index] if is_weight else Tensor

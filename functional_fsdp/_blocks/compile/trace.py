@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 from functional_fsdp import _errors
 from functional_fsdp._gather.options import RematChoice
 from functional_fsdp._handle import operations
-from functional_fsdp._handle.precision import Loose
+from functional_fsdp._handle.precision import UncastBuffer
 from functional_fsdp._torch import arguments, dynamo
 from functional_fsdp._torch.arguments import among, name_of, written_by
 
@@ -120,9 +120,11 @@ class Inspection:
     """Looks at a finished trace, before the backend spends time on it."""
 
     def __init__(self, loan: Loan, needs_one_dtype: bool) -> None:
-        self._loan, self._needs_one_dtype = loan, needs_one_dtype
+        self._loan = loan
+        self._needs_one_dtype = needs_one_dtype
         self._rehearsal = mixed.Rehearsal(loan)
-        self.reason, self.has_passed = "", False
+        self.reason = ""
+        self.has_passed = False
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -152,7 +154,7 @@ class Inspection:
             yield "it uses a weight that is not in one of its own slots"
         if not weights.isdisjoint(storage_of(dynamo.fake_value(node)) for node in results):
             yield "it returns a weight"
-        if any(isinstance(real, Loose) for _, real in inputs):
+        if any(isinstance(real, UncastBuffer) for _, real in inputs):
             yield "it uses a buffer of another dtype that is neither its own nor an argument"
         if any(self._rehearsal.role(node) == mixed.LOOSE for node in results):
             yield "it returns a buffer of another dtype, or what it has computed from such buffers alone"
@@ -161,7 +163,8 @@ class Inspection:
         twinned = (dynamo.fake_value(node) for node in results if node in self._rehearsal.twins)
         if torch.is_grad_enabled() and any(not fake.requires_grad for fake in twinned):
             yield "it returns what may be a new value for a buffer of another dtype"
-        written, has_checkpoint = set(), False
+        written = set()
+        has_checkpoint = False
         for target, args, kwargs, result in trace.operations():
             written |= set(map(storage_of, _written(target, args, kwargs, result)))
             has_checkpoint |= "checkpoint" in name_of(target)

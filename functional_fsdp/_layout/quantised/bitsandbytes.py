@@ -58,7 +58,8 @@ class FourBit(Packed):
         return handles[0], [(it, name, value) for it in tables for name, value in changes.items() if name in it]
 
     def fill(self, values: Sequence[Tensor]) -> None:
-        state, before = self._state_of(values), self.own.quant_state
+        state = self._state_of(values)
+        before = self.own.quant_state
         if state.nested and state.offset.is_meta:  # `state_dict()` reads it.
             state.offset = before.offset
         vars(before).update(vars(state))  # The module has the same object.
@@ -72,7 +73,8 @@ class FourBit(Packed):
         return [packed[key[1:]].cpu() for key in self.entry_names("")]
 
     def leaves_in(self, name: str, entries: Sequence[Tensor]) -> dict[str, Tensor]:
-        kind, (table, packed) = self._state.quant_type, entries
+        kind = self._state.quant_type
+        (table, packed) = entries
         said = json.loads(bytes(packed.tolist()))
         self.check_settings(
             (kind, said["blocksize"], tuple(said["shape"]), said["dtype"], said.get("nested_blocksize"))
@@ -140,7 +142,8 @@ class EightBit(Packed):
         patches: list[Patch] = [(vars(self.own), "CB", None), (vars(self.own), "SCB", scales)]
         for table in self._layers():
             state = copy.copy(table["state"])
-            state.CB, state.SCB = data, scales
+            state.CB = data
+            state.SCB = scales
             patches.append((table, "state", state))
         return patches
 
@@ -149,7 +152,8 @@ class EightBit(Packed):
 
 
 def _settings_of(state: Any) -> tuple[Any, ...]:
-    dtype, nested = str(state.dtype).removeprefix("torch."), state.state2.blocksize if state.nested else None
+    dtype = str(state.dtype).removeprefix("torch.")
+    nested = state.state2.blocksize if state.nested else None
     return state.quant_type, state.blocksize, tuple(state.shape), dtype, nested
 
 

@@ -68,7 +68,8 @@ class Flattened(Quantised):
         return [part.detach() for part in self._recipe.parts(self.own)]
 
     def around(self, handles: Sequence[Tensor]) -> tuple[Tensor, list[Patch]]:
-        weight, attributes = self._made([handle.detach() for handle in handles]), vars(self.own)
+        weight = self._made([handle.detach() for handle in handles])
+        attributes = vars(self.own)
         weight.__dict__ = attributes | vars(weight)  # One of them makes it pass for a Parameter.
         return weight, [(attributes, key, getattr(weight, key)) for key in self._recipe.inner if key in attributes]
 

@@ -50,16 +50,21 @@ class Checkpoint:
                 span.verify()
 
     def _find(self, rank: int, node: dict[str, Any]) -> Stored:
-        key, dtype = node["key"], dtype_named(node["dtype"])
+        key = node["key"]
+        dtype = dtype_named(node["dtype"])
         leaf = Leaf((key,), checked_shape(node["shape"]), is_weight=node["kind"] == "sharded")
         if not leaf.is_split:
             return self._rows(leaf, dtype, [0 if node.get("as_rank_0") else rank])
-        (replicas, slices, shards), replica, cut = self.grid.shape, node.get("replica", 0), node.get("cut")
+        (replicas, slices, shards) = self.grid.shape
+        replica = node.get("replica", 0)
+        cut = node.get("cut")
         if replica not in range(replicas) or cut not in (None, *range(len(leaf.shape))):
             raise ValueError(f"{key} claims to be in replica {replica}, and cut in dimension {cut}")
-        leaf, tiles = dataclasses.replace(leaf, cut=cut), []
+        leaf = dataclasses.replace(leaf, cut=cut)
+        tiles = []
         for at in range(1 if cut is None else slices):
-            place, first = Place(slice=at, slices=slices), (replica * slices + at) * shards
+            place = Place(slice=at, slices=slices)
+            first = (replica * slices + at) * shards
             rows = self._rows(place.sliced(leaf), dtype, self.grid.ranks[first : first + shards])
             tiles.append(([span.start for span in place.block(leaf)], rows))
         return tiles[0][1] if cut is None else Tiled(leaf.shape, dtype, tiles)

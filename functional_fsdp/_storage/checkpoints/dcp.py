@@ -78,11 +78,9 @@ def read_tree(folder: Path) -> dict[Any, Any]:
             raise ValueError(f"it is not a whole pickle: {error}") from None
         places = {}
         for index, place in metadata["storage_data"].items():
-            file, offset, size = (
-                inside(folder, place.state["relative_path"]),
-                place.state["offset"],
-                place.state["length"],
-            )
+            file = inside(folder, place.state["relative_path"])
+            offset = place.state["offset"]
+            size = place.state["length"]
             if place.state.get("transform_descriptors"):
                 raise ValueError("its tensors are compressed or encrypted, which is not supported")
             if not 0 <= offset <= offset + size <= size_of(file):
@@ -98,7 +96,8 @@ def read_tree(folder: Path) -> dict[Any, Any]:
 
 def as_params(saved: dict[str, Any], like: Params) -> SavedParams:
     """A state dict has tied weights under every name, and may hold extra state."""
-    first, keys = like._layout.first_names, like._layout.keys
+    first = like._layout.first_names
+    keys = like._layout.keys
     tensors = {k: v for k, v in saved.items() if isinstance(v, SavedTensor) and (k in first or k not in keys)}
     return SavedParams({first.get(name, name): value for name, value in reversed(tensors.items())}, {})
 
@@ -119,10 +118,12 @@ def as_opt_state(saved: dict[str, Any], like: OptState) -> SavedNode:
 
 
 def _tensor(key: str, entry: dict[str, Any], places: dict[Any, Any]) -> SavedTensor:
-    shape, dtype = checked_shape(entry["size"]), entry["properties"].state[0]
+    shape = checked_shape(entry["size"])
+    dtype = entry["properties"].state[0]
     chunks = []
     for chunk in entry["chunks"]:
-        offsets, sizes = checked_shape(chunk.state["offsets"]), checked_shape(chunk.state["sizes"])
+        offsets = checked_shape(chunk.state["offsets"])
+        sizes = checked_shape(chunk.state["sizes"])
         if not math.prod(sizes):
             continue
         is_inside = all(at + size <= end for at, size, end in zip(offsets, sizes, shape, strict=True))

@@ -23,7 +23,8 @@ from functional_fsdp._layout.grid import Grid
 from ..tensor_file import parsing, size_of
 
 FORMAT = 2  # The newest.
-MANIFEST, LOCK = "functional_fsdp.json", ".lock"
+MANIFEST = "functional_fsdp.json"
+LOCK = ".lock"
 SHARDS = re.compile(r"shards-[0-9a-f]{16}")
 FILE = re.compile(r"(\d{5,})-([0-9a-f]{8})\.safetensors")  # The rank, and the checksum of the file's header.
 LARGEST_MANIFEST = 2**26
@@ -53,7 +54,8 @@ def read_manifest(folder: Path) -> tuple[list[Path], Grid]:
     with parsing(path):
         if text != _sealed(text.partition(b"\n")[2]):
             raise ValueError("it does not match its checksum")
-        shards, names = manifest["folder"], manifest["files"]
+        shards = manifest["folder"]
+        names = manifest["files"]
         if odd := [shards] * (not SHARDS.fullmatch(shards)) + [name for name in names if not FILE.fullmatch(name)]:
             raise ValueError(f"it points outside its folder, or to a file that no save writes: {odd[0]!r}")
         if not names or list(map(_rank_of, names)) != list(range(len(names))):
@@ -67,7 +69,8 @@ def read_manifest(folder: Path) -> tuple[list[Path], Grid]:
 def _grid_of(mesh: Any, count: int) -> Grid:
     if mesh is None:
         return Grid((1, 1, count), tuple(range(count)))
-    shape, ranks = tuple(mesh["shape"]), tuple(mesh["ranks"])
+    shape = tuple(mesh["shape"])
+    ranks = tuple(mesh["ranks"])
     is_sane = all(type(number) is int for number in shape + ranks) and len(shape) == 3 and min(shape) > 0
     if not is_sane or math.prod(shape) != count or sorted(ranks) != list(range(count)):
         raise ValueError("its mesh does not have one place for each file")
@@ -101,7 +104,9 @@ class Transaction:
     def __init__(self, path: Path, grid: Grid) -> None:
         if path.exists() and not path.is_dir():
             raise NotADirectoryError(f"{path} is a file, and a checkpoint is a folder")
-        self._path, self._grid, self._ranks = path, grid.renumbered(), len(grid.ranks)
+        self._path = path
+        self._grid = grid.renumbered()
+        self._ranks = len(grid.ranks)
         self._root = path if path.exists() else path.with_name(f".{path.name}.partial")
         self._root.mkdir(parents=True, exist_ok=True)
         self._lock = lock(self._root)

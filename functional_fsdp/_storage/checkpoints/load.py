@@ -57,7 +57,9 @@ def load(path: Location, like: Any, *, strict: bool = True, donate: bool = False
     with world.coordinator.together():
         folder = located(path)
         if dcp.is_dcp(folder):
-            saved, writers, version = dcp.read_tree(folder), "", "torch.distributed.checkpoint"
+            saved = dcp.read_tree(folder)
+            writers = ""
+            version = "torch.distributed.checkpoint"
             same_ranks = True
         else:
             checkpoint = Checkpoint(folder)
@@ -86,7 +88,10 @@ class Plan:
     """Each method notes what does not fit, and returns a function that reads the value."""
 
     def __init__(self, world: World, same_ranks: bool, strict: bool, donate: bool) -> None:
-        self.world, self.same_ranks, self.strict, self.donate = world, same_ranks, strict, donate
+        self.world = world
+        self.same_ranks = same_ranks
+        self.strict = strict
+        self.donate = donate
         self.missing: list[str] = []
         self.unexpected: list[str] = []
         self.wrong: list[str] = []
@@ -163,7 +168,9 @@ class Plan:
         self._cuts |= {(name, leaf.shape): leaf.cut for name, leaf in like._layout.leaves.items()}
         names = [name for name in like if name in saved.leaves]
         for name in names:
-            leaf, stored, old = like._layout.leaves[name], saved.leaves[name].stored, like._local_shards[name]
+            leaf = like._layout.leaves[name]
+            stored = saved.leaves[name].stored
+            old = like._local_shards[name]
             if leaf.is_weight and stored.shape != leaf.shape:
                 self.wrong.append(wrong_shape(joined(path, name), stored.shape, leaf.shape))
             elif leaf.is_weight and isinstance(old, LocalShard) and stored.dtype != old.local.dtype:
@@ -171,7 +178,9 @@ class Plan:
         return lambda: like._replace({name: self._local_shard(saved.leaves[name], like, name) for name in names})
 
     def _local_shard(self, saved: SavedTensor, like: Params, name: str) -> LocalShard:
-        leaf, old, world = like._layout.leaves[name], like._local_shards[name], self.world
+        leaf = like._layout.leaves[name]
+        old = like._local_shards[name]
+        world = self.world
         if not leaf.is_weight:
             return LocalShard(_whole(saved, world.device), world.inits << 32)
         out = self._donated(old) if self.donate and isinstance(old, LocalShard) else None
@@ -186,7 +195,8 @@ class Plan:
 
     def _donated(self, old: LocalShard) -> Tensor | None:
         """Memory is reused only if it is this piece's alone, and only once: `like` may hold the same Params twice."""
-        local, storage = old.local, old.local.untyped_storage()
+        local = old.local
+        storage = old.local.untyped_storage()
         is_own = local.is_contiguous() and storage.nbytes() == local.nbytes and not local.is_inference()
         if old.is_donated or not is_own:
             return None
@@ -194,14 +204,17 @@ class Plan:
         return local.detach()
 
     def _tensor(self, saved: SavedTensor, like: Any, path: str) -> Later:
-        stored, is_tensor = saved.stored, isinstance(like, Tensor)
+        stored = saved.stored
+        is_tensor = isinstance(like, Tensor)
         if is_tensor and like.numel() and like.shape != stored.shape:
             self.wrong.append(wrong_shape(path, stored.shape, like.shape))
         needs_grad = is_tensor and like.requires_grad
         if isinstance(like, DTensor) or (saved.is_sharded and not is_tensor):
 
             def sharded() -> Tensor:
-                old, out, leaf = self._spare.get(path), None, self._leaf(saved, like, path)
+                old = self._spare.get(path)
+                out = None
+                leaf = self._leaf(saved, like, path)
                 if fits(old, leaf, self.world) and old.dtype == stored.dtype:  # type: ignore[union-attr]
                     while self._steps:
                         retire(self._steps.pop())
@@ -222,7 +235,8 @@ class Plan:
 
     def _leaf(self, saved: SavedTensor, like: Any, path: str) -> Leaf:
         """A fresh optimizer state does not say how it will be cut, so it follows the weight that it is named after."""
-        shape, cut = saved.stored.shape, None
+        shape = saved.stored.shape
+        cut = None
         if isinstance(like, DTensor) and like.shape == shape:
             cut = leaf_of(like, path, self.world).cut
         elif Axis.SLICE in self.world.axes:

@@ -37,8 +37,13 @@ class PendingSave:
     """
 
     def __init__(self, world: World, path: Path, shards: Path, transaction: folder.Transaction | None) -> None:
-        self._world, self._path, self._shards, self._transaction = world, path, shards, transaction
-        self._written, self._cancelled, self._ended = threading.Event(), threading.Event(), threading.Event()
+        self._world = world
+        self._path = path
+        self._shards = shards
+        self._transaction = transaction
+        self._written = threading.Event()
+        self._cancelled = threading.Event()
+        self._ended = threading.Event()
         self._write_error: BaseException | None = None
         self._commit_error: BaseException | None = None
         self._raised: BaseException | None = None
@@ -75,7 +80,8 @@ class PendingSave:
 
     def _run(self, tensors: dict[str, Tensor], metadata: dict[str, str], patience: float) -> None:
         """May be in another thread, and so reaches the other ranks only through the folder."""
-        rank, likes = self._world.rank, {key: tensor.to("meta") for key, tensor in tensors.items()}
+        rank = self._world.rank
+        likes = {key: tensor.to("meta") for key, tensor in tensors.items()}
         try:
             written = tensor_file.write(folder.unfinished(self._shards, rank), likes, tensors.pop, metadata, True)
             folder.finish(self._shards, rank, written)
@@ -119,7 +125,8 @@ def save(path: Location, tree: Any, *, background: bool = False) -> PendingSave 
     """
     world = world_of(tree)
     finish_pending(world)
-    coordinator, encoder = world.coordinator, Encoder(world)
+    coordinator = world.coordinator
+    encoder = Encoder(world)
     with coordinator.together():
         target = located(path)
         description = encoder.encode(tree)
@@ -137,7 +144,8 @@ def save(path: Location, tree: Any, *, background: bool = False) -> PendingSave 
         first: Any = [os.path.relpath(transaction.shards, target.parent), digests] if transaction else None
         name, digests_of_first = world.handshaker.collect(first).get(0, first)
         with coordinator.together(), _torch.plain_mode():
-            shards, tensors = target.parent / name, encoder.tensors
+            shards = target.parent / name
+            tensors = encoder.tensors
             if not shards.is_dir():
                 raise FileNotFoundError(f"rank 0 made {shards}, and this rank cannot see it. Save to a shared folder.")
             folder.unfinished(shards, world.rank).touch()

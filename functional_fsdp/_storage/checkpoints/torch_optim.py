@@ -58,13 +58,15 @@ def to_torch_state(
             raise ValueError(f"the optimizer lacks {listed(lacking)}, whose state would be lost")
     layout = [(name, list(found_in(state.leaves.get(name)))) for name in names]
     world.coordinator.meet(f"to_torch_state (names #{checksum(layout):08x})")
-    keeps, result = not rank0_only or world.rank == 0, dict[int, State]()
+    keeps = not rank0_only or world.rank == 0
+    result = dict[int, State]()
 
     def whole(_: Path, tensor: Tensor) -> Tensor:
         tensor = tensor.full_tensor().detach() if isinstance(tensor, DTensor) else tensor
         return tensor.to("cpu" if keeps else "meta", copy=True)
 
-    groups, twin = optimizer.state_dict()["param_groups"], Twin(optimizer)
+    groups = optimizer.state_dict()["param_groups"]
+    twin = Twin(optimizer)
     places = [group for group in groups for _ in group["params"]]
     for index, (name, weight, group) in enumerate(zip(names, weights, places, strict=True)):
         own = mapped(whole, state.leaves.get(name, {}))
@@ -111,7 +113,9 @@ def from_torch_state(
 
 
 def _sharded(own: State, params: Params, name: str) -> State:
-    weight, world, dtype = params._layout.leaves[name], params._world, params._local_shard(name).local.dtype
+    weight = params._layout.leaves[name]
+    world = params._world
+    dtype = params._local_shard(name).local.dtype
 
     def sharded(path: Path, value: Tensor) -> Tensor:
         if path == ("step",):

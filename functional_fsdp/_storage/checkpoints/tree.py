@@ -147,9 +147,11 @@ class Encoder:
 
     def _params(self, params: Params, path: str) -> Any:
         require_current(params)
-        leaves, ties = {}, dict[str, str]()
+        leaves = {}
+        ties = dict[str, str]()
         for name in params:
-            leaf, local_shard = params._layout.leaves[name], params._local_shard(name)
+            leaf = params._layout.leaves[name]
+            local_shard = params._local_shard(name)
             leaves[name] = self._tensor(local_shard.local, joined(path, name), leaf if leaf.is_weight else None)
             if local_shard.is_unused:
                 leaves[name]["unused"] = True

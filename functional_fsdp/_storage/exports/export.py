@@ -70,7 +70,8 @@ def export(
         check_dtype("dtype", dtype)
         if not isinstance(max_file_bytes, int | float) or not max_file_bytes > 0:
             raise ValueError(f"max_file_bytes must be a positive number, not {max_file_bytes!r}")
-        target, new_name = located(path), naming.renamer(rename)
+        target = located(path)
+        new_name = naming.renamer(rename)
         params = as_of_now(params)
         gatherer = Gatherer(params, None if merge else dtype)  # A small update would be lost in a rounded weight.
     coordinator.meet(f"export to {target.name} of Params #{gatherer.checksum:08x}")
@@ -100,7 +101,8 @@ class Gatherer:
     """
 
     def __init__(self, params: Params, dtype: torch.dtype | None) -> None:
-        self._world, self._dtype = params._world, dtype
+        self._world = params._world
+        self._dtype = dtype
         leaves = (params._layout.leaves[name] for name in params)
         self._weights = [(leaf, params._local_shard(leaf.name)) for leaf in leaves if leaf.is_split]
         self.checksum = checksum([(leaf, stored_as(p.local, dtype), p.stamp) for leaf, p in self._weights])
@@ -128,7 +130,8 @@ class Gatherer:
         return self._send(index)
 
     def _send(self, index: int) -> Tensor:
-        (leaf, local_shard), world = self._weights[index], self._world
+        (leaf, local_shard) = self._weights[index]
+        world = self._world
         with _torch.plain_mode():
             # Always a copy, since a merge writes to what it gets.
             rows = local_shard.local.to(
@@ -138,7 +141,8 @@ class Gatherer:
                 return rows if world.ranks == 1 else rows.new_empty(leaf.shape)
             shapes = {place: place.local_shape(leaf) for place in world.grid.places if place.supplies(leaf)}
             sizes = [math.prod(shapes.get(place, [0])) * rows.element_size() for place in world.grid.places]
-            nothing, flat = [0] * world.ranks, rows.as_strided((rows.numel(),), (1,)).view(torch.uint8)
+            nothing = [0] * world.ranks
+            flat = rows.as_strided((rows.numel(),), (1,)).view(torch.uint8)
             sent = [sizes[world.rank], *nothing[1:]]
             flat = world.transport.exchange(flat[: sent[0]], sent, nothing if world.rank else sizes)
             if world.rank:
@@ -150,7 +154,9 @@ class Gatherer:
 
 
 def _state_dict(params: Params, gatherer: Gatherer) -> dict[str, Stored]:
-    layout, split, tensors = params._layout, gatherer.tensors(), dict[str, Stored]()
+    layout = params._layout
+    split = gatherer.tensors()
+    tensors = dict[str, Stored]()
     for name in params:
         local = params._local_shard(name).local
         tensors |= dict.fromkeys(layout.leaves[name].names, split.get(name) or Computed(local, local.clone))
@@ -169,7 +175,8 @@ def _contents(
     model: Any = params._layout.model()
     if model is None:
         warnings.warn("the model of these Params no longer exists, so the export has no config", stacklevel=3)
-    model, is_whole = getattr(model, "_orig_mod", model), len(params) == len(params._layout.leaves)
+    model = getattr(model, "_orig_mod", model)
+    is_whole = len(params) == len(params._layout.leaves)
     tensors = naming.renamed(tensors, naming.unwrapped)
     if merge and not (adapters.is_peft(model) and is_whole):
         raise ValueError(f"merge needs all the Params of a peft model, and these are from {type(model).__name__}")

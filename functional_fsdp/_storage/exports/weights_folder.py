@@ -49,7 +49,8 @@ def write(
         raise FileExistsError(f"{path} is a {'folder' if is_file else 'file'}, and the export is not")
     root, stem = (path.parent, path.stem) if is_file else (path, stem)
     files = _files(likes, stem, None if is_file else file_bytes)
-    staging, total = root / f".{stem}{STAGING}", sum(like.nbytes for like in likes.values())
+    staging = root / f".{stem}{STAGING}"
+    total = sum(like.nbytes for like in likes.values())
     staging.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, folder.lock(staging))

@@ -57,7 +57,8 @@ def adapter_of(model: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
 
 
 def write_config(model: Any, folder: Path) -> None:
-    config, base = copy.deepcopy(model.active_peft_config), model.get_base_model()
+    config = copy.deepcopy(model.active_peft_config)
+    base = model.get_base_model()
     config.inference_mode = True
     config.base_model_name_or_path = config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
     origin = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}

@@ -35,7 +35,8 @@ def as_loaded(model: Any, tensors: Mapping[str, Stored], names: Mapping[str, obj
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     renamings, converters = _by_kind(get_model_conversion_mapping(model))
-    prefix, wanted = model.base_model_prefix, dict(names)
+    prefix = model.base_model_prefix
+    wanted = dict(names)
 
     def route(key: str) -> tuple[str, str | None]:
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, wanted)
@@ -79,7 +80,8 @@ def without_declared_ties(model: Any, tensors: Mapping[str, Stored]) -> tuple[di
 
 def write_config(model: Any, folder: Path, dtype: torch.dtype | None, is_untied: bool) -> None:
     config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], dtype
+    config.architectures = [type(model).__name__]
+    config.dtype = dtype
     for part in (getattr(config, name, None) for name in config.sub_configs):
         if part is not None:
             part.dtype = dtype
@@ -101,7 +103,8 @@ class Stacked(Stored):
 
     def __init__(self, like: Tensor, convert: Any, members: Members) -> None:
         super().__init__(tuple(like.shape), like.dtype)
-        self._convert, self._members = convert, members
+        self._convert = convert
+        self._members = members
 
     def read(self, rows: slice | None = None) -> Tensor:
         patterns = dict.fromkeys(pattern for _, pattern, _ in self._members)

@@ -96,7 +96,9 @@ def match(
     what: str,
 ) -> dict[str, dict[str, Stored]]:
     """For each leaf that the source has, what it has under each of the leaf's names."""
-    found, missing, wrong = {}, [], []
+    found = {}
+    missing = []
+    wrong = []
     for name, leaf in layout.leaves.items():
         given = {alias: tensors[alias] for alias in leaf.names if alias in tensors}
         odd = [wrong_shape(alias, it.shape, leaf.shape) for alias, it in given.items() if it.shape != leaf.shape]

@@ -25,7 +25,8 @@ Rule = Callable[[], object]
 
 class Rules:
     def __init__(self, model: nn.Module, seed: int) -> None:
-        self._seed, self._twin = seed, _internals.stand_in(model)
+        self._seed = seed
+        self._twin = _internals.stand_in(model)
         self._modules = dict(self._twin.named_modules())
         self._places: dict[int, list[tuple[str, dict[str, Any], str]]] = {}  # By the id of the model's own tensor.
         for (_, table, name), place in zip(_internals.slots_of(model), _internals.slots_of(self._twin), strict=True):
