@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_fsdp._clip import sum_over
-from functional_fsdp._dtypes import wide
-from functional_fsdp._world import World, latest_world
-from functional_fsdp.transforms._grad import DEFINITIONS
-from functional_fsdp.transforms._hoard import Hoard, average_replicas, spare_replicas
-from functional_fsdp.transforms._scope import is_under_a_derivative, params_in, refuse_vmap
+from functional_fsdp._comm.world import World, latest_world
+from functional_fsdp._params.clip import sum_over
+from functional_fsdp._torch.dtypes import wide
+
+from ._deferred import Replicas, WholeGradients
+from ._grad import DEFINITIONS
+from ._scope import is_under_a_derivative, params_in, refuse_vmap
 
 Weigh = Callable[[Any], float | Tensor]
 
@@ -46,7 +47,7 @@ def accumulate(fn: Callable[..., Any], weight: Weigh | None = None, *, reduce_on
 
     def accumulated(params: Any, microbatches: Iterable[Any], /, *args: Any, **kwargs: Any) -> Any:
         world = next((found._world for found in params_in((params, args, kwargs))), None) or latest_world()
-        with world.engine.together():
+        with world.coordinator.together():
             refuse_vmap("accumulate")
             if 1 in gradient.places(2 + len(args)):
                 raise ValueError("accumulate cannot differentiate its second argument, the micro-batches")
@@ -54,24 +55,24 @@ def accumulate(fn: Callable[..., Any], weight: Weigh | None = None, *, reduce_on
         work = [(place, batches[place], amount) for place, amount in enumerate(weights) if amount]
         rounds, filler = _agree(world, [batch for _, batch, _ in work], batches)
         total = sum_over(world, torch.full((), math.fsum(weights), dtype=torch.float64, device=world.device))
-        hoard = Hoard() if reduce_once and not is_under_a_derivative() else None
-        prepare = hoard.take_gradients if hoard else None if is_under_a_derivative() else spare_replicas
-        value, auxes, sums = torch.zeros_like(total), [None] * len(batches), _Sums()
+        deferred = None if is_under_a_derivative() else WholeGradients() if reduce_once else Replicas()
+        sink_for = deferred.sink_for if deferred else None
+        value = torch.zeros_like(total)
+        auxes = [None] * len(batches)
+        sums = _Sums()
         # Calls are collective, so a rank that has run out repeats a batch, with weight zero.
         for place, batch, amount in work + [(-1, filler, 0.0)] * (max(rounds, 1) - len(work)):
             share = amount / total if amount else torch.zeros_like(total)
             seed = share * world.data.ranks
-            loss, aux, variables, grads = gradient.evaluate((params, batch, *args), kwargs, seed, prepare)
+            loss, aux, variables, grads = gradient.evaluate((params, batch, *args), kwargs, seed, sink_for)
             value = value + share * loss.to(total).reshape(())
             if rounds:
                 sums.add(grads)
             if amount:
                 auxes[place] = aux
             del grads
-        if hoard is not None and rounds:
-            sums.add(hoard.reduce(variables))
-        if prepare is spare_replicas:
-            average_replicas(sums.by_place, variables)
+        if deferred and rounds:
+            deferred.finish(sums.by_place, variables)
         value = sum_over(world, value) if rounds else torch.full_like(value, math.nan)
         return gradient.result(value.to(loss.device, wide(loss.dtype)), auxes, variables, sums.like(variables.leaves))
 
@@ -87,7 +88,8 @@ class _Sums:
     def add(self, grads: list[Tensor | None]) -> None:
         for place, grad in enumerate(grads):
             if grad is not None:
-                old, grads[place] = self.by_place.get(place), None
+                old = self.by_place.get(place)
+                grads[place] = None
                 self.by_place[place] = grad.to(wide(grad.dtype)) if old is None else old + grad
 
     def like(self, leaves: list[Tensor]) -> list[Tensor | None]:
@@ -112,7 +114,7 @@ def _agree(world: World, useful: list[Any], batches: list[Any]) -> tuple[int, An
     """The most useful batches that a rank has, and a batch that this rank can repeat, its own or another rank's."""
     mine = 1 << world.rank
     bits = {"counts": 1 << len(useful), "useful": mine * bool(useful), "any": mine * bool(batches)}
-    bits = world.engine.meet("the start of accumulate", bits)
+    bits = world.coordinator.meet("the start of accumulate", bits)
     rounds = bits["counts"].bit_length() - 1
     lenders, own = (bits["useful"], useful) if rounds else (bits["any"], batches)
     if not lenders:
@@ -125,10 +127,10 @@ def _agree(world: World, useful: list[Any], batches: list[Any]) -> tuple[int, An
 
 def _broadcast(world: World, value: list[Any], source: int) -> list[Any]:
     file = io.BytesIO()
-    with world.engine.together():
+    with world.coordinator.together():
         if world.rank == source:
             torch.save(value, file)
-    size = world.engine.meet("lending a micro-batch", {"size": file.tell()})["size"]
+    size = world.coordinator.meet("lending a micro-batch", {"size": file.tell()})["size"]
     data = torch.frombuffer(bytearray(file.getvalue().ljust(size)), dtype=torch.uint8).to(world.device)
     world.transport.broadcast(data, source)
 

@@ -9,17 +9,18 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from functional_fsdp import _tape
-from functional_fsdp._internals import pytree
-from functional_fsdp._layout import wrong_shape
-from functional_fsdp._params import Params, is_inexact, is_params
-from functional_fsdp._piece import Piece
+from functional_fsdp._layout.leaves import wrong_shape
+from functional_fsdp._params.local_shard import LocalShard
+from functional_fsdp._params.params import Params, is_inexact, is_params
 from functional_fsdp._sharded import claim
-from functional_fsdp.transforms._grad import split_aux
-from functional_fsdp.transforms._pull import pull
-from functional_fsdp.transforms._scope import derivative, is_under_a_derivative, require_function
-from functional_fsdp.transforms._tree import with_values_of
-from functional_fsdp.transforms._variables import Variables
+from functional_fsdp._torch import pytree
+from functional_fsdp._tracing import grad_tape
+
+from ._backward import pull
+from ._grad import split_aux
+from ._scope import derivative, is_under_a_derivative, require_function
+from ._tree import with_values_of
+from ._variables import Variables
 
 
 def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -64,7 +65,7 @@ def jvp(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any],
         first = Linearized("jvp", fn, primals, has_aux)
 
         def transposed(*cotangents: Any) -> tuple[Any, ...]:
-            for tape in _tape.recording()[-1:]:
+            for tape in grad_tape.recording()[-1:]:
                 tape.meets_other_graphs = True
             return first.pull(Flat(cotangents), "cotangent", "output")
 
@@ -82,7 +83,8 @@ class Linearized:
     """A function that has run, and the graph that it left."""
 
     def __init__(self, name: str, fn: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> None:
-        self._name, self._is_nested = name, is_under_a_derivative()
+        self._name = name
+        self._is_nested = is_under_a_derivative()
         with derivative(name, primals) as tape, torch.enable_grad():
             self._variables = variables = Variables(list(primals), stay_attached=self._is_nested)
             result = fn(*variables.tree)
@@ -94,11 +96,11 @@ class Linearized:
 
     def pull(self, cotangent: Any, what: str, of: str) -> tuple[Any, ...]:
         create_graph = is_under_a_derivative()
-        for tape in _tape.recording():
+        for tape in grad_tape.recording():
             tape.meets_other_graphs |= create_graph and not self._is_nested
         with derivative(self._name, ()) as scope:
-            for engine in self._tape.engines:
-                _tape.join(engine)
+            for coordinator in self._tape.coordinators:
+                grad_tape.join(coordinator)
             scope.is_recording = False
             try:
                 given = cotangent if isinstance(cotangent, Flat) else self.structure.flatten_up_to(cotangent)
@@ -117,9 +119,9 @@ def _pairs(node: Any, given: Any, what: str, of: str) -> Iterator[tuple[Tensor, 
     if isinstance(node, Params):
         fitted = with_values_of(node.trainable(), given, f"the {what} does not fit the {of}")
         for name in fitted:
-            if not (piece := fitted._piece(name)).is_unused:
-                out = node._piece(name).tracked()
-                yield out, piece.tracked().to(out.dtype)
+            if not (local_shard := fitted._local_shard(name)).is_unused:
+                out = node._local_shard(name).tracked()
+                yield out, local_shard.tracked().to(out.dtype)
         return
     if isinstance(given, int | float | complex):
         given = torch.tensor(given, dtype=node.dtype, device=node.device)
@@ -142,4 +144,4 @@ def _zeros_like(node: Any) -> Any:
     if not isinstance(node, Params):
         return torch.zeros_like(node) if _is_differentiable(node) else None
     trainable = node.trainable()
-    return trainable._replace({name: Piece(torch.zeros_like(node._piece(name).local)) for name in trainable})
+    return trainable._replace({name: LocalShard(torch.zeros_like(node._local_shard(name).local)) for name in trainable})

@@ -10,17 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .. import _internals
-from .._lineup import Present
-from .._params import Params, require_params
-from .._piece import Piece
-from .._quantised import Flattened, Quantised
-from .._shard import ShardFn, shard
-from .._sharded import Sharded
-from .._split import Split
-from .._state_dict import whole_leaves
+from functional_fsdp import _torch
+from functional_fsdp._handle.tensor_parallel import Split
+from functional_fsdp._layout.quantised import Flattened, Quantised
+from functional_fsdp._params.local_shard import LocalShard
+from functional_fsdp._params.params import Params, require_params
+from functional_fsdp._params.state_dict import whole_leaves
+from functional_fsdp._shard.function import ShardFn, shard
+from functional_fsdp._shard.tree_changes import Present
+from functional_fsdp._sharded import Sharded
+
 from . import optimizers
-from .adopter import Adopter
+from .adopter import Adopter, pause_all
 from .methods import route_methods
 from .parameter import hollow_out, refill, restore
 
@@ -41,19 +42,20 @@ class Adopted:
             table[name] = slots.placed(table, name, shard_fn.device) if leaf is None else on_device[leaf]
         slots.disown_buffers()
         self._adopter: Adopter = Adopter(shard_fn, params)
-        adopter = slots.adopter = self._adopter
+        adopter = slots.owner = self._adopter
         adopter.adopted = self
         for index, (name, weight) in enumerate(zip(slots.names, slots.weights, strict=True)):
-            wrapper, first = slots.wrappers.get(index), adopter.shards[index]
+            wrapper = slots.wrappers.get(index)
+            first = adopter.shards[index]
             if isinstance(wrapper, Flattened):
-                vars(weight)["_adopter"] = adopter
+                vars(weight)["_shard_owner"] = adopter
             else:
                 hollow_out(weight, name, first, adopter)
                 first = weight
             if isinstance(wrapper, Quantised):  # Outside a call, its parts are their shards.
                 wrapper.fill([first, *adopter.shards[index + 1 : index + wrapper.leaves]])
         self._undo = contextlib.ExitStack()
-        self._undo.callback(route_methods(self.model, adopter.run))
+        self._undo.callback(route_methods(self.model, adopter.run, pause_all))
         self._undo.callback(optimizers.watch_steps(adopter))
 
     @property
@@ -68,25 +70,30 @@ class Adopted:
         Their keys are those that the model has now, if it was pruned or parametrized since. Under offload the buffers
         are copies, since the model keeps its own on the device.
         """
-        now, adopter = self._present(), self._adopter
+        now = self._present()
+        adopter = self._adopter
         device = adopter.params._world.device
-        pieces = {
-            name: Piece(it if now.layout.leaves[name].is_weight else it.to(device)) for name, it in self._locals(now)
+        local_shards = {
+            name: LocalShard(it if now.layout.leaves[name].is_weight else it.to(device))
+            for name, it in self._locals(now)
         }
         live = {name for name, leaf in zip(self._slots.names, adopter.shards, strict=True) if leaf.requires_grad}
         layout = dataclasses.replace(now.layout, origin=Taken(self, now))
-        return Params(adopter.params._world, layout, pieces, (name for name in pieces if now.before[name] in live))
+        return Params(
+            adopter.params._world, layout, local_shards, (name for name in local_shards if now.before[name] in live)
+        )
 
     def load(self, params: Params) -> None:
         """Copies Params into the model. They have its present keys, or those that it was adopted with."""
-        now, shard_fn = self._present(), self._adopter.shard_fn
+        now = self._present()
+        shard_fn = self._adopter.shard_fn
         names = set(require_params(params, "load's argument"))
         is_older = names == set(shard_fn._layout.leaves) and names != set(now.before)
         shard_fn._check(params, shard_fn._layout if is_older else now.layout)
         with torch.no_grad():
             for name, mine in self._locals(now):
                 if (source := now.before[name] if is_older else name) is not None:
-                    mine.copy_(params._piece(source).local)
+                    mine.copy_(params._local_shard(source).local)
 
     @contextlib.contextmanager
     def call(self, name: str = "call") -> Iterator[None]:
@@ -103,12 +110,14 @@ class Adopted:
         Gradients, and the state of optimizers that have stepped, become whole too. What tensor parallelism had split
         is split again.
         """
-        adopter, slots = self._live(), self._slots
+        adopter = self._live()
+        slots = self._slots
         adopter.pause()
         slots.unshard_buffers()
-        pieces = {name: Piece(adopter.params._piece(name).local.detach()) for name in slots.names}
-        params = Params(adopter.params._world, adopter.params._layout, pieces, ())
-        world, members = params._world, [member for unit in adopter.shard_fn._units for member in unit]
+        local_shards = {name: LocalShard(adopter.params._local_shard(name).local.detach()) for name in slots.names}
+        params = Params(adopter.params._world, adopter.params._layout, local_shards, ())
+        world = params._world
+        members = [member for unit in adopter.shard_fn._units for member in unit]
         device = device or world.device
 
         def mine(index: int, whole: Tensor) -> Tensor:
@@ -127,10 +136,10 @@ class Adopted:
         values = {indices[name]: mine(indices[name], whole) for name, whole in wholes}
         _unshard_newcomers(self.model, slots.weights)
         self._undo.close()
-        slots.adopter = None
+        slots.owner = None
         for index, (weight, leaf) in enumerate(zip(slots.weights, adopter.shards, strict=True)):
             if isinstance(wrapper := slots.wrappers.get(index), Flattened):
-                del vars(weight)["_adopter"]
+                del vars(weight)["_shard_owner"]
             else:
                 restore(weight, DTensor if isinstance(wrapper, Split) else slots.classes[index])
             if wrapper:
@@ -175,18 +184,18 @@ class Adopted:
         adopter.pause()
         self._slots.read()
         self._slots.unshard_buffers()
-        lineup = adopter.shard_fn._lineup
-        return lineup.present(self.model, lineup.seats(self.model))
+        matcher = adopter.shard_fn._matcher
+        return matcher.present(self.model, matcher.seats(self.model))
 
     def _locals(self, now: Present) -> Iterator[tuple[str, Tensor]]:
         """Each weight's shard, and each of the model's buffers."""
         for name, leaf in now.layout.leaves.items():
             before = now.before[name]
-            local = self._adopter.params._piece(before).local if leaf.is_weight and before else now.tensors[name]
+            local = self._adopter.params._local_shard(before).local if leaf.is_weight and before else now.tensors[name]
             yield name, local.detach()
 
     def _live(self) -> Adopter:
-        if self._slots.adopter is None:
+        if self._slots.owner is None:
             raise RuntimeError("the model was released. Adopt it again to shard it.")
         return self._adopter
 
@@ -195,14 +204,15 @@ class Taken:
     """The origin of `adopted.params`. A copy of those is a value from the past, but they themselves are the model."""
 
     def __init__(self, adopted: Adopted, now: Present) -> None:
-        self._adopted, self._keys = weakref.ref(adopted), now.before
+        self._adopted = weakref.ref(adopted)
+        self._keys = now.before
 
     def present(self, params: Params) -> Params:
         adopted = self._adopted()
-        if adopted is None or adopted._slots.adopter is None:
+        if adopted is None or adopted._slots.owner is None:
             return params
-        shards = {_internals.local_of(shard).untyped_storage() for shard in adopted._adopter.shards}
-        is_shared = any(params._piece(name).local.untyped_storage() in shards for name in params)
+        shards = {_torch.local_of(shard).untyped_storage() for shard in adopted._adopter.shards}
+        is_shared = any(params._local_shard(name).local.untyped_storage() in shards for name in params)
         if is_shared and adopted._present().before != self._keys:
             raise RuntimeError("the model has changed since these Params were taken. Take adopted.params again.")
         return params
@@ -212,8 +222,9 @@ class Taken:
 
 def _unshard_newcomers(model: nn.Module, weights: list[Tensor]) -> None:
     """A Parameter that was made from an adopted weight, as `weight_norm` makes them, is sharded like that weight."""
-    known, made = set(map(id, weights)), dict[int, tuple[Tensor, nn.Parameter]]()
-    for table in (_internals.tables(module)[0] for module in model.modules()):
+    known = set(map(id, weights))
+    made = dict[int, tuple[Tensor, nn.Parameter]]()
+    for table in (_torch.tables(module)[0] for module in model.modules()):
         for name, weight in table.items():
             if isinstance(weight, Sharded) and id(weight) not in known:
                 if id(weight) not in made:

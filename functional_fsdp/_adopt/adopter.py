@@ -13,14 +13,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _internals
-from .._call import Call, Method
-from .._engine import Activity
-from .._outputs import Outputs
-from .._params import Params
-from .._shard import ShardFn
-from .._sharded import note_edit
-from .._supply import Supply
+from functional_fsdp import _torch
+from functional_fsdp._call.call import Call, Method
+from functional_fsdp._call.inputs import cast_inputs
+from functional_fsdp._call.outputs import Outputs
+from functional_fsdp._comm.coordinator import Activity
+from functional_fsdp._params.params import Params
+from functional_fsdp._shard.function import ShardFn
+from functional_fsdp._sharded import note_edit
+
+from . import hooks
+from .methods import routed_methods
 
 
 @dataclasses.dataclass
@@ -32,8 +35,8 @@ class Scope:
     place: tuple[int, int]  # How deep in calls and transforms it began, and in which backward pass.
     is_attended: bool = False  # Ranks that use no weight in it serve those that do.
     steps: int = 0  # The optimizer steps that are running in it. They compute with shards.
-    first_node: int = dataclasses.field(default_factory=_internals.next_node_number)  # Since its last call ended.
-    outer_hooks: Any = dataclasses.field(default_factory=_internals.saved_tensor_hooks)
+    first_node: int = dataclasses.field(default_factory=_torch.next_node_number)  # Since its last call ended.
+    outer_hooks: Any = dataclasses.field(default_factory=_torch.saved_tensor_hooks)
 
 
 @dataclasses.dataclass
@@ -49,11 +52,13 @@ _open: list[Open] = []  # Of all adopted models, outermost first.
 
 
 class Adopter:
-    """Opens and closes one model's calls. Its Parameters, handles and methods report to this."""
+    """Opens and closes one model's calls. It is the `ParameterOwner`, and the model's methods report to it too."""
 
     def __init__(self, shard_fn: ShardFn, params: Params) -> None:
-        self.shard_fn, self.params = shard_fn, params
-        self._slots, self._engine = shard_fn._slots, shard_fn._world.engine
+        self.shard_fn = shard_fn
+        self.params = params
+        self._slots = shard_fn._slots
+        self._coordinator = shard_fn._world.coordinator
         self.shards: list[Any] = [params[name].requires_grad_(name in params._trainable) for name in self._slots.names]
         self.scope: Scope | None = None
         self.adopted: Any = None  # What the user holds.
@@ -61,11 +66,11 @@ class Adopter:
     # ---- What the model reports
 
     def run(self, module: nn.Module, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self._slots.adopter is not self:  # Somebody kept a method of a model that is now released.
+        if self._slots.owner is not self:  # Somebody kept a method of a model that is now released.
             return method(*args, **kwargs)
         bound = self._slots.bound
-        if bound is not None and (bound.supply.running or bound.is_recomputing()):
-            if bound.supply.may_differentiate or not torch.is_grad_enabled() or not bound.supply.running:
+        if bound is not None and (bound.call.is_running or bound.is_recomputing()):
+            if bound.call.may_differentiate or not torch.is_grad_enabled() or not bound.call.is_running:
                 return method(*args, **kwargs)
             self.pause()  # The call was opened without gradients, and now they are wanted.
         if self._is_in_scope():
@@ -75,7 +80,7 @@ class Adopter:
         with self.scoped(f"{type(module).__name__}.{name}") as result:
             if name == "forward":
                 self.begin()
-                with self.shard_fn._cast_inputs(args, kwargs) as (args, kwargs):
+                with cast_inputs(args, kwargs, self.shard_fn._activation_dtype, self._slots.bound) as (args, kwargs):
                     result.append(method(*args, **kwargs))
             else:
                 result.append(method(*args, **kwargs))
@@ -89,30 +94,34 @@ class Adopter:
 
     def notice_backward(self) -> None:
         """`torch.autograd.grad` stays inside the call, where each rank is free. `.backward()` is for all ranks."""
-        if _open and _open[-1].activity.task != _internals.backward_id() and _internals.fills_every_leaf():
+        if _open and _open[-1].activity.task != _torch.backward_id() and _torch.fills_every_leaf():
             pause_all()
 
-    def set_flag(self, supply: Supply, index: int, requires_grad: bool) -> bool:
-        """Returns True if the open call has nothing more to do about it."""
+    def set_requires_grad(self, index: int, requires_grad: bool, is_live: bool, is_running: bool) -> None:
         was = self.shards[index].requires_grad
         self.shards[index].requires_grad_(requires_grad)
-        with _internals.no_overrides():
+        with _torch.no_overrides():
             self._slots.weights[index].requires_grad_(requires_grad)
-        is_live = supply.blueprint.is_live[index]
-        if requires_grad and not was and not is_live and supply.running:
+        if requires_grad and not was and not is_live and is_running:
             self.pause()  # The next call differentiates it.
-        return not is_live
+
+    def follow_hooks(self, index: int) -> None:
+        hooks.follow(self._slots.weights[index])
+
+    def wrapped_methods(self, module: nn.Module) -> list[tuple[str, Callable[..., object] | None]]:
+        return routed_methods(module)
 
     # ---- Scopes
 
     @contextlib.contextmanager
     def scoped(self, name: str, is_attended: bool = False) -> Iterator[list[Any]]:
         """What the block puts in the list is the call's output."""
-        outer, self.scope = self.scope, Scope(name, torch.is_grad_enabled(), self._place(), is_attended)
+        outer = self.scope
+        self.scope = Scope(name, torch.is_grad_enabled(), self._place(), is_attended)
         result: list[Any] = []
         try:
             yield result
-        except _internals.RecomputationDone:
+        except _torch.RecomputationDone:
             self.pause()
             raise
         except BaseException as error:
@@ -138,15 +147,16 @@ class Adopter:
         if not (self.scope and self.scope.is_attended and self._is_in_scope()):
             return
         self.pause()
-        while not self._is_open() and (wishes := self._engine.meet(self.scope.name)).get("opens"):
-            self._open_call(self.scope.name, bool(wishes.get("differentiates")))
+        while not self._is_open() and (requests := self._coordinator.meet(self.scope.name)).get("opens"):
+            self._open_call(self.scope.name, bool(requests.get("differentiates")))
             self.pause()
 
     @contextlib.contextmanager
     def unscoped(self) -> Iterator[None]:
         """A method that runs in the block is a call of its own, whichever method runs the block."""
         self.pause()
-        outer, self.scope = self.scope, None
+        outer = self.scope
+        self.scope = None
         try:
             yield
         finally:
@@ -159,8 +169,8 @@ class Adopter:
             return
         differentiates = self.scope.differentiates or torch.is_grad_enabled()
         if self.scope.is_attended:
-            wishes = self._engine.meet(self.scope.name, {"opens": 1, "differentiates": int(differentiates)})
-            differentiates = bool(wishes.get("differentiates"))
+            requests = self._coordinator.meet(self.scope.name, {"opens": 1, "differentiates": int(differentiates)})
+            differentiates = bool(requests.get("differentiates"))
         self._open_call(self.scope.name, differentiates)
 
     def pause(self, result: list[Any] | None = None) -> None:
@@ -175,11 +185,11 @@ class Adopter:
             if self.scope:
                 binding.backdate(self.scope.first_node, self.scope.outer_hooks)
             contexts.enter_context(binding.installed())
-            _open.append(Open(self, call, contexts.pop_all(), self._engine.stack[-1], differentiates))
+            _open.append(Open(self, call, contexts.pop_all(), self._coordinator.stack[-1], differentiates))
 
     def _end(self, result: list[Any] | None) -> bool:
         """False if the call cannot end here, since something else is running inside it."""
-        if self._engine.stack[-1] is not _open[-1].activity:
+        if self._coordinator.stack[-1] is not _open[-1].activity:
             return False
         it = _open.pop()
         with torch.inference_mode(False), torch.set_grad_enabled(it.differentiates):
@@ -187,14 +197,14 @@ class Adopter:
                 it.call.outputs = Outputs(result)
             it.call.finish()
         if self.scope:
-            self.scope.first_node = _internals.next_node_number()
-        it.call._binding.supply.frozen.clear()  # From here on the leaves' own flags decide.
+            self.scope.first_node = _torch.next_node_number()
+        it.call._binding.call.edits.thaw()  # From here on the leaves' own flags decide.
         if it.call.writes.weights:
             with torch.no_grad():
                 written = it.call.writes.new_params()
                 for index in it.call.writes.weights:
                     name = self._slots.names[index]
-                    note_edit(self.params._piece(name).local.data.copy_(written._piece(name).local))
+                    note_edit(self.params._local_shard(name).local.data.copy_(written._local_shard(name).local))
         return True
 
     def _is_open(self) -> bool:
@@ -205,8 +215,8 @@ class Adopter:
 
     def _place(self) -> tuple[int, int]:
         ours = [it.activity for it in _open]
-        self._engine.current.reap()
-        return sum(activity not in ours for activity in self._engine.stack), _internals.backward_id()
+        self._coordinator.current.abandon_if_left()
+        return sum(activity not in ours for activity in self._coordinator.stack), _torch.backward_id()
 
 
 def pause_all() -> None:
@@ -216,5 +226,5 @@ def pause_all() -> None:
 
 def adopter_of(model: nn.Module) -> Adopter | None:
     """Of exactly this model, and not of a part of it."""
-    found = (it.adopter for it in _open), (vars(weight).get("_adopter") for weight in model.parameters())
+    found = (it.adopter for it in _open), (vars(weight).get("_shard_owner") for weight in model.parameters())
     return next((it for kind in found for it in kind if it is not None and it.shard_fn.model is model), None)

@@ -13,21 +13,21 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from .. import _internals
-from .._layout import Leaf
-from .._optim.experiment import switches_of
-from .._optim.nested import opened
-from .._optim.probe import needs_plain_tensors
-from .._optim.recipes import Planner
-from .._optim.state import Task, shown_state, task_for
-from .._optim.targets import Target
-from .._optim.tasks import prepared
-from .._optim.twin import Twin, can_have_a_twin, options_of, overrides_of
-from .._optim.update import Job, carried_past, in_the_group, is_carried
-from .._optim.wrappers import closed
-from .._piece import Piece, converted
-from .._sharded import leaf_of, note_edit
-from .._world import world_on
+from functional_fsdp import _torch
+from functional_fsdp._comm.world import world_on
+from functional_fsdp._layout.leaves import Leaf
+from functional_fsdp._optim.experiment import switches_of
+from functional_fsdp._optim.nested import opened
+from functional_fsdp._optim.probe import needs_plain_tensors
+from functional_fsdp._optim.recipes import Planner
+from functional_fsdp._optim.state import Task, shown_state, task_for
+from functional_fsdp._optim.targets import Target
+from functional_fsdp._optim.tasks import prepared
+from functional_fsdp._optim.twin import Twin, can_have_a_twin, options_of, overrides_of
+from functional_fsdp._optim.update import Job, carried_past, in_the_group, is_carried
+from functional_fsdp._optim.wrappers import closed
+from functional_fsdp._params.local_shard import LocalShard, converted
+from functional_fsdp._sharded import leaf_of, note_edit
 
 
 class Deputy:
@@ -46,7 +46,7 @@ class Deputy:
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         """A hook cannot skip the step, so it gives the step an idle twin as its `self`."""
-        if not any(hasattr(weight, "_adopter") for group in optimizer.param_groups for weight in group["params"]):
+        if not any(hasattr(weight, "_shard_owner") for group in optimizer.param_groups for weight in group["params"]):
             return None  # The model was released.
         _, *rest = args
         closure = rest.pop(0) if rest else kwargs.get("closure")
@@ -71,10 +71,11 @@ class Deputy:
                 if (grad := _gradient(weight, target)) is not None:
                     twin = self._twin(optimizer, overrides.get((number, at), {}))
                     recipe = self._planner.recipe(twin, options, switches, target)
-                    state, value = opened(optimizer.state.get(weight, {})), target.piece.local.detach().contiguous()
-                    with _internals.plain_mode():
+                    state = opened(optimizer.state.get(weight, {}))
+                    value = target.local_shard.local.detach().contiguous()
+                    with _torch.plain_mode():
                         tasks.append((number, weight, task_for(target, recipe, value, grad, state)))
-        with _internals.plain_mode():
+        with _torch.plain_mode():
             prepared([task for _, _, task in tasks])()
             for _, weight, task in tasks:
                 _keep(optimizer, weight, task)
@@ -118,24 +119,26 @@ def _is_opaque(optimizer: Optimizer) -> bool:
 def _target(weight: Any, name: str) -> Target:
     shard = getattr(weight, "_shard", weight)
     if not isinstance(shard, DTensor):
-        return Target(0, name, Leaf((name,), tuple(weight.shape), is_weight=False), Piece(weight.detach()), None)
+        return Target(0, name, Leaf((name,), tuple(weight.shape), is_weight=False), LocalShard(weight.detach()), None)
     if shard is weight:
         leaf = leaf_of(shard, name, world := world_on(shard.device_mesh))
     else:
-        params = weight._adopter.params
-        leaf, world = params._layout.leaves[weight._leaf_name], params._world
-    return Target(0, leaf.name, leaf, Piece(_internals.local_of(shard).detach()), world)
+        params = weight._shard_owner.params
+        leaf = params._layout.leaves[weight._leaf_name]
+        world = params._world
+    return Target(0, leaf.name, leaf, LocalShard(_torch.local_of(shard).detach()), world)
 
 
 def _gradient(weight: Tensor, target: Target) -> Tensor | None:
     if target.world is None:
         return weight.grad
-    piece = converted(weight.grad, target.leaf, target.world)
-    return None if piece.is_unused else piece.local.detach()
+    local_shard = converted(weight.grad, target.leaf, target.world)
+    return None if local_shard.is_unused else local_shard.local.detach()
 
 
 def _keep(optimizer: Optimizer, weight: Tensor, task: Task) -> None:
-    local, job = task.target.piece.local, task.job
+    local = task.target.local_shard.local
+    job = task.job
     if not job.value.is_set_to(local):
         local.copy_(job.value)
     note_edit(local)

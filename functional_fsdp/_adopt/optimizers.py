@@ -12,9 +12,10 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from .._handle import WeightHandle
-from .._optim.experiment import is_from_torch
-from .._optim.nested import (
+from functional_fsdp._handle.handle import WeightHandle
+from functional_fsdp._handle.tensor_parallel import SplitWeight
+from functional_fsdp._optim.experiment import is_from_torch
+from functional_fsdp._optim.nested import (
     Path,
     found_in,
     is_worth_splitting,
@@ -25,9 +26,9 @@ from .._optim.nested import (
     parts_of,
     through_parts,
 )
-from .._piece import converted
-from .._sharded import Sharded
-from .._split import SplitWeight
+from functional_fsdp._params.local_shard import converted
+from functional_fsdp._sharded import Sharded
+
 from .adopter import Adopter, pause_all
 from .opaque import take_over_if_opaque
 from .parameter import split_like
@@ -112,9 +113,9 @@ def _watching_new_groups() -> Iterator[None]:
 
 def _parameter_of(weight: Tensor) -> Tensor:
     handle = weight._handle if isinstance(weight, SplitWeight) else weight
-    if not isinstance(handle, WeightHandle) or not (owner := handle._source.supply.owner).adopter:
+    if not isinstance(handle, WeightHandle) or not (model := handle._source.call.model).owner:
         return weight
-    parameter: Tensor = owner.weights[handle._source.weight.index]
+    parameter: Tensor = model.weights[handle._source.weight.index]
     return parameter
 
 
@@ -130,7 +131,7 @@ def _replace_handles(optimizer: Optimizer) -> None:
 
 
 def _adopter(weight: object) -> Adopter | None:
-    return getattr(weight, "_adopter", None)
+    return getattr(weight, "_shard_owner", None)
 
 
 def _adopters_of(optimizer: Optimizer) -> set[Adopter]:
@@ -139,8 +140,9 @@ def _adopters_of(optimizer: Optimizer) -> set[Adopter]:
 
 def _split(weight: Any, state: dict[str, Any]) -> dict[str, Tensor]:
     def split_part(whole: Tensor) -> Tensor:
-        params = weight._adopter.params
-        leaf, world = params._layout.leaves[weight._leaf_name], params._world
+        params = weight._shard_owner.params
+        leaf = params._layout.leaves[weight._leaf_name]
+        world = params._world
         if not is_worth_splitting(leaf, whole):
             return whole.to(world.device)
         return converted(whole, leaf := leaf_like(leaf, whole.shape), world).shown(leaf, world)

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .. import _aliases, _exact, _internals, _recompute
-from .._arguments import DIFFERENTIATE, among, name_of, swapped, written_by
-from .._piece import converted
-from .._sharded import Sharded
+from functional_fsdp import _torch
+from functional_fsdp._handle import aliases, full_precision, recompute
+from functional_fsdp._params.local_shard import converted
+from functional_fsdp._sharded import Sharded
+from functional_fsdp._torch.arguments import DIFFERENTIATE, among, name_of, swapped, written_by
+
 from . import hooks
 
 # What asks about a weight, and computes nothing from its values that a loss could use.
@@ -29,17 +31,16 @@ _TRANSPOSES = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH")}
 _ASKED_AT_EVERY_STEP = {torch.is_complex, *(getattr(Tensor, name).__get__ for name in ("grad", "device"))}
 _numbers = itertools.count()  # Orders the weights of all adopted models alike on every rank.
 # `weight.data` is a plain sharded tensor, and so is a gradient, which may well take rounded values.
-Sharded._unrounded = staticmethod(functools.partial(_exact.for_shards, refuses=False))
+Sharded._unrounded = staticmethod(functools.partial(full_precision.for_shards, refuses=False))
 
 
-class Adoptee:
+class AdoptedParameter:
     """A mixin. The object has no memory of its own, so every operation is sent on, above autograd or below."""
 
     __slots__ = ()
-    _redirects = _is_adopted = True
-    _follow_hooks = hooks.follow
+    _redirects = _stands_for_a_shard = True
     _shard: Sharded
-    _adopter: Any
+    _shard_owner: Any
     _leaf_name: str
 
     def __getattr__(self, name: str) -> Any:
@@ -52,7 +53,7 @@ class Adoptee:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy of the model, such as a weight average, is sharded too."""
-        self._adopter.pause()
+        self._shard_owner.pause()
         return memo.setdefault(id(self), nn.Parameter(self._shard.detach().clone(), self._shard.requires_grad))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -64,25 +65,26 @@ class Adoptee:
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _ASKED_AT_EVERY_STEP and args:
             return func(_stand_in(args[0]))
-        kwargs, name = kwargs or {}, name_of(func)
+        kwargs = kwargs or {}
+        name = name_of(func)
         computes = (name not in _BOOKKEEPING or func in _TRANSPOSES) and _computes(func, name, args, kwargs)
         if computes and name not in _BOOKKEEPING:
             may_be_update = not torch.is_grad_enabled() and _is_arithmetic(name, args, kwargs)
-            for weight in among(Adoptee, args, kwargs):
-                weight._adopter.notice_use(may_be_update)
-        if args and isinstance(args[0], Adoptee) and not _aliases.is_redirected(args[0]):  # type: ignore[arg-type]
-            args, kwargs = _exact.for_shards(func, args, kwargs)
-        if name in hooks.REGISTER and not _aliases.is_redirected(args[0]):
+            for weight in among(AdoptedParameter, args, kwargs):
+                weight._shard_owner.notice_use(may_be_update)
+        if args and isinstance(args[0], AdoptedParameter) and not aliases.is_redirected(args[0]):  # type: ignore[arg-type]
+            args, kwargs = full_precision.for_shards(func, args, kwargs)
+        if name in hooks.REGISTER and not aliases.is_redirected(args[0]):
             return hooks.register(func, *args, **kwargs)
         if name in ("requires_grad_", "detach_") or func == Tensor.requires_grad.__set__:  # type: ignore[attr-defined]
-            with _internals.no_overrides():  # A custom autograd function reads the flag of the object that it gets.
+            with _torch.no_overrides():  # A custom autograd function reads the flag of the object that it gets.
                 func(*args, **kwargs)
         if name == "__set__" and func == Tensor.grad.__set__ and type(args[1]) is Tensor:  # type: ignore[union-attr]
             args = args[0], split_like(args[0], args[1].detach())
         is_tracked = computes and torch.is_grad_enabled()
         new_args, new_kwargs = swapped(_hooked_stand_in if is_tracked else _stand_in, args, kwargs)
         result = func(*new_args, **new_kwargs)
-        if name == "__set__" and isinstance(args[0], Adoptee):
+        if name == "__set__" and isinstance(args[0], AdoptedParameter):
             _follow_dtype(args[0])
         if args and result is new_args[0]:
             return args[0]
@@ -92,8 +94,8 @@ class Adoptee:
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Only what skips `__torch_function__` gets here, as `torch.tensor(weight)` and C++ extensions do."""
         if func is torch.ops.aten.view.default and list(args[0]._shard.shape) == args[1]:
-            return _internals.hollow(_Hollow, args[0]._shard, args[0]._shard.device)  # How autograd finds its node.
-        weights = among(Adoptee, args, kwargs)
+            return _torch.hollow(_Hollow, args[0]._shard, args[0]._shard.device)  # How autograd finds its node.
+        weights = among(AdoptedParameter, args, kwargs)
         if torch.is_grad_enabled() and name_of(func) != "detach" and any(w._shard.requires_grad for w in weights):
             raise RuntimeError(
                 f"{func} got the sharded weight {weights[0]._leaf_name} by a route that would lose its gradient. "
@@ -107,12 +109,12 @@ class Adoptee:
 def hollow_out(weight: Tensor, name: str, shard: Sharded, adopter: Any) -> None:
     if isinstance(weight, DTensor):  # It cannot stop being one, so it is what its shard is.
         weight.grad = None
-        _internals.become_dtensor(weight, shard.detach().requires_grad_(weight.requires_grad))
+        _torch.become_dtensor(weight, shard.detach().requires_grad_(weight.requires_grad))
     else:
         weight.grad = None
         torch.clear_autocast_cache()  # It would keep the weight from changing its contents.
-        _internals.become(weight, _internals.hollow(_Hollow, shard, shard.device).requires_grad_(weight.requires_grad))
-    vars(weight).update(_leaf_name=name, _shard=shard, _adopter=adopter, _number=next(_numbers))
+        _torch.become(weight, _torch.hollow(_Hollow, shard, shard.device).requires_grad_(weight.requires_grad))
+    vars(weight).update(_leaf_name=name, _shard=shard, _shard_owner=adopter, _number=next(_numbers))
     weight.__class__ = _adopted_class(type(weight))
     hooks.follow(weight)
 
@@ -120,7 +122,7 @@ def hollow_out(weight: Tensor, name: str, shard: Sharded, adopter: Any) -> None:
 class _Hollow(Tensor):
     """Makes the contents that `hollow_out` gives a weight, whose own class then answers for them."""
 
-    __torch_function__ = _internals.NO_TORCH_FUNCTION
+    __torch_function__ = _torch.NO_TORCH_FUNCTION
 
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -130,47 +132,50 @@ class _Hollow(Tensor):
 def _follow_dtype(weight: Any) -> None:
     """After `.data = ...`. Autograd casts a gradient to the dtype of the object that it is for."""
     shard = weight._shard
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         if isinstance(weight, DTensor):
-            _internals.local_of(weight).data = _internals.local_of(shard)
+            _torch.local_of(weight).data = _torch.local_of(shard)
         if weight.dtype != shard.dtype:
-            _internals.describe_as(weight, shard)
+            _torch.describe_as(weight, shard)
 
 
 def split_like(weight: Any, whole: Tensor) -> Tensor:
     """This rank's rows of a tensor that has the weight's shape, as a sharded tensor."""
-    params = weight._adopter.params
-    leaf, world = params._layout.leaves[weight._leaf_name], params._world
+    params = weight._shard_owner.params
+    leaf = params._layout.leaves[weight._leaf_name]
+    world = params._world
     return converted(whole, leaf, world).shown(leaf, world)
 
 
 def restore(weight: Any, cls: type) -> None:
     weight.__class__ = cls
-    del weight._leaf_name, weight._shard, weight._adopter, weight._number
+    del weight._leaf_name, weight._shard, weight._shard_owner, weight._number
     if not isinstance(weight, DTensor):  # Its class can no longer answer for a hollow tensor.
-        with _internals.no_overrides():
+        with _torch.no_overrides():
             nothing = torch.empty((), dtype=weight.dtype, device=weight.device).expand(weight.shape)
-            _internals.become(weight, nn.Parameter(nothing, weight.requires_grad))
+            _torch.become(weight, nn.Parameter(nothing, weight.requires_grad))
 
 
 def refill(weight: Tensor, data: Tensor, requires_grad: bool) -> None:
     weight.grad = None
     if weight.is_meta:
-        _internals.become(weight, nn.Parameter(data, requires_grad))
+        _torch.become(weight, nn.Parameter(data, requires_grad))
     else:
         weight.data = data
         weight.requires_grad_(requires_grad)
-    _internals.rearm_hooks(weight)
+    _torch.rearm_hooks(weight)
 
 
 @functools.cache
 def _adopted_class(cls: type) -> type:
-    members = {name: member for name, member in vars(Adoptee).items() if name not in ("__module__", "__doc__")}
+    members = {name: member for name, member in vars(AdoptedParameter).items() if name not in ("__module__", "__doc__")}
     if cls is DTensor:  # A subclass's `__torch_function__` goes first, so a shard will not take this for another.
         cls = Sharded
         members |= {name: _method_of_stand_in(name) for name in ("to_local", "full_tensor", "redistribute")}
-    adopted = type(cls.__name__, (cls, Adoptee), members)  # A class can be swapped only for one with its first base.
-    _internals.allow_foreach(adopted)
+    adopted = type(
+        cls.__name__, (cls, AdoptedParameter), members
+    )  # A class can be swapped only for one with its first base.
+    _torch.allow_foreach(adopted)
     return adopted
 
 
@@ -181,12 +186,14 @@ def _method_of_stand_in(name: str) -> Any:
 def _computes(func: Any, name: str, args: Any, kwargs: Any) -> bool:
     if func in DIFFERENTIATE or name.startswith(("is_", "new_")) or name.endswith("_like"):
         return False
-    has_shards = any(not isinstance(tensor, Adoptee) for tensor in among(DTensor, args, kwargs))
+    has_shards = any(not isinstance(tensor, AdoptedParameter) for tensor in among(DTensor, args, kwargs))
     return not has_shards and not written_by(func, args, kwargs)
 
 
 def _is_arithmetic(name: str, args: Any, kwargs: Any) -> bool:
-    is_of_weights = all(isinstance(tensor, Adoptee) or not tensor.ndim for tensor in among(Tensor, args, kwargs))
+    is_of_weights = all(
+        isinstance(tensor, AdoptedParameter) or not tensor.ndim for tensor in among(Tensor, args, kwargs)
+    )
     return is_of_weights and name.removeprefix("_foreach_").strip("_") in _ARITHMETIC
 
 
@@ -196,8 +203,8 @@ def _hooked_stand_in(tensor: Any) -> Tensor:
 
 
 def _stand_in(tensor: Any) -> Tensor:
-    if not isinstance(tensor, Adoptee) or _aliases.is_redirected(tensor):  # type: ignore[arg-type]
-        return _aliases.stand_in(tensor)
-    if _internals.maybe_in_custom_forward():
-        return _recompute.in_place_of(tensor, tensor._shard.full_tensor)  # type: ignore[arg-type]
+    if not isinstance(tensor, AdoptedParameter) or aliases.is_redirected(tensor):  # type: ignore[arg-type]
+        return aliases.stand_in(tensor)
+    if _torch.maybe_in_custom_forward():
+        return recompute.in_place_of(tensor, tensor._shard.full_tensor)  # type: ignore[arg-type]
     return tensor._shard

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .. import _internals
-from .._optim.nested import found_in, is_wrapper, parts_of, through_parts
+from functional_fsdp import _torch
+from functional_fsdp._optim.nested import found_in, is_wrapper, parts_of, through_parts
+
 from .adopter import pause_all
-from .parameter import Adoptee
+from .parameter import AdoptedParameter
 
 T = TypeVar("T")
 
@@ -28,10 +29,10 @@ def gathered(value: T, keep: bool) -> T | None:
     wholes: dict[tuple[Any, ...], Tensor] = {}
 
     def whole(tensor: Tensor) -> Tensor:
-        shard = tensor._shard if isinstance(tensor, Adoptee) else tensor
+        shard = tensor._shard if isinstance(tensor, AdoptedParameter) else tensor
         if not isinstance(shard, DTensor):
             return tensor
-        local = _internals.local_of(shard)
+        local = _torch.local_of(shard)
         # An address would not do: all empty shards share one, and the ranks would gather different things.
         place = id(local.untyped_storage()), local.storage_offset(), shard.shape, shard.stride(), shard.dtype
         if place not in wholes:

@@ -1,14 +1,15 @@
 """The versions, hardware and variables that a bug report needs."""
 
 import collections
-import importlib.metadata
 import os
 import platform
 import subprocess
 
 import torch
 
-from .._errors import in_bytes, ranks_named
+import functional_fsdp
+from functional_fsdp._errors import in_bytes, ranks_named
+
 from .setting import Setting, is_stand_in, shares_a_device
 
 PREFIXES = "NCCL_", "TORCH_NCCL_", "GLOO_", "PYTORCH_CUDA_", "PYTORCH_ALLOC_", "CUDA_LAUNCH_", "OMP_NUM_THREADS"
@@ -18,7 +19,7 @@ PER_RANK = {"NCCL_HOSTID"}
 def versions(kind: str) -> dict[str, str]:
     """They need no other rank, so they are known even if the ranks never meet."""
     found = {
-        "Package": f"functional_fsdp {_own_version()}",
+        "Package": f"functional_fsdp {functional_fsdp.__version__}",
         "Python": f"{platform.python_version()} on {platform.platform()}",
         "PyTorch": str(torch.__version__),
     }
@@ -47,20 +48,13 @@ def hardware(setting: Setting) -> dict[str, str]:
 
 def differences(setting: Setting, mine: dict[str, str]) -> list[str]:
     """What other ranks have where they differ from rank 0. Collective."""
-    facts = setting.world.control.collect(mine)
+    facts = setting.world.handshaker.collect(mine)
     holders = collections.defaultdict(list)
     for rank, theirs in facts.items():
         for name, value in theirs.items():
             if value != facts[0].get(name):
                 holders[name, value].append(rank)
     return [f"{name} on {ranks_named(ranks)}: {value}" for (name, value), ranks in holders.items()]
-
-
-def _own_version() -> str:
-    try:
-        return importlib.metadata.version("functional_fsdp")
-    except importlib.metadata.PackageNotFoundError:
-        return "from a checkout, not installed"
 
 
 def _nccl() -> str:

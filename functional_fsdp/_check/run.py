@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from .._errors import RankError, RankLost, ranks_named
+from functional_fsdp._errors import RankError, RankLost, ranks_named
+
 from . import facts, wire
 from .errors import Mismatch, Skip
 from .models import Convolutions, Detours, Transformer
@@ -32,7 +33,9 @@ class Check(NamedTuple):
 
 def checks(setting: Setting, folder: Path | None) -> list[Check]:
     """A capture that fails can leave the device unusable, so `jit` is late. FSDP2 is last, and can spoil nothing."""
-    alike, race, half = partial(trains_alike, setting=setting), Race(setting), torch.bfloat16
+    alike = partial(trains_alike, setting=setting)
+    race = Race(setting)
+    half = torch.bfloat16
     return [
         Check("Transformer with tied weights", partial(alike, functional, Transformer)),
         Check("Batch norm's buffers", partial(alike, functional, Convolutions)),
@@ -75,7 +78,7 @@ def check(device: str | None, folder: Path | None, small: bool, timeout: float) 
         page.give_verdict(is_whole=False)
         return page.status
     page.give_verdict()
-    setting.world.engine.meet("the verdict")  # torchrun kills rank 0 as soon as another exits with a failure.
+    setting.world.coordinator.meet("the verdict")  # torchrun kills rank 0 as soon as another exits with a failure.
     return page.status
 
 
@@ -99,16 +102,20 @@ def _introduce(page: Page, kind: str, is_small: bool, timeout: float) -> Setting
 
 
 def _attempt(check: Check, setting: Setting, page: Page) -> None:
-    outcome, is_echo = Outcome.OK, False
+    outcome = Outcome.OK
+    is_echo = False
     try:
         text = check.run()
     except Skip as skip:
-        outcome, text = Outcome.SKIPPED, str(skip)
+        outcome = Outcome.SKIPPED
+        text = str(skip)
     except Exception as error:
-        outcome, text, is_echo = check.failure, _described(error), isinstance(error, RankError)
+        outcome = check.failure
+        text = _described(error)
+        is_echo = isinstance(error, RankError)
     try:
         _regroup(setting, check.name)
-        failures = setting.world.control.collect([is_echo, text] if outcome == check.failure else None)
+        failures = setting.world.handshaker.collect([is_echo, text] if outcome == check.failure else None)
     except Exception as error:
         page.finish_line(check.failure, text if outcome == check.failure else _described(error))
         raise RankLost from error
@@ -116,7 +123,8 @@ def _attempt(check: Check, setting: Setting, page: Page) -> None:
         # A rank that raised says more than those that only heard of it.
         culprits = [rank for rank, (is_echo, _) in failures.items() if not is_echo] or list(failures)
         where = f"on {ranks_named(culprits)}, " * (len(culprits) < setting.ranks)
-        outcome, text = check.failure, where + failures[culprits[0]][1]
+        outcome = check.failure
+        text = where + failures[culprits[0]][1]
     page.finish_line(outcome, text)
 
 
@@ -124,7 +132,7 @@ def _regroup(setting: Setting, name: str) -> None:
     """A rank that failed alone meets the others in the middle of their check, and that ends it with an error."""
     while True:
         with contextlib.suppress(RankError):
-            setting.world.engine.meet(f"the end of the check {name!r}")
+            setting.world.coordinator.meet(f"the end of the check {name!r}")
             return
 
 

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .. import _internals, _trace
-from .._arguments import among, name_of
+from functional_fsdp import _torch
+from functional_fsdp._torch.arguments import among, name_of
+from functional_fsdp._tracing import jit_trace
+
 from .nested import found_in, is_wrapper
 
 _T: Any = Tensor
@@ -42,7 +44,7 @@ def aside(cls: Any, device: torch.device, may_compile: bool = False) -> Iterator
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
-        stack.enter_context(_trace.tracing(_trace.Trace(is_graphed=False)))
+        stack.enter_context(jit_trace.tracing(jit_trace.Trace(is_graphed=False)))
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
@@ -63,7 +65,8 @@ class Looks(TorchFunctionMode):
         self.measures = False  # It asks for a size.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), name_of(func)
+        result = func(*args, **(kwargs or {}))
+        name = name_of(func)
         if any(tensor.numel() >= self._elements for tensor in among(Tensor, args[:1], None)):
             self.measures |= func in _SIZES
             if not name.startswith(("new_", "__get__")):
@@ -74,7 +77,8 @@ class Looks(TorchFunctionMode):
 
 def is_opaque(cls: Any, options: dict[str, Any], weight: nn.Parameter) -> bool:
     """Whether a step needs plain tensors: it has a kernel of its own, or keeps its state in a tensor subclass."""
-    before, memory = weight.detach().clone(), weight.untyped_storage()
+    before = weight.detach().clone()
+    memory = weight.untyped_storage()
     optimizer = cls([weight], **options)
     with _Writes(memory) as writes:
         optimizer.step()
@@ -82,16 +86,17 @@ def is_opaque(cls: Any, options: dict[str, Any], weight: nn.Parameter) -> bool:
     return is_written_unseen or any(map(is_wrapper, found_in(optimizer.state.get(weight)).values()))
 
 
-class _Writes(_internals.TorchDispatchMode):
+class _Writes(_torch.TorchDispatchMode):
     """Sees one of PyTorch's own operators write to this memory."""
 
     def __init__(self, memory: torch.UntypedStorage) -> None:
         super().__init__()
-        self._memory, self.seen = memory, False
+        self._memory = memory
+        self.seen = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.namespace == "aten":
-            written = _internals.written_by_schema(func, args, kwargs)
+            written = _torch.written_by_schema(func, args, kwargs)
             self.seen |= any(t.layout == torch.strided and t.untyped_storage() is self._memory for t in written)
         return func(*args, **kwargs)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .. import _trace
-from .._trace import Clock, Script
+from functional_fsdp._tracing import jit_trace
+from functional_fsdp._tracing.jit_trace import Clock, Script
 
 Schedule = Callable[[int], Any]
 
@@ -20,7 +20,7 @@ class Moment(NamedTuple):
 
     @staticmethod
     def of(step: Tensor) -> "Moment":
-        if (script := _trace.script()) and (clock := script.clock_of(step)):
+        if (script := jit_trace.script()) and (clock := script.clock_of(step)):
             return Moment(clock.read(script.counts), (script, clock))
         return Moment(int(step))
 
@@ -53,11 +53,14 @@ class Rate(float):
         return super().__new__(cls, value)
 
     def __init__(self, value: float, schedule: Schedule, script: Script, clock: Clock) -> None:
-        self._schedule, self._script, self._clock = schedule, script, clock
+        self._schedule = schedule
+        self._script = script
+        self._clock = clock
         self.key = id(schedule), clock  # Two schedules that agree now may differ later.
 
     def followed(self, can_be_a_tensor: bool) -> Tensor | float:
-        schedule, clock = self._schedule, self._clock
+        schedule = self._schedule
+        clock = self._clock
         if can_be_a_tensor:
             return self._script.feed(self.key, lambda counts: _checked(schedule(clock.read(counts))))
         _require("lr", float(self), schedule, self._script, clock)

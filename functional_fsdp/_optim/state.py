@@ -6,13 +6,14 @@ from typing import Any, cast
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .. import _internals
-from .._errors import listed
-from .._internals import pytree
-from .._layout import Leaf, refuse_differences, wrong_shape
-from .._piece import converted
-from .._sharded import check_alive, placement_of, wrap
-from .._world import World
+from functional_fsdp import _torch
+from functional_fsdp._comm.world import World
+from functional_fsdp._errors import listed
+from functional_fsdp._layout.leaves import Leaf, refuse_differences, wrong_shape
+from functional_fsdp._params.local_shard import converted
+from functional_fsdp._sharded import check_alive, placement_of, wrap
+from functional_fsdp._torch import pytree
+
 from .nested import Path, State, found_in, is_worth_splitting, leaf_like, mapped, name_at
 from .probe import Plan
 from .recipes import Recipe
@@ -54,7 +55,9 @@ class Task:
 
 def task_for(target: Target, recipe: Recipe, value: Tensor, grad: Tensor, state: State) -> Task:
     """The state may be split otherwise than this step needs it, if it comes from a checkpoint."""
-    world, weight, plan = target.world, target.leaf, recipe.plan
+    world = target.world
+    weight = target.leaf
+    plan = recipe.plan
     split: dict[Path, Leaf] = {}
 
     def local(path: Path, tensor: Tensor) -> Tensor:
@@ -81,13 +84,14 @@ def task_for(target: Target, recipe: Recipe, value: Tensor, grad: Tensor, state:
 
 def _local(tensor: Tensor, leaf: Leaf, world: World) -> Tensor:
     if isinstance(tensor, DTensor) and (not leaf.is_split or tensor.placements == placement_of(leaf, world)):
-        return _internals.local_of(tensor)
+        return _torch.local_of(tensor)
     return converted(tensor, leaf, world).local
 
 
 def note_split(task: Task) -> None:
     """After a step on this rank's rows, which may have made new state."""
-    weight, plan = task.target.leaf, task.plan
+    weight = task.target.leaf
+    plan = task.plan
     if not weight.is_split or (not plan.is_whole and all(_is_noted(task, key) for key in task.job.state)):
         return
     for path, tensor in found_in(task.job.state).items():
@@ -107,12 +111,13 @@ def _is_noted(task: Task, key: Any) -> bool:
 
 def shown_state(task: Task, old: State) -> State:
     """The reverse of `task_for`. A `DTensor` is slow to make, so one that was updated in place is used again."""
-    world, olds = task.target.world, found_in(old, DTensor)
+    world = task.target.world
+    olds = found_in(old, DTensor)
 
     def shown(path: Path, local: Tensor) -> Tensor:
         if world is None or path not in task.split:
             return local
-        if path in olds and _internals.local_of(olds[path]) is local:
+        if path in olds and _torch.local_of(olds[path]) is local:
             return cast(Tensor, olds[path])
         return wrap(local.detach().to(world.device), task.split[path], world)
 

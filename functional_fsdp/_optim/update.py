@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _internals, _trace
-from .._offload import moved_to
+from functional_fsdp import _torch
+from functional_fsdp._comm.host_copier import moved_to
+from functional_fsdp._tracing import jit_trace
+
 from .experiment import is_from_torch
 from .nested import State, opened
 from .schedules import Rate
@@ -32,20 +34,23 @@ class Update:
 
     def __init__(self, cls: Any, jobs: Sequence[Job], skip: Tensor | None = None) -> None:
         """The jobs have equal options, and all have state or none has."""
-        self._cls, self._jobs, self._skip = cls, jobs, skip
+        self._cls = cls
+        self._jobs = jobs
+        self._skip = skip
         first = jobs[0]
         options = first.options | ({"fused": True} if _should_fuse(cls, first.options, jobs) else {})
         self._weights = [nn.Parameter(job.value) for job in jobs]
         rate = options.get("lr")
-        is_unreadable = isinstance(rate, Tensor) and _trace.script() is not None  # A class checks its rate's sign.
+        is_unreadable = isinstance(rate, Tensor) and jit_trace.script() is not None  # A class checks its rate's sign.
         self._optimizer = cls(self._weights, **options | ({"lr": 1.0} if is_unreadable else {}))
         self._is_fused = bool(options.get("fused")) and is_from_torch(cls)
         self._on_device = bool(options.get("fused") or options.get("capturable"))
-        if _trace.is_graphed():
+        if jit_trace.is_graphed():
             self._prepare_for_a_graph(rate)
 
     def __call__(self) -> None:
-        optimizer, first = self._optimizer, self._jobs[0]
+        optimizer = self._optimizer
+        first = self._jobs[0]
         if self._skip is not None:
             if self._is_fused and self._can_skip_on_device():
                 optimizer.grad_scale = None
@@ -68,14 +73,16 @@ class Update:
         optimizer.step()
         carried = {CARRIED + key: value for key, value in group.items() if value is not fresh.get(key, fresh)}
         for weight, job in zip(self._weights, self._jobs, strict=True):
-            job.value, job.state = weight.detach(), opened(optimizer.state.get(weight, {}) | carried)
+            job.value = weight.detach()
+            job.state = opened(optimizer.state.get(weight, {}) | carried)
 
     def _prepare_for_a_graph(self, rate: Any) -> None:
         """All that changes from step to step must be on the device."""
-        group, first = self._optimizer.param_groups[0], self._jobs[0]
+        group = self._optimizer.param_groups[0]
+        first = self._jobs[0]
         if "capturable" in group:
             group["capturable"] = self._on_device = True
-            _internals.allow_uncaptured_steps(self._optimizer)
+            _torch.allow_uncaptured_steps(self._optimizer)
         counts = [value for key, value in first.state.items() if key in ("step", f"{CARRIED}step")]
         if not self._on_device and any(getattr(count, "device", None) != first.value.device for count in counts):
             raise NotImplementedError(

@@ -14,9 +14,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .._grid import Axis, Place, assembled
-from .._layout import Leaf
-from .._world import World
+from functional_fsdp._comm.world import World
+from functional_fsdp._layout.grid import Axis, Place, assembled
+from functional_fsdp._layout.leaves import Leaf
+
 from .nested import Path, found_in, is_worth_splitting, leaf_like, mapped, strangers_in
 from .state import Task
 from .update import Job, Update
@@ -48,7 +49,7 @@ def step_whole(world: World, tasks: Sequence[Task]) -> None:
 
 def _round(world: World, team: dict[int, Place], owned: dict[int, Task]) -> None:
     names = ", ".join(task.target.leaf.name for task in owned.values())
-    world.engine.meet(f"an optimizer step on the whole of {names}")
+    world.coordinator.meet(f"an optimizer step on the whole of {names}")
     mine = owned.get(world.rank)
     sent = {rank: [tensor for _, tensor in _supplied(task, world.place).values()] for rank, task in owned.items()}
     expected = {
@@ -58,10 +59,10 @@ def _round(world: World, team: dict[int, Place], owned: dict[int, Task]) -> None
     }
     received = _exchange(world, team, sent, expected)
     replies: ByRank = {}
-    with world.engine.together():
+    with world.coordinator.together():
         summary = _step(team, mine, received, replies) if mine else None
-    world.engine.meet("the end of a round of whole steps")
-    summaries = world.control.collect(summary)
+    world.coordinator.meet("the end of a round of whole steps")
+    summaries = world.handshaker.collect(summary)
     states = {owner: pickle.loads(base64.b64decode(summaries[owner])) for owner in owned}  # From this job's own ranks.
     expected = {}
     for owner, task in owned.items():
@@ -74,7 +75,8 @@ def _round(world: World, team: dict[int, Place], owned: dict[int, Task]) -> None
 
 def _supplied(task: Task, place: Place) -> dict[Path, tuple[Leaf, Tensor]]:
     """What the rank at `place` sends to the owner, each with this rank's part of it."""
-    weight, job = task.target.leaf, task.job
+    weight = task.target.leaf
+    job = task.job
     tensors = {("value",): (weight, job.value), ("grad",): (weight, cast(Tensor, job.grad))}
     state = {("state", *path): (task.split[path], t) for path, t in found_in(job.state).items() if path in task.split}
     return {path: pair for path, pair in (tensors | state).items() if place.supplies(pair[0], place.replica)}
@@ -122,7 +124,8 @@ def _exchange(
     world: World, team: dict[int, Place], sent: ByRank, expected: dict[int, list[tuple[tuple[int, ...], torch.dtype]]]
 ) -> ByRank:
     """Each rank sends some ranks of its replica a list of tensors."""
-    nothing, rows = torch.empty(0, dtype=torch.uint8, device=world.device), [sent.get(rank, []) for rank in team]
+    nothing = torch.empty(0, dtype=torch.uint8, device=world.device)
+    rows = [sent.get(rank, []) for rank in team]
     flats = [t.to(world.device).reshape(-1).contiguous().view(torch.uint8) for row in rows for t in row if t.numel()]
     sizes = [[math.prod(shape) * dtype.itemsize for shape, dtype in expected.get(rank, [])] for rank in team]
     sent_sizes = [sum(tensor.nbytes for tensor in row) for row in rows]

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._layout import refuse_differences, wrong_shape
-from .._quantised.flattened import Recipe
+from functional_fsdp._layout.leaves import refuse_differences, wrong_shape
+from functional_fsdp._layout.quantised.flattened import Recipe
+
 from .experiment import aside, switches_of
 from .nested import Parts, Path, State, found_in, is_wrapper, made, mapped, name_at, parts_of, recipe_of
 
@@ -25,7 +26,8 @@ def closed(state: State, cls: Any, options: dict[str, Any], like: Tensor, shape:
     """The reverse of `opened`, for a weight of this shape that is otherwise `like` that tensor."""
 
     def wrapper(path: Path, parts: Parts) -> Tensor:
-        known, key = _samples.setdefault(cls, {}), repr((switches_of(options), shape, like.dtype))
+        known = _samples.setdefault(cls, {})
+        key = repr((switches_of(options), shape, like.dtype))
         if key not in known:
             known[key] = _sampled(cls, options, like, shape)
         if (sample := known[key].get(path)) is None:

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from .. import _internals
-from .._dtypes import wide
+from functional_fsdp import _torch
+from functional_fsdp._torch.dtypes import wide
 
 
 def averaging(tensor: Tensor, mesh: DeviceMesh, axes: Sequence[int] | None = None) -> Any:
     """The same values. `tensor` is plain or a replicated `DTensor`, and is shared along `axes` of the mesh, or all."""
-    with _internals.no_overrides():
+    with _torch.no_overrides():
         if not tensor.requires_grad:
             return tensor
         axes = [axis for axis in (range(mesh.ndim) if axes is None else axes) if mesh.size(axis) > 1]
@@ -25,14 +25,15 @@ def averaging(tensor: Tensor, mesh: DeviceMesh, axes: Sequence[int] | None = Non
 class _AverageGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, mesh: DeviceMesh, axes: list[int]) -> Tensor:
-        ctx.mesh, ctx.axes = mesh, axes
+        ctx.mesh = mesh
+        ctx.axes = axes
         return tensor.clone()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         if not isinstance(grad := grads[0], DTensor):
             return _Mean.apply(grad, ctx.mesh, ctx.axes), None, None
-        with _internals.no_overrides():
+        with _torch.no_overrides():
             whole = [Replicate()] * ctx.mesh.ndim
             local = DTensor.to_local(DTensor.redistribute(grad, placements=whole))
             return DTensor.from_local(_Mean.apply(local, ctx.mesh, ctx.axes), ctx.mesh, whole), None, None
@@ -41,7 +42,8 @@ class _AverageGradient(torch.autograd.Function):
 class _Mean(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, mesh: DeviceMesh, axes: list[int]) -> Tensor:
-        ctx.mesh, ctx.axes = mesh, axes
+        ctx.mesh = mesh
+        ctx.axes = axes
         total = tensor.to_dense().to(mesh.device_type, wide(tensor.dtype), copy=True).contiguous()
         for axis in reversed(axes):  # The replicas come last, so that one sum gives them all their bits.
             torch.distributed.all_reduce(total, group=mesh.get_group(axis))

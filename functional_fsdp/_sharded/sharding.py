@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from .. import _internals
-from .._grid import share
+from functional_fsdp import _torch
+from functional_fsdp._layout.grid import share
 
 # What both gloo and NCCL take.
 _SENDABLE = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.uint8, torch.int32, torch.int64}
@@ -19,7 +19,9 @@ class Sharding:
     """`sharding_of` makes one of each, so that two tensors are aligned if they have the very same."""
 
     def __init__(self, mesh: DeviceMesh, placements: tuple[Placement, ...], shape: tuple[int, ...]) -> None:
-        self.mesh, self.placements, self.shape = mesh, placements, torch.Size(shape)
+        self.mesh = mesh
+        self.placements = placements
+        self.shape = torch.Size(shape)
         self.is_replicated = all(placement.is_replicate() for placement in placements)
         # False for a partial sum, and for whatever else only `DTensor` can put together.
         self.is_regular = all(type(placement) in (Shard, Replicate) for placement in placements)
@@ -29,7 +31,8 @@ class Sharding:
         self.copied_axes = [axis for axis, p in enumerate(placements) if p.is_replicate() and mesh.size(axis) > 1]
         self.spans = {dim: slice(0, shape[dim]) for dim in self.dims.values()}  # Of this rank.
         for axis, dim in self.dims.items() if self.cut_axes else ():
-            start, stop = self.spans[dim].start, self.spans[dim].stop
+            start = self.spans[dim].start
+            stop = self.spans[dim].stop
             span = share(stop - start, mesh.get_local_rank(axis) if mesh.size(axis) > 1 else 0, mesh.size(axis))
             self.spans[dim] = slice(start + span.start, start + span.stop)
         self.strides = _contiguous_strides(self.shape)
@@ -37,9 +40,9 @@ class Sharding:
 
     def spec(self, dtype: torch.dtype, strides: tuple[int, ...] | None = None) -> Any:
         if (spec := self._specs.get((dtype, strides))) is None:
-            with _internals.no_dispatch():
+            with _torch.no_dispatch():
                 like = torch.empty_strided(self.shape, strides or self.strides, dtype=dtype, device="meta")
-            spec = self._specs[dtype, strides] = _internals.tensor_spec(self.mesh, self.placements, like)
+            spec = self._specs[dtype, strides] = _torch.tensor_spec(self.mesh, self.placements, like)
         return spec
 
     def replicated(self, shape: tuple[int, ...]) -> "Sharding":
@@ -53,8 +56,8 @@ class Sharding:
     def part(self, whole: Tensor) -> Tensor:
         """This rank's. `whole` may be smaller, if it broadcasts."""
         if not self.is_regular:
-            shared = _internals.make_dtensor(whole, self.replicated(whole.shape).spec(whole.dtype, whole.stride()))
-            return _internals.local_of(shared.redistribute(placements=self.placements))
+            shared = _torch.make_dtensor(whole, self.replicated(whole.shape).spec(whole.dtype, whole.stride()))
+            return _torch.local_of(shared.redistribute(placements=self.placements))
         for dim, span in self.spans.items():
             at = dim + whole.ndim - len(self.shape)
             if at >= 0 and whole.shape[at] == self.shape[dim]:
@@ -72,8 +75,8 @@ class Sharding:
             flat = local.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
             rows = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).view(*local.shape, local.element_size())
             return as_bytes.gather(rows).view(-1).view(local.dtype).view(self.shape)
-        with _internals.outside_transforms():
-            parts = _internals.make_dtensor(local.detach().resolve_neg().contiguous(), self.spec(local.dtype))
+        with _torch.outside_transforms():
+            parts = _torch.make_dtensor(local.detach().resolve_neg().contiguous(), self.spec(local.dtype))
             return DTensor.full_tensor(parts).contiguous()  # 2.11 leaves the padding of uneven columns in it.
 
     def equalize(self, local: Tensor) -> None:
@@ -89,7 +92,8 @@ sharding_of = functools.lru_cache(2**16)(Sharding)
 
 
 def _contiguous_strides(shape: torch.Size) -> tuple[int, ...]:
-    strides, step = [], 1
+    strides = []
+    step = 1
     for size in reversed(shape):
         strides.append(step)
         step *= max(size, 1)

@@ -7,16 +7,17 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from .._grid import Block
-from .._layout import Leaf
-from .._world import World
+from functional_fsdp._comm.world import World
+from functional_fsdp._layout.grid import Block
+from functional_fsdp._layout.leaves import Leaf
 
 
 class Stored(abc.ABC):
     """`rows` is a range of the first dimension, or None for the whole tensor."""
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        self.shape, self.dtype = shape, dtype
+        self.shape = shape
+        self.dtype = dtype
 
     @abc.abstractmethod
     def read(self, rows: slice | None = None) -> Tensor:

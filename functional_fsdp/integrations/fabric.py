@@ -15,16 +15,16 @@ from torch import Tensor, nn
 from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 
-from .._adopt.adopted import Adopted
-from .._adopt.adopter import adopter_of
-from .._adopt.optimizers import keep_sharded
-from .._adopt.whole import gathered
-from .._blocks import wrapping
-from .._compile.options import Compile, compiler_in_force, options_for
-from .._remat import Remat
-from .._shard import ComputeDtype
+from functional_fsdp._adopt.adopted import Adopted
+from functional_fsdp._adopt.adopter import adopter_of
+from functional_fsdp._adopt.optimizers import keep_sharded
+from functional_fsdp._adopt.whole import gathered
+from functional_fsdp._blocks.compile.options import compiler_in_force, options_for
+from functional_fsdp._blocks.wrappers import wrapping
+from functional_fsdp._gather.options import Compile, ComputeDtype, Options, Remat
+
 from ._buffers import BufferSync
-from ._options import Mesh, Options
+from ._options import Adoption, Mesh
 from ._strategy import DESCRIPTION, NAME, StartMethod, plain, refuse_precision
 
 __all__ = ["FunctionalFSDPStrategy"]
@@ -63,9 +63,7 @@ class FunctionalFSDPStrategy(DDPStrategy):
         checkpoint_io: plugins.CheckpointIO | None = None,
         precision: plugins.Precision | None = None,
     ) -> None:
-        self._options = Options(
-            compute_dtype, remat, compile, keep, prefetch, same_paths, offload, mesh, check_finite, timeout
-        )
+        self._adoption = Adoption(Options.among(locals()), mesh, timeout)
         super().__init__(
             accelerator=accelerator,
             parallel_devices=parallel_devices,
@@ -94,8 +92,8 @@ class FunctionalFSDPStrategy(DDPStrategy):
 
     def setup_module(self, module: nn.Module) -> nn.Module:  # type: ignore[override]
         refuse_precision(self.precision)
-        options = None if adopter_of(module) else self._options
-        self._options.adopt(module, self.root_device)
+        options = None if adopter_of(module) else self._adoption.options
+        self._adoption.adopt(module, self.root_device)
         return _Forward(module, BufferSync(self._broadcast_buffers), options)
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
@@ -143,8 +141,11 @@ class _Forward(nn.Module):
     def __init__(self, module: nn.Module, buffer_sync: BufferSync, options: Options | None) -> None:
         """`options` are those that the strategy adopted the module with, unless the user did."""
         super().__init__()
-        self._options, self._is_compiled = options, options is not None and options.compile is not False
-        self.module, self.buffer_sync, self.is_accumulating = module, buffer_sync, False
+        self._options = options
+        self._is_compiled = options is not None and options.compile is not False
+        self.module = module
+        self.buffer_sync = buffer_sync
+        self.is_accumulating = False
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -166,7 +167,8 @@ class _Accumulation(_BackwardSyncControl):
     @contextlib.contextmanager
     def no_backward_sync(self, module: Any, enabled: bool) -> Iterator[None]:
         """Gradients are averaged in every backward pass, since no rank has room for whole ones."""
-        before, module.is_accumulating = module.is_accumulating, enabled or module.is_accumulating
+        before = module.is_accumulating
+        module.is_accumulating = enabled or module.is_accumulating
         try:
             yield
         finally:

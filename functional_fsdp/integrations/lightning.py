@@ -18,16 +18,16 @@ from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
-from .._adopt.adopted import Adopted, adopt
-from .._adopt.adopter import Adopter, adopter_of
-from .._adopt.optimizers import keep_sharded
-from .._adopt.whole import gathered
-from .._compile.options import Compile, options_in
-from .._remat import Remat
-from .._shard import ComputeDtype
+from functional_fsdp._adopt.adopted import Adopted, adopt
+from functional_fsdp._adopt.adopter import Adopter, adopter_of
+from functional_fsdp._adopt.optimizers import keep_sharded
+from functional_fsdp._adopt.whole import gathered
+from functional_fsdp._blocks.compile.options import options_in
+from functional_fsdp._gather.options import Compile, ComputeDtype, Options, Remat
+
 from ._buffers import BufferSync
 from ._hooks import attend_hooks
-from ._options import Mesh, Options, is_offloaded
+from ._options import Adoption, Mesh, is_offloaded
 from ._strategy import DESCRIPTION, NAME, StartMethod, plain, refuse_precision
 
 __all__ = ["FunctionalFSDPStrategy"]
@@ -73,9 +73,7 @@ class FunctionalFSDPStrategy(DDPStrategy):
         checkpoint_io: plugins.CheckpointIO | None = None,
         precision_plugin: plugins.Precision | None = None,
     ) -> None:
-        self._options = Options(
-            compute_dtype, remat, compile, keep, prefetch, same_paths, offload, mesh, check_finite, timeout
-        )
+        self._adoption = Adoption(Options.among(locals()), mesh, timeout)
         super().__init__(
             accelerator=accelerator,
             parallel_devices=parallel_devices,
@@ -86,7 +84,8 @@ class FunctionalFSDPStrategy(DDPStrategy):
             timeout=timeout or default_pg_timeout,
             start_method=start_method,
         )
-        self._broadcast_buffers, self._buffer_sync = broadcast_buffers, BufferSync(False)
+        self._broadcast_buffers = broadcast_buffers
+        self._buffer_sync = BufferSync(False)
         self._adopters: list[Adopter] = []  # The module's, and then those of its weight averages.
         self._hooks = contextlib.ExitStack()
         self._compiled: dict[str, Any] = {}  # The module's attributes that `torch.compile` had set.
@@ -109,7 +108,8 @@ class FunctionalFSDPStrategy(DDPStrategy):
             yield
 
     def setup(self, trainer: pl.Trainer) -> None:
-        model, is_fitting = trainer.lightning_module, trainer.state.fn == TrainerFn.FITTING
+        model = trainer.lightning_module
+        is_fitting = trainer.state.fn == TrainerFn.FITTING
         refuse_precision(self.precision_plugin, plugins.DeepSpeedPrecision, plugins.FSDPPrecision, plugins.XLAPrecision)
         if (found := adopter_of(model)) and found in _ours:  # Left by a run that failed.
             found.adopted.release("cpu")
@@ -120,8 +120,9 @@ class FunctionalFSDPStrategy(DDPStrategy):
         if is_fitting and self._layer_sync:
             self._layer_sync.apply(model)
         self.precision_plugin.convert_module(model)
-        self._has_failed, self._buffer_sync = False, BufferSync(self._broadcast_buffers and is_fitting)
-        self._adopters = [self._options.compiling(self._uncompile(model)).adopt(model, self.root_device)]
+        self._has_failed = False
+        self._buffer_sync = BufferSync(self._broadcast_buffers and is_fitting)
+        self._adopters = [self._adoption.compiling(self._uncompile(model)).adopt(model, self.root_device)]
         _ours.update(() if found else self._adopters)
         callbacks: list[pl.Callback] = trainer.callbacks  # type: ignore[attr-defined]
         if is_fitting:
@@ -170,7 +171,8 @@ class FunctionalFSDPStrategy(DDPStrategy):
 
     def teardown(self) -> None:
         self._hooks.close()
-        adopters, self._adopters = self._adopters, []
+        adopters = self._adopters
+        self._adopters = []
         if not self._has_failed or self.world_size == 1:  # Else the other ranks may be anywhere, and cannot gather.
             for adopter in adopters:
                 if adopter in _ours and adopter_of(adopter.shard_fn.model) is adopter:

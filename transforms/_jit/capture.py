@@ -13,15 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from functional_fsdp import _internals, _trace
+from functional_fsdp import _torch
+from functional_fsdp._comm.world import World
 from functional_fsdp._sharded import generation_of
-from functional_fsdp._trace import Clock, Script, Trace
-from functional_fsdp._world import World
-from functional_fsdp.transforms._jit.cuda import Graphs
-from functional_fsdp.transforms._jit.flat import Flat, built
-from functional_fsdp.transforms._jit.graph import Copies, Graph, Result, Source
-from functional_fsdp.transforms._jit.guard import Constants, Guard
-from functional_fsdp.transforms._jit.signature import is_constant
+from functional_fsdp._tracing import jit_trace
+from functional_fsdp._tracing.jit_trace import Clock, Script, Trace
+
+from .cuda import Graphs
+from .flat import Flat, built
+from .graph import Copies, Graph, Result, Source
+from .guard import Constants, Guard
+from .signature import is_constant
 
 Step = Callable[[list[Any]], Any]  # Of the trees that a `Flat` was made from.
 ORIGIN = 2**40  # In a capture, a piece's stamp is its number times this, so a result's stamp shows where it came from.
@@ -31,19 +33,20 @@ class Capture:
     """Neither making one nor `run` changes an argument, or takes a step."""
 
     def __init__(self, arguments: Flat, adopted: set[int], device: torch.device) -> None:
-        self._arguments, self._device = arguments, device
+        self._arguments = arguments
+        self._device = device
         self._adopted = {at: arguments.tensors[at].data_ptr() for at in adopted}
         self._constants = Constants(device)
         self._script = Script([int(arguments.tensors[at]) for at in arguments.steps], self._constants.reserve)
         self._aliases: dict[UntypedStorage, UntypedStorage] = {}
         self._inputs = [self._input(at, tensor.detach()) for at, tensor in enumerate(arguments.tensors)]
-        self._pieces = [at for at, wrapper in enumerate(arguments.wrappers) if wrapper.is_piece]
-        stamps = {at: (number + 1) * ORIGIN for number, at in enumerate(self._pieces)}
+        self._local_shards = [at for at, wrapper in enumerate(arguments.wrappers) if wrapper.is_piece]
+        stamps = {at: (number + 1) * ORIGIN for number, at in enumerate(self._local_shards)}
         given = [
             t if at in arguments.steps else t.detach() for at, t in enumerate(self._inputs)
         ]  # It may reshape them.
         self._leaves = [arguments.wrappers[at].around(tensor, stamps.get(at, 0)) for at, tensor in enumerate(given)]
-        self._versions = list(map(_internals.version, self._inputs))
+        self._versions = list(map(_torch.version, self._inputs))
         self._outputs: list[Tensor] = []  # In the graph's memory, and so copied for the caller.
 
     def run(self, step: Step, world: World, graphs: Graphs) -> None:
@@ -53,12 +56,12 @@ class Capture:
             with graphs.capturing() as self._recording:
                 self._guard = Guard(self._device, self._constants, self._recording.is_older)
                 # A rank that fails serves the others' collectives until they know, and must be capturing for that.
-                with world.engine.together(), _trace.tracing(trace), self._guard.watching():
+                with world.coordinator.together(), jit_trace.tracing(trace), self._guard.watching():
                     results = Flat([step(built(self._arguments.forms, self._leaves))])
                     _check(results, trace, world)
                     with torch.no_grad():
                         self._place(results)
-                world.engine.meet("the end of a capture")
+                world.coordinator.meet("the end of a capture")
         finally:
             _forget(world)
         self._constants.fill()
@@ -68,7 +71,9 @@ class Capture:
         return [at for at in self._adopted if self._written[at] and not self._arguments.donated[at]]
 
     def graph(self) -> Graph:
-        arguments, inputs, guard = self._arguments, self._inputs, self._guard
+        arguments = self._arguments
+        inputs = self._inputs
+        guard = self._guard
         fed = {*self._adopted, *arguments.steps}
         copied = [at for at, tensor in enumerate(inputs) if at not in fed and tensor.device == self._device]
         own = {tensor.untyped_storage() for tensor in inputs}
@@ -96,7 +101,8 @@ class Capture:
 
     def _input(self, at: int, tensor: Tensor) -> Tensor:
         if at in self._arguments.steps:  # On the device, the step can compute with the count but cannot read it.
-            clock, count = Clock(self._arguments.steps.index(at)), tensor.to(self._device, copy=True)
+            clock = Clock(self._arguments.steps.index(at))
+            count = tensor.to(self._device, copy=True)
             self._script.set_clock(count, clock)
             self._script.feeds[clock] = count, clock.read
             return count
@@ -109,10 +115,11 @@ class Capture:
 
     def _place(self, results: Flat) -> None:
         """Runs inside the capture, since a result may have to be copied over a donated argument."""
-        inputs, donated = self._inputs, self._arguments.donated
+        inputs = self._inputs
+        donated = self._arguments.donated
         storages = [tensor.untyped_storage() for tensor in inputs]
         self._written = written = [
-            storage in self._guard.written or _internals.version(tensor) != version or generation_of(tensor) > 0
+            storage in self._guard.written or _torch.version(tensor) != version or generation_of(tensor) > 0
             for tensor, storage, version in zip(inputs, storages, self._versions, strict=True)
         ]
         usable = [at for at in range(len(inputs)) if at in self._adopted or not written[at]]
@@ -124,29 +131,34 @@ class Capture:
         # Any other result on an argument's memory is set aside before that memory is overwritten.
         older = set(storages) | self._guard.older.keys()
         tensors = [
-            tensor.clone() if home is None and tensor.untyped_storage() in older else tensor
-            for tensor, home in zip(results.tensors, homes, strict=True)
+            tensor.clone() if stream is None and tensor.untyped_storage() in older else tensor
+            for tensor, stream in zip(results.tensors, homes, strict=True)
         ]
         free = {at for at in self._retired if at in self._adopted and storages[at] not in occupied}
         heirs = {key: at for at, key in enumerate(_keys(self._arguments.names, inputs)) if at in free and key[0]}
         moves = {n: heirs[key] for n, key in enumerate(_keys(results.names, tensors)) if key in heirs}
         moves = {number: at for number, at in moves.items() if homes[number] is None}
         Copies([inputs[at] for at in moves.values()]).fill([tensors[number] for number in moves])
-        self._forms, self._results, retired = results.forms, [], set(self._retired)
+        self._forms = results.forms
+        self._results = []
+        retired = set(self._retired)
         for number, (tensor, stamp) in enumerate(zip(tensors, results.stamps(), strict=True)):
-            home = moves.get(number, homes[number])
-            what: Any = home
+            stream = moves.get(number, homes[number])
+            what: Any = stream
             if clock := self._script.clock_of(results.tensors[number]):
-                source, what = Source.CLOCK, clock
+                source = Source.CLOCK
+                what = clock
             elif tensor.device != self._device:
-                source, what = Source.CONSTANT, tensor.clone()
-            elif home is None:
-                source, what = Source.OUTPUT, len(self._outputs)
+                source = Source.CONSTANT
+                what = tensor.clone()
+            elif stream is None:
+                source = Source.OUTPUT
+                what = len(self._outputs)
                 self._outputs.append(tensor.detach())
             else:
-                is_same = results.leaves[number] is self._leaves[home] and home not in retired
+                is_same = results.leaves[number] is self._leaves[stream] and stream not in retired
                 source = Source.SAME if is_same else Source.ARGUMENT
-            origin = self._pieces[stamp // ORIGIN - 1] if stamp >= ORIGIN else None
+            origin = self._local_shards[stamp // ORIGIN - 1] if stamp >= ORIGIN else None
             self._results.append(Result(source, what, results.wrappers[number], origin, stamp % ORIGIN))
 
 
@@ -163,7 +175,7 @@ def _check(results: Flat, trace: Trace, world: World) -> None:
 
 
 def _forget(world: World) -> None:
-    world.engine.window.clear()
+    world.coordinator.cache.clear()
     torch.clear_autocast_cache()
 
 
@@ -173,7 +185,8 @@ def _geometry(tensor: Tensor) -> tuple[Any, ...]:
 
 def _keys(names: list[Any], tensors: list[Tensor]) -> list[tuple[Any, ...]]:
     """Equal for an argument and for the result that will most likely be passed in its place."""
-    keys, counts = [], collections.Counter[Any]()
+    keys = []
+    counts = collections.Counter[Any]()
     for name, tensor in zip(names, tensors, strict=True):
         counts[kind := (name, tensor.shape, tensor.stride(), tensor.dtype, tensor.device)] += 1
         keys.append((*kind, counts[kind]))

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _internals
-from functional_fsdp._internals import pytree
+from functional_fsdp import _torch
 from functional_fsdp._optim import OptState
-from functional_fsdp._params import Params
-from functional_fsdp._piece import Piece
+from functional_fsdp._params.local_shard import LocalShard
+from functional_fsdp._params.params import Params
 from functional_fsdp._sharded import DONATED, check_alive, claim, generation_of
+from functional_fsdp._torch import pytree
 
-Leaf = Piece | Tensor
+Leaf = LocalShard | Tensor
 Form = tuple[Any, ...]  # A tree without its tensors. The first item says what kind of node it is.
 PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -31,16 +31,17 @@ class Wrapper(NamedTuple):
 
     def around(self, local: Tensor, stamp: int) -> Leaf:
         if self.is_piece:
-            return Piece(local, stamp, self.is_unused)
+            return LocalShard(local, stamp, self.is_unused)
         if self.spec is None:
             return local
         with torch.inference_mode(local.is_inference()):
-            sharded = claim(_internals.make_dtensor(local, self.spec))
+            sharded = claim(_torch.make_dtensor(local, self.spec))
         sharded._unused = self.is_unused
         return sharded
 
 
-BARE, PIECES = Wrapper(), (Wrapper(True), Wrapper(True, is_unused=True))
+BARE = Wrapper()
+PIECES = (Wrapper(True), Wrapper(True, is_unused=True))
 
 
 class Flat:
@@ -60,7 +61,7 @@ class Flat:
         self.history: list[int] = []  # The weights' stamps, which are the same on all ranks.
         self.requires_grad = False
         self.forms: list[Form] = []
-        with _internals.no_overrides():
+        with _torch.no_overrides():
             for number, tree in enumerate(trees):
                 self.forms.append(self._add(tree, None))
                 self.donated += [number in donated] * (len(self.tensors) - len(self.donated))
@@ -68,7 +69,7 @@ class Flat:
             self._spare_shared_memory()
 
     def stamps(self) -> list[int]:
-        return [leaf.stamp if type(leaf) is Piece else 0 for leaf in self.leaves]
+        return [leaf.stamp if type(leaf) is LocalShard else 0 for leaf in self.leaves]
 
     def _add(self, node: Any, name: Any) -> Form:
         if type(node) in PLAIN and node.layout is torch.strided:
@@ -76,8 +77,8 @@ class Flat:
         if isinstance(node, DTensor):
             check_alive(node)
             wrapper = Wrapper(False, _spec_of(node), getattr(node, "_unused", False))
-            return self._add_tensor(node, _internals.local_of(node), wrapper, name)
-        if type(node) is Params and all(type(piece) is Piece for piece in node._pieces.values()):
+            return self._add_tensor(node, _torch.local_of(node), wrapper, name)
+        if type(node) is Params and all(type(local_shard) is LocalShard for local_shard in node._local_shards.values()):
             return self._add_params(node)
         if type(node) is OptState:
             return self._add_state(node)
@@ -101,14 +102,17 @@ class Flat:
         self._storages += [id(tensor.untyped_storage()) for tensor in tensors]
 
     def _add_params(self, params: Params) -> Form:
-        names, leaves = list(params), params._layout.leaves
-        pieces = list(map(params._piece, names))
-        self.requires_grad |= any(piece.source().requires_grad for piece in pieces)
-        self.leaves += pieces
-        self._add_locals([piece.local for piece in pieces])
-        self.wrappers += [PIECES[piece.is_unused] for piece in pieces]
+        names = list(params)
+        leaves = params._layout.leaves
+        local_shards = list(map(params._local_shard, names))
+        self.requires_grad |= any(local_shard.source().requires_grad for local_shard in local_shards)
+        self.leaves += local_shards
+        self._add_locals([local_shard.local for local_shard in local_shards])
+        self.wrappers += [PIECES[local_shard.is_unused] for local_shard in local_shards]
         self.names += names
-        self.history += [piece.stamp for name, piece in zip(names, pieces, strict=True) if leaves[name].is_weight]
+        self.history += [
+            local_shard.stamp for name, local_shard in zip(names, local_shards, strict=True) if leaves[name].is_weight
+        ]
         return "params", params._world, params._layout, names, params._trainable
 
     def _add_state(self, state: OptState) -> Form:

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from functional_fsdp import _internals
+from functional_fsdp import _torch
+from functional_fsdp._comm.watchdog import Watchdog
 from functional_fsdp._sharded import retire
-from functional_fsdp._trace import Script
-from functional_fsdp._watch import Watch
-from functional_fsdp.transforms._jit.cuda import Recording
-from functional_fsdp.transforms._jit.flat import Flat, Form, Leaf, Wrapper, built
+from functional_fsdp._tracing.jit_trace import Script
+
+from .cuda import Recording
+from .flat import Flat, Form, Leaf, Wrapper, built
 
 
 class Source(enum.Enum):
@@ -51,7 +52,7 @@ class Copies:
 
     def _copy(self, targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         for group in self._groups:
-            _internals.foreach_copy([targets[at] for at in group], [values[at] for at in group])
+            _torch.foreach_copy([targets[at] for at in group], [values[at] for at in group])
 
 
 @dataclasses.dataclass(eq=False)
@@ -88,7 +89,7 @@ class Graph:
             if storage is None or storage.data_ptr() != address or _donations(storage) != generation:
                 return "a tensor that it closes over"
         for held, version in self.on_host:
-            if (tensor := held()) is None or _internals.version(tensor) != version:
+            if (tensor := held()) is None or _torch.version(tensor) != version:
                 return "a tensor on the CPU that it closes over"
         counts = _counts(arguments)
         return next((name for name, holds in self.script.conditions.values() if not holds(counts)), None)
@@ -98,15 +99,17 @@ class Graph:
         counts = _counts(arguments)
         return [value(counts) for _, value in self.script.feeds.values()]
 
-    def replay(self, arguments: Flat, feed: list[float], watch: Watch) -> Any:
-        tensors, counts, stamps = arguments.tensors, _counts(arguments), arguments.stamps()
+    def replay(self, arguments: Flat, feed: list[float], watchdog: Watchdog) -> Any:
+        tensors = arguments.tensors
+        counts = _counts(arguments)
+        stamps = arguments.stamps()
         with torch.no_grad():
             self.inputs.fill([tensors[at] for at in self.copied])
             for (scalar, _), value in zip(self.script.feeds.values(), feed, strict=True):
                 scalar.fill_(value)
-            with watch:  # Its collectives are launched and waited for in here.
+            with watchdog:  # Its collectives are launched and waited for in here.
                 self.recording.replay()
-            watch.stalls.mark()
+            watchdog.stalls.mark()
             self.replays += 1
             for at in self.retired:
                 retire(tensors[at])

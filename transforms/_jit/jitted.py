@@ -7,19 +7,21 @@ from typing import Any
 
 import torch
 
-from functional_fsdp import _internals, _tape, _trace
-from functional_fsdp._internals import pytree
+from functional_fsdp import _torch
+from functional_fsdp._comm.world import World, is_inside_a_call, latest_world
 from functional_fsdp._optim import OptState
-from functional_fsdp._params import Params
-from functional_fsdp._shard import name_of_function
+from functional_fsdp._params.params import Params
+from functional_fsdp._shard.function import name_of_function
 from functional_fsdp._sharded import generation_of, retire
-from functional_fsdp._world import World, is_inside_a_call, latest_world
-from functional_fsdp.transforms._jit import cuda
-from functional_fsdp.transforms._jit.cache import MOVES, Cache, Slot
-from functional_fsdp.transforms._jit.capture import Capture
-from functional_fsdp.transforms._jit.flat import Flat, built
-from functional_fsdp.transforms._jit.signature import Surroundings
-from functional_fsdp.transforms._scope import require_function
+from functional_fsdp._torch import pytree
+from functional_fsdp._tracing import grad_tape, jit_trace
+
+from .._scope import require_function
+from . import cuda
+from .cache import MOVES, Cache, Slot
+from .capture import Capture
+from .flat import Flat, built
+from .signature import Surroundings
 
 PATIENCE = 24  # Eager calls in a row, after which a warning says why.
 
@@ -57,14 +59,18 @@ def jit(step: Callable[..., Any], donate: int | Sequence[int] = ()) -> Callable[
 
 class Jitted:
     def __init__(self, step: Callable[..., Any], donate: tuple[int, ...]) -> None:
-        self._step, self._donate, self._name = step, donate, f"jit({name_of_function(step)})"
-        self._surroundings, self._cache = Surroundings(step), Cache()
+        self._step = step
+        self._donate = donate
+        self._name = f"jit({name_of_function(step)})"
+        self._surroundings = Surroundings(step)
+        self._cache = Cache()
         self._eager_calls = 0
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         world = self._world_of((args, kwargs))
-        engine, graphs = world.engine, cuda.graphs_on(world.device)
-        with engine.together():
+        coordinator = world.coordinator
+        graphs = cuda.graphs_on(world.device)
+        with coordinator.together():
             if not all(-len(args) <= number < len(args) for number in self._donate):
                 raise TypeError(f"donate is {self._donate}, but the step got {len(args)} positional arguments")
             arguments = Flat([*args, kwargs], [number % len(args) for number in self._donate])
@@ -80,7 +86,7 @@ class Jitted:
         if not graphs:
             return self._step(*args, **kwargs) if is_differentiable else self._eagerly(world, arguments, False)
         history = hash(tuple(arguments.history)) & 0xFFFFFF
-        bits = engine.meet(f"call {self._cache.calls} of {self._name} with Params #{history:04x}", bits)
+        bits = coordinator.meet(f"call {self._cache.calls} of {self._name} with Params #{history:04x}", bits)
         slot = self._cache.slot(bits, signature, arguments)
         if not slot.graph and slot.warm_ups >= slot.needed:
             return self._capture(world, graphs, slot, arguments)
@@ -99,8 +105,9 @@ class Jitted:
 
     def _eagerly(self, world: World, arguments: Flat, is_warm_up: bool) -> Any:
         """The step gets copies of what is not donated, so it may write to any argument, or donate it in turn."""
-        with world.engine.together(), _trace.tracing(_trace.Trace(is_warm_up)) as trace:
-            leaves, donated = list(arguments.leaves), []
+        with world.coordinator.together(), jit_trace.tracing(jit_trace.Trace(is_warm_up)) as trace:
+            leaves = list(arguments.leaves)
+            donated = []
             for at, (tensor, stamp) in enumerate(zip(arguments.tensors, arguments.stamps(), strict=True)):
                 if arguments.donated[at]:
                     donated.append((tensor, generation_of(tensor)))
@@ -113,29 +120,29 @@ class Jitted:
                     retire(tensor)
             if is_warm_up:
                 self._surroundings.learn(trace.models)
-        (world.engine.meet if is_warm_up else world.engine.check)(f"the end of {self._name}")
+        (world.coordinator.meet if is_warm_up else world.coordinator.check)(f"the end of {self._name}")
         return result
 
     def _capture(self, world: World, graphs: cuda.Graphs, slot: Slot, arguments: Flat) -> Any:
         """Captures, and replays once, which is this call's step."""
         is_spoilt = True
         while is_spoilt:
-            with world.engine.together():
+            with world.coordinator.together():
                 adopted = {at for at in slot.adoptable(arguments) if arguments.tensors[at].device == world.device}
                 capture = Capture(arguments, adopted, world.device)
                 capture.run(self._run, world, graphs)
                 slot.moves.update(dict.fromkeys(capture.spoilt(), MOVES))
                 graph = capture.graph()
                 feed = graph.feed(arguments)
-            is_spoilt = bool(world.engine.meet("a finished capture", {"spoilt": len(capture.spoilt())})["spoilt"])
+            is_spoilt = bool(world.coordinator.meet("a finished capture", {"spoilt": len(capture.spoilt())})["spoilt"])
         slot.graph = graph
         return self._replay(world, slot, arguments, feed)  # Until this is over, `capture` keeps what the graph reads.
 
     def _replay(self, world: World, slot: Slot, arguments: Flat, feed: list[float]) -> Any:
         self._eager_calls = 0
-        world.engine.window.clear()  # The graph may write to shards unseen.
-        with world.engine.together():
-            return slot.graph and slot.graph.replay(arguments, feed, world.watch)
+        world.coordinator.cache.clear()  # The graph may write to shards unseen.
+        with world.coordinator.together():
+            return slot.graph and slot.graph.replay(arguments, feed, world.watchdog)
 
     def _world_of(self, tree: Any) -> World:
         nodes = pytree.tree_leaves(tree, is_leaf=lambda node: isinstance(node, Params | OptState))
@@ -146,6 +153,6 @@ class Jitted:
 
 def _is_nested() -> bool:
     """Under another transform, or inside a call, the step is part of something larger, and runs as it is."""
-    if _trace.running or _tape.running or _internals.under_transforms():
+    if jit_trace.running or grad_tape.running or _torch.under_transforms():
         return True
-    return _internals.backward_id() != -1 or is_inside_a_call()
+    return _torch.backward_id() != -1 or is_inside_a_call()

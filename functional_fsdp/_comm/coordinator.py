@@ -1,0 +1,388 @@
+"""Keeps the ranks in step. It is the package's one long-lived mutable thing, and the only one that votes.
+
+A rank that cannot go on without the others states a wish, and serves whichever wish wins until its own does.
+"""
+
+import contextlib
+import enum
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NoReturn, Protocol
+
+import torch
+
+from functional_fsdp import _errors, _torch
+from functional_fsdp._errors import RankError, RankLost
+from functional_fsdp._schedule.pending import PendingCollective
+from functional_fsdp._schedule.phase import Phase, Prefetch
+from functional_fsdp._schedule.plans import Event, Plan, Plans
+from functional_fsdp._schedule.unit_cache import UnitCache
+
+from .handshake import Handshaker, HandshakeRecord, checksum
+from .promises import PathPromises
+from .streams import CallStream
+from .watchdog import Watchdog
+
+LONGEST_MESSAGE = 4000
+
+
+class Request(enum.IntEnum):
+    """In order of precedence."""
+
+    EVENT = 0  # One that the plan lacks.
+    LOAD = 1  # A call's backward plan.
+    COLLECT = 2  # A call's gradients, which needs every rank to be done with that call.
+    MEET = 3  # A point that all ranks must reach.
+    FAIL = 4
+
+
+class CallGradients(Protocol):
+    """A call's gradients, as the coordinator sees them. `GradReducer` explains each member."""
+
+    @property
+    def received(self) -> int: ...
+    @property
+    def reduced(self) -> int: ...
+    def flush(self) -> None: ...
+    def settle(self, received_anywhere: int) -> None: ...
+    def deliver(self) -> None: ...
+
+
+class CallOptions(Protocol):
+    @property
+    def same_paths(self) -> bool: ...
+
+
+class ScheduledCall(Protocol):
+    """A call, as the coordinator sees it. `CallState` is one."""
+
+    @property
+    def number(self) -> int: ...
+    @property
+    def is_running(self) -> bool: ...
+    @property
+    def options(self) -> CallOptions: ...
+    @property
+    def prefetch(self) -> Prefetch: ...
+    @property
+    def stream(self) -> CallStream: ...
+    @property
+    def grads(self) -> CallGradients: ...
+    def start(self, event: Event, is_last: bool) -> PendingCollective[object]: ...
+    def size(self, unit: int) -> int: ...
+    def backward_plan(self, phase: int, bits: Mapping[str, int]) -> tuple[Hashable, Plan]: ...
+    def discard(self) -> None: ...
+
+
+class Activity:
+    """Something that all ranks are in together: a call, a backward pass, or a `grad` around those."""
+
+    has_phases = True
+
+    def __init__(self, label: str, is_promised: bool = False) -> None:
+        self.is_promised = is_promised  # All ranks take the same path through it, so handshakes may be skipped.
+        self.label = label
+        self.context = checksum(label)
+        self.task = _torch.backward_id()
+        self.thread = threading.get_ident()
+        self.failure: BaseException | None = None  # Set once the other ranks know.
+        self.pinned: dict[int, ScheduledCall] = {}  # The calls that every rank is known to hold.
+        self.touched: dict[int, ScheduledCall] = {}  # Those with gradients here.
+        self.loads: dict[int, int] = {}
+        self.loaded: set[int] = set()
+        self.gathering: Phase | None = None  # The last of its phases that had a gather.
+
+    def next_phase(self) -> tuple[Hashable, Plan, int] | None:
+        """The key, the first plan and the call of the phase that follows a meeting, if it is known without a vote."""
+        return None
+
+    def phase_ended(self, gathered: list[int]) -> None:
+        pass
+
+    def abandon_if_left(self) -> None:
+        """Abandons this activity if it was left without notice."""
+
+    def abandon(self) -> None:
+        raise RuntimeError("calls on sharded weights must come from one thread at a time")
+
+
+class Coordinator:
+    def __init__(self, rank: int, handshaker: Handshaker, watchdog: Watchdog) -> None:
+        self.rank = rank
+        self.handshaker = handshaker
+        self.watchdog = watchdog
+        self.stack: list[Activity] = []
+        self.plans = Plans()
+        self.cache = UnitCache()
+        self.calls: weakref.WeakValueDictionary[int, ScheduledCall] = weakref.WeakValueDictionary()
+        self.newest = 0
+        self.promises = PathPromises()
+        self.lock = threading.RLock()  # Autograd has a thread for each device.
+        self.failed_task: int | None = None  # The last backward pass that ended in an exception.
+        self._outside = Activity("")
+        self._phase: Phase | None = None
+
+    @property
+    def current(self) -> Activity:
+        for activity in reversed(self.stack):
+            if activity.has_phases:
+                return activity
+        return self._outside
+
+    def is_inside(self, or_under_grad: bool = False) -> bool:
+        """Whether this thread is running a call or a backward pass."""
+        self.current.abandon_if_left()
+        if not self.stack or (self.current is self._outside and not or_under_grad):
+            return False
+        return self.stack[-1].thread == threading.get_ident() or _torch.backward_id() != -1
+
+    def refuse_stragglers(self) -> None:
+        """Autograd reports a failure while its other threads are still in their nodes. It ignores what those raise."""
+        if self.failed_task == _torch.backward_id():
+            raise RuntimeError("this backward pass has failed")
+
+    def register(self, call: ScheduledCall) -> int:
+        """Returns the call's number."""
+        self.newest += 1
+        self.calls[self.newest] = call
+        return self.newest
+
+    def note_gradients(self, number: int) -> None:
+        """This call has gradients on this rank, which must be sent before the next meeting."""
+        self.current.touched[number] = self.calls[number]
+
+    @contextlib.contextmanager
+    def inside(self, activity: Activity) -> Iterator[None]:
+        """An exception in the block is raised on every rank."""
+        self.stack.append(activity)
+        try:
+            yield
+        except BaseException as error:
+            self.leave(activity, error)
+            raise
+        self.leave(activity)
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """For work that precedes a meeting: if it fails on this rank, the others hear of it at that meeting."""
+        self.current.abandon_if_left()
+        activity = Activity("")
+        activity.has_phases = False
+        return self.inside(activity)
+
+    def leave(self, activity: Activity, error: BaseException | None = None) -> None:
+        with self.lock:
+            while self.stack[-1] is not activity:
+                self.stack[-1].abandon()
+            try:
+                if error is not None and activity.failure is None and not self.watchdog.fatal_error:
+                    self._fail(error)
+            finally:
+                self.stack.pop()
+                activity.failure = None  # Its traceback leads back here.
+                if activity.has_phases:
+                    self._phase = None
+                    activity.pinned.clear()
+                    activity.gathering = None
+
+    @_torch.never_compiled
+    def need(self, event: Event, bits: Callable[[], dict[str, int]] = dict) -> Any:
+        """Runs an event, asking the other ranks for it if the plan does not have it. `bits` choose a backward plan."""
+        with self._working():
+            activity = self.current
+            while True:
+                phase = self._open_phase()
+                if phase and phase.expects(event):
+                    return phase.use(event)
+                call = self.calls[event.call]
+                may_skip = call.options.same_paths and self._is_promised()
+                if phase and (not phase.backward or call.number in activity.loaded):
+                    self._round([Request.EVENT, self._age(call), *phase.urgency(event), event.unit], {}, "", may_skip)
+                else:
+                    self._round([Request.LOAD, self._age(call)], bits(), "", may_skip)
+
+    def collect(self, call: ScheduledCall) -> None:
+        """Returns when every rank's gradients for this call are averaged."""
+        self._until([Request.COLLECT, self._age(call)], {}, "", call.options.same_paths)
+
+    def meet(self, doing: str, bits: dict[str, int] | None = None) -> dict[str, int]:
+        """Serves the others until all ranks are here. Returns the "or" of their bits."""
+        self.current.abandon_if_left()
+        return self._until([Request.MEET, checksum(doing)], bits or {}, doing, is_promised=False).bits
+
+    def check(self, doing: str, bits: dict[str, int] | None = None, is_promised: bool | None = None) -> dict[str, int]:
+        """A meeting that is part of every step, and is no barrier: ranks that promised the same paths may skip it.
+
+        The meeting that opens a call gives that function's promise. Any other follows what it is a part of.
+        """
+        self.current.abandon_if_left()
+        if is_promised is None:
+            is_promised = self.current is not self._outside or self.promises.covers_other_work
+        return self._until([Request.MEET, checksum(doing)], bits or {}, doing, is_promised).bits
+
+    def _is_promised(self) -> bool:
+        """By all that this rank is inside. In anything else, another rank may be waiting to be served."""
+        return all(activity.is_promised for activity in self.stack if activity.has_phases)
+
+    def _age(self, call: ScheduledCall) -> int:
+        """Votes name a call by how many came after it, so that they are the same from step to step."""
+        return self.newest - call.number
+
+    @_torch.never_compiled
+    def _until(self, request: list[int], bits: dict[str, int], doing: str, is_promised: bool) -> HandshakeRecord:
+        with self._working():
+            for call in list(self.current.touched.values()):
+                call.grads.flush()
+            while (record := self._round(request, bits, doing, is_promised and self._is_promised())).request != request:
+                pass
+            return record
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        with self.lock, _torch.plain_mode():
+            self.refuse_stragglers()
+            if self.stack and (failure := self.stack[-1].failure):
+                raise failure  # The model caught it, but the other ranks have left.
+            try:
+                yield
+            except KeyboardInterrupt:
+                self.watchdog.fatal_error = f"rank {self.rank} was interrupted while it was communicating"
+                raise
+
+    def _open_phase(self) -> Phase | None:
+        if self._phase is None and (first := self.current.next_phase()):
+            self._begin(*first, backward=False)
+        return self._phase
+
+    def _begin(self, key: Hashable, guess: Plan, call: int, backward: bool) -> None:
+        plan = self.plans.get(key)
+        activity = self.current
+        pinned = activity.pinned
+        self._phase = Phase(
+            lambda event, is_last: pinned[event.call].start(event, is_last),
+            lambda event: pinned[event.call].size(event.unit),
+            pinned[call].prefetch if call in pinned else Prefetch(),
+            key,
+            guess if plan is None else plan,
+            call,
+            backward,
+        )
+        activity.gathering = self._phase.follow(activity.gathering, self.plans)
+
+    def _cast(self, request: list[int], bits: dict[str, int], failure: list[Any] | None = None) -> HandshakeRecord:
+        """Finishes the plan, and returns what this rank has to say."""
+        activity = self.current
+        if phase := self._open_phase():
+            phase.drain()
+            phase.finish_reductions()
+            bits = bits | phase.report()
+        if request[0] != Request.EVENT:
+            calls = [call for call in activity.touched.values() if call.grads.received]
+            bits = bits | {f"got {self._age(call)}": call.grads.received for call in calls}
+        return HandshakeRecord(request, activity.context, bits, failure)
+
+    def _round(self, request: list[int], bits: dict[str, int], doing: str, may_skip: bool) -> HandshakeRecord:
+        mine = self._cast(request, bits)
+        if may_skip:
+            record = self.handshaker.exchange_if_new(mine, is_fresh_start=not self.current.label)
+        else:
+            record = self.handshaker.exchange(mine)
+        if record.failure:
+            depth, _, rank, kind, message = record.failure
+            self._abort(_errors.remote_error(kind, f"rank {rank} raised {message}"), depth)
+        if not record.same_context or (record.request[0] == Request.MEET and not record.same_request):
+            self._abort(RankError(self._describe_mismatch(doing)), 0)
+        activity = self.current
+        kind = record.request[0]
+        if kind == Request.EVENT and self._phase:
+            _, _, visit, _, event_kind, unit = record.request
+            self._phase.grant(Event(event_kind, self._pin(record).number, unit), visit)
+            self.watchdog.counters.negotiations += 1
+            return record
+        if phase := self._phase:
+            self._phase = None
+            activity.phase_ended(phase.learn(self.plans, record.bits))
+        if kind == Request.LOAD:
+            call = self._pin(record)
+            load = activity.loads[call.number] = activity.loads.get(call.number, -1) + 1
+            self._begin(*call.backward_plan(load, record.bits), call.number, backward=True)
+            activity.loaded.add(call.number)
+            return record
+        activity.loaded.clear()
+        if kind == Request.COLLECT:
+            call = self._pin(record)
+            activity.touched[call.number] = call
+            call.grads.settle(record.bits.get(f"got {self._age(call)}", 0))
+        return record
+
+    def _pin(self, record: HandshakeRecord) -> ScheduledCall:
+        """A rank that did not ask may have freed the call, and must say so before anything is sent."""
+        number = self.newest - record.request[1]
+        pinned = self.current.pinned
+        if number not in pinned:
+            call = self.calls.get(number)
+            lacking = (
+                0
+                if record.same_request
+                else self.handshaker.exchange(HandshakeRecord([], bits={"": (not call) << self.rank})).bits[""]
+            )
+            if lacking or call is None:
+                ranks = _errors.ranks_named(rank for rank in range(lacking.bit_length()) if lacking >> rank & 1)
+                advice = "Keep the call's Params until its backward pass is over, or use ff.grad."
+                self._abort(RankError(f"a rank needs an earlier call's weights, which {ranks} freed. {advice}"), 0)
+            pinned[number] = call
+            self.current.is_promised &= call.options.same_paths
+        return pinned[number]
+
+    def _fail(self, error: BaseException) -> None:
+        kind = _errors.kind_of(error)
+        message = f"{type(error).__name__}: {error}"[:LONGEST_MESSAGE]
+        failure: list[Any] = [len(self.stack) - 1, isinstance(error, RankError), self.rank, kind, message]
+        self.cache.clear()
+        with _torch.plain_mode():
+            try:
+                try:
+                    mine = self._cast([Request.FAIL], {}, failure)
+                except torch.OutOfMemoryError:  # The traceback holds the activations.
+                    traceback.clear_frames(error.__traceback__)
+                    mine = self._cast([Request.FAIL], {}, failure)
+                record = self.handshaker.exchange(mine)
+            except RankLost:
+                return  # This rank's own error says more. Its next call reports the loss.
+            except Exception:
+                self.watchdog.give_up(f"rank {self.rank} could not serve the other ranks after {message}")
+                raise
+            self._drop(error, (record.failure or failure)[0])
+        if self.watchdog.ranks > 1 and not isinstance(error, RankError):
+            _errors.sign(error, self.rank)
+
+    def _abort(self, error: RankError, depth: int) -> NoReturn:
+        self._drop(error, depth)
+        try:
+            raise error
+        finally:
+            del error  # Or the error and this frame would keep each other alive.
+
+    def _drop(self, error: BaseException, depth: int) -> None:
+        for activity in self.stack[depth:]:
+            activity.failure = error
+        self._phase = None
+        self.current.loaded.clear()
+        self.current.gathering = None
+        self.cache.clear()
+        self.handshaker.break_habits()
+        self.promises = PathPromises()
+        for activity in self.stack[depth:]:
+            for call in (activity.pinned | activity.touched).values():
+                call.discard()
+
+    def _describe_mismatch(self, doing: str) -> str:
+        steps = [activity.label for activity in self.stack if activity.label] + [doing] * bool(doing)
+        line = _errors.user_line(next(_torch.callers()))
+        groups: dict[str, list[int]] = {}
+        for rank, text in self.handshaker.collect(f"{' > '.join(steps)}, at {line}").items():
+            groups.setdefault(text, []).append(rank)
+        lines = [f"\n  {_errors.ranks_named(ranks)}: {text}" for text, ranks in groups.items()]
+        advice = "All ranks must make the same calls and backward passes, with the same Params, in the same order."
+        return f"the ranks are doing different things:{''.join(lines[:16])}\n{advice}"

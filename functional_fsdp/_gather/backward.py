@@ -1,0 +1,189 @@
+"""A backward pass, from the first node of a call that it reaches to autograd's last callback."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+
+from functional_fsdp import _torch
+from functional_fsdp._comm.coordinator import Activity, Coordinator, ScheduledCall
+from functional_fsdp._comm.world import has_opened_a_call
+
+from .call_info import CallInfo
+
+
+class Rebindable(Protocol):
+    """A call's `Binding`."""
+
+    @property
+    def is_bound(self) -> bool: ...
+    def again(self) -> contextlib.AbstractContextManager[None]: ...
+
+
+class Backward(Activity):
+    task: Any  # None until autograd has started a managed pass.
+
+    def __init__(self, coordinator: Coordinator, is_managed: bool) -> None:
+        """`is_managed` if the library started autograd itself, and so will see an exception."""
+        super().__init__("a backward pass", coordinator.promises.covers_gradients)
+        self.coordinator = coordinator
+        self.is_managed = is_managed
+        if is_managed:
+            self.task = None
+        self.older_calls = coordinator.newest  # Later ones are made by a checkpoint, to recompute.
+        self.can_deliver = is_managed or _torch.fills_every_leaf()
+        self.links: dict[int, Any] = {}  # For a pass that makes a graph, by call.
+        self.news: dict[str, int] = {}  # Bits for the last handshake, and after it those of all ranks.
+        self._unbind = contextlib.ExitStack()
+        if coordinator.current.label:
+            coordinator.check("a backward pass through an earlier call")
+
+    def bind(self, binding: Rebindable) -> None:
+        """Puts a call's handles back into the model, where a checkpoint's recomputation will look for them."""
+        if not binding.is_bound:
+            self._unbind.enter_context(binding.again())
+
+    def is_inner(self, call: CallInfo) -> bool:
+        """A reentrant checkpoint runs passes of its own inside this one. Their end is not the call's."""
+        return self.task not in (None, _torch.backward_id()) and call.number <= self.older_calls
+
+    def finish(self) -> list[ScheduledCall]:
+        """Returns the calls that have gradients which autograd did not come for on this rank."""
+        for call in sorted(self.touched.values(), key=lambda call: -call.number):
+            if call.grads.received:
+                self.coordinator.collect(call)
+        self.news = self.coordinator.check("the end of the pass", self.news)
+        calls = self.pinned | self.touched
+        for call in calls.values():  # The caller may next write to shards that a gather is still reading.
+            call.stream.give()
+        return [call for call in self.touched.values() if call.grads.reduced]
+
+    def end(self, error: BaseException | None) -> None:
+        with self.coordinator.lock:
+            if self not in self.coordinator.stack:
+                return
+            if not self.is_managed:
+                _unmanaged.remove(self)
+            if error is not None and self.task is not None:
+                self.coordinator.failed_task = self.task
+            calls = self.pinned | self.touched
+            self._unbind.close()
+            self.coordinator.leave(self, error)
+            self.coordinator.cache.tidy()
+            self.coordinator.promises.note_backward()
+            for call in calls.values():
+                if not call.is_running and not call.grads.reduced:
+                    call.discard()
+
+    def conclude(self) -> None:
+        try:
+            uncollected = self.finish()
+        except BaseException as error:
+            self.end(error)
+            raise
+        self.end(None)
+        if uncollected and not self.can_deliver:
+            for call in uncollected:
+                call.discard()
+            raise RuntimeError(
+                "another rank's loss depends on weights that this rank's does not reach, so torch.autograd.grad "
+                "cannot return their gradient here. Use ff.grad, or .backward() without `inputs`."
+            )
+        for call in uncollected:
+            call.grads.deliver()
+
+    def abandon_if_left(self) -> None:
+        if not self.is_managed and _torch.backward_id() == -1:
+            self.abandon()
+
+    def abandon(self) -> None:
+        self.end(RuntimeError("an exception in a backward pass"))
+
+
+_unmanaged: list[Backward] = []  # The open passes that the user's code started.
+
+
+class Run:
+    """One run of autograd. If it fails, so do the passes that began in it.
+
+    Inside a call it stays on the call's thread. A device's thread numbers the nodes that it makes from a count of its
+    own, and those numbers decide both the order of a later pass and which nodes belong to the call.
+    """
+
+    __slots__ = ("_older", "_threads", "node", "task")
+
+    @_torch.never_compiled
+    def __enter__(self) -> None:
+        self._older = tuple(_unmanaged)
+        self.task = _torch.backward_id()
+        if self.task != -1:
+            self.node = _torch.running_node_number()
+            _inner.append(self)
+        is_nested = self.task == -1 and has_opened_a_call()
+        self._threads = torch.autograd.set_multithreading_enabled(False) if is_nested else None
+
+    @_torch.never_compiled
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if self.task != -1:
+            _inner.remove(self)
+        if self._threads:
+            self._threads.__exit__(None, None, None)
+        for backward in reversed(_unmanaged.copy()) if error else ():
+            if backward not in self._older:
+                backward.end(error)
+
+
+_inner: list[Run] = []  # Those that a node of another run has started, as a reentrant checkpoint's does.
+
+
+def is_running_one_of(nodes: range, task: int) -> bool:
+    """Whether autograd is in one of these nodes, however many passes deep. They were made in the pass `task`, or -1.
+
+    Each thread numbers nodes from a count of its own, so a number means something only among the nodes of one pass.
+    Those that were made in a pass are run by a pass that was started in it.
+    """
+    node = _torch.running_node_number()
+    for run in reversed(_inner):
+        if run.task == task:
+            return node in nodes
+        node = run.node
+    return task == -1 and node in nodes
+
+
+@functools.cache
+def watch_autograd() -> None:
+    _torch.around_backward(Run)
+
+
+def join_backward(call: CallInfo) -> Backward | None:
+    """The pass that is going through this call, if one is. A pass inside the call is part of the call."""
+    coordinator = call.coordinator
+    task = _torch.backward_id()
+    coordinator.refuse_stragglers()
+    coordinator.current.abandon_if_left()
+    if call.is_running and call.model.owner and task != -1:
+        call.model.owner.notice_backward()
+    current = coordinator.current
+    if isinstance(current, Backward):
+        return current
+    if call.is_running or task == -1 or (current.label and task == current.task):
+        return None
+    backward = Backward(coordinator, is_managed=False)
+    coordinator.stack.append(backward)
+    _unmanaged.append(backward)
+    _torch.after_backward(backward.conclude)
+    return backward
+
+
+@contextlib.contextmanager
+def managed_backward(coordinator: Coordinator) -> Iterator[Backward]:
+    backward = Backward(coordinator, is_managed=True)
+    coordinator.stack.append(backward)
+    try:
+        yield backward
+    except BaseException as error:
+        backward.end(error)
+        raise
+    backward.conclude()

@@ -1,0 +1,66 @@
+"""The whole units that a rank holds. Dropping one is always safe, since the next use gathers it again."""
+
+import collections
+import weakref
+
+from torch import Tensor
+
+Key = tuple[int, int]  # An edition of the weights, and a unit.
+
+
+class UnitCache:
+    def __init__(self) -> None:
+        self._units: collections.OrderedDict[Key, tuple[dict[int, Tensor], int]] = collections.OrderedDict()
+        self._children: weakref.WeakSet[UnitCache] = weakref.WeakSet()
+        self.lasting: int | None = None  # The edition that is kept from call to call.
+
+    def child(self) -> "UnitCache":
+        """A window with a budget of its own, which is cleared with this one."""
+        self._children.add(cache := UnitCache())
+        return cache
+
+    def get(self, key: Key) -> dict[int, Tensor] | None:
+        if (entry := self._units.get(key)) is None:
+            return None
+        self._units.move_to_end(key)
+        return entry[0]
+
+    def peek(self, key: Key) -> dict[int, Tensor] | None:
+        """Unlike `get`, this does not count as a use."""
+        return self._units.get(key, (None,))[0]
+
+    def make_room(self, nbytes: int, budget: float, looping: int | None = None) -> None:
+        """Whatever the budget, the last unit stays beside the new one: an operation may need both.
+
+        The oldest go first, which suits a backward pass. An edition that is `looping` needs its oldest next.
+        """
+        entries = list(self._units.items())
+        total = nbytes + sum(size for _, (_, size) in entries)
+        order = entries[:-1]
+        if looping is not None and total > budget:
+            order.sort(key=lambda entry: (entry[0][0] == looping, -entry[0][1]))
+        for key, (_, size) in order:
+            if total <= budget:
+                break
+            self._units.pop(key, None)
+            total -= size
+
+    def put(self, key: Key, weights: dict[int, Tensor], nbytes: int) -> None:
+        self._units[key] = weights, nbytes
+
+    def drop(self, cache_version: int) -> None:
+        """May run from a destructor, between any two lines of the other methods."""
+        for key in list(self._units):
+            if key[0] == cache_version != self.lasting:
+                self._units.pop(key, None)
+
+    def tidy(self) -> None:
+        """Drops all that is not lasting."""
+        for cache in (self, *self._children):
+            for cache_version in {cache_version for cache_version, _ in list(cache._units)}:
+                cache.drop(cache_version)
+
+    def clear(self) -> None:
+        for cache in self._children:
+            cache.lasting = None
+        self.tidy()

@@ -1,0 +1,108 @@
+"""Reductions that wait for the last micro-batch: of whole gradients on request, and between replicas always."""
+
+import abc
+
+import torch
+from torch import Tensor
+
+from functional_fsdp import _torch
+from functional_fsdp._comm.messages import MessagePlan, Weight
+from functional_fsdp._comm.world import World
+from functional_fsdp._schedule.pending import PendingCollective
+from functional_fsdp._torch.dtypes import wide
+from functional_fsdp._tracing.grad_tape import GradSink
+
+from ._variables import Variables
+
+BATCH_BYTES = 2**24  # Small gradients travel together, up to this size.
+
+
+class DeferredReduction(abc.ABC):
+    """The end of each gradient's reduction, which runs once for all micro-batches."""
+
+    @abc.abstractmethod
+    def sink_for(self, variables: Variables) -> GradSink:
+        """Stops one micro-batch's reductions short."""
+
+    @abc.abstractmethod
+    def finish(self, sums: dict[int, Tensor], variables: Variables) -> None:
+        """Completes the sums of what the micro-batches returned, by each leaf's place. Collective."""
+
+
+class WholeGradients(DeferredReduction):
+    """Sums whole gradients on each rank, and sends nothing until the end."""
+
+    def __init__(self) -> None:
+        self._sums: dict[int, Tensor] = {}  # By the leaf's place among the variables.
+
+    def sink_for(self, variables: Variables) -> GradSink:
+        return GradSink(_places(variables), self._take)
+
+    def finish(self, sums: dict[int, Tensor], variables: Variables) -> None:
+        for place, mean in self._reduce(variables).items():
+            sums[place] = sums[place] + mean if place in sums else mean
+
+    def _reduce(self, variables: Variables) -> dict[int, Tensor]:
+        """This rank's part of each mean over ranks, for the leaves that had a gradient on any."""
+        means: dict[int, Tensor] = {}
+        for world in dict.fromkeys(world for world, _ in variables.weights.values()):
+            mine = {"held": sum(1 << place for place in self._sums)}
+            anywhere = world.coordinator.meet("the one reduction of accumulate", mine)["held"]
+            batches: list[list[Weight]] = []
+            room = 0
+            topology = world.fastest_topology
+            for place, (owner, whole) in variables.weights.items():
+                if owner is world and anywhere >> place & 1:
+                    leaf = world.place.sliced(whole)
+                    meta = torch.empty(leaf.shape, dtype=wide(variables.leaves[place].dtype), device="meta")
+                    if meta.nbytes >= room:
+                        batches.append([])
+                        room = BATCH_BYTES
+                    batches[-1].append(Weight(place, 0, leaf, meta, meta.dtype))
+                    room -= meta.nbytes
+            with _torch.plain_mode():
+                for batch in batches:
+                    held = [weight for weight in batch if weight.index in self._sums]
+                    wholes = {w.index: self._sums.pop(w.index).to(topology.device, w.stored) for w in held}
+                    means |= PendingCollective(MessagePlan(batch, topology).reduce(wholes)).wait()
+        return means
+
+    def _take(self, place: int, grad: Tensor) -> None:
+        with _torch.plain_mode():
+            if place in self._sums:
+                self._sums[place].add_(grad)
+            else:
+                self._sums[place] = grad.to_dense().to(wide(grad.dtype), copy=True)
+
+
+class Replicas(DeferredReduction):
+    """Averages each micro-batch's gradients over the shards' ranks, and their sum over the replicas."""
+
+    def sink_for(self, variables: Variables) -> GradSink:
+        return GradSink(_places(variables), take=None)
+
+    def finish(self, sums: dict[int, Tensor], variables: Variables) -> None:
+        _average_replicas(sums, variables)
+
+
+def _places(variables: Variables) -> dict[int, int]:
+    return {id(variables.leaves[place]): place for place in variables.weights}
+
+
+def _average_replicas(sums: dict[int, Tensor], variables: Variables) -> None:
+    """In place. `sums` has the same keys on all ranks."""
+    groups: dict[tuple[World, torch.dtype], list[list[Tensor]]] = {}
+    for place, (world, _) in variables.weights.items():
+        if place in sums and world.place.replicas > 1:
+            batches = groups.setdefault((world, sums[place].dtype), [[]])
+            if sum(tensor.nbytes for tensor in batches[-1]) >= BATCH_BYTES:
+                batches.append([])
+            batches[-1].append(sums[place])
+    for (world, _), batches in groups.items():
+        world.coordinator.check("averaging the replicas")
+        with _torch.plain_mode():
+            for batch in batches:
+                flat = torch.cat([tensor.reshape(-1) for tensor in batch]).to(world.fastest_topology.device)
+                PendingCollective(world.fastest_topology.average_replicas([flat], goes_on=False)).wait()
+                for tensor, mean in zip(batch, flat.split([tensor.numel() for tensor in batch]), strict=True):
+                    tensor.copy_(mean.view(tensor.shape))
