@@ -28,7 +28,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/run.py --chart docs/benchmarks.svg $(foreach job,$(JOBS),'$(job)')
 
 sweep: $(READY)
-	SWEEP=all $(BIN)/pytest -q tests/test_architectures.py
+	SWEEP=all $(BIN)/pytest -q tests/call/test_architectures.py
 
 # It installs nothing, and uses $(PYTHON) as it is. `make gpu-check ARGS=--help` shows its options.
 gpu-check:

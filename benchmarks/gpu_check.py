@@ -57,12 +57,14 @@ def absent(packages: tuple[str, ...]) -> list[str]:
 
 
 def pytest_stage(name: str, share: float, files: str, *options: str) -> Stage:
+    """Each word of `files` is a folder and a name, as "comm/wire" is for tests/comm/test_wire.py."""
     arguments = ["-m", "pytest", "-m", "cuda", "-v", "--tb=short", "--color=no", "-p", "no:cacheprovider", *options]
     # Without the plugin, its setting in pyproject.toml is a warning, and warnings are errors.
     arguments += (
         ["-W", "ignore::pytest.PytestConfigWarning"] if absent(("pytest_timeout",)) else ["-p", "pytest_timeout"]
     )
-    return Stage(name, share, TESTS, [*arguments, *(f"tests/test_{file}.py" for file in files.split())], ("pytest",))
+    arguments += [f"tests/{file.replace('/', '/test_')}.py" for file in files.split()]
+    return Stage(name, share, TESTS, arguments, ("pytest",))
 
 
 def stages(gpus: int, is_rehearsal: bool) -> list[Stage]:
@@ -84,17 +86,17 @@ def stages(gpus: int, is_rehearsal: bool) -> list[Stage]:
             "check", 110, CHECK, [*torchrun, "-m", "functional_fsdp", "check", "--device", "cuda", "--timeout", "60"]
         ),
         # The programs on one rank would come first, and take the time of those that use NCCL.
-        pytest_stage("test-programs", 65, "cuda programs", "-k", "not (test_programs and 1ranks)"),
+        pytest_stage("test-programs", 65, "comm/cuda call/programs", "-k", "not (test_programs and 1ranks)"),
         step("bench-8b", 55, "8b 2048", f"unsharded {peers}"),
         step("bench-nccl", 45, "135m 512 --repeats 5", peers, is_alone=False),
-        pytest_stage("test-streams", 50, "streams host_waits wire"),
+        pytest_stage("test-streams", 50, "gather/streams gather/host_waits comm/wire"),
         step("bench-graph", 40, "135m 512", f"unsharded {peers} functional-graph"),
-        pytest_stage("test-jit", 40, "jit"),
+        pytest_stage("test-jit", 40, "function_transforms/jit"),
         Stage(
             "bench-wire", 25, BENCHMARKS, [*torchrun, "benchmarks/wire.py", "--no-sends", *wire.split()], ("psutil",)
         ),
-        pytest_stage("test-faults", 45, "lost_ranks faults"),
-        pytest_stage("test-adopt", 45, "offload adopt compile"),
+        pytest_stage("test-faults", 45, "comm/lost_ranks comm/faults"),
+        pytest_stage("test-adopt", 45, "comm/offload adopt/adopt blocks/compile"),
     ]
 
 

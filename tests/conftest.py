@@ -3,7 +3,8 @@ import os
 import zlib
 
 import pytest
-import ranks
+
+from tests.harness import ranks
 
 collect_ignore = ["pretend_cuda"]  # It cannot be imported after PyTorch.
 PER_TEST, PER_FILE = 1, 5  # The sample of cases that runs on the stand-in, which is slow.
@@ -15,7 +16,7 @@ def pytest_collection_modifyitems(config, items):
         return
     sampled = (item for item in items if item.get_closest_marker("cuda") and not item.get_closest_marker("every_case"))
     taken, left_out = collections.Counter(), set()
-    for item in sorted(sampled, key=lambda item: zlib.crc32(item.nodeid.encode())):
+    for item in sorted(sampled, key=lambda item: zlib.crc32(f"tests/{item.path.name}::{item.name}".encode())):
         if taken[item.function] < PER_TEST and taken[item.path] < PER_FILE:
             taken.update([item.function, item.path])
         else:

@@ -34,7 +34,7 @@ def passes(version):
     torch = "torch" if version == "newest" else f"torch=={version}.*"
     subprocess.run([python, "-m", "pip", "install", "-q", "--upgrade", torch, *tools, "-e", ROOT], check=True)
     subprocess.run([python, "-c", "import torch; print('PyTorch', torch.__version__)"], check=True)
-    files = [f"tests/test_{name}.py" for name in CORE.split()]
+    files = [next(ROOT.glob(f"tests/*/test_{name}.py")) for name in CORE.split()]
     return subprocess.run([python, "-m", "pytest", "-q", "-k", CHOSEN, *files], cwd=ROOT).returncode == 0
 
 

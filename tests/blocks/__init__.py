@@ -1,0 +1,1 @@
+"""Activation checkpointing and compilation."""

@@ -1,0 +1,1 @@
+"""Whole programs against their unsharded selves."""

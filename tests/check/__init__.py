@@ -1,0 +1,1 @@
+"""`python -m functional_fsdp check`."""

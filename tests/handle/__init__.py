@@ -1,0 +1,1 @@
+"""A weight inside a call, with mixed precision and tensor parallelism."""

@@ -1,0 +1,1 @@
+"""Lightning, Fabric and the transformers Trainer."""

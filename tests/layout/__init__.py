@@ -1,0 +1,1 @@
+"""Units, and how quantised weights are split."""

@@ -1,0 +1,1 @@
+"""Params and state dicts."""

@@ -1,0 +1,1 @@
+"""What is around the library: its examples and its scripts."""

@@ -1,0 +1,1 @@
+"""PyTorch's private calls, and the error for a release that lacks one."""

@@ -1,0 +1,1 @@
+"""Plans and phases, with no tensor."""

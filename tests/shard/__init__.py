@@ -1,0 +1,1 @@
+"""`shard`, and models that change after it."""

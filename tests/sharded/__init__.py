@@ -1,0 +1,1 @@
+"""The sharded tensor between calls."""

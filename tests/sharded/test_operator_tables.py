@@ -1,0 +1,27 @@
+"""Outside a call, PyTorch's own samples give on uneven shards what they give unsharded. `TABLES=all` runs them all."""
+
+import pytest
+
+from tests.harness import operator_tables, ranks
+
+pytest.importorskip("expecttest")  # The tables need it.
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with ranks.Pool(3) as pool:
+        yield pool
+
+
+@pytest.mark.timeout(0 if operator_tables.IS_FULL else 300)
+@pytest.mark.parametrize("table", ["operators", "lists", "modules", "optimizers"])
+def test_none_is_wrong_and_nearly_all_work(pool, table, monkeypatch):
+    if operator_tables.IS_FULL:
+        monkeypatch.setattr(ranks, "PATIENCE_S", 7200)
+    tallies = pool.run(getattr(operator_tables, table)).values()
+    right, raised, wrong = (
+        {case for tally in tallies for case in tally.get(kind, ())} for kind in ("right", "raised", "wrong")
+    )
+    print(f"{table}: {len(right)} right, {len(raised)} raised, {len(wrong)} wrong", *sorted(raised), sep="\n")
+    assert not wrong, "\n".join(sorted(wrong))
+    assert len(right) > 10 and len(raised) <= len(right) / 99

@@ -1,0 +1,1 @@
+"""Checkpoints, sources of weights, and exports."""

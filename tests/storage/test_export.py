@@ -1,0 +1,132 @@
+"""An export opens in the library that the model came from."""
+
+import copy
+import importlib.util
+import json
+from unittest import mock
+
+import pytest
+import safetensors.torch
+import torch
+
+import functional_fsdp as ff
+from tests.harness.ranks import on_ranks, rank
+from tests.harness.reference import assert_same, shards
+from tests.storage.test_checkpoint import Net
+from tests.storage.test_load import TOKENS, assert_same_logits, on_meta, tiny
+
+
+def trained(model):
+    """Params that differ from the model's own weights."""
+    shard_fn = ff.shard(model)
+    params = shard_fn.init()
+    torch.manual_seed(1)
+    changes = {name: leaf.full_tensor() + 0.1 * torch.randn(leaf.shape) for name, leaf in params.trainable().items()}
+    return shard_fn, params | changes
+
+
+def index_of(folder):
+    return json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+
+
+@on_ranks(1, 3)
+def test_a_plain_model_in_several_files_then_in_one(tmp_path):
+    shard_fn, params = trained(Net())
+    folder, want = tmp_path / "modèle final", ff.full_state_dict(params)
+    ff.export(params, folder, max_file_bytes=64, dtype=torch.bfloat16, rename={"^gate": "door"})
+    assert len(set(index_of(folder).values())) > 2
+    got = {name: safetensors.torch.load_file(folder / file)[name] for name, file in index_of(folder).items()}
+    cast = {k.replace("gate", "door"): v.bfloat16() if k in params.trainable() else v for k, v in want.items()}
+    assert_same(got, {name: value for name, value in cast.items() if name != "head.weight"}, tolerance=0)
+    ff.export(params, folder)
+    assert sorted(file.name for file in folder.iterdir()) == ["model.safetensors", "model.safetensors.index.json"]
+    assert_same(shards(shard_fn.init(folder)), shards(params), tolerance=0)
+    ff.export(params, folder / "one.safetensors")
+    safetensors.torch.load_model(model := Net(), folder / "one.safetensors")
+    assert_same(model.state_dict(), want, tolerance=0)
+
+
+def test_the_progress_bar_and_bad_arguments(tmp_path, capsys):
+    model = Net()
+    params = ff.shard(model, device="cpu").init()
+    ff.export(params, tmp_path)
+    assert "Exporting: 100%" in capsys.readouterr().err
+    for options, error, message in [
+        ({"dtype": "bf16"}, TypeError, "floating torch.dtype"),
+        ({"max_file_bytes": "5GB"}, ValueError, "positive number"),
+        ({"merge": True}, ValueError, "peft model"),
+        ({"rename": {"gate": "idle"}}, ValueError, "would both be named"),
+    ]:
+        with pytest.raises(error, match=message):
+            ff.export(params, tmp_path, **options)
+    with pytest.raises(FileExistsError, match="is a file"):
+        ff.export(params, tmp_path / "model.safetensors.index.json")
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "gpt2", "bert"])
+def test_transformers_opens_it(tmp_path, kind):
+    shard_fn, params = trained(model := tiny(kind))
+    ff.export(params, tmp_path / "ours", max_file_bytes=30_000, progress=False)
+    opened, report = type(model).from_pretrained(tmp_path / "ours", output_loading_info=True)
+    assert not any(report.values())
+    assert_same(opened.state_dict(), ff.full_state_dict(params), tolerance=0)
+    assert (opened.get_output_embeddings().weight is opened.get_input_embeddings().weight) == (kind != "mixtral")
+    model.save_pretrained(tmp_path / "theirs", max_shard_size="30kB")
+    assert rank() or index_of(tmp_path / "ours").keys() == index_of(tmp_path / "theirs").keys()
+    assert_same_logits(shard_fn, params, opened)
+    ff.export(params, tmp_path / "half", dtype=torch.bfloat16, progress=False)
+    assert type(model).from_pretrained(tmp_path / "half").dtype == torch.bfloat16
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("diffusers"), reason="needs diffusers")
+@on_ranks(3)
+def test_diffusers_opens_it(tmp_path):
+    from diffusers import UNet2DModel
+
+    def make():
+        blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+        return UNet2DModel(8, block_out_channels=[8], norm_num_groups=2, layers_per_block=1, **blocks)
+
+    _shard_fn, params = trained(make())
+    for size in (10**4, 10**9):
+        ff.export(params, tmp_path, max_file_bytes=size, progress=False)
+        assert_same(UNet2DModel.from_pretrained(tmp_path).state_dict(), ff.full_state_dict(params), tolerance=0)
+    assert_same(shards(ff.shard(on_meta(make)).init(tmp_path)), shards(params), tolerance=0)
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("method", ["lora", "dora", "ia3", "tied embedding", "tokens"])
+def test_peft_opens_the_adapter_and_transformers_the_merged_model(tmp_path, method):
+    import peft
+
+    config = {
+        "lora": lambda: peft.LoraConfig(target_modules="all-linear", modules_to_save=["norm"], task_type="CAUSAL_LM"),
+        "dora": lambda: peft.LoraConfig(target_modules=["v_proj"], use_dora=True, use_rslora=True),
+        "ia3": lambda: peft.IA3Config(target_modules=["v_proj", "down_proj"], feedforward_modules=["down_proj"]),
+        "tied embedding": lambda: peft.LoraConfig(target_modules=["embed_tokens"]),
+        "tokens": lambda: peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[3, 4]),
+    }[method]()
+    base = tiny("llama")
+    shard_fn, params = trained(peft.get_peft_model(copy.deepcopy(base), config).eval())
+    before = shards(params)
+    ff.export(params, tmp_path / "merged", merge=True, progress=False)
+    assert_same_logits(shard_fn, params, type(base).from_pretrained(tmp_path / "merged"))
+    ff.export(params, tmp_path / "adapter", progress=False)
+    assert_same_logits(shard_fn, params, peft.PeftModel.from_pretrained(base, tmp_path / "adapter"))
+    assert_same(shards(params), before, tolerance=0)
+    assert shard_fn(params, TOKENS.to(shard_fn.device)).logits.isfinite().all()
+
+
+@on_ranks(3)
+def test_what_an_adapter_would_lose_is_not_lost_silently(tmp_path):
+    import peft
+
+    _shard_fn, params = trained(peft.get_peft_model(tiny("llama"), peft.LoraConfig(target_modules=["q_proj"])))
+    with mock.patch("warnings.warn") as warn:
+        ff.export(params.unfreeze("*.model.norm"), tmp_path, progress=False)
+    assert rank() or "norm.weight can be trained and is not in the adapter" in warn.call_args.args[0]
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    _shard_fn, params = trained(peft.get_peft_model(tiny("llama"), prompt))
+    with pytest.raises(ValueError, match="PROMPT_TUNING adapter"):
+        ff.export(params, tmp_path)
