@@ -6,10 +6,19 @@ RANKS = $$($(BIN)/python -c 'import torch; print(torch.cuda.device_count() or 2)
 TORCHRUN = $(BIN)/torchrun --standalone --nproc-per-node $(RANKS)
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: test test-releases lint demo bench sweep gpu-check
+.PHONY: test test-slow test-all test-releases lint demo bench sweep gpu-check
 
+# Every feature, in under ten minutes on two cores.
 test: $(READY)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -m "not slow"
+
+# The rest of what CI runs.
+test-slow: $(READY)
+	$(BIN)/pytest -q -m slow
+
+# Both, with every table whole. It takes hours.
+test-all: $(READY)
+	EXHAUSTIVE=1 $(BIN)/pytest -q
 
 test-releases:
 	$(PYTHON) tests/releases.py
@@ -28,7 +37,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/run.py --chart docs/benchmarks.svg $(foreach job,$(JOBS),'$(job)')
 
 sweep: $(READY)
-	SWEEP=all $(BIN)/pytest -q tests/call/test_architectures.py
+	EXHAUSTIVE=1 $(BIN)/pytest -q tests/call/test_architectures.py
 
 # It installs nothing, and uses $(PYTHON) as it is. `make gpu-check ARGS=--help` shows its options.
 gpu-check:

@@ -36,6 +36,7 @@ from tests.harness.reference import (
 )
 
 
+@pytest.mark.sample(cpu=6)
 @pytest.mark.parametrize("name", PROGRAMS)
 @on_ranks(3)
 def test_trains_as_the_unsharded_model_does(name):
@@ -86,6 +87,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.sample(cpu=2)
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 @pytest.mark.parametrize("optimizer_first", [False, True])
 @on_ranks(3)
@@ -344,6 +346,7 @@ def test_a_closure_may_use_the_model_after_its_backward_pass():
     run_both(loop, Stepping)
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 @on_ranks(3)
 def test_an_optimizer_resumes_from_a_file(kind):
@@ -377,6 +380,7 @@ EDITS = {
 }
 
 
+@pytest.mark.sample(cpu=2)
 @pytest.mark.parametrize("name", EDITS)
 @on_ranks(3)
 def test_hand_written_code_sees_whole_weights(name):
@@ -413,6 +417,7 @@ def test_methods_look_and_copy_as_before():
     assert_same({"": kept(x)}, {"": want})
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_peak_memory_is_the_functional_calls():
     def make():
@@ -456,6 +461,7 @@ def run_example(name):
     return printed.getvalue()
 
 
+@pytest.mark.slow
 @on_ranks(1, 2)
 def test_the_example_learns():
     with mock.patch.dict(os.environ, RANK=str(rank())):

@@ -1,4 +1,4 @@
-"""Compiled blocks. `COMPILE_ALL=1` runs every program and habit, which is slow."""
+"""Compiled blocks. `EXHAUSTIVE=1` runs every program and habit."""
 
 import contextlib
 import copy
@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import gc
 import logging
-import os
 import weakref
 
 import pytest
@@ -20,7 +19,7 @@ import functional_fsdp as ff
 from benchmarks.meters import peak_bytes
 from tests.gather.test_memory import BLOCK, DEPTH, LOSSES, WIDE, Deep, row
 from tests.harness.programs import PROGRAMS, Net, llama, next_token, non_reentrant, normed, reentrant
-from tests.harness.ranks import needs_gpu, on_ranks, rank, world_size
+from tests.harness.ranks import EXHAUSTIVE, needs_gpu, on_ranks, rank, world_size
 from tests.harness.reference import (
     WIDTH,
     Program,
@@ -38,12 +37,12 @@ from tests.harness.reference import (
 )
 from tests.harness.weight_habits import HABITS
 
-EVERYTHING = bool(os.environ.get("COMPILE_ALL"))
 CASES = {name: make for name, make in (PROGRAMS | HABITS).items() if name != "gradient_penalty"}
-QUICK = """checkpoint_reentrant checkpoint_two_forwards activations_saved_on_the_cpu shared_across_blocks batch_norm
-    batch_norm_recomputed jvp_in_loss vmap_in_loss loss_from_inner_tensor weight_masked_in_place
-    adapter_on_integer_weights attributes parameter_subclass hook_added_once_in_a_call written_by_many_routes
-    buffer_reassigned aliases_recomputed aliases_from_the_first_call inference_mode_inside""".split()
+QUICK = "checkpoint_reentrant shared_across_blocks batch_norm weight_masked_in_place".split()
+USUAL = """checkpoint_two_forwards activations_saved_on_the_cpu batch_norm_recomputed jvp_in_loss vmap_in_loss
+    loss_from_inner_tensor adapter_on_integer_weights attributes parameter_subclass hook_added_once_in_a_call
+    written_by_many_routes buffer_reassigned aliases_recomputed aliases_from_the_first_call inference_mode_inside"""
+SLOW = [name for name in (CASES if EXHAUSTIVE else USUAL.split()) if name not in QUICK]
 # The cases in which no block runs compiled, because each block...
 NOT_COMPILED = {
     "is under a transform": "jvp_in_loss vmap_in_loss",
@@ -98,7 +97,7 @@ def trained(make, backend="aot_eager", **options):
         program = make()
         return dataclasses.replace(program, options=program.options | options | {"compile": counting.options})
 
-    assert_trains_alike(compiled if EVERYTHING else lambda: dataclasses.replace(compiled(), only_calls=False), (True,))
+    assert_trains_alike(compiled if EXHAUSTIVE else lambda: dataclasses.replace(compiled(), only_calls=False), (True,))
     return counting
 
 
@@ -119,21 +118,22 @@ def assert_gradients_match(model, shard_fn, loss):
 # ---- The same numbers
 
 
-@pytest.mark.parametrize("name", CASES if EVERYTHING else QUICK)
+@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
 @on_ranks(3)
 def test_trains_as_the_unsharded_model_does(name):
     runs = total(torch.tensor(trained(CASES[name]).runs)).item()
     assert (runs == 0) == any(name in names.split() for names in NOT_COMPILED.values())
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("choice", [True, "selective"])
-@pytest.mark.parametrize("name", CASES if EVERYTHING else ["plain", "batch_norm"])
+@pytest.mark.parametrize("name", CASES if EXHAUSTIVE else ["plain", "batch_norm"])
 @on_ranks(2)
 def test_with_remat(name, choice):
     def make():
         return dataclasses.replace(CASES[name](), options={"remat": choice})
 
-    if EVERYTHING:
+    if EXHAUSTIVE:
         try:
             assert_trains_alike(make, (True,))
         except Exception:  # Not every habit survives a checkpoint, compiled or not.
@@ -143,6 +143,7 @@ def test_with_remat(name, choice):
     assert backend.runs or not (name == "plain" or (name == "batch_norm" and choice is True))
 
 
+@pytest.mark.sample(cpu=1, cuda=0)
 @pytest.mark.parametrize("run", [reentrant, non_reentrant], ids=["reentrant", "non-reentrant"])
 @pytest.mark.every_case
 @on_ranks(2)
@@ -193,6 +194,7 @@ def test_statistics_that_are_frozen_weights_are_written():
     trained(make)
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_a_collective_in_a_block_is_a_fence():
     def forward(net, x):
@@ -257,6 +259,7 @@ MIXED = {
 }
 
 
+@pytest.mark.sample(cpu=2)
 @pytest.mark.parametrize("name", MIXED)
 @on_ranks(1)
 def test_mixed_precision_makes_the_same_casts(name):
@@ -311,6 +314,7 @@ def deep_llama(layers):
     return type(model)(model.config)
 
 
+@pytest.mark.slow
 @on_ranks(1)
 def test_thirty_llama_blocks_compile_once():
     backend = Counting("eager")
@@ -331,6 +335,7 @@ def test_nothing_recompiles_as_ranks_diverge():
     assert (backend.compilations, backend.runs) == (1, 6)
 
 
+@pytest.mark.slow
 @on_ranks(1)
 def test_more_distinct_blocks_than_the_compilers_limit():
     def make():
@@ -387,6 +392,7 @@ def test_a_graph_break_leaves_the_modules_inside_compiled():
         shard_fn(shard_fn.init(), batch())
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_generation_with_a_cache():
     model, backend = build(lambda: deep_llama(9).eval()), Counting("eager")
@@ -429,6 +435,7 @@ def test_what_the_user_compiled(way):
     assert_same(used(grads), average_gradients(model))
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("remat", [False, True])
 @on_ranks(3)
 def test_an_adopted_model(remat):
@@ -568,8 +575,9 @@ def assert_within_the_window(loss, options, **others):
     assert peak_bytes(lambda: step(params), shard_fn.device) / BLOCK <= DEPTH / world_size() + 8
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize(
-    "name", [name for name in LOSSES if name != "gradient penalty"] if EVERYTHING else ["two passes", "autocast"]
+    "name", [name for name in LOSSES if name != "gradient penalty"] if EXHAUSTIVE else ["two passes", "autocast"]
 )
 @on_ranks(3)
 def test_whole_weights_are_not_held_until_backward(name):
@@ -578,6 +586,7 @@ def test_whole_weights_are_not_held_until_backward(name):
     assert backend.runs >= DEPTH
 
 
+@pytest.mark.slow
 @on_ranks(1)
 def test_remat_saves_activations():
     def peak(remat):
@@ -631,12 +640,13 @@ def under_autocast(model):
         return model(row())
 
 
+@pytest.mark.slow
 @on_ranks(1, device="cpu")
 def test_inductor():
     assert_llama_trains()
 
 
-@pytest.mark.skipif(not EVERYTHING, reason="slow")
+@pytest.mark.skipif(not EXHAUSTIVE, reason="only with EXHAUSTIVE=1")
 @on_ranks(2, device="cpu")
 def test_inductor_with_remat_and_autocast():
     assert_llama_trains(remat="selective")

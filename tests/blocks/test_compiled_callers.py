@@ -1,5 +1,6 @@
 """Code that the user compiled, and that reaches handles or an adopted model."""
 
+import pytest
 import torch
 
 import functional_fsdp as ff
@@ -7,6 +8,7 @@ from tests.harness.ranks import on_ranks
 from tests.harness.reference import Program, Tower, assert_same, assert_trains_alike, average_gradients, batch, build
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_compiled_function_that_uses_weights():
     compiled = torch.compile(lambda block, x: block(x), backend="eager", dynamic=True)

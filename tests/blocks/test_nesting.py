@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from torch import nn
 import functional_fsdp as ff
 from functional_fsdp import _torch
 from tests.harness.programs import non_reentrant, reentrant
-from tests.harness.ranks import on_ranks, rank
+from tests.harness.ranks import EXHAUSTIVE, on_ranks, rank
 from tests.harness.reference import WIDTH, assert_same, average_gradients, batch, build, mlp, seed, whole
 
 KINDS = {
@@ -22,7 +21,7 @@ KINDS = {
 }
 NESTINGS = ["".join(kinds) for kinds in itertools.product(KINDS, repeat=3)]
 AROUND = [("".join(kinds), inner) for kinds in itertools.product(KINDS, repeat=2) for inner in ("RRR", "-NR", "F-F")]
-if not os.environ.get("NEST_ALL"):
+if not EXHAUSTIVE:
     NESTINGS, AROUND = ["RRR", "NRF", "FRN", "F-F"], [("RR", "RRR"), ("NR", "-NR"), ("FF", "F-F")]
 
 
@@ -86,6 +85,7 @@ def check(nesting, remat, method="forward", around="--"):
         assert_same(dict(model.named_buffers()), dict(plain.named_buffers()))
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("nesting", NESTINGS)
 @on_ranks(3)
 def test_inside_a_call(nesting):
@@ -93,6 +93,7 @@ def test_inside_a_call(nesting):
     check(nesting, remat=False, method="features")
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize(("around", "nesting"), AROUND)
 @on_ranks(3)
 def test_around_calls(around, nesting):

@@ -29,6 +29,7 @@ from tests.harness.reference import (
 CHOICES = {"all": True, "selective": "selective", "by name": lambda name, module: name.endswith(".1")}
 
 
+@pytest.mark.sample(cpu=3)
 @pytest.mark.parametrize("choice", CHOICES)
 @pytest.mark.parametrize("name", ["batch_norm", "spectral_norm", "transformer_encoder", "expert_per_rank"])
 @on_ranks(3)
@@ -148,6 +149,7 @@ def test_selective_keeps_every_kind_of_product_that_does_not_write(name):
     assert plain and (selective > plain) == name.endswith("_")
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_it_saves_activations_and_costs_no_gather():
     def cost(remat):

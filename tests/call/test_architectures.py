@@ -1,6 +1,4 @@
-"""Real models against their unsharded selves. `make sweep` sets SWEEP=all; without it a varied few run."""
-
-import os
+"""Real models against their unsharded selves. `EXHAUSTIVE=1` runs them all, and otherwise a varied few run."""
 
 import pytest
 import torch
@@ -10,7 +8,7 @@ import functional_fsdp as ff
 from tests.harness.architectures import ARCHITECTURES
 from tests.harness.architectures.inputs import text
 from tests.harness.architectures.of_transformers import transformer
-from tests.harness.ranks import on_ranks
+from tests.harness.ranks import EXHAUSTIVE, on_ranks
 from tests.harness.reference import Program, assert_trains_alike, average_gradients, build, seed, used
 
 QUICK = """
@@ -21,22 +19,24 @@ QUICK = """
 CHANGED_BY_EVALUATION = ["RwkvForCausalLM", "LevitForImageClassification", "IBertForMaskedLM", "COFT"]
 # PyTorch has no Fourier transform in bfloat16, so `model.bfloat16()` raises too.
 WITHOUT_BFLOAT16 = ["FNetForMaskedLM"]
-IS_FULL = os.environ.get("SWEEP") == "all"
-NAMES = list(ARCHITECTURES) if IS_FULL else QUICK
+NAMES = list(ARCHITECTURES) if EXHAUSTIVE else QUICK
 
 
+@pytest.mark.sample(cpu=2)
 @pytest.mark.parametrize("name", NAMES)
 @on_ranks(2)
 def test_trains_alike(name):
     assert_trains_alike(ARCHITECTURES[name].program, by_grad=(True,))
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize(("name", "kind"), [(name, kind) for name in NAMES for kind in ARCHITECTURES[name].checkpoints])
 @on_ranks(2)
 def test_trains_alike_with_checkpointing(name, kind):
     assert_trains_alike(lambda: ARCHITECTURES[name].program(kind), by_grad=(True,))
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("name", CHANGED_BY_EVALUATION)
 @on_ranks(2)
 def test_trains_alike_between_evaluations(name):
@@ -50,6 +50,7 @@ def test_trains_alike_between_evaluations(name):
     assert_trains_alike(lambda: Program(architecture.model(), loss), by_grad=(True,))
 
 
+@pytest.mark.sample(cpu=2)
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in WITHOUT_BFLOAT16])
 @on_ranks(2)
 def test_bfloat16_gradients_are_near_the_float32_ones(name):
@@ -81,7 +82,7 @@ def test_a_position_table_that_grows_is_named():
         ff.with_state(shard_fn)(shard_fn.init(), **text())
 
 
-if IS_FULL:  # Another pool of ranks has to import the libraries again.
+if EXHAUSTIVE:  # Another pool of ranks has to import the libraries again.
 
     @pytest.mark.parametrize("name", QUICK)
     @on_ranks(3)

@@ -5,6 +5,7 @@ from tests.harness.ranks import on_ranks
 from tests.harness.reference import assert_trains_alike
 
 
+@pytest.mark.sample(cuda=3)
 @pytest.mark.every_case
 @pytest.mark.parametrize("name", PROGRAMS)
 @on_ranks(1, 3, 2)

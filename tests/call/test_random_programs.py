@@ -1,7 +1,6 @@
-"""Seeded random programs, sharded and unsharded. Set SEEDS for more of them."""
+"""Seeded random programs, sharded and unsharded. `EXHAUSTIVE=1` runs more of them."""
 
 import functools
-import os
 import random
 
 import pytest
@@ -10,7 +9,7 @@ import torch
 import functional_fsdp as ff
 from tests.comm.test_faults import Trap
 from tests.harness.programs import non_reentrant, reentrant
-from tests.harness.ranks import on_ranks, rank, world_size
+from tests.harness.ranks import EXHAUSTIVE, on_ranks, rank, world_size
 from tests.harness.reference import Tower, assert_same, average_gradients, batch, build, seed
 
 DEPTH, STEPS = 5, 4
@@ -65,7 +64,8 @@ def loss_of(models, name, fails=None):
     return total
 
 
-@pytest.mark.parametrize("number", range(int(os.environ.get("SEEDS", "8"))))
+@pytest.mark.sample(cpu=2)
+@pytest.mark.parametrize("number", range(100 if EXHAUSTIVE else 8))
 @on_ranks(2, 3, 4)
 def test_random_program(number):
     plain = torch.nn.ModuleList(build(lambda: [Tower(depth=DEPTH), Tower(depth=DEPTH)]))

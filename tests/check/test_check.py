@@ -49,6 +49,7 @@ def assert_page(outcomes, *arguments, status):
     assert f"Verdict: {'FAILED' if status else 'PASSED'}" in page
 
 
+@pytest.mark.slow
 @on_ranks(2, device="cpu")
 def test_a_sound_library_passes(tmp_path):
     """tests/project/test_gpu_check.py runs the whole page on CUDA."""
@@ -87,6 +88,7 @@ def test_gradients_that_are_a_hundredth_off_on_one_rank_fail():
         assert_page(outcomes, status=1)
 
 
+@pytest.mark.slow
 @on_ranks(2, device="cpu")
 def test_buffers_that_are_not_written_fail():
     def forgetful(fn, with_state=ff.with_state):
@@ -96,6 +98,7 @@ def test_buffers_that_are_not_written_fail():
         assert_page({BUFFERS: "FAILED: .*The first is blocks.0.1.running_mean"}, status=1)
 
 
+@pytest.mark.slow
 @on_ranks(2, device="cpu")
 def test_a_step_that_writes_to_its_argument_fails():
     def impure(self, params, *rest, donate, step=Optimizer.step):
@@ -108,6 +111,7 @@ def test_a_step_that_writes_to_its_argument_fails():
         assert_page({BUFFERS: "FAILED: a step changed head.bias"}, status=1)
 
 
+@pytest.mark.slow
 @on_ranks(2, device="cpu")
 def test_a_load_that_forgets_the_optimizers_state_fails():
     with mock.patch.object(ff, "load", lambda path, like, load=ff.load: (load(path, like)[0], like[1])):
@@ -120,6 +124,7 @@ def test_a_jit_that_never_replays_fails():
         assert_page({"jit": "FAILED: none of 6 steps was a replay"}, status=1)
 
 
+@pytest.mark.slow
 @on_ranks(2, device="cpu")
 def test_an_error_on_one_rank_is_named_and_the_next_check_runs():
     broken = mock.patch.object(ff, "clip_by_global_norm", side_effect=KeyError("a planted fault"))
@@ -142,6 +147,7 @@ def test_ranks_that_outnumber_the_devices_pass_for_hosts():
             assert ("NCCL_HOSTID" in os.environ) == ("Ranks share a device" in page) == is_shared, page
 
 
+@pytest.mark.slow
 @on_hosts(1)
 def test_hosts_use_the_working_folder_if_they_share_it(tmp_path):
     with contextlib.chdir(tmp_path):
@@ -158,6 +164,7 @@ def with_a_rank_that_dies():
         return page_of()
 
 
+@pytest.mark.slow
 def test_a_dead_rank_ends_the_page_with_a_verdict():
     with Pool(2) as pool:
         status, page = pool.run(with_a_rank_that_dies, may_die=[1])[0]
@@ -178,6 +185,7 @@ sys.exit(main(["check", "--device", "cpu", "--timeout", "3"]))
 """
 
 
+@pytest.mark.slow
 def test_a_hang_ends_the_page_with_a_verdict_and_a_stack():
     done = subprocess.run([sys.executable, "-c", HANG], cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 1

@@ -119,6 +119,7 @@ def test_a_gradient_comes_back_from_the_host_and_an_offloaded_weight_moves_to_th
     torch.testing.assert_close(ff.shard(model, offload=True).init()["head.weight"].cuda(), model.head.weight.data)
 
 
+@pytest.mark.sample(cuda=1)
 @needs_stand_in
 @pytest.mark.parametrize(("shape", "offload"), [((4,), False), ((2, 2), False), ((4,), True)])
 @on_ranks(4, device="cuda")

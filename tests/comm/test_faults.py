@@ -58,6 +58,7 @@ def expected_gradients():
 RUNS = {"plain": lambda block, x: block(x), "reentrant": reentrant, "non-reentrant": non_reentrant}
 
 
+@pytest.mark.sample(cpu=8)
 @pytest.mark.parametrize("run", RUNS)
 @pytest.mark.parametrize(
     ("where", "by_grad"), [("call", True), ("loss", True), ("backward", True), ("call", False), ("backward", False)]

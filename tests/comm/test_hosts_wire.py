@@ -28,6 +28,7 @@ def test_round_trip(direct_bytes, as_on_nccl):
     check_wire(Topology(world.device, near, far, world.topology.replicas, None), direct_bytes)
 
 
+@pytest.mark.sample(cpu=2)
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("name", list(PROGRAMS)[::5])
 @on_hosts(2)
@@ -35,6 +36,7 @@ def test_programs_train_alike(name, offload):
     assert_trains_alike(with_options(PROGRAMS[name], offload=offload), by_grad=(True,))
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("shape", [(4,), (2, 2)])
 @on_hosts(2)
 def test_each_byte_crosses_once_and_fewer_do_than_on_fsdp2(shape):

@@ -55,6 +55,7 @@ def until_lost(culprit, how, where):
     return str(caught.value)
 
 
+@pytest.mark.sample(cpu=1, cuda=0)
 @pytest.mark.parametrize(
     ("how", "where", "words"),
     [
@@ -86,6 +87,7 @@ def slow_but_present():
     return ff.all_sum(1).item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on", DEVICES)
 def test_a_slow_rank_is_not_taken_for_a_lost_one(on):
     with Pool(2, on) as pool:
@@ -152,6 +154,7 @@ def with_a_cut_link(shape, jitted):
     return time.monotonic() - start
 
 
+@pytest.mark.sample(cuda=1)
 @needs_stand_in
 @ON_CUDA
 @pytest.mark.parametrize(("shape", "jitted"), [((2,), False), ((2,), True), ((2, 2), False)])
@@ -169,6 +172,7 @@ def exporting_over_a_cut_link():
         ff.full_state_dict(params)
 
 
+@pytest.mark.slow
 @needs_stand_in
 @ON_CUDA
 def test_what_an_aborted_gather_leaves_is_not_exported(on):
@@ -205,6 +209,7 @@ def run_script(folder, on, body):
     return [process.returncode for process in processes], outputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on", DEVICES)
 @pytest.mark.parametrize("leave", ["sys.exit(3)", "raise SystemError"])
 def test_a_rank_that_leaves_between_steps_is_named(tmp_path, on, leave):
@@ -212,6 +217,7 @@ def test_a_rank_that_leaves_between_steps_is_named(tmp_path, on, leave):
     assert statuses == [1, 3 if "exit" in leave else 1] and "RankLost: rank 1 died or exited" in outputs[0], outputs
 
 
+@pytest.mark.slow
 @ON_CUDA
 @pytest.mark.parametrize("end", ["time.sleep(4 * dist.get_rank())", "dist.destroy_process_group()"])
 def test_a_script_with_living_graphs_ends_quietly(tmp_path, on, end):
@@ -225,6 +231,7 @@ def test_a_script_with_living_graphs_ends_quietly(tmp_path, on, end):
     assert statuses == [0, 0] and "Error" not in "".join(outputs), outputs
 
 
+@pytest.mark.slow
 @needs_stand_in
 @ON_CUDA
 @pytest.mark.parametrize("end", ["print(total.item())", "pass"])

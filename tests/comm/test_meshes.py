@@ -27,6 +27,7 @@ def on_mesh(program, name):
     return make
 
 
+@pytest.mark.sample(cpu=2)
 @pytest.mark.parametrize(
     "program",
     [
@@ -50,6 +51,7 @@ def test_a_program_trains_on_a_hybrid_mesh(program):
     assert_trains_alike(on_mesh(program, HYBRID))
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("name", ["shard=3", "replicate=3 shard=1", "replicate=1 shard=3"])
 @on_ranks(3)
 def test_meshes_of_three_ranks(name):
@@ -64,6 +66,7 @@ def on_two_by_three():
     assert_same(used(grads), setup.plain_grads(setup.plain_loss()))
 
 
+@pytest.mark.slow
 def test_six_ranks():
     with Pool(6) as pool:
         pool.run(on_two_by_three)

@@ -10,12 +10,14 @@ from tests.harness.ranks import BOTH, on_ranks
 from tests.harness.reference import Tower, assert_same, assert_trains_alike, batch, build, seed, squared, with_options
 
 
+@pytest.mark.sample(cpu=3)
 @pytest.mark.parametrize("name", PROGRAMS)
 @on_ranks(3)
 def test_programs_train_alike(name):
     assert_trains_alike(with_options(PROGRAMS[name], offload=True), by_grad=(True,))
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("reduce_once", [False, True])
 @on_ranks(1, 3, device=BOTH)
 def test_clipping_optimizers_and_checkpoints(tmp_path, reduce_once):

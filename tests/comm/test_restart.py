@@ -54,6 +54,7 @@ def launch(folder, *arguments):
     return output
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(4 * PATIENCE_S)
 def test_a_killed_rank_changes_nothing(tmp_path):
     assert re.findall(r"starting at step (\d+)", launch(tmp_path / "unbroken")) == ["0"]

@@ -41,6 +41,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("keep", [0, float("inf")])
 @pytest.mark.parametrize("name", LOSSES)
 @on_ranks(2, 3)
@@ -122,6 +123,7 @@ def break_the_promise(how):
     return str(caught.value)
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize(("how", "words"), [("skips", "rank 1 took another"), ("raises", "only here")])
 def test_a_broken_promise_is_an_error_on_every_rank(how, words):
     with Pool(3) as pool:
@@ -130,6 +132,7 @@ def test_a_broken_promise_is_an_error_on_every_rank(how, words):
     assert "same_paths" in messages[0]
 
 
+@pytest.mark.sample(cpu=4)
 @pytest.mark.parametrize("name", [name for name, make in PROGRAMS.items() if "rank()" not in inspect.getsource(make)])
 @on_ranks(2)
 def test_programs_on_one_path_train_alike(name):

@@ -57,12 +57,14 @@ def compare(ranks, per_host, tied=False, frozen=0, **options):
     return said, lambda: step(params)
 
 
+@pytest.mark.sample(cpu=2)
 @pytest.mark.parametrize("case", CASES)
 @on_ranks(2, 3)
 def test_it_agrees_with_a_measured_run(case):
     compare(dist.get_world_size(), 8, **CASES[case])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [4, (2, 2)])
 @on_hosts(2)
 def test_it_agrees_with_the_link_between_two_hosts(shape):
@@ -70,6 +72,7 @@ def test_it_agrees_with_the_link_between_two_hosts(shape):
     assert bytes_crossing(step) == pytest.approx(4 * said.between_hosts, rel=0.1)
 
 
+@pytest.mark.slow
 def test_the_docs_show_todays_prediction():
     page = (Path(__file__).parents[2] / "docs/explain.md").read_text()
     rows = list(table(["70B"], [64, (16, 256)]))

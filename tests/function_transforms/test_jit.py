@@ -94,6 +94,7 @@ def warm(fn, *args):
 # ---- The same numbers
 
 
+@pytest.mark.sample(cpu=1)
 @graphed(1, 2, 3, cases=["both", "only jit", "only the optimizer", "neither"])
 def test_trains_as_the_unsharded_model_does(graphs, donating):
     model, runs = Tower(lambda: nn.Sequential(mlp(), nn.Dropout(0.2))), []
@@ -132,6 +133,7 @@ def llama():
     return LlamaForCausalLM(LlamaConfig(vocab_size=32, tie_word_embeddings=True, **sizes))
 
 
+@pytest.mark.sample(cpu=1)
 @graphed(2, cases=["cache", "no cache", "padding"])
 def test_an_unmodified_llama(graphs, case):
     """It reads its masks on the host unless a stream is capturing. The padding begins after the capture."""
@@ -186,12 +188,14 @@ def sgd():
     return ff.optimizer(torch.optim.SGD, lr=rate, momentum=0.9)
 
 
+@pytest.mark.sample(cpu=1)
 @graphed(3, cases=VARIANTS)
 def test_models(graphs, name):
     assert_jit_changes_nothing(*VARIANTS[name](), tolerance=1e-2 if name == "bfloat16" else 1e-5)
     assert (graphs.captures, graphs.replays) == (1, STEPS - 3)
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_replicas_of_shards():
     mesh = init_device_mesh(device(), (2, 2), mesh_dim_names=("replicate", "shard"))
@@ -200,6 +204,7 @@ def test_replicas_of_shards():
     assert graphs.replays == STEPS - 3
 
 
+@pytest.mark.sample(cpu=1)
 @graphed(3, cases=[False, True])
 def test_accumulate_with_uneven_micro_batches(graphs, reduce_once):
     shard_fn, optimizer = ff.shard(Odd()), sgd()
@@ -232,6 +237,7 @@ def test_loss_scaling_skips_a_replayed_step(graphs):
     assert (graphs.captures, graphs.replays) == (1, 6)
 
 
+@pytest.mark.slow
 @graphed(2)
 def test_two_optimizer_steps_an_average_and_the_step_count_as_a_tensor(graphs):
     inner, params, state = training(Tower())
@@ -265,12 +271,14 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.sample(cpu=1)
 @graphed(2, cases=OPTIMIZERS)
 def test_optimizers(graphs, name):
     assert_jit_changes_nothing(*training(Tower(depth=1), OPTIMIZERS[name]()), tolerance=1e-4)
     assert (graphs.captures, graphs.replays) == (1, STEPS - 3)
 
 
+@pytest.mark.sample(cpu=1)
 @graphed(2, cases=["weight_decay", "lr"])
 def test_an_option_that_kernels_build_in_is_captured_again_when_it_changes(graphs, name):
     options = {"lr": 0.1, "foreach": False, name: lambda step: 0.1 if step < 5 else 0.3}
@@ -349,6 +357,7 @@ def test_a_steady_replay_copies_only_the_batch_and_the_metrics_and_meets_once(gr
     assert (len(slot.graph.copied), len(slot.graph.outputs.clones())) == (1, 2)
 
 
+@pytest.mark.slow
 @graphed(2)
 def test_two_runs_through_one_function_leave_each_other_alone(graphs):
     """The first run's memory is the graph's, until the second run comes."""
@@ -397,6 +406,7 @@ def test_a_write_to_an_argument_does_not_reach_the_caller(graphs):
     assert graphs.replays == 3
 
 
+@pytest.mark.sample(cpu=1)
 @graphed(2, cases=[0, float("inf")])
 def test_gradients_replay_while_the_optimizer_steps_outside(graphs, keep):
     shard_fn, optimizer = ff.shard(Odd(), keep=keep), sgd()
@@ -425,6 +435,7 @@ def test_one_rank_has_a_new_shape(graphs):
     assert (graphs.captures, graphs.replays) == (2, 8)
 
 
+@pytest.mark.slow
 @graphed(1)
 def test_what_the_signature_holds(graphs):
     model = nn.Sequential(Odd(), nn.Dropout(0.5))
@@ -474,6 +485,7 @@ def test_a_global_of_a_step_in_an_installed_package(graphs, folder):
     assert graphs.captures == 2
 
 
+@pytest.mark.slow
 @graphed(2)
 def test_params_that_the_step_closes_over(graphs):
     shard_fn, optimizer = ff.shard(Odd()), ff.optimizer(torch.optim.SGD, lr=0.1)
@@ -499,6 +511,7 @@ def test_params_that_the_step_closes_over(graphs):
         jitted(batch())
 
 
+@pytest.mark.slow
 @graphed(1)
 def test_the_cache_is_bounded_and_keeps_what_is_in_use(graphs):
     ff.shard(Tower())
@@ -541,6 +554,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.sample(cpu=3)
 @graphed(3, cases=REFUSED)
 def test_a_refusal_on_one_rank_reaches_all_and_consumes_nothing(graphs, name):
     odd, message = REFUSED[name]

@@ -207,6 +207,7 @@ WIDE, DEPTH = 258, 18  # Narrower blocks would be merged.
 MEMORY = {"vjp": (8, 1), "accumulate": (8, 2), "vmap": (8, 1), "jvp": (8, 1), "by_grad": (10, 2), "by_jvp": (10, 4)}
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("name", MEMORY)
 @on_ranks(3)
 def test_memory_stays_within_a_window(name):

@@ -48,6 +48,7 @@ MODELS = {
 OPTIONS = [{}, {"compute_dtype": torch.bfloat16, "remat": True}, {"keep": math.inf, "same_paths": True}]
 
 
+@pytest.mark.sample(cuda=5)
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize("model", MODELS)
 @on_ranks(2, device="cuda")
@@ -118,6 +119,7 @@ def test_a_step_that_one_rank_skips_with_a_bool(cls, skip):
     assert torch.equal(stepped["weight"], params["weight"]) == skip
 
 
+@pytest.mark.sample(cuda=1)
 @pytest.mark.parametrize("model", MODELS)
 @on_ranks(2, device="cuda")
 def test_jit_captures_and_replays(model):

@@ -23,6 +23,7 @@ def gathers(shard_fn, run):
     return (shard_fn.counters() - before).gathers
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize(("keep", "each"), [(0, 2 * DEPTH - 2), (10 * BLOCK, DEPTH - 10 + DEPTH - 10), (math.inf, 0)])
 @on_ranks(2)
 def test_a_budget_lasts_from_forward_to_backward_and_across_microbatches(keep, each):
@@ -35,6 +36,7 @@ def test_a_budget_lasts_from_forward_to_backward_and_across_microbatches(keep, e
     assert peak <= DEPTH + 8 + min(DEPTH, keep / BLOCK)  # The copy and the gradient are half of the model each.
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize(("keep", "most"), [(18 * BLOCK, DEPTH + 5 * (DEPTH - 16)), (math.inf, DEPTH)])
 @on_ranks(2)
 def test_a_decoding_loop_gathers_only_what_does_not_fit(keep, most):
@@ -67,6 +69,7 @@ EDITS = {
 }
 
 
+@pytest.mark.sample(cuda=3)
 @pytest.mark.every_case
 @pytest.mark.parametrize("edit", EDITS)
 @on_ranks(3)
@@ -140,6 +143,7 @@ def test_an_adopted_model_keeps_units_until_its_optimizer_steps():
     assert_same(got, want, tolerance=0)
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("blocks", [0, 1, 5])
 @on_ranks(2)
 def test_prefetch_is_in_bytes(blocks):
@@ -172,6 +176,7 @@ def test_the_unit_after_a_fence_is_gathered_before_it():
     assert [shard_fn.method(fenced)(params) for _ in range(4)][-1] == [0, 2, 3, 4]
 
 
+@pytest.mark.sample(cpu=3)
 @pytest.mark.parametrize("name", PROGRAMS)
 @on_ranks(3)
 def test_programs_train_alike_with_units_kept_and_prefetched(name):

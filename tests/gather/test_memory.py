@@ -55,6 +55,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.sample(cpu=2)
 @pytest.mark.parametrize(("name", "inside"), [*((name, True) for name in LOSSES), ("two passes", False)])
 @on_ranks(4)
 def test_peak_is_a_few_blocks_above_the_shards(name, inside):
@@ -70,6 +71,7 @@ def test_peak_is_a_few_blocks_above_the_shards(name, inside):
         assert DEPTH / 4 <= blocks <= gradient_shards + 8 + activations
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("by_grad", [True, False])
 @on_ranks(2)
 def test_nothing_grows_without_the_garbage_collector(by_grad):

@@ -60,6 +60,7 @@ def alternating(block=None, **program):
     return Program(model, **program)
 
 
+@pytest.mark.sample(cuda=4)
 @pytest.mark.every_case
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize("loss", LOSSES)
@@ -68,6 +69,7 @@ def test_blocks_on_side_streams(loss, options):
     assert_trains_alike(lambda: alternating(loss=LOSSES[loss], options=options))
 
 
+@pytest.mark.sample(cuda=1)
 @pytest.mark.parametrize("how", ["data_ptr", "untyped_storage"])
 @pytest.mark.every_case
 @on_ranks(2, device="cuda")

@@ -58,6 +58,7 @@ def outcome(func, weight, others):
     return list(map(repr, values[len(tensors) :])), values[: len(tensors)], grad, weight.detach().clone()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("differentiating", [True, False])
 @on_ranks(1)
 def test_every_overridable_function(differentiating):

@@ -110,6 +110,7 @@ def assert_trains_alike(plain, split, loss=loss_of, data=None, steps=3, toleranc
     assert_same(ff.full_state_dict(params), plain.state_dict(), tolerance)
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("plan", PLANS)
 @on_ranks(4)
 def test_training_matches_the_plain_model(plan):
@@ -117,6 +118,7 @@ def test_training_matches_the_plain_model(plan):
     assert_trains_alike(*pair(plan), mesh=mesh)
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("plan", ["uneven", "sequence"])
 @on_ranks(4)
 def test_data_ranks_take_different_paths(plan):
@@ -156,6 +158,7 @@ def test_a_seed_gives_the_values_that_it_gives_the_plain_model():
     assert_same(got, want, 0)
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("options", [{"remat": True}, {"remat": "selective"}, {"offload": True}], ids=str)
 @on_ranks(4)
 def test_options(options):
@@ -265,6 +268,7 @@ def test_adopt():
         assert_same(ff.full_state_dict(adopted.params) if step < 2 else split.state_dict(), plain.state_dict(), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("passes", [1, 2])
 @on_ranks(4)
 def test_peak_is_a_few_slices_of_blocks_above_the_shards(passes):
@@ -352,6 +356,7 @@ def one_data_rank_is_slow():
     shard_fn.method(run)(shard_fn.init())
 
 
+@pytest.mark.slow
 def test_a_slow_team_is_waited_for_and_a_failed_partner_is_not():
     with Pool(4) as pool:
         pool.run(one_data_rank_is_slow)

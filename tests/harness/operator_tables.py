@@ -7,7 +7,6 @@ import collections
 import copy
 import functools
 import itertools
-import os
 import random
 import warnings
 import zlib
@@ -21,9 +20,8 @@ import functional_fsdp as ff
 from functional_fsdp._adopt.parameter import hollow_out
 from functional_fsdp._layout.leaves import Leaf
 from functional_fsdp._params.local_shard import converted
-from tests.harness.ranks import device, rank, world_size
+from tests.harness.ranks import EXHAUSTIVE, device, rank, world_size
 
-IS_FULL = os.environ.get("TABLES") == "all"
 # Their results are whatever was in memory.
 UNSET = ("empty", "new_empty", "resize_", "resize_as_")
 
@@ -78,7 +76,7 @@ def chosen(table, share):
     """Everything, or a fixed share of it."""
     for entry in table:
         name = getattr(entry, "full_name", None) or entry.name
-        if IS_FULL or zlib.crc32(name.encode()) % share == 0:
+        if EXHAUSTIVE or zlib.crc32(name.encode()) % share == 0:
             yield name, entry
 
 
@@ -139,7 +137,7 @@ def operators():
     for name, op in chosen(op_db, 16):
         supported = op.supported_dtypes("cpu")
         dtypes = [dtype for dtype in (torch.float32, torch.complex128, torch.int64) if dtype in supported]
-        for dtype in dtypes[: 3 if IS_FULL else 1]:
+        for dtype in dtypes[: 3 if EXHAUSTIVE else 1]:
             is_tracked = op.supports_autograd and dtype != torch.int64
             samples = op.sample_inputs(device(), dtype, requires_grad=is_tracked)
             for number, sample in enumerate(some(samples, 3 if dtype == dtypes[0] else 1)):
@@ -202,7 +200,7 @@ def optimizers():
     for info in optim_db:
         options = [one.kwargs for one in info.optim_inputs_func(device="cpu", dtype=torch.float32)]
         ways = [{}, *({way: True} for way in info.supported_impls if way != "differentiable")]
-        for given, way in some(itertools.product(options, ways), 100 if IS_FULL else 2):
+        for given, way in some(itertools.product(options, ways), 100 if EXHAUSTIVE else 2):
 
             def run(is_sharded, cls=info.optim_cls, options=given | way):
                 model = nn.Sequential(nn.Linear(4, 7, bias=cls is not torch.optim.Muon), nn.Linear(7, 2, bias=False))

@@ -6,7 +6,8 @@
 
 The body runs on the CPU with each number of ranks, and on CUDA, as the default device, with the last. `device="cpu"`,
 `device="cuda"` and `device=BOTH` run each number on just what they name. Without a GPU, CUDA is the stand-in. A
-module that sets `MOVES_ITS_TENSORS`, as one that tests a framework does, keeps the CPU as its default device.
+module that sets `MOVES_ITS_TENSORS`, as one that tests a framework does, keeps the CPU as its default device. Each
+number but the last is marked `slow`, so put last the one that `make test` should run.
 
 A test's arguments are pickled, so parametrize by names and numbers. `tmp_path` is the same on all ranks.
 """
@@ -37,6 +38,7 @@ import torch.distributed as dist
 from functional_fsdp._check.setting import variables_for_sharing
 
 PATIENCE_S = int(os.environ.get("PATIENCE_S", "240"))
+EXHAUSTIVE = bool(os.environ.get("EXHAUSTIVE"))  # Whole tables and long random runs, as in `make test-all`.
 MOST_GROUPS = 24  # In a pool that is kept for the next test.
 BOTH = ("cpu", "cuda")
 IS_PRETEND = "pretend_cuda" in sys.modules  # In this process.
@@ -61,7 +63,8 @@ DEVICES = ["cpu", *ONLY_CUDA]
 
 
 def needs_gpu(feature):
-    return pytest.mark.skipif(not HAS_GPU, reason=f"needs a real GPU, for {feature}")
+    skip = pytest.mark.skipif(not HAS_GPU, reason=f"needs a real GPU, for {feature}")
+    return lambda test: pytest.mark.gpu(skip(test))
 
 
 needs_stand_in = pytest.mark.skipif(HAS_GPU, reason="uses a control of the stand-in's, which a GPU lacks")
@@ -95,7 +98,10 @@ def on_ranks(*counts, device=None):
         cases = [*(("cpu", count) for count in counts), ("cuda", counts[-1])]
     else:
         cases = [(kind, count) for kind in BOTH if kind in device for count in counts]
-    places = [pytest.param(case, id="{}-{}ranks".format(*case), marks=CUDA * (case[0] == "cuda")) for case in cases]
+    places = []
+    for kind, count in cases:
+        marks = CUDA * (kind == "cuda") + (pytest.mark.slow,) * (count != counts[-1])
+        places.append(pytest.param((kind, count), id=f"{kind}-{count}ranks", marks=marks))
 
     def decorate(body):
         @functools.wraps(body)

@@ -68,6 +68,7 @@ def train(fabric, save_to, steps, resume_from=None):
     return seen
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 1e-5), ("bf16-mixed", 1e-2), ("bf16-true", 3e-2)])
 @on_ranks(2)
 def test_trains_saves_and_resumes_as_ddp_does(precision, tolerance, tmp_path):

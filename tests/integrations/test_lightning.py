@@ -132,6 +132,7 @@ class Watchful(Automatic):
         self.log("size", self.net.stem.weight.norm())
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("algorithm", ["norm", "value"])
 @on_ranks(2)
 def test_automatic_optimization_with_accumulation_and_clipping(algorithm):
@@ -263,6 +264,7 @@ class DryRun(Automatic):
 MODULES = {module.__name__: module for module in (Manual, ManualCheckpointed, Quasi, Gan, Stateful, Sampling, DryRun)}
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("name", MODULES)
 @on_ranks(2)
 def test_module_ends_at_ddps_weights(name):
@@ -311,6 +313,7 @@ def fit_and_save(precision, folder):
         torch.save(model.state_dict(), folder / "want.pt")
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_configure_model_and_a_checkpoint_for_one_plain_process(precision, tmp_path):
     fit_and_save(("cpu", 2), precision=precision, folder=tmp_path)
@@ -343,6 +346,7 @@ def resume_both(folder):
     assert_same(got.state_dict(), want.state_dict())
 
 
+@pytest.mark.slow
 def test_resuming_on_another_number_of_ranks(tmp_path):
     begin_both(("cpu", 2), folder=tmp_path)
     resume_both(("cpu", 3), folder=tmp_path)
@@ -355,6 +359,7 @@ def test_a_checkpoint_of_the_first_release_resumes():
     assert trainer.fit_loop.epoch_progress.total.completed == 2 and trainer.global_step == 6
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_weight_averaging():
     class Checked(WeightAveraging):
@@ -450,6 +455,7 @@ def test_a_module_among_the_hyperparameters_is_saved_whole(tmp_path):
     assert b"functional_fsdp" not in pickle.dumps(net)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_module_that_adopts_itself_from_meta_resumes_and_stays_sharded(tmp_path):
     torch.manual_seed(0)
@@ -501,6 +507,7 @@ def test_an_exception_reaches_every_rank_and_the_next_fit_works():
     assert_same(model.state_dict(), want.state_dict())
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_blocks_are_compiled():
     backend = Counting()
@@ -517,6 +524,7 @@ class Straight(Automatic):
         return self(batch).square().mean()
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_replicas_offload_prefetch_and_the_same_paths(tmp_path):
     def options():

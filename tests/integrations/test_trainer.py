@@ -99,6 +99,7 @@ def assert_alike(ours, plain, tolerance=1e-5):
     assert_same(logged(ours), logged(plain), tolerance)
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("kind", MODELS)
 @on_ranks(2)
 def test_trains_evaluates_saves_and_resumes(kind, tmp_path):
@@ -137,6 +138,7 @@ def test_a_checkpoint_of_the_first_release_resumes(tmp_path):
         assert_alike(ours, plain)
 
 
+@pytest.mark.slow
 @on_ranks(2, device="cpu")
 def test_a_low_bit_optimizer_trains_and_resumes(tmp_path):
     def wide():
@@ -162,6 +164,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("name", OPTIONS)
 @on_ranks(2)
 def test_training_arguments(name, tmp_path):
@@ -173,6 +176,7 @@ def test_training_arguments(name, tmp_path):
         assert_alike(*trainers, tolerance=1e-2 if name == "bf16" else 1e-4)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_generates_in_evaluation_and_in_a_callback_on_one_rank(tmp_path):
     class Sample(transformers.TrainerCallback):
@@ -199,6 +203,7 @@ def test_generates_in_evaluation_and_in_a_callback_on_one_rank(tmp_path):
     assert results[0] == results[1], results
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_model_init_an_adopted_model_and_release(tmp_path):
     with launched():
@@ -216,6 +221,7 @@ def test_model_init_an_adopted_model_and_release(tmp_path):
         assert ours.evaluate()["eval_loss"] == pytest.approx(plain.evaluate()["eval_loss"])
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_the_example_learns_to_count():
     with launched():
@@ -223,6 +229,7 @@ def test_the_example_learns_to_count():
     assert rank() or ("counts: [5, 6, 7, 8, 9, 10, 11]" in printed and "weights saved" in printed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["torch_compile", "a compiled model"])
 @on_ranks(2)
 def test_blocks_are_compiled(way, tmp_path):

@@ -167,6 +167,7 @@ def llama(library):
     return get_peft_model(model, LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)).train()
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("library", ["bitsandbytes", "torchao"])
 @on_ranks(3)
 def test_peft_on_llama(library):
@@ -178,6 +179,7 @@ def test_peft_on_llama(library):
     assert_trains_alike(plain, shard_fn, shard_fn.init(donate=True), loss)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_the_example_learns_and_exports_its_adapter(tmp_path):
     with pytest.MonkeyPatch.context() as patch:

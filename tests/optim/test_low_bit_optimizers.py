@@ -110,6 +110,7 @@ def resume(name, folder):
             assert_same(model.state_dict(), want, 1e-6)
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("name", NAMES)
 def test_trains_with_sharded_state_and_resumes_on_other_ranks(name, tmp_path):
     begin(("cpu", 2), name=name, folder=tmp_path)

@@ -198,6 +198,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.sample(cpu=6)
 @pytest.mark.parametrize("name", OPTIONS)
 @on_ranks(3)
 def test_options_and_other_peoples_optimizers(name):
@@ -386,6 +387,7 @@ def test_schedules_and_groups():
     assert state.step == 4
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("style", ["grad", "backward"])
 @on_ranks(1, 2, 3)
 def test_twenty_clipped_adamw_steps_with_a_block_that_is_sometimes_unused(style):

@@ -60,6 +60,7 @@ def test_it_learns_exports_and_resumes_to_the_same_weights(tmp_path):
     assert clip.call_count == 4
 
 
+@pytest.mark.slow
 def test_the_script_prints_its_own_lines_once_and_nothing_else(tmp_path):
     shared_pool(2).run(prepare, folder=tmp_path)
     script = Path(__file__).parents[2] / "examples/finetune.py"

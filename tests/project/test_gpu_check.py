@@ -31,6 +31,7 @@ def stage(gpu_check, name, share, code, needs=()):
     return gpu_check.Stage(name, share, gpu_check.CHECK, ["-c", code], needs)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(ranks.HAS_GPU or ranks.NO_CUDA, reason="the stand-in needs PyTorch's CPU build")
 def test_a_rehearsal_on_the_stand_in(tmp_path):
     done = make("--rehearse check bench-graph", OUT=str(tmp_path))
@@ -42,6 +43,7 @@ def test_a_rehearsal_on_the_stand_in(tmp_path):
     assert "| `functional-graph` |" in (tmp_path / "benchmarks.txt").read_text()
 
 
+@pytest.mark.slow
 def test_without_a_gpu_it_fails_and_runs_nothing(tmp_path):
     done = make("", OUT=str(tmp_path), CUDA_VISIBLE_DEVICES="")
     assert done.returncode and "sees no GPU" in done.stderr
@@ -57,6 +59,7 @@ time.sleep(600)
 """
 
 
+@pytest.mark.slow
 def test_a_stage_that_hangs_is_killed_with_its_workers_and_the_others_run(gpu_check, tmp_path):
     stages = [
         stage(gpu_check, "stuck", 1, STUBBORN),

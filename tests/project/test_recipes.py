@@ -36,12 +36,14 @@ def test_sampling_inside_a_step_raises_the_reward():
     assert rewards[0] < 0.6 and rewards[-1] > 0.8
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_the_averaged_diffusion_model_samples_the_ring():
     distances = run("diffusion_ema", steps=80)
     assert distances["averaged"] < distances["untrained"] / 3
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_maml_learns_a_start_that_adapts():
     before, after = run("maml", steps=12)

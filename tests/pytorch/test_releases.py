@@ -36,6 +36,7 @@ def test_the_lists_have_every_private_name_in_the_source():
     assert len(used) > 50 and used - listed == {"_to_copy"}  # An operator.
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize(
     ("name", "options"),
     [

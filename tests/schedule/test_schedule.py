@@ -106,7 +106,7 @@ def dropping(rank, step):
     return [block for block in range(BLOCKS) if chance.random() > 0.2]
 
 
-@pytest.mark.parametrize(("ranks", "steps"), [(2, 12), (3, 12), (64, 3), (1024, 2)])
+@pytest.mark.parametrize(("ranks", "steps"), [(2, 12), (3, 12), (64, 3), pytest.param(1024, 2, marks=pytest.mark.slow)])
 def test_layer_drop_costs_about_one_pass(ranks, steps):
     counts = simulate(ranks, steps, dropping)
     assert max(backward for _, backward, _ in counts) <= 40

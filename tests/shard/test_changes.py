@@ -96,6 +96,7 @@ def test_shard_follows(change, tmp_path):
     torch.testing.assert_close(shard_fn(params, x), plain(x))
 
 
+@pytest.mark.sample(cpu=3)
 @pytest.mark.parametrize("change", FOLLOWED)
 @on_ranks(3)
 def test_adopt_follows(change, tmp_path):

@@ -12,6 +12,7 @@ from tests.harness.reference import assert_same, used, whole
 MESHES = pytest.mark.parametrize("mesh", ["replicate=2 shard=2", "shard=2 tp=2", "replicate=2 shard=1 tp=2"])
 
 
+@pytest.mark.sample(cpu=3)
 @MESHES
 @pytest.mark.parametrize("kind", ["AdamW", "Muon", "Adafactor"])
 @on_ranks(4)
@@ -43,6 +44,7 @@ def test_clipped_steps(mesh, kind):
     assert_same(ff.full_state_dict(skipped), ff.full_state_dict(params), 0)
 
 
+@pytest.mark.sample(cpu=2)
 @MESHES
 @on_ranks(4)
 def test_sums_count_each_ranks_data_once(mesh):
@@ -146,6 +148,7 @@ EDITS = [
 ]
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("mesh", ["", "replicate=2 shard=2", "shard=2 tp=2"])
 @on_ranks(4)
 def test_edits_give_what_they_give_unsharded(mesh):
@@ -184,6 +187,7 @@ def test_updates_and_maps(mesh):
     assert params["up.weight"].tolist() == state["up.weight"].tolist()
 
 
+@pytest.mark.sample(cpu=1)
 @MESHES
 @on_ranks(4)
 def test_adopt(mesh):

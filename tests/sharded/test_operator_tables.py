@@ -1,4 +1,4 @@
-"""Outside a call, PyTorch's own samples give on uneven shards what they give unsharded. `TABLES=all` runs them all."""
+"""Outside a call, PyTorch's own samples give on uneven shards what they give unsharded. `EXHAUSTIVE=1` runs all."""
 
 import pytest
 
@@ -13,10 +13,11 @@ def pool():
         yield pool
 
 
-@pytest.mark.timeout(0 if operator_tables.IS_FULL else 300)
+@pytest.mark.slow
+@pytest.mark.timeout(0 if ranks.EXHAUSTIVE else 300)
 @pytest.mark.parametrize("table", ["operators", "lists", "modules", "optimizers"])
 def test_none_is_wrong_and_nearly_all_work(pool, table, monkeypatch):
-    if operator_tables.IS_FULL:
+    if ranks.EXHAUSTIVE:
         monkeypatch.setattr(ranks, "PATIENCE_S", 7200)
     tallies = pool.run(getattr(operator_tables, table)).values()
     right, raised, wrong = (

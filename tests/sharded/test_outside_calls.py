@@ -5,7 +5,6 @@ import contextlib
 import copy
 import ctypes
 import gc
-import os
 import random
 from unittest import mock
 
@@ -18,7 +17,7 @@ from torch.nn import functional as F
 import functional_fsdp as ff
 from functional_fsdp._comm import coordinator
 from tests.adopt.test_adopt import run_both
-from tests.harness.ranks import device, on_ranks, rank, world_size
+from tests.harness.ranks import EXHAUSTIVE, device, on_ranks, rank, world_size
 from tests.harness.reference import Tower, assert_same, average_gradients, batch, build, seed, squared, whole
 
 
@@ -367,7 +366,8 @@ BETWEEN_CALLS = [
 ]
 
 
-@pytest.mark.parametrize("number", range(int(os.environ.get("SEEDS", "3"))))
+@pytest.mark.sample(cpu=1)
+@pytest.mark.parametrize("number", range(100 if EXHAUSTIVE else 3))
 @on_ranks(2, 4)
 def test_random_program(number):
     def loop(model, tools):

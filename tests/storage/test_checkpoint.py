@@ -84,6 +84,7 @@ def everything(state):
     return ff.full_state_dict(state["params"]) | moments(state["opt"]) | {"step": state["opt"].step}
 
 
+@pytest.mark.sample(cpu=1)
 @on_ranks(1, 3)
 @pytest.mark.parametrize(
     ("kind", "background"), [("AdamW", False), ("AdamW", True), ("Adafactor", False), ("Muon", True)]
@@ -118,6 +119,7 @@ def read_trained(path, want):
     assert int(train(shard_fn, optimizer, state, 1)["opt"].step) == 3
 
 
+@pytest.mark.sample(cpu=2)
 @pytest.mark.parametrize(("writers", "readers"), [(1, 3), (3, 1), (2, 3), (3, 2)])
 def test_any_number_of_ranks_loads_what_another_wrote(tmp_path, writers, readers):
     run_on(readers, read_trained, path=tmp_path, want=run_on(writers, write_trained, path=tmp_path)[0])
@@ -246,6 +248,7 @@ def test_training_goes_on_while_a_background_save_is_stuck_on_the_disk(tmp_path)
     assert_same(everything(ff.load(tmp_path / "run", state)), want, tolerance=0)
 
 
+@pytest.mark.sample(cpu=1)
 @on_ranks(1, 3)
 @pytest.mark.parametrize("kind", ["AdamW", "Adafactor", "NAdam"])
 def test_state_goes_to_a_plain_optimizer_and_back(kind):
@@ -334,13 +337,14 @@ def test_format_1_still_opens():
     assert got["own"].value == (rank() if world_size() == 2 else None)
 
 
-@on_ranks(2)
+@on_ranks(2, device="cpu")
 def test_a_loss_scale_of_the_first_release_still_opens():
     """A checkpoint names the class of each node, so the name is part of the format."""
     scale = ff.load(FORMAT_1.with_name("loss-scale"), {"scale": ff.loss_scale()})["scale"]
     assert scale.factor == 1024
 
 
+@pytest.mark.slow
 def test_the_command_line_inspects_verifies_and_exports(tmp_path, capsys):
     assert main(["inspect", str(FORMAT_1)]) == main(["verify", str(FORMAT_1)]) == 0
     printed = " ".join(capsys.readouterr().out.split())

@@ -1,4 +1,4 @@
-"""Kills, full disks and damaged files. KILLS=200 makes the long run; SMALL_DISK names a folder of a few MB to fill."""
+"""Kills, full disks and damaged files. `EXHAUSTIVE=1` kills 200 times. SMALL_DISK is a folder of a few MB to fill."""
 
 import atexit
 import contextlib
@@ -26,7 +26,7 @@ from torch import nn
 import functional_fsdp as ff
 from functional_fsdp.__main__ import main
 from functional_fsdp._storage.checkpoints import folder
-from tests.harness.ranks import CONTEXT, Pool, on_ranks, rank, world_size
+from tests.harness.ranks import CONTEXT, EXHAUSTIVE, Pool, on_ranks, rank, world_size
 from tests.storage.test_checkpoint import run_on
 
 MANIFEST = "functional_fsdp.json"
@@ -72,10 +72,11 @@ def save_for_ever(path, log, background):
                 file.write(b".")
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(3000)
 def test_a_kill_at_a_random_moment_leaves_the_old_checkpoint_or_the_new(tmp_path):
     path, log, dice = tmp_path / "runs" / "last", tmp_path / "log", random.Random(0)
-    kills, allowed, dirty = int(os.environ.get("KILLS", 4)), {None}, 0
+    kills, allowed, dirty = 200 if EXHAUSTIVE else 4, {None}, 0
     for kill in range(kills + 1):
         with Pool(ranks := dice.choice([1, 2, 3])) as pool:
             number, was_dirty = pool.run(recover, path=path)[0]
@@ -108,6 +109,7 @@ def exit_code(body, *arguments):
     return process.exitcode
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("is_first", [True, False])
 def test_a_death_before_each_step_on_the_file_system(tmp_path, is_first):
     path, found = tmp_path / "last", []
@@ -211,6 +213,7 @@ def write_small(path):
     ff.save(path, numbered(1, width=2) | {"rng": ff.PerRank(torch.tensor([rank()]))})
 
 
+@pytest.mark.slow
 def test_every_flipped_byte_and_every_cut_or_missing_file_is_refused_by_name(tmp_path, capsys):
     run_on(2, write_small, path=tmp_path)
     like = numbered(0, width=2) | {"rng": ff.PerRank(None)}

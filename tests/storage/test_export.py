@@ -63,6 +63,7 @@ def test_the_progress_bar_and_bad_arguments(tmp_path, capsys):
         ff.export(params, tmp_path / "model.safetensors.index.json")
 
 
+@pytest.mark.sample(cpu=2)
 @on_ranks(3)
 @pytest.mark.parametrize("kind", ["llama", "mixtral", "gpt2", "bert"])
 def test_transformers_opens_it(tmp_path, kind):
@@ -79,6 +80,7 @@ def test_transformers_opens_it(tmp_path, kind):
     assert type(model).from_pretrained(tmp_path / "half").dtype == torch.bfloat16
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("diffusers"), reason="needs diffusers")
 @on_ranks(3)
 def test_diffusers_opens_it(tmp_path):
@@ -95,6 +97,7 @@ def test_diffusers_opens_it(tmp_path):
     assert_same(shards(ff.shard(on_meta(make)).init(tmp_path)), shards(params), tolerance=0)
 
 
+@pytest.mark.sample(cpu=2)
 @on_ranks(3)
 @pytest.mark.parametrize("method", ["lora", "dora", "ia3", "tied embedding", "tokens"])
 def test_peft_opens_the_adapter_and_transformers_the_merged_model(tmp_path, method):

@@ -68,6 +68,7 @@ def read(mesh, paths):
         assert_same(ff.full_state_dict(setup.shard_fn.init(path)), ff.full_state_dict(got["params"]), 0)
 
 
+@pytest.mark.slow
 def test_every_mesh_loads_what_every_mesh_saved(tmp_path):
     paths = {job: tmp_path / str(number) for number, job in enumerate(JOBS)}
     sizes = set()
@@ -92,6 +93,7 @@ def test_the_command_line_opens_format_2(tmp_path, capsys):
         assert all(math.isclose(step, 1, abs_tol=0.01) for step in steps.tolist()), name
 
 
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("mesh", ["replicate=2 shard=2", "shard=2 tp=2", "tp=2 shard=2", "replicate=2 shard=1 tp=2"])
 @on_ranks(4)
 def test_other_ways_in_and_out(mesh, tmp_path):
