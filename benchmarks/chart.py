@@ -1,4 +1,4 @@
-"""The README's chart: a panel of step times for each of up to three jobs."""
+"""The chart of the benchmarks page: a panel of step times for each of up to three jobs."""
 
 import textwrap
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Runs the benchmark's jobs, prints their tables, and compares them with the targets.
+"""Runs the benchmark's jobs, and prints their tables.
 
     python benchmarks/run.py               # the GPU set if there is a GPU, else the CPU set
     python benchmarks/run.py cpu           # a set: cpu or gpu
@@ -6,7 +6,7 @@
     python benchmarks/run.py --list
 
 A job replaces its own results in the folder, and the report covers all that are there. The exit status is 1 if a job
-fails, as it does when gradients differ. A missed target is not a failure.
+fails, as it does when gradients differ.
 """
 
 import argparse
@@ -25,7 +25,6 @@ import chart
 import namespaces
 import psutil
 import tables
-import targets
 import torch
 
 HERE = Path(__file__).parent
@@ -73,6 +72,7 @@ def on_nccl(size: str, ranks: int) -> Job:
 JOBS = {
     # To fit in memory, it has one FSDP2.
     "135m": Job("step.py 135m 128 --repeats 5 --engines unsharded fsdp1 fsdp2-prefetch functional", 2, gibibytes=18),
+    "memory": Job("memory.py 135m 128", 2, gibibytes=8),
     "tiny": Job(f"step.py tiny 16 --repeats 31 --engines {EAGER} functional-same_paths adopt", 2),
     "link": Job(f"step.py 6m 8 --dtype bfloat16 --repeats 5 --engines {EAGER} {KEPT}", 2, megabits=200),
     "two-hosts": Job(f"step.py 6m 8 --dtype bfloat16 --repeats 3 --engines {HYBRID}", 4, megabits=200),
@@ -88,6 +88,7 @@ JOBS = {
     "gpu-8b-8192": on_one_gpu("8b 8192", EAGER),
     "gpu-8b-8192-compiled": on_one_gpu("8b 8192", each("compile")),
     "gpu-8b-2048": on_one_gpu("8b 2048", f"{EAGER} {KEPT}"),
+    "gpu-memory": Job("memory.py 8b 2048 --simulate 8", gpus=1),
     "gpu-135m": on_one_gpu("135m 512", f"{EAGER} functional-same_paths adopt"),
     "gpu-135m-graph": on_one_gpu("135m 512", each("graph")),
     "gpu-135m-compiled-graph": on_one_gpu("135m 512", each("compile", "graph")),
@@ -140,13 +141,12 @@ def report(folder: Path, picture: Path | None) -> str:
     files = {name: folder / f"{name}.json" for name in JOBS}
     results = {name: json.loads(file.read_text()) for name, file in files.items() if file.exists()}
     sound = {name: result for name, result in results.items() if not result["failure"]}
-    verdicts = targets.compare(sound)
     parts = [
         tables.markdown(result | {"title": f"{result['title']} (job `{name}`)"}) for name, result in results.items()
     ]
-    text = "\n".join([targets.markdown(verdicts), *parts])
+    text = "\n".join(parts)
     (folder / "results.md").write_text(text)
-    (folder / "results.json").write_text(json.dumps({"targets": verdicts, "jobs": results}, indent=1))
+    (folder / "results.json").write_text(json.dumps({"jobs": results}, indent=1))
     chart.draw(sound, [folder / "chart.png", folder / "chart.svg"])
     if picture and len(chart.panels(sound)) == chart.MOST_PANELS:
         shutil.copyfile(folder / "chart.svg", picture)

@@ -90,6 +90,15 @@ def test_hybrid_engines_on_a_limited_link(tmp_path):
         assert rows[name]["between_hosts"] > rows[f"{name}-hybrid"]["between_hosts"]
 
 
+def test_memory_counts_the_state_and_the_gradients(tmp_path):
+    shards = 4 * jobs.llama("6m", torch.device("meta")).num_parameters() / 2
+    result = result_of("memory 6m 2 --engines fsdp2 functional --device cpu", tmp_path, Pool(2))
+    assert list(by_engine(result)) == ["fsdp2", "functional"]
+    for row in result["rows"]:
+        assert 2.5 < row["at_rest"] / shards < 3.9  # The weights, and AdamW's two moments.
+        assert row["memory"] > row["at_rest"] + 0.9 * shards
+
+
 def test_generate(tmp_path):
     result = result_of("generate tiny --tokens 3 --repeats 1 --device cpu", tmp_path, Pool(2))
     assert result["note"].startswith("3 tokens")
@@ -115,7 +124,6 @@ def test_the_driver_reports_what_ran_and_what_failed(tmp_path):
         pool.run(drive, folder=tmp_path)
     results = json.loads((tmp_path / "results.json").read_text())
     assert [(row["ranks"], row["rounds"]) for row in results["jobs"]["handshake"]["rows"]] == [(2, 1), (5, 3)]
-    assert {target["verdict"] for target in results["targets"]} == {"not run"}
     assert "| Ranks | Time | Rounds | Connections |" in (tmp_path / "results.md").read_text()
 
 
@@ -129,18 +137,16 @@ def report_on_made_up_results(folder):
         result = {"title": name, "setting": "made up", "note": "", "failure": None, "rows": rows}
         (folder / f"{name}.json").write_text(json.dumps(result))
     run.report(folder, None)
+    return list(run.JOBS)
 
 
-def test_every_target_has_its_job_and_engines(tmp_path):
+def test_every_job_names_real_engines_and_is_reported(tmp_path):
     """Also those that need a GPU."""
     with Pool(1) as pool:
-        pool.run(report_on_made_up_results, folder=tmp_path)
-    targets = json.loads((tmp_path / "results.json").read_text())["targets"]
-    assert {target["verdict"] for target in targets} == {"met", "missed"}
-    first = {target["jobs"][0]: (target["ratio"], target["verdict"]) for target in reversed(targets)}
-    assert first["135m"] == (21 / 12, "missed")
-    assert first["tiny"] == (21 / 12, "met")
-    assert first["gpu-8b-8192"] == (2 / 11, "met")
+        names = pool.run(report_on_made_up_results, folder=tmp_path)[0]
+    report = (tmp_path / "results.md").read_text()
+    assert "gpu-8b-8192" in names
+    assert all(f"(job `{name}`)" in report for name in names)
     assert "made up" in (tmp_path / "chart.svg").read_text()
 
 
