@@ -1,0 +1,78 @@
+# `make docs` builds the site. MkDocs does not allow this file in the folder of the pages itself.
+site_name: functional_fsdp
+docs_dir: ..
+site_dir: ../../out/site
+exclude_docs: /site/
+use_directory_urls: false  # The pages then open from the disk, with no server.
+strict: true
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, navigation.footer]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+
+markdown_extensions:
+  - admonition
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 3}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [../..]
+          options:
+            docstring_options: {warn_missing_types: false, returns_multiple_items: false}
+            docstring_section_style: list
+            filters: ["!^_", "^__call__$", "^__or__$"]
+            heading_level: 3
+            members_order: source
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+
+nav:
+  - index.md
+  - tutorial.md
+  - Code you already have:
+      - guides/existing-loop.md
+      - guides/lightning.md
+      - guides/transformers.md
+      - guides/migrating.md
+  - Training:
+      - guides/calls.md
+      - guides/transforms.md
+      - guides/optimizers.md
+      - guides/mixed-precision.md
+      - guides/checkpoints.md
+      - guides/weights.md
+      - guides/quantised.md
+  - Scaling up:
+      - guides/performance.md
+      - guides/compile.md
+      - guides/jit.md
+      - guides/meshes.md
+      - guides/launching.md
+  - Look it up:
+      - reference.md
+      - limits.md
+      - errors.md
+      - checkpoint-format.md
+      - models.md
+      - benchmarks.md
+  - Working on the library:
+      - design.md
+      - contributing.md
