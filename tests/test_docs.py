@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from ranks import device, on_ranks, rank, world_size
+from ranks import on_ranks, rank, world_size
 from safetensors.torch import load_file, save_model
 
 import functional_fsdp as ff
@@ -74,14 +74,11 @@ def publish_a_tiny_llama():
 
 
 @pytest.mark.parametrize("guide", [guide for guide in GUIDES if blocks(f"docs/guides/{guide}.md", "python")])
-@on_ranks(2)
+@on_ranks(2, device="cpu")  # On CUDA, some guides need a GPU for each rank.
 def test_the_guides_code_runs(guide, tmp_path):
     from accelerate.state import AcceleratorState
 
-    backend = (
-        "inductor" if device() == "cuda" and torch.version.cuda else "eager"
-    )  # It takes long to compile for a CPU.
-    with contextlib.chdir(tmp_path), torch.compiler.set_stance(force_backend=backend):
+    with contextlib.chdir(tmp_path), torch.compiler.set_stance(force_backend="eager"):  # Inductor is slow.
         publish_a_tiny_llama()
         try:
             run(f"docs/guides/{guide}.md")

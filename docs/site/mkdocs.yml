@@ -36,6 +36,7 @@ plugins:
           options:
             docstring_options: {warn_missing_types: false, returns_multiple_items: false}
             docstring_section_style: list
+            extensions: [exports.py]
             filters: ["!^_", "^__call__$", "^__or__$"]
             heading_level: 3
             members_order: source
