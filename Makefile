@@ -6,7 +6,7 @@ RANKS = $$($(BIN)/python -c 'import torch; print(torch.cuda.device_count() or 2)
 TORCHRUN = $(BIN)/torchrun --standalone --nproc-per-node $(RANKS)
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: test test-releases lint demo bench sweep gpu-check
+.PHONY: test test-releases lint docs demo bench sweep gpu-check
 
 test: $(READY)
 	$(BIN)/pytest -q
@@ -19,6 +19,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo --no-cache
+
+docs: $(READY)
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --config-file docs/site/mkdocs.yml
 
 demo: $(READY)
 	$(TORCHRUN) examples/finetune.py

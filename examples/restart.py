@@ -2,7 +2,7 @@
 
 torchrun --standalone --nproc-per-node 2 --max-restarts 1 examples/restart.py out/restart --kill-at 7
 
-`--kill-at` plays the failure. docs/launching.md has the commands for several nodes.
+`--kill-at` plays the failure. docs/guides/launching.md has the commands for several nodes.
 """
 
 import argparse
