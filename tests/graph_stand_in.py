@@ -150,7 +150,9 @@ def _tolist(tensor):
 @contextlib.contextmanager
 def _recording():
     graph = Graph()
-    transports = [t for world in _world._worlds.values() for t in world.teams._transports.values() if t.backend]
+    transports = [
+        t for world in _world._worlds.values() for t in world.process_groups._transports.values() if t.backend
+    ]
     with contextlib.ExitStack() as stack:
         stack.callback(graph.undo)
         stack.enter_context(torch.random.fork_rng([]))

@@ -134,7 +134,7 @@ def test_a_model_that_swallows_another_ranks_error_still_gets_it():
 def test_running_out_of_memory_while_gathering():
     shard_fn = ff.shard(build(Tower))
     params, want = shard_fn.init(), expected_gradients()
-    transport, calls = params._world.topology.near, []
+    transport, calls = params._world.topology.within_host, []
 
     def start_gather(tables):
         calls.append(None)

@@ -21,7 +21,7 @@ from functional_fsdp._comm.transport import Collectives
 @on_hosts(2)
 def test_round_trip(direct_bytes, as_on_nccl):
     world = ff.shard(torch.nn.Linear(1, 1))._world
-    near, far = world.topology.near, world.topology.far
+    near, far = world.topology.within_host, world.topology.between_hosts
     assert (near.ranks, near.spans_hosts, far.ranks, far.spans_hosts) == (2, False, 2, True)
     if as_on_nccl:
         near, far = (Collectives(it.backend, it.rank, [0, it is far], world.watchdog) for it in (near, far))
@@ -53,7 +53,7 @@ def test_each_byte_crosses_once_and_fewer_do_than_on_fsdp2(shape):
 
 
 def uneven():
-    assert ff.shard(torch.nn.Linear(1, 1))._wire.far is None and dist.get_world_size() == 3
+    assert ff.shard(torch.nn.Linear(1, 1))._topology.between_hosts is None and dist.get_world_size() == 3
     assert_trains_alike(next(iter(PROGRAMS.values())))
 
 

@@ -1,6 +1,8 @@
-"""Keeps the ranks in step. It is the package's one long-lived mutable thing, and the only one that votes.
+"""Keeps the ranks in step, so that they issue the same collectives even when their code takes different paths.
 
-A rank that cannot go on without the others states a wish, and serves whichever wish wins until its own does.
+While its plan has what a rank needs, the rank just runs the plan. Otherwise it brings a request to a handshake. One
+request wins, all ranks serve it, and the handshake is repeated until the rank's own has won. An exception travels the
+same way, and so is raised on all ranks.
 """
 
 import contextlib
@@ -20,7 +22,7 @@ from functional_fsdp._schedule.phase import Phase, Prefetch
 from functional_fsdp._schedule.plans import Event, Plan, Plans
 from functional_fsdp._schedule.unit_cache import UnitCache
 
-from .handshake import Handshaker, HandshakeRecord, checksum
+from .handshake import Failure, Handshaker, HandshakeRecord, checksum
 from .promises import PathPromises
 from .streams import CallStream
 from .watchdog import Watchdog
@@ -29,10 +31,10 @@ LONGEST_MESSAGE = 4000
 
 
 class Request(enum.IntEnum):
-    """In order of precedence."""
+    """What a rank can ask for at a handshake, in order of precedence."""
 
-    EVENT = 0  # One that the plan lacks.
-    LOAD = 1  # A call's backward plan.
+    EVENT = 0  # A gather or a reduction that the plan lacks.
+    LOAD = 1  # To begin a call's backward plan.
     COLLECT = 2  # A call's gradients, which needs every rank to be done with that call.
     MEET = 3  # A point that all ranks must reach.
     FAIL = 4
@@ -79,48 +81,51 @@ class ScheduledCall(Protocol):
 class Activity:
     """Something that all ranks are in together: a call, a backward pass, or a `grad` around those."""
 
-    has_phases = True
+    has_phases = True  # False for one that only carries exceptions to the other ranks.
 
     def __init__(self, label: str, is_promised: bool = False) -> None:
         self.is_promised = is_promised  # All ranks take the same path through it, so handshakes may be skipped.
-        self.label = label
-        self.context = checksum(label)
-        self.task = _torch.backward_id()
+        self.label = label  # For messages. It is empty outside any call or pass.
+        self.context = checksum(label)  # The ranks compare it at each handshake.
+        self.task: int | None = _torch.backward_id()  # The run of autograd that it began in, or -1.
         self.thread = threading.get_ident()
         self.failure: BaseException | None = None  # Set once the other ranks know.
         self.pinned: dict[int, ScheduledCall] = {}  # The calls that every rank is known to hold.
         self.touched: dict[int, ScheduledCall] = {}  # Those with gradients here.
-        self.loads: dict[int, int] = {}
-        self.loaded: set[int] = set()
+        self.loads: dict[int, int] = {}  # By call: the number of its latest backward phase.
+        self.loaded: set[int] = set()  # The calls whose backward plan has begun since the last meeting.
         self.gathering: Phase | None = None  # The last of its phases that had a gather.
 
     def next_phase(self) -> tuple[Hashable, Plan, int] | None:
-        """The key, the first plan and the call of the phase that follows a meeting, if it is known without a vote."""
+        """The key, the first plan and the call of the phase that follows a meeting, if it needs no handshake."""
         return None
 
     def phase_ended(self, gathered: list[int]) -> None:
-        pass
+        """`gathered` are the units that some rank used in it."""
 
     def abandon_if_left(self) -> None:
         """Abandons this activity if it was left without notice."""
 
     def abandon(self) -> None:
+        """Ends it, because something outside it is ending."""
         raise RuntimeError("calls on sharded weights must come from one thread at a time")
 
 
 class Coordinator:
+    """One for each set of ranks, shared by all of their models. A *meeting* is a handshake that all ranks ask for."""
+
     def __init__(self, rank: int, handshaker: Handshaker, watchdog: Watchdog) -> None:
         self.rank = rank
         self.handshaker = handshaker
         self.watchdog = watchdog
-        self.stack: list[Activity] = []
+        self.stack: list[Activity] = []  # Outermost first.
         self.plans = Plans()
         self.cache = UnitCache()
         self.calls: weakref.WeakValueDictionary[int, ScheduledCall] = weakref.WeakValueDictionary()
-        self.newest = 0
+        self.newest = 0  # The number of the latest call.
         self.promises = PathPromises()
         self.lock = threading.RLock()  # Autograd has a thread for each device.
-        self.failed_task: int | None = None  # The last backward pass that ended in an exception.
+        self._failed_task: int | None = None  # The last backward pass that ended in an exception.
         self._outside = Activity("")
         self._phase: Phase | None = None
 
@@ -140,8 +145,11 @@ class Coordinator:
 
     def refuse_stragglers(self) -> None:
         """Autograd reports a failure while its other threads are still in their nodes. It ignores what those raise."""
-        if self.failed_task == _torch.backward_id():
+        if self._failed_task == _torch.backward_id():
             raise RuntimeError("this backward pass has failed")
+
+    def note_failed_pass(self, task: int) -> None:
+        self._failed_task = task
 
     def register(self, call: ScheduledCall) -> int:
         """Returns the call's number."""
@@ -156,7 +164,7 @@ class Coordinator:
     @contextlib.contextmanager
     def inside(self, activity: Activity) -> Iterator[None]:
         """An exception in the block is raised on every rank."""
-        self.stack.append(activity)
+        self.enter(activity)
         try:
             yield
         except BaseException as error:
@@ -171,7 +179,11 @@ class Coordinator:
         activity.has_phases = False
         return self.inside(activity)
 
+    def enter(self, activity: Activity) -> None:
+        self.stack.append(activity)
+
     def leave(self, activity: Activity, error: BaseException | None = None) -> None:
+        """Tells the other ranks of the error, if they do not know of it yet."""
         with self.lock:
             while self.stack[-1] is not activity:
                 self.stack[-1].abandon()
@@ -214,7 +226,7 @@ class Coordinator:
     def check(self, doing: str, bits: dict[str, int] | None = None, is_promised: bool | None = None) -> dict[str, int]:
         """A meeting that is part of every step, and is no barrier: ranks that promised the same paths may skip it.
 
-        The meeting that opens a call gives that function's promise. Any other follows what it is a part of.
+        The meeting that opens a call gives that function's promise. Every other one follows what it is a part of.
         """
         self.current.abandon_if_left()
         if is_promised is None:
@@ -226,11 +238,12 @@ class Coordinator:
         return all(activity.is_promised for activity in self.stack if activity.has_phases)
 
     def _age(self, call: ScheduledCall) -> int:
-        """Votes name a call by how many came after it, so that they are the same from step to step."""
+        """Requests name a call by how many came after it, so that they are the same from step to step."""
         return self.newest - call.number
 
     @_torch.never_compiled
     def _until(self, request: list[int], bits: dict[str, int], doing: str, is_promised: bool) -> HandshakeRecord:
+        """Serves the requests that win, until this one does."""
         with self._working():
             for call in list(self.current.touched.values()):
                 call.grads.flush()
@@ -240,6 +253,7 @@ class Coordinator:
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
+        """Around all communication. It keeps out other threads, and the modes of the user's code."""
         with self.lock, _torch.plain_mode():
             self.refuse_stragglers()
             if self.stack and (failure := self.stack[-1].failure):
@@ -247,7 +261,7 @@ class Coordinator:
             try:
                 yield
             except KeyboardInterrupt:
-                self.watchdog.fatal_error = f"rank {self.rank} was interrupted while it was communicating"
+                self.watchdog.stop_with(f"rank {self.rank} was interrupted while it was communicating")
                 raise
 
     def _open_phase(self) -> Phase | None:
@@ -270,7 +284,7 @@ class Coordinator:
         )
         activity.gathering = self._phase.follow(activity.gathering, self.plans)
 
-    def _cast(self, request: list[int], bits: dict[str, int], failure: list[Any] | None = None) -> HandshakeRecord:
+    def _record_for(self, request: list[int], bits: dict[str, int], failure: Failure | None = None) -> HandshakeRecord:
         """Finishes the plan, and returns what this rank has to say."""
         activity = self.current
         if phase := self._open_phase():
@@ -283,14 +297,16 @@ class Coordinator:
         return HandshakeRecord(request, activity.context, bits, failure)
 
     def _round(self, request: list[int], bits: dict[str, int], doing: str, may_skip: bool) -> HandshakeRecord:
-        mine = self._cast(request, bits)
+        """Makes one handshake, and does what the winning request asks for."""
+        mine = self._record_for(request, bits)
         if may_skip:
             record = self.handshaker.exchange_if_new(mine, is_fresh_start=not self.current.label)
         else:
             record = self.handshaker.exchange(mine)
         if record.failure:
-            depth, _, rank, kind, message = record.failure
-            self._abort(_errors.remote_error(kind, f"rank {rank} raised {message}"), depth)
+            failure = record.failure
+            error_text = f"rank {failure.rank} raised {failure.message}"
+            self._abort(_errors.remote_error(failure.kind, error_text), failure.depth)
         if not record.same_context or (record.request[0] == Request.MEET and not record.same_request):
             self._abort(RankError(self._describe_mismatch(doing)), 0)
         activity = self.current
@@ -317,16 +333,14 @@ class Coordinator:
         return record
 
     def _pin(self, record: HandshakeRecord) -> ScheduledCall:
-        """A rank that did not ask may have freed the call, and must say so before anything is sent."""
+        """The call that a request names. A rank that did not ask may have freed it, and must say so first."""
         number = self.newest - record.request[1]
         pinned = self.current.pinned
         if number not in pinned:
             call = self.calls.get(number)
-            lacking = (
-                0
-                if record.same_request
-                else self.handshaker.exchange(HandshakeRecord([], bits={"": (not call) << self.rank})).bits[""]
-            )
+            lacking = 0  # A bit for each rank.
+            if not record.same_request:
+                lacking = self.handshaker.exchange(HandshakeRecord([], bits={"": (not call) << self.rank})).bits[""]
             if lacking or call is None:
                 ranks = _errors.ranks_named(rank for rank in range(lacking.bit_length()) if lacking >> rank & 1)
                 advice = "Keep the call's Params until its backward pass is over, or use ff.grad."
@@ -336,24 +350,25 @@ class Coordinator:
         return pinned[number]
 
     def _fail(self, error: BaseException) -> None:
+        """Finishes this rank's part of the plan, which others may be waiting for, and sends them the error."""
         kind = _errors.kind_of(error)
         message = f"{type(error).__name__}: {error}"[:LONGEST_MESSAGE]
-        failure: list[Any] = [len(self.stack) - 1, isinstance(error, RankError), self.rank, kind, message]
+        failure = Failure(len(self.stack) - 1, isinstance(error, RankError), self.rank, kind, message)
         self.cache.clear()
         with _torch.plain_mode():
             try:
                 try:
-                    mine = self._cast([Request.FAIL], {}, failure)
+                    mine = self._record_for([Request.FAIL], {}, failure)
                 except torch.OutOfMemoryError:  # The traceback holds the activations.
                     traceback.clear_frames(error.__traceback__)
-                    mine = self._cast([Request.FAIL], {}, failure)
+                    mine = self._record_for([Request.FAIL], {}, failure)
                 record = self.handshaker.exchange(mine)
             except RankLost:
                 return  # This rank's own error says more. Its next call reports the loss.
             except Exception:
                 self.watchdog.give_up(f"rank {self.rank} could not serve the other ranks after {message}")
                 raise
-            self._drop(error, (record.failure or failure)[0])
+            self._drop(error, (record.failure or failure).depth)
         if self.watchdog.ranks > 1 and not isinstance(error, RankError):
             _errors.sign(error, self.rank)
 
@@ -365,20 +380,23 @@ class Coordinator:
             del error  # Or the error and this frame would keep each other alive.
 
     def _drop(self, error: BaseException, depth: int) -> None:
+        """Marks the activities from this depth inwards as failed, and forgets whatever may now differ by rank."""
         for activity in self.stack[depth:]:
             activity.failure = error
         self._phase = None
         self.current.loaded.clear()
         self.current.gathering = None
         self.cache.clear()
-        self.handshaker.break_habits()
+        self.handshaker.forget_history()
         self.promises = PathPromises()
         for activity in self.stack[depth:]:
             for call in (activity.pinned | activity.touched).values():
                 call.discard()
 
     def _describe_mismatch(self, doing: str) -> str:
-        steps = [activity.label for activity in self.stack if activity.label] + [doing] * bool(doing)
+        steps = [activity.label for activity in self.stack if activity.label]
+        if doing:
+            steps.append(doing)
         line = _errors.user_line(next(_torch.callers()))
         groups: dict[str, list[int]] = {}
         for rank, text in self.handshaker.collect(f"{' > '.join(steps)}, at {line}").items():

@@ -1,15 +1,15 @@
-"""The library's own process groups: one for each team of ranks that talks, on one kind of device."""
+"""The library's own process groups: one for each set of ranks that talks, on one kind of device."""
 
 import collections
 import datetime
 import functools
 import threading
 import time
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import torch.distributed as dist
+from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from functional_fsdp import _torch
@@ -21,36 +21,38 @@ from .topology import Topology
 from .transport import Collectives, PointToPoint, Transport
 from .watchdog import Watchdog
 
-# The watch enforces the timeout, and can name a rank. A backend must not come first.
+# The watchdog enforces the timeout, and can name a rank. A backend must not come first.
 NEVER = datetime.timedelta(days=7)
 ABORT_S = 3.0
 
-_aborters: dict[Any, object] = {}
+_aborters: dict[ProcessGroup, object] = {}  # Who is aborting each. Groups belong to the process, as these do.
 _made: collections.Counter[GroupRanks] = collections.Counter()
 
 
-def new_group(teams: Sequence[GroupRanks], backend: str, device: torch.device | None = None) -> Any:
-    """This rank's group. All ranks of all the teams make the call. With a `device`, NCCL's communicator is made now."""
-    mine = next(team for team in teams if dist.get_rank() in team)
-    make = functools.partial(dist.new_group, timeout=NEVER, backend=backend, device_id=device)
+def new_group(partition: Sequence[GroupRanks], backend: str, device: torch.device | None = None) -> ProcessGroup:
+    """This rank's group. All ranks of the partition make the call. With a `device`, NCCL's communicator is made now."""
+    mine = next(ranks for ranks in partition if dist.get_rank() in ranks)
+    make: Callable[..., ProcessGroup] = functools.partial(
+        dist.new_group, timeout=NEVER, backend=backend, device_id=device
+    )
     with _torch.without_splitting():
-        if sum(map(len, teams)) == dist.get_world_size():
-            return {team: make(list(team)) for team in teams}[mine]
+        if sum(map(len, partition)) == dist.get_world_size():
+            return {ranks: make(list(ranks)) for ranks in partition}[mine]
         _made[mine] += 1
         with _torch.naming_groups(f"functional_fsdp_{checksum(mine):08x}_{_made[mine]}"):
             return make(list(mine), use_local_synchronization=True)
 
 
-def is_nccl(group: Any) -> bool:
+def is_nccl(group: ProcessGroup) -> bool:
     return _torch.is_registered(group) and "nccl" in dist.get_backend(group)
 
 
-def close_groups(groups: Iterable[Any]) -> None:
+def close_groups(groups: Iterable[ProcessGroup]) -> None:
     """Makes every operation that is waiting on them end."""
     aborts = []
     for group in dict.fromkeys(groups):
         if is_nccl(group):
-            if _aborters.setdefault(group, caller := object()) is not caller:  # Another model's watch came first.
+            if _aborters.setdefault(group, caller := object()) is not caller:  # Another watchdog came first.
                 continue
             # An abort releases its own kernels at once, and then waits for the device, where another's may be stuck.
             aborts.append(threading.Thread(target=group.abort, name="functional_fsdp abort", daemon=True))
@@ -64,7 +66,7 @@ def close_groups(groups: Iterable[Any]) -> None:
 
 
 class ProcessGroups:
-    """All ranks of the grid must ask for the same things in the same order."""
+    """Makes groups and transports on demand. All ranks must ask for the same things in the same order."""
 
     def __init__(
         self, grid: Grid, rank: int, hosts: dict[int, int], device: torch.device, backend: str, watchdog: Watchdog
@@ -75,19 +77,23 @@ class ProcessGroups:
         self._device = device
         self._watchdog = watchdog
         self._kind = backend
-        self._groups: dict[GroupRanks, Any] = {}
+        self._groups: dict[GroupRanks, ProcessGroup] = {}
         self._transports: dict[GroupRanks, Transport] = {}
 
     def along(self, *axes: Axis) -> Transport:
         return self._transport(self._grid.teams(*axes))
 
-    def group(self, *axes: Axis) -> Any:
+    def group(self, *axes: Axis) -> ProcessGroup:
         return self._group(self._grid.teams(*axes))
 
     def topology(self, host_copier: HostCopier | None = None) -> Topology:
         shards = self._grid.teams(Axis.SHARD)
-        near, far = by_host(shards, self._hosts) or (shards, None)
-        transports = self._transport(near), self._transport(far) if far else None, self.along(Axis.REPLICA)
+        within_host, between_hosts = by_host(shards, self._hosts) or (shards, None)
+        transports = (
+            self._transport(within_host),
+            self._transport(between_hosts) if between_hosts else None,
+            self.along(Axis.REPLICA),
+        )
         return Topology(self._device, *transports, host_copier)
 
     def mesh(self, axes: Sequence[Axis]) -> DeviceMesh:
@@ -101,34 +107,34 @@ class ProcessGroups:
             [self.group(axis) for axis in axes], self._device.type, ranks, mesh_dim_names=names
         )
 
-    def groups(self) -> list[Any]:
+    def groups(self) -> list[ProcessGroup]:
         return list(self._groups.values())
 
     def follow_timeout(self) -> None:
-        """For a stall that the watch cannot see, NCCL's own watchdog ends the process, well after the timeout."""
+        """For a stall that ours cannot see, NCCL's own watchdog ends the process, well after the timeout."""
         seconds = min(2 * self._watchdog.timeout + 60, NEVER.total_seconds())
         for group in filter(is_nccl, self.groups()):
             group.set_timeout(datetime.timedelta(seconds=seconds))
 
-    def _group(self, teams: list[GroupRanks]) -> Any:
-        if (mine := self._mine(teams)) not in self._groups:
-            self._groups[mine] = new_group(teams, self._kind, self._device if self._kind == "nccl" else None)
+    def _group(self, partition: list[GroupRanks]) -> ProcessGroup:
+        if (mine := self._mine(partition)) not in self._groups:
+            self._groups[mine] = new_group(partition, self._kind, self._device if self._kind == "nccl" else None)
             self.follow_timeout()
         return self._groups[mine]
 
-    def _transport(self, teams: list[GroupRanks]) -> Transport:
-        if (mine := self._mine(teams)) not in self._transports:
-            backend = self._backend(teams) if len(mine) > 1 else None
+    def _transport(self, partition: list[GroupRanks]) -> Transport:
+        if (mine := self._mine(partition)) not in self._transports:
+            backend = self._backend(partition) if len(mine) > 1 else None
             kind = PointToPoint if self._kind == "gloo" or backend is None else Collectives
             transport = kind(backend, mine.index(self._rank), [self._hosts[r] for r in mine], self._watchdog)
-            if isinstance(transport, Collectives) and is_nccl(self._groups.get(mine)):
-                self._watchdog.stalls.device = self._device
+            if isinstance(transport, Collectives) and is_nccl(self._groups[mine]):
+                self._watchdog.stalls.watch(self._device)
                 transport.connect(self._device)
             self._transports[mine] = transport
         return self._transports[mine]
 
-    def _backend(self, teams: list[GroupRanks]) -> Any:
-        return _torch.backend_of(self._group(teams), self._device)
+    def _backend(self, partition: list[GroupRanks]) -> _torch.Backend:
+        return _torch.backend_of(self._group(partition), self._device)
 
-    def _mine(self, teams: list[GroupRanks]) -> GroupRanks:
-        return next(team for team in teams if self._rank in team)
+    def _mine(self, partition: list[GroupRanks]) -> GroupRanks:
+        return next(ranks for ranks in partition if self._rank in ranks)

@@ -5,19 +5,29 @@ import json
 import struct
 import zlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from functional_fsdp._errors import RankLost
 
 from .transport import PointToPoint
-from .watchdog import parted
+from .watchdog import broken_promise
 
 FRAME = 1024  # Bytes. A longer record sends the rest in a second message.
 LENGTH = struct.Struct("<Q")
-MOST_HABITS = 2**14
+MOST_REMEMBERED = 2**14
 T = TypeVar("T")
+
+
+class Failure(NamedTuple):
+    """An exception on one rank. Of several, the least is reported: the outermost, and a cause before its echo."""
+
+    depth: int  # Of the activity that it ends.
+    is_echo: bool  # It only reports another rank's.
+    rank: int
+    kind: str  # The name of its class.
+    message: str
 
 
 @dataclasses.dataclass
@@ -25,14 +35,14 @@ class HandshakeRecord:
     """What one rank says at a handshake, and also what they all said."""
 
     request: list[int]  # The least wins.
-    context: int = 0
+    context: int = 0  # A checksum of what the rank is doing.
     bits: dict[str, int] = dataclasses.field(default_factory=dict)  # Joined by "or".
-    failure: list[Any] | None = None  # Depth, rank, class and message. The least wins.
+    failure: Failure | None = None
     same_request: bool = True
     same_context: bool = True
 
     def merge(self, other: "HandshakeRecord") -> "HandshakeRecord":
-        """Commutative, associative and idempotent, so a vote may be counted twice."""
+        """Commutative, associative and idempotent, so a record may be counted twice."""
         bits = self.bits | {key: value | self.bits.get(key, 0) for key, value in other.bits.items()}
         return HandshakeRecord(
             min(self.request, other.request),
@@ -43,12 +53,16 @@ class HandshakeRecord:
             self.same_context and other.same_context and self.context == other.context,
         )
 
-    def encode(self) -> Any:
+    def encode(self) -> dict[str, object]:
+        """For JSON, in which Python limits the digits of a decimal number."""
         return vars(self) | {"bits": {key: f"{value:x}" for key, value in self.bits.items()}}
 
     @staticmethod
-    def decode(fields: Any) -> "HandshakeRecord":
-        return HandshakeRecord(**fields | {"bits": {key: int(value, 16) for key, value in fields["bits"].items()}})
+    def decode(fields: dict[str, Any]) -> "HandshakeRecord":
+        bits = {key: int(value, 16) for key, value in fields["bits"].items()}
+        failure = fields["failure"] and Failure(*fields["failure"])
+        fields.update(bits=bits, failure=failure)
+        return HandshakeRecord(**fields)
 
 
 def partners(rank: int, ranks: int) -> list[tuple[int, int]]:
@@ -63,58 +77,63 @@ def both_ways(value: int) -> int:
 
 
 def agree(joined: int) -> bool:
+    """For the "or" of all ranks' `both_ways`."""
     return not joined >> 32 & joined
 
 
 class Handshaker:
+    """Runs handshakes over gloo, so none waits for a GPU."""
+
     def __init__(self, link: PointToPoint) -> None:
         self.link = link
         self._watchdog = link.watchdog
         self._partners = partners(link.rank, link.ranks)
-        self._habits: dict[int, int] = {}  # From a history of votes to the vote that all ranks cast after it.
-        self._history = 0
+        self._usual: dict[int, int] = {}  # From a history of records to the record that all ranks sent after it.
+        self._history = 0  # Both are checksums.
 
     def exchange(self, mine: HandshakeRecord) -> HandshakeRecord:
+        """Returns the merge of all ranks' records."""
         watchdog = self._watchdog
-        watchdog.counters.handshakes += 1
-        if watchdog.skipped or self._habits:
+        watchdog.note_handshake(f"raised {mine.failure.message}" if mine.failure else "took another")
+        if watchdog.skipped or self._usual:
             mine = dataclasses.replace(mine, bits=mine.bits | {"skipped": both_ways(watchdog.skipped % 2**32)})
-        watchdog.surprise = f"raised {mine.failure[-1]}" if mine.failure else "took another"
         record = self._reduce(
             mine, lambda record, heard: record.merge(HandshakeRecord.decode(heard)), HandshakeRecord.encode
         )
         if not agree(record.bits.pop("skipped", 0)):
-            how = f"rank {record.failure[2]} raised {record.failure[-1]}" if record.failure else "one took another"
-            watchdog.give_up(parted(how))
-            raise RankLost(watchdog.fatal_error or parted(how))
+            how = (
+                f"rank {record.failure.rank} raised {record.failure.message}" if record.failure else "one took another"
+            )
+            watchdog.give_up(broken_promise(how))
+            raise RankLost(watchdog.fatal_error or broken_promise(how))
         if "mark" in record.bits and "mark" not in mine.bits:  # Only some ranks are in `exchange_if_new`.
-            self.break_habits()
+            self.forget_history()
         return record
 
     def exchange_if_new(self, mine: HandshakeRecord, is_fresh_start: bool) -> HandshakeRecord:
-        """Skips the handshake if all ranks cast this very vote the last time that they were here.
+        """Skips the handshake if all ranks sent this very record the last time that they were here.
 
-        Only one vote can be skipped at a point, so ranks that skip stay in step. One that cannot skip sends nothing
-        else until all have voted, so a broken promise ends in an error, and never in mixed messages.
+        Only one record can be skipped at a point, so ranks that skip stay in step. One that cannot skip sends nothing
+        else until all have answered, so a broken promise ends in an error, and never in mixed messages.
         """
         mark = checksum(mine)
         before = self._history
         self._history = checksum((0 if is_fresh_start else before, mark))
-        if self._habits.get(before) == mark:
-            self._watchdog.skipped += 1
+        if self._usual.get(before) == mark:
+            self._watchdog.note_skipped_handshake()
             return mine
         record = self.exchange(dataclasses.replace(mine, bits=mine.bits | {"mark": both_ways(mark)}))
-        if len(self._habits) > MOST_HABITS:
-            self._habits.clear()
+        if len(self._usual) > MOST_REMEMBERED:
+            self._usual.clear()
         if agree(record.bits.pop("mark")) and record.same_request and record.same_context:
-            self._habits[before] = mark
+            self._usual[before] = mark
         else:
-            self.break_habits()
+            self.forget_history()
         return record
 
-    def break_habits(self) -> None:
+    def forget_history(self) -> None:
         """For all ranks at once, when their histories may differ."""
-        self._habits.clear()
+        self._usual.clear()
         self._history = 0
 
     def disconnect(self) -> None:
@@ -124,13 +143,13 @@ class Handshaker:
         """Only a partner has a connection to tell by."""
         return any(rank in pair for pair in self._partners) and self.link.has_hung_up(rank)
 
-    def collect(self, mine: Any) -> dict[int, Any]:
+    def collect(self, mine: object) -> dict[int, Any]:
         """A JSON value from each rank that has one. Its size grows with the ranks, so it is not for the hot path."""
         known = {} if mine is None else {str(self.link.rank): mine}
         known = self._reduce(known, lambda known, heard: known | heard, lambda known: known)
         return dict(sorted((int(rank), value) for rank, value in known.items()))
 
-    def _reduce(self, value: T, merge: Callable[[T, Any], T], encode: Callable[[T], Any]) -> T:
+    def _reduce(self, value: T, merge: Callable[[T, Any], T], encode: Callable[[T], object]) -> T:
         for to, source in self._partners:
             value = merge(value, json.loads(self._swap(json.dumps(encode(value)).encode(), to, source)))
         return value

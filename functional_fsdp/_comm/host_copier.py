@@ -1,19 +1,19 @@
 """Copies between pinned host memory and the device, on a stream for each direction, beside the computation."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 
 class HostCopier:
-    """On the CPU it makes the same copies, so the same code runs with and without a GPU."""
+    """For `offload`. On the CPU it makes the same copies, so the same code runs with and without a GPU."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._streams = torch.get_device_module(device)
-        self._up, self._down = self._streams.Stream(device), self._streams.Stream(device)  # A GPU copies both ways.
+        self._up = self._streams.Stream(device)
+        self._down = self._streams.Stream(device)  # A GPU copies both ways at once.
 
     def on_host(self, like: Tensor) -> Tensor:
         """An empty tensor that the device can copy to and from while the host goes on."""
@@ -28,7 +28,9 @@ class HostCopier:
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
         return self._copy(self._down, list(map(self.on_host, tensors)), list(tensors))
 
-    def _copy(self, stream: Any, targets: list[Tensor], sources: list[Tensor]) -> Callable[[], list[Tensor]]:
+    def _copy(
+        self, stream: torch.cuda.Stream, targets: list[Tensor], sources: list[Tensor]
+    ) -> Callable[[], list[Tensor]]:
         done = self._streams.Event()
         stream.wait_stream(self._streams.current_stream(self._device))  # It made the sources, or last used the targets.
         with self._streams.stream(stream):

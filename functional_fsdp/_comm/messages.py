@@ -137,10 +137,10 @@ class MessagePlan:
         buckets = [message.pack_gradients(grads, self.topology.device) for message in self.messages]
         return self.topology.average(buckets, goes_on)
 
-    def deliver(self, means: list[Tensor], crosses: bool) -> Stages[dict[int, Tensor]]:
-        """Takes the result of `average` on to the replicas if it `crosses`, and to the host under offload."""
+    def deliver(self, means: list[Tensor], to_replicas: bool) -> Stages[dict[int, Tensor]]:
+        """Takes the result of `average` on to the replicas if `to_replicas`, and to the host under offload."""
         topology = self.topology
-        if crosses:
+        if to_replicas:
             yield from topology.average_replicas(means, goes_on=bool(topology.host_copier))
         means = [mean.to(message.stored) for message, mean in zip(self.messages, means, strict=True)]
         if topology.host_copier:
@@ -154,9 +154,9 @@ class MessagePlan:
 
     def reduce(self, grads: Mapping[int, Tensor]) -> Stages[dict[int, Tensor]]:
         """This rank's part of each gradient's mean over all ranks."""
-        crosses = self.topology.replicas.ranks > 1
-        means = yield from self.average(grads, goes_on=crosses or bool(self.topology.host_copier))
-        return (yield from self.deliver(means, crosses))
+        to_replicas = self.topology.replicas.ranks > 1
+        means = yield from self.average(grads, goes_on=to_replicas or bool(self.topology.host_copier))
+        return (yield from self.deliver(means, to_replicas))
 
 
 def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

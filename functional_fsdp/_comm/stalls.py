@@ -2,7 +2,6 @@
 
 import dataclasses
 import time
-from typing import Any
 
 import torch
 
@@ -13,24 +12,29 @@ YOUNG_S = 0.25  # In a healthy job the latest wait is nearly always this young, 
 
 @dataclasses.dataclass
 class Mark:
-    """Behind a stream's latest wait. If the device is stuck, the host soon stops too, and the mark grows old."""
+    """An event behind a stream's latest wait. If the device is stuck the host soon stops too, so it grows old."""
 
-    event: Any
+    event: torch.cuda.Event
     placed: float
     passed: float | None = None  # The value of `placed` when the device was last known to be past it.
 
 
 class Stalls:
+    """The thread that makes calls places marks, and the watchdog's thread asks about them."""
+
     def __init__(self) -> None:
-        self.device: torch.device | None = None  # The one that has collectives.
+        self._device: torch.device | None = None  # The one that has collectives.
         self._marks: dict[torch.cuda.Stream, Mark] = {}
         self._is_ready = False
 
+    def watch(self, device: torch.device) -> None:
+        self._device = device
+
     def mark(self) -> None:
         """Right after a wait. An event that a graph captures can never be asked, so a replay places its own."""
-        if self.device is None or torch.cuda.is_current_stream_capturing():
+        if self._device is None or torch.cuda.is_current_stream_capturing():
             return
-        stream = torch.cuda.current_stream(self.device)
+        stream = torch.cuda.current_stream(self._device)
         if mark := self._marks.get(stream):
             mark.event.record(stream)
             mark.placed = time.monotonic()
@@ -56,6 +60,6 @@ class Stalls:
 
     def _prepare_thread(self) -> None:
         if not self._is_ready:
-            torch.cuda.set_device(self.device)  # A new thread would make a context on GPU 0.
+            torch.cuda.set_device(self._device)  # A new thread would make a context on GPU 0.
             _torch.ignore_captures_of_other_threads()
             self._is_ready = True

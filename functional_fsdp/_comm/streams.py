@@ -5,7 +5,7 @@ So the library's tensors need no care among themselves, and cross to another str
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ _HERE = contextlib.nullcontext()
 
 
 class CallStream:
+    """A *side* stream is one that the model's code has switched to. On the CPU all of this does nothing."""
+
     __slots__ = ("_device", "own")
 
     def __init__(self, device: torch.device) -> None:
@@ -30,7 +32,7 @@ class CallStream:
             return None
         return current
 
-    def entered(self) -> contextlib.AbstractContextManager[Any]:
+    def entered(self) -> contextlib.AbstractContextManager[object]:
         return _HERE if self.side() is None else torch.cuda.stream(self.own)
 
     def take(self, tensors: Iterable[Tensor], source: torch.cuda.Stream | None) -> None:
@@ -44,7 +46,7 @@ class CallStream:
             _cross(tensors, self.own, side)
 
     def carry(self, stages: Stages[T]) -> Stages[T]:
-        """The same message, whose legs all start here."""
+        """The same message, whose stages all start here."""
         return stages if self.own is None else self._carried(stages)
 
     def _carried(self, stages: Stages[T]) -> Stages[T]:

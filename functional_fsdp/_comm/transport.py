@@ -1,4 +1,4 @@
-"""Moves flat tensors among one team of ranks. This is the only place where gloo and NCCL differ."""
+"""Moves flat tensors among one group of ranks. This is the only place where gloo and NCCL differ."""
 
 import abc
 import contextlib
@@ -6,10 +6,11 @@ import dataclasses
 import datetime
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
+from torch.distributed import Work
 
 from functional_fsdp import _torch
 
@@ -29,13 +30,16 @@ class GradBucket:
 
 
 class Transport(abc.ABC):
-    """A `start_` method allocates all that it needs before it sends, so that running out of memory sends nothing."""
+    """Collectives on one process group. A `start_` method returns a function that waits for the result.
+
+    It allocates all that it needs before it sends, so that running out of memory sends nothing.
+    """
 
     direct_bytes: int  # A weight of this size travels alone and is not copied. Smaller ones are packed.
 
-    def __init__(self, backend: Any, rank: int, hosts: Sequence[int], watchdog: Watchdog) -> None:
-        """`hosts` has a number for each rank of the team."""
-        self.backend = backend
+    def __init__(self, backend: _torch.Backend | None, rank: int, hosts: Sequence[int], watchdog: Watchdog) -> None:
+        """`hosts` has a number for each rank of the group. A group of one has no backend, and sends nothing."""
+        self.backend = cast(_torch.Backend, backend)
         self.rank = rank
         self.ranks = len(hosts)
         self.watchdog = watchdog
@@ -50,7 +54,7 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     def start_average(self, buckets: Sequence[GradBucket]) -> Callable[[], list[Tensor]]:
-        """The mean over ranks of this rank's part of each parcel."""
+        """The mean over ranks of this rank's part of each bucket."""
 
     def start_sum(self, tensors: Sequence[Tensor]) -> Wait:
         """In place. All ranks get the same bits."""
@@ -79,7 +83,7 @@ class Transport(abc.ABC):
         self._wait([work])
         return received
 
-    def _wait(self, works: list[Any]) -> None:
+    def _wait(self, works: list[Work]) -> None:
         with self.watchdog:
             for work in works:
                 work.wait()
@@ -101,9 +105,9 @@ class PointToPoint(Transport):
 
     direct_bytes = 2**20
 
-    def __init__(self, backend: Any, rank: int, hosts: Sequence[int], watchdog: Watchdog) -> None:
+    def __init__(self, backend: _torch.Backend | None, rank: int, hosts: Sequence[int], watchdog: Watchdog) -> None:
         super().__init__(backend, rank, hosts, watchdog)
-        self._probes: list[Any] = []
+        self._probes: list[Work] = []
 
     def start_gather(self, tables: Sequence[Tensor]) -> Wait:
         tables = [table for table in tables if table.numel()]
@@ -134,7 +138,7 @@ class PointToPoint(Transport):
     def swap(self, sent: Tensor | None, to: int, received: Tensor | None, source: int) -> None:
         self._wait(self.post([(sent, to, received, source)]))
 
-    def post(self, swaps: Sequence[tuple[Tensor | None, int, Tensor | None, int]]) -> list[Any]:
+    def post(self, swaps: Sequence[tuple[Tensor | None, int, Tensor | None, int]]) -> list[Work]:
         works = []
         with self.watchdog:
             for sent, to, received, source in swaps:
@@ -174,7 +178,7 @@ class Collectives(Transport):
 
     most_peers = 8  # For an all-to-all between hosts, which needs a connection to each.
 
-    def __init__(self, backend: Any, rank: int, hosts: Sequence[int], watchdog: Watchdog) -> None:
+    def __init__(self, backend: _torch.Backend | None, rank: int, hosts: Sequence[int], watchdog: Watchdog) -> None:
         super().__init__(backend, rank, hosts, watchdog)
         self.direct_bytes = 2**26 if self.spans_hosts else 2**24  # A slower link has more latency to spread.
         self._is_near = not self.spans_hosts or (len(self._remote) == len(self._peers) < self.most_peers)
@@ -217,7 +221,7 @@ class Collectives(Transport):
                 self.exchange(row, [1] * self.ranks, [1] * self.ranks)
         self.watchdog.counters = counters
 
-    def _wait(self, works: list[Any]) -> None:
+    def _wait(self, works: list[Work]) -> None:
         super()._wait(works)
         if works:
             self.watchdog.stalls.mark()
@@ -226,7 +230,7 @@ class Collectives(Transport):
         """It sends narrow gradients as they are. A reduce-scatter must widen them, but needs no buffer to receive."""
         return bucket.is_exact or (self._is_near and bucket.flat.dtype != bucket.dtype)
 
-    def _all_to_all(self, bucket: GradBucket) -> tuple[Callable[[], Any], Callable[[], Tensor]]:
+    def _all_to_all(self, bucket: GradBucket) -> tuple[Callable[[], Work], Callable[[], Tensor]]:
         mine = bucket.sizes[self.rank]
         size = bucket.flat.element_size()
         received = bucket.flat.new_empty((self.ranks, mine))
@@ -235,7 +239,7 @@ class Collectives(Transport):
         launch = functools.partial(self.backend.alltoall_base, as_bytes(received), as_bytes(bucket.flat), *sizes)
         return launch, lambda: received.mean(0, dtype=bucket.dtype)
 
-    def _scatter_sum(self, bucket: GradBucket) -> tuple[Callable[[], Any], Callable[[], Tensor]]:
+    def _scatter_sum(self, bucket: GradBucket) -> tuple[Callable[[], Work], Callable[[], Tensor]]:
         width = bucket.sizes[0]
         sent = bucket.flat.to(bucket.dtype)
         if padding := width * self.ranks - len(sent):
@@ -245,7 +249,7 @@ class Collectives(Transport):
         launch = functools.partial(_torch.reduce_scatter_into, self.backend, _real(total), _real(sent))
         return launch, lambda: total[: bucket.sizes[self.rank]].div_(self.ranks)
 
-    def _launch(self, launches: list[Callable[[], Any]]) -> list[Any]:
+    def _launch(self, launches: list[Callable[[], Work]]) -> list[Work]:
         with self.watchdog:
             return _torch.launch_together(self.backend, launches) if launches else []
 

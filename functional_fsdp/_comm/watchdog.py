@@ -1,8 +1,9 @@
 """Turns a dead, stalled or blocked rank into an error that names it.
 
 A thread on each rank reads a numbered feed in the process group's store. A rank that has waited too long, or whose
-connection broke, posts a roll call there, reads the answers, and posts a verdict if it finds a culprit. A verdict
-closes every rank's connections, which wakes whatever was waiting on them, on the host or on the device.
+connection broke, posts a liveness check there, and every rank's thread answers with its status. If the answers show a
+culprit, that rank posts a fatal error. All ranks then close their connections, which wakes whatever was waiting on
+them, on the host or on the device.
 """
 
 import atexit
@@ -14,9 +15,10 @@ import threading
 import time
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any
+from typing import TypedDict
 
 import torch
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 from functional_fsdp import _torch
 from functional_fsdp._errors import RankLost, listed, ranks_named, user_line
@@ -25,12 +27,25 @@ from .counters import Counters
 from .stalls import Stalls
 
 POLL_S = 0.25
-ANSWER_S = 2.5  # How long a live rank may take to answer a roll call.
-FIRST_ROLL_S = 3.0  # A wait of this length is looked into, and again each time that it doubles.
+ANSWER_S = 2.5  # How long a live rank may take to answer a liveness check.
+FIRST_CHECK_S = 3.0  # A wait of this length is looked into, and again each time that it doubles.
+
+
+class RankStatus(TypedDict):
+    """A rank's answer to a liveness check."""
+
+    waiting: bool  # For the library's communication.
+    leaving: bool  # It is destroying its process groups.
+    line: str  # Of the user's code.
+    collectives: list[int]
+    last: str  # The name of the last of those.
+    handshakes: int
+    skipped: int
+    surprise: str  # Why it did not skip its last handshake.
 
 
 class Watchdog:
-    """Communication runs inside `with watchdog:`."""
+    """Communication runs inside `with watchdog:`, which times it, and turns a broken connection into `RankLost`."""
 
     def __init__(self, rank: int, ranks: int, timeout: float) -> None:
         self.rank = rank
@@ -38,24 +53,28 @@ class Watchdog:
         self.timeout = timeout
         self.fatal_error: str | None = None
         self.partners = [rank]  # In tensor parallelism.
-        self.collectives, self.last_collective = [0, 0], ""  # The program's own: with all ranks, and with the partners.
+        self.collectives = [0, 0]  # How many of its own the program has made: with all ranks, and with the partners.
+        self.last_collective = ""
         self.counters = Counters()
-        self.skipped, self.surprise = 0, ""  # Handshakes, under `same_paths`, and why the last one was not.
+        self.skipped = 0  # Handshakes, under `same_paths`.
+        self._why_not_skipped = ""
         self.thread = threading.get_ident()  # The one that makes the calls.
         self.stalls = Stalls()
-        self._since: float | None = None
-        self._is_spoilt = False  # The device went on with rubbish after a verdict, and nothing has raised since.
+        self._waiting_since: float | None = None
+        self._has_bad_results = (
+            False  # The device used an aborted result after a fatal error, and nothing has raised since.
+        )
         self._is_exiting = False
-        self._asked_after = 0.0
-        self._broken: str | None = None
-        self._resignation: str | None = None
-        self._read = 0
+        self._checked_after = 0.0
+        self._connection_error: str | None = None
+        self._given_up_for: str | None = None
+        self._next_entry = 0
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
 
     def start(
         self,
-        store: Any,
+        store: Store,
         is_open: Callable[[], bool],
         has_hung_up: Callable[[int], bool],
         disconnect: Callable[[], None],
@@ -70,34 +89,45 @@ class Watchdog:
 
     def __enter__(self) -> None:
         self.raise_if_lost()
-        self._asked_after = 0.0
-        self._since = time.monotonic()
+        self._checked_after = 0.0
+        self._waiting_since = time.monotonic()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         try:
             if isinstance(error, RuntimeError) and not isinstance(error, torch.OutOfMemoryError) and self._thread:
-                self._broken = str(error)
+                self._connection_error = str(error)
                 self._thread.join(6 * ANSWER_S)
                 self.fatal_error = self.fatal_error or f"communication failed on rank {self.rank}: {error}"
-                self._is_spoilt = False
+                self._has_bad_results = False
                 raise RankLost(self.fatal_error) from error
         finally:
             self.counters.seconds_waiting += self._waited_on_host()
-            self._since = None
+            self._waiting_since = None
 
     def raise_if_lost(self) -> None:
         """An aborted collective ends with rubbish and no error, so this must also follow reading its result."""
         if self.fatal_error:
-            self._is_spoilt = False
+            self._has_bad_results = False
             raise RankLost(self.fatal_error)
 
     def note_collective(self, what: str, among_partners: bool) -> None:
         self.collectives[among_partners] += 1
         self.last_collective = what
 
+    def note_handshake(self, why_not_skipped: str) -> None:
+        self.counters.handshakes += 1
+        self._why_not_skipped = why_not_skipped
+
+    def note_skipped_handshake(self) -> None:
+        self.skipped += 1
+
+    def stop_with(self, fatal_error: str) -> None:
+        """This rank can no longer keep in step. The others find out when its connections close."""
+        self.fatal_error = fatal_error
+
     def give_up(self, reason: str) -> None:
         """Ends the job for all ranks, since this one cannot do its part."""
-        self._resignation = reason
+        self._given_up_for = reason
         if self._thread:
             self._thread.join(2 * ANSWER_S)
 
@@ -112,7 +142,7 @@ class Watchdog:
         self._stop.set()
         if self._thread:
             self._thread.join(2 * ANSWER_S)
-        if self._is_spoilt and not has_failed:  # An exit handler has no other way to set the status.
+        if self._has_bad_results and not has_failed:  # An exit handler has no other way to set the status.
             sys.stdout.flush()
             os._exit(1)
 
@@ -121,98 +151,108 @@ class Watchdog:
             while not self.fatal_error and not self._stop.wait(POLL_S) and self._is_open():
                 self._poll()
         except RuntimeError:
-            # Without the store there is no roll call. That is harmless if the job is simply ending.
-            while not (self._broken or self._waited() > ANSWER_S):
+            # Without the store there is no liveness check. That is harmless if the job is simply ending.
+            while not (self._connection_error or self._waited() > ANSWER_S):
                 if self._stop.wait(POLL_S) or not self._is_open():
                     return
             self._conclude("rank 0 has died or exited, or the launcher has: the process group's store is gone")
         if self.fatal_error:
-            if self._since is None:
+            if self._waiting_since is None:
                 logging.getLogger("functional_fsdp").error("rank %d: %s", self.rank, self.fatal_error)
-            if not (self._is_exiting and self._is_spoilt):
+            if not (self._is_exiting and self._has_bad_results):
                 self._disconnect()
         elif not self._stop.wait(ANSWER_S):  # The group was destroyed, and a rank that still waits must hear of it.
             self.fatal_error = "the process group was destroyed"
             self._disconnect()
 
     def _conclude(self, fatal_error: str) -> None:
-        self._is_spoilt = self.stalls.seconds() > 0
+        self._has_bad_results = self.stalls.seconds() > 0
         self.fatal_error = fatal_error
 
     def _poll(self) -> None:
         self._catch_up()
-        fatal_error = self._resignation
+        fatal_error = self._given_up_for
         waited = self._waited()
-        overdue = waited > max(FIRST_ROLL_S, 2 * self._asked_after) or waited > self.timeout
-        if not (self.fatal_error or fatal_error) and (self._broken or overdue):
-            roll = self._read
-            if self._post(f"roll {self.rank}"):
-                fatal_error = self._judge(self._answers(roll))
+        overdue = waited > max(FIRST_CHECK_S, 2 * self._checked_after) or waited > self.timeout
+        if not (self.fatal_error or fatal_error) and (self._connection_error or overdue):
+            check = self._next_entry
+            if self._post(f"check {self.rank}"):
+                fatal_error = self._diagnose(self._answers(check))
         while fatal_error and not self.fatal_error:
-            self._post(f"verdict {fatal_error}")
+            self._post(f"fatal {fatal_error}")
 
     def _catch_up(self) -> None:
-        while not self.fatal_error and self._store.check([f"feed/{self._read}"]):
-            self._take(self._store.get(f"feed/{self._read}").decode())
+        while not self.fatal_error and self._store.check([f"feed/{self._next_entry}"]):
+            self._take(self._store.get(f"feed/{self._next_entry}").decode())
 
     def _post(self, entry: str) -> bool:
         """False if another rank took this place in the feed."""
-        posted: str = self._store.compare_set(f"feed/{self._read}", "", entry).decode()
+        posted: str = self._store.compare_set(f"feed/{self._next_entry}", "", entry).decode()
         self._take(posted)
         return posted == entry
 
     def _take(self, entry: str) -> None:
         kind, _, text = entry.partition(" ")
-        if kind == "verdict":
+        if kind == "fatal":
             self._conclude(text)
         else:
-            self._asked_after = self._waited()
+            self._checked_after = self._waited()
             frame = _torch.frame_of(self.thread)
-            answer = {
-                "waiting": self._since is not None or self.stalls.seconds() > 0,
+            answer: RankStatus = {
+                "waiting": self._waiting_since is not None or self.stalls.seconds() > 0,
                 "leaving": _torch.is_destroying_groups(frame),
                 "line": user_line(frame),
                 "collectives": self.collectives,
                 "handshakes": self.counters.handshakes,
                 "skipped": self.skipped,
-                "surprise": self.surprise,
+                "surprise": self._why_not_skipped,
                 "last": self.last_collective,
             }
-            self._store.set(f"answer/{self._read}/{self.rank}", json.dumps(answer))
-        self._read += 1
+            self._store.set(f"answer/{self._next_entry}/{self.rank}", json.dumps(answer))
+        self._next_entry += 1
 
-    def _answers(self, roll: int) -> dict[int, dict[str, Any]]:
-        keys = [f"answer/{roll}/{rank}" for rank in range(self.ranks)]
+    def _answers(self, check: int) -> dict[int, RankStatus]:
+        keys = [f"answer/{check}/{rank}" for rank in range(self.ranks)]
         deadline = time.monotonic() + ANSWER_S
         while not self._store.check(keys) and time.monotonic() < deadline and not self._stop.wait(POLL_S / 5):
-            self._catch_up()  # Another rank may be holding a roll call, and must not take this one for dead.
+            self._catch_up()  # Another rank may be holding a liveness check, and must not take this one for dead.
         present = [rank for rank, key in enumerate(keys) if self._store.check([key])]
         return dict(zip(present, map(json.loads, self._store.multi_get([keys[r] for r in present])), strict=True))
 
-    def _judge(self, answers: dict[int, dict[str, Any]]) -> str | None:
+    def _diagnose(self, answers: dict[int, RankStatus]) -> str | None:
+        """The fatal error that the answers show, if any."""
         absent = [rank for rank in range(self.ranks) if rank not in answers]
         away = {rank: answer for rank, answer in answers.items() if not answer["waiting"]}
         here = f"rank {self.rank} was waiting at {answers[self.rank]['line']}"
-        if self._broken:
+        if self._connection_error:
             if absent:
                 return f"{ranks_named(absent)} died or exited while {here}"
-            return f"communication failed on rank {self.rank}: {self._broken}"
-        if self._waited() < min(FIRST_ROLL_S, self.timeout):  # The wait ended during the roll call.
+            return f"communication failed on rank {self.rank}: {self._connection_error}"
+        if self._waited() < min(FIRST_CHECK_S, self.timeout):  # The wait ended during the liveness check.
             return None
         # NCCL does not notice a dead peer, and closing a communicator waits for the other ranks.
         gone = absent.copy() if any(map(self._has_hung_up, absent)) else []
-        gone += [rank for rank, it in away.items() if it["leaving"] and it["handshakes"] < self.counters.handshakes]
+        gone += [
+            rank
+            for rank, answer in away.items()
+            if answer["leaving"] and answer["handshakes"] < self.counters.handshakes
+        ]
         if gone:
             return f"{ranks_named(gone)} died or exited while {here}"
         furthest = max(answers.values(), key=lambda answer: answer["skipped"])
-        for rank, it in answers.items():
-            if it["skipped"] < furthest["skipped"] and it["handshakes"] > furthest["handshakes"]:
-                return parted(f"rank {rank} {it['surprise'] or 'stopped for a handshake'} at {it['line']}")
+        for rank, answer in answers.items():
+            if answer["skipped"] < furthest["skipped"] and answer["handshakes"] > furthest["handshakes"]:
+                return broken_promise(
+                    f"rank {rank} {answer['surprise'] or 'stopped for a handshake'} at {answer['line']}"
+                )
         # Such a rank waits for a collective that this one comes to only after a handshake, which that rank is not at.
-        behind = {rank: it for rank, it in away.items() if it["handshakes"] < self.counters.handshakes}
-        if ahead := {rank: it for rank, it in behind.items() if self._is_ahead(rank, *it["collectives"])}:
-            blocked = listed(f"rank {rank} is in {it['last']} at {it['line']}" for rank, it in ahead.items())
-            here += f", having {self.surprise}" * self.surprise.startswith("raised")
+        behind = {rank: answer for rank, answer in away.items() if answer["handshakes"] < self.counters.handshakes}
+        if ahead := {rank: answer for rank, answer in behind.items() if self._is_ahead(rank, *answer["collectives"])}:
+            blocked = listed(
+                f"rank {rank} is in {answer['last']} at {answer['line']}" for rank, answer in ahead.items()
+            )
+            if self._why_not_skipped.startswith("raised"):
+                here += f", having {self._why_not_skipped}"
             return f"the ranks are deadlocked: {blocked}, while {here}. All ranks must make the same calls."
         if self._waited() > self.timeout:
             stalled = [f"rank {rank} is at {answer['line']}" for rank, answer in away.items()]
@@ -227,9 +267,9 @@ class Watchdog:
         return max(self._waited_on_host(), self.stalls.seconds())
 
     def _waited_on_host(self) -> float:
-        since = self._since
+        since = self._waiting_since
         return 0.0 if since is None else time.monotonic() - since
 
 
-def parted(how: str) -> str:
+def broken_promise(how: str) -> str:
     return f"the ranks promised the same paths, but {how} while others went on. Leave out same_paths=True."

@@ -7,7 +7,7 @@ import secrets
 import socket
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -31,7 +31,10 @@ CPU = torch.device("cpu")
 
 
 class World:
-    """`rank` and `ranks` count all who make calls together. `place` says which part of a weight is this rank's."""
+    """The ranks that make calls together, with their connections. All models on the same mesh and device share one.
+
+    `rank` and `ranks` count all of them, and `place` says which part of a weight is this rank's.
+    """
 
     def __init__(self, device: torch.device, grid: Grid, axes: tuple[Axis, ...], mesh: DeviceMesh | None) -> None:
         """`device` is where values are stored, and `axes` are the dimensions of their mesh."""
@@ -43,15 +46,18 @@ class World:
         self.rank = members.index(me)
         self.ranks = len(members)
         self.place = grid.place(me)
-        self.parent = dist.group.WORLD
+        self.parent = dist.group.WORLD  # If the program starts another, this world is out of date.
         self.watchdog = Watchdog(self.rank, self.ranks, float("inf"))
-        self.watchdog.partners = [members.index(rank) for team in grid.teams(Axis.SLICE) if me in team for rank in team]
+        partners = next(group for group in grid.teams(Axis.SLICE) if me in group)
+        self.watchdog.partners = [members.index(rank) for rank in partners]
         # The user's groups that have these ranks.
-        self._borrowed: list[Any] = [*mesh.get_all_groups()] if mesh is not None and self.ranks > 1 else []
-        if self.ranks > 1 and self.ranks == dist.get_world_size():
-            self._borrowed.append(self.parent)
-        self.split_groups: dict[str, Any] = {}  # The models' own, for tensor parallelism.
-        self._teams: dict[torch.device, ProcessGroups] = {}
+        self._users_groups: list[dist.ProcessGroup] = (
+            [*mesh.get_all_groups()] if mesh is not None and self.ranks > 1 else []
+        )
+        if self.parent is not None and self.ranks > 1 and self.ranks == dist.get_world_size():
+            self._users_groups.append(self.parent)
+        self.split_groups: dict[str, dist.ProcessGroup] = {}  # The models' own, for tensor parallelism.
+        self._groups_by_device: dict[torch.device, ProcessGroups] = {}
         self._offloading: dict[torch.device, Topology] = {}
         self._me = me
         self._is_fake = dist.is_initialized() and dist.get_backend() == "fake"
@@ -60,29 +66,29 @@ class World:
             self._hosts = dict.fromkeys(members, 0)
         else:
             self._connect(members)
-        teams = self.teams = self._teams_on(device)
-        self.transport = teams.along(*Axis)  # To all ranks.
-        self.data = teams.along(Axis.REPLICA, Axis.SHARD)  # To those with other data.
-        self.shards = teams.along(Axis.SHARD)  # To those with the other rows.
-        self.slices = teams.along(Axis.SLICE)
-        self.topology = teams.topology()
-        self.group = teams.group(*Axis) if self.ranks > 1 else None
-        self.mesh = teams.mesh(axes) if mesh is None else mesh
-        self.lines = self.mesh.get_all_groups() if self.mesh.ndim > 1 else []
-        self.groups = [self.group, *(self.lines if mesh is None else ())]  # The library's own.
+        self.process_groups = process_groups = self._groups_on(device)
+        self.transport = process_groups.along(*Axis)  # To all ranks.
+        self.data = process_groups.along(Axis.REPLICA, Axis.SHARD)  # To those with other data.
+        self.shards = process_groups.along(Axis.SHARD)  # To those with the other rows.
+        self.slices = process_groups.along(Axis.SLICE)
+        self.topology = process_groups.topology()
+        self.group = process_groups.group(*Axis) if self.ranks > 1 else None
+        self.mesh = process_groups.mesh(axes) if mesh is None else mesh
+        self.mesh_groups = self.mesh.get_all_groups() if self.mesh.ndim > 1 else []
+        self.groups = [self.group, *(self.mesh_groups if mesh is None else ())]  # The library's own.
         self.coordinator = Coordinator(self.rank, self.handshaker, self.watchdog)
-        self.inits = 0
+        self.inits = 0  # How often Params were made or loaded, which tells one history of steps from another.
 
     def offloading(self, device: torch.device) -> Topology:
-        """The wire for calls on `device`, from shards on the host. Collective the first time."""
+        """The topology for calls on `device`, from shards on the host. Collective the first time."""
         if device not in self._offloading:
-            self._offloading[device] = self._teams_on(device).topology(HostCopier(device))
+            self._offloading[device] = self._groups_on(device).topology(HostCopier(device))
         return self._offloading[device]
 
     def set_timeout(self, seconds: float) -> None:
         self.watchdog.timeout = seconds
-        for teams in self._teams.values():
-            teams.follow_timeout()
+        for process_groups in self._groups_by_device.values():
+            process_groups.follow_timeout()
 
     def transport_for(self, tensor: torch.Tensor) -> Transport:
         """To all ranks. A tensor on the host stays there, so that it never waits for the device."""
@@ -96,14 +102,16 @@ class World:
     def __deepcopy__(self, memo: object) -> "World":
         return self
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("a rank's shards cannot be pickled. Use ff.save, or pickle ff.full_state_dict(params).")
 
-    def _teams_on(self, device: torch.device) -> ProcessGroups:
-        if device not in self._teams:
+    def _groups_on(self, device: torch.device) -> ProcessGroups:
+        if device not in self._groups_by_device:
             backend = "fake" if self._is_fake else "gloo" if device.type == "cpu" else "nccl"
-            self._teams[device] = ProcessGroups(self.grid, self._me, self._hosts, device, backend, self.watchdog)
-        return self._teams[device]
+            self._groups_by_device[device] = ProcessGroups(
+                self.grid, self._me, self._hosts, device, backend, self.watchdog
+            )
+        return self._groups_by_device[device]
 
     def _connect(self, members: tuple[int, ...]) -> None:
         with _connecting_lazily():
@@ -118,13 +126,13 @@ class World:
 
         def disconnect() -> None:
             self.handshaker.disconnect()
-            groups = [group for teams in list(self._teams.values()) for group in teams.groups()]
+            groups = [group for made in list(self._groups_by_device.values()) for group in made.groups()]
             groups += self.split_groups.values()  # A rank may be waiting there for one that raised.
-            groups += filter(is_nccl, self._borrowed)  # What is stuck there holds up the device.
+            groups += filter(is_nccl, self._users_groups)  # What is stuck there holds up the device.
             close_groups(groups)
 
-        # A restarted job may get the same store, and must not read the last run's verdict.
-        store = PrefixStore(f"functional_fsdp/{said[0][2]}", group.get_group_store().clone())
+        # A restarted job may get the same store, and must not read the last run's fatal error.
+        store = PrefixStore(f"functional_fsdp/{said[0][2]}", group.get_group_store().clone())  # type: ignore[attr-defined]
         self.watchdog.timeout = _torch.default_timeout().total_seconds()
         self.watchdog.start(store, lambda: _torch.is_registered(group), self.handshaker.has_hung_up, disconnect)
         _intercept_collectives()
@@ -218,13 +226,16 @@ def _intercept_collectives() -> object:
 
 
 def _before_collective(name: str, group: dist.ProcessGroup) -> None:
+    """A collective of the model's own must not pass the library's, so inside a call the ranks meet first."""
     for world in list(_worlds.values()):
         if world.ranks == 1 or group.size() == 1 or world.parent is not dist.group.WORLD:
             continue
         is_everyone = group.size() == dist.get_world_size()
         if group.group_name in world.split_groups:  # Those ranks take one path, so they need no fence.
             world.watchdog.note_collective(f"tensor parallelism's {name}", among_partners=True)
-        elif group in world.groups or world.coordinator.is_inside(or_under_grad=is_everyone or group in world.lines):
+        elif group in world.groups or world.coordinator.is_inside(
+            or_under_grad=is_everyone or group in world.mesh_groups
+        ):
             world.coordinator.check(f"the collective {name}")
         elif is_everyone and threading.get_ident() == world.watchdog.thread:
             world.watchdog.note_collective(f"torch.distributed's {name}", among_partners=False)
@@ -252,6 +263,6 @@ def is_inside_a_call() -> bool:
 
 
 def has_opened_a_call() -> bool:
-    """Whether this very thread has. Any thread may ask, since it reaps nothing."""
+    """Whether this very thread is in a call. Unlike `is_inside_a_call` it changes nothing, so all threads may ask."""
     activities = (world.coordinator.current for world in list(_worlds.values()))
     return any(activity.label and activity.thread == threading.get_ident() for activity in activities)

@@ -23,17 +23,19 @@ class Rebindable(Protocol):
 
 
 class Backward(Activity):
-    task: Any  # None until autograd has started a managed pass.
+    """One backward pass, as the ranks of one coordinator see it. It may go through any number of their calls.
+
+    A *managed* pass is one that a transform started. Of any other, the library learns when it reaches a call.
+    """
 
     def __init__(self, coordinator: Coordinator, is_managed: bool) -> None:
-        """`is_managed` if the library started autograd itself, and so will see an exception."""
         super().__init__("a backward pass", coordinator.promises.covers_gradients)
         self.coordinator = coordinator
         self.is_managed = is_managed
         if is_managed:
-            self.task = None
+            self.task = None  # Until autograd has started.
         self.older_calls = coordinator.newest  # Later ones are made by a checkpoint, to recompute.
-        self.can_deliver = is_managed or _torch.fills_every_leaf()
+        self.can_deliver = is_managed or _torch.fills_every_leaf()  # Leaves may be given gradients afterwards.
         self.links: dict[int, Any] = {}  # For a pass that makes a graph, by call.
         self.news: dict[str, int] = {}  # Bits for the last handshake, and after it those of all ranks.
         self._unbind = contextlib.ExitStack()
@@ -61,13 +63,14 @@ class Backward(Activity):
         return [call for call in self.touched.values() if call.grads.reduced]
 
     def end(self, error: BaseException | None) -> None:
+        """Takes the handles out of the models again, and frees what the pass held."""
         with self.coordinator.lock:
             if self not in self.coordinator.stack:
                 return
             if not self.is_managed:
                 _unmanaged.remove(self)
             if error is not None and self.task is not None:
-                self.coordinator.failed_task = self.task
+                self.coordinator.note_failed_pass(self.task)
             calls = self.pinned | self.touched
             self._unbind.close()
             self.coordinator.leave(self, error)
@@ -78,6 +81,7 @@ class Backward(Activity):
                     call.discard()
 
     def conclude(self) -> None:
+        """After autograd's last node: finishes the reductions, and hands out the gradients that are left."""
         try:
             uncollected = self.finish()
         except BaseException as error:
@@ -105,7 +109,7 @@ class Backward(Activity):
 _unmanaged: list[Backward] = []  # The open passes that the user's code started.
 
 
-class Run:
+class AutogradRun:
     """One run of autograd. If it fails, so do the passes that began in it.
 
     Inside a call it stays on the call's thread. A device's thread numbers the nodes that it makes from a count of its
@@ -135,7 +139,7 @@ class Run:
                 backward.end(error)
 
 
-_inner: list[Run] = []  # Those that a node of another run has started, as a reentrant checkpoint's does.
+_inner: list[AutogradRun] = []  # Those that a node of another run has started, as a reentrant checkpoint's does.
 
 
 def is_running_one_of(nodes: range, task: int) -> bool:
@@ -154,7 +158,7 @@ def is_running_one_of(nodes: range, task: int) -> bool:
 
 @functools.cache
 def watch_autograd() -> None:
-    _torch.around_backward(Run)
+    _torch.around_backward(AutogradRun)
 
 
 def join_backward(call: CallInfo) -> Backward | None:
@@ -171,7 +175,7 @@ def join_backward(call: CallInfo) -> Backward | None:
     if call.is_running or task == -1 or (current.label and task == current.task):
         return None
     backward = Backward(coordinator, is_managed=False)
-    coordinator.stack.append(backward)
+    coordinator.enter(backward)
     _unmanaged.append(backward)
     _torch.after_backward(backward.conclude)
     return backward
@@ -180,7 +184,7 @@ def join_backward(call: CallInfo) -> Backward | None:
 @contextlib.contextmanager
 def managed_backward(coordinator: Coordinator) -> Iterator[Backward]:
     backward = Backward(coordinator, is_managed=True)
-    coordinator.stack.append(backward)
+    coordinator.enter(backward)
     try:
         yield backward
     except BaseException as error:

@@ -18,6 +18,8 @@ DtypeOf = Callable[[Leaf, torch.dtype], torch.dtype]
 
 
 class CallSpec:
+    """Shared by all calls that are alike in those. A weight is *live* if the call differentiates it."""
+
     def __init__(
         self,
         world: World,

@@ -102,7 +102,7 @@ class CallState(CallInfo):
         self.weights = WeightFetcher(this, self.grads)
         self.pointers = RawPointers(this, self.weights)
         self.edits = ModelEdits(list(requires_grad))
-        self.outer_hooks = _torch.saved_tensor_hooks()  # Any others are those of a checkpoint inside the call.
+        self.outer_hooks = _torch.saved_tensor_hooks()  # All others are those of a checkpoint inside the call.
         self.hooked: set[int] = set()  # Weights with a hook that runs once `.grad` is there.
         self.passes = 0  # The backward passes that it has had.
         self._binding: Callable[[], CallBinding | None] = lambda: None

@@ -3,8 +3,9 @@
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from functional_fsdp import _torch
@@ -20,48 +21,62 @@ class ContentsToken:
     """Stands for the contents of one storage, which holds it until they change."""
 
 
+class ShardIdentity(NamedTuple):
+    """Equal for two calls only if the shard has not changed in between."""
+
+    token: weakref.ref[ContentsToken]
+    offset: int | torch.SymInt
+    strides: tuple[int, ...]
+    version: int
+    edits: int
+    stream: torch.cuda.Stream | None  # Kept units are safe to use only on the stream that made them.
+
+
 class KeptUnits:
-    """One function's kept units. Calls on the same values share an *edition*: the number of the first of them."""
+    """One function's kept units. Calls on the same values share a version in the cache, and so its units."""
 
     def __init__(self, cache: UnitCache) -> None:
         self.cache = cache
-        self._seen: list[Any] | None = None
+        self._described: list[ShardIdentity] | None = None
         self._latest: Callable[[], CallState | None] = lambda: None  # A weak reference to the last call.
 
-    def look(self, call: CallState) -> list[Any] | None:
+    def look(self, call: CallState) -> list[ShardIdentity] | None:
         """Describes the shards' values. None if a change to them could go unnoticed."""
         with _torch.plain_mode():
-            seals = [(_seal_of(shard), shard) for shard in call.shards if shard.numel()]
-        if any(seal is None for seal, _ in seals):
-            return None
-        stream = call.stream.own  # Kept units are safe to use only on the stream that made them.
-        return [
-            (weakref.ref(seal), t.storage_offset(), t.stride(), _torch.version(t), edits_of(t), stream)
-            for seal, t in seals
-        ]
+            tokens = [(_token_of(shard), shard) for shard in call.shards if shard.numel()]
+        described = []
+        for token, shard in tokens:
+            if token is None:
+                return None
+            history = _torch.version(shard), edits_of(shard)
+            place = shard.storage_offset(), shard.stride()
+            described.append(ShardIdentity(weakref.ref(token), *place, *history, call.stream.own))
+        return described
 
-    def has(self, seen: list[Any] | None, call: CallState) -> bool:
-        if seen is None or seen != self._seen or self.cache.lasting is None:
+    def has(self, described: list[ShardIdentity] | None, call: CallState) -> bool:
+        """Whether the kept units came from the shards that `look` described."""
+        if described is None or described != self._described or self.cache.lasting is None:
             return False
         return bool(jit_trace.script()) or not self._differs_from(call, self.cache.lasting)
 
-    def attach(self, call: CallState, seen: list[Any] | None, is_same: bool) -> None:
+    def attach(self, call: CallState, described: list[ShardIdentity] | None, is_same: bool) -> None:
         """Makes a call use these units. `is_same` if no rank's shards have changed since the last call."""
-        call.weights.use_cache(self.cache, self._version_for(call, seen, is_same), is_warm=is_same)
+        call.weights.use_cache(self.cache, self._version_for(call, described, is_same), is_warm=is_same)
 
-    def _version_for(self, call: CallState, seen: list[Any] | None, is_same: bool) -> int:
+    def _version_for(self, call: CallState, described: list[ShardIdentity] | None, is_same: bool) -> int:
         cache = self.cache
         latest = self._latest()
         self._latest = weakref.ref(call)
         if is_same and cache.lasting is not None:
             return cache.lasting
         old = cache.lasting
-        cache.lasting = call.number if seen else None
-        self._seen = seen
+        cache.lasting = call.number if described else None
+        self._described = described
         if old is not None and (latest is None or latest.passes or latest.binding is None):
             cache.drop(old)  # Otherwise a backward pass is still to come, and drops them.
         forget = functools.partial(_forget, weakref.ref(cache), call.number)
-        self._alarms = [weakref.ref(seal(), forget) for seal, *_ in seen or ()]
+        # The units are dropped as soon as a shard is freed or changed.
+        self._on_free = [weakref.ref(token(), forget) for token, *_ in described or ()]
         return call.number
 
     def _differs_from(self, call: CallState, cache_version: int) -> bool:
@@ -80,7 +95,7 @@ def _forget(reference: Callable[[], UnitCache | None], cache_version: int, _: ob
         cache.drop(cache_version)
 
 
-def _seal_of(shard: Tensor) -> ContentsToken | None:
+def _token_of(shard: Tensor) -> ContentsToken | None:
     storage: Any = shard.untyped_storage()
     if script := jit_trace.script():  # A capture sees every write.
         captured: ContentsToken = script.seals.setdefault(storage, ContentsToken())
@@ -88,8 +103,8 @@ def _seal_of(shard: Tensor) -> ContentsToken | None:
     if not storage.resizable():  # NumPy has its address.
         return None
     # Most writes clear PyTorch's copy-on-write mark, even those that go around us. An intact one proves nothing.
-    if not hasattr(storage, "_seal") or (storage._is_marked and not _torch.still_shared(shard)):
-        storage._seal = ContentsToken()
+    if not hasattr(storage, "_contents_token") or (storage._is_marked and not _torch.still_shared(shard)):
+        storage._contents_token = ContentsToken()
         storage._is_marked = _torch.mark_as_shared(shard)
-    seal: ContentsToken = storage._seal
-    return seal
+    token: ContentsToken = storage._contents_token
+    return token

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from functional_fsdp._params.params import check_dtype
+from functional_fsdp._torch.arguments import Kwargs
 
 ComputeDtype = torch.dtype | Callable[[str], torch.dtype | None] | None
 RematChoice = bool | Literal["selective"]
@@ -27,7 +28,7 @@ class Options:
     check_finite: bool = False
 
     @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> Self:
+    def among(cls, arguments: Kwargs) -> Self:
         """From the `locals()` of a public function, whose signature spells out the options that it takes."""
         return cls(
             **{field.name: arguments[field.name] for field in dataclasses.fields(cls) if field.name in arguments}

@@ -6,7 +6,7 @@ after one that wrote. For the others the answer is read when it has arrived, whi
 
 import collections
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,13 +15,13 @@ from functional_fsdp._comm.messages import Weight
 from functional_fsdp._comm.transport import as_bytes
 from functional_fsdp._tracing import jit_trace
 
-PROBATION = 2  # Calls.
+FIRST_CALLS = 2  # So many calls of each function wait for the answer.
 BATCH_BYTES = 2**24  # Small tensors are compared together, up to this size.
 
 
-class Answer(NamedTuple):
+class PendingCheck(NamedTuple):
     flag: Tensor  # On the host, once the event is over.
-    event: Any
+    event: torch.cuda.Event
     key: Hashable
     what: str
 
@@ -29,8 +29,8 @@ class Answer(NamedTuple):
 class WriteDetector:
     def __init__(self) -> None:
         self._calls: collections.Counter[Hashable] = collections.Counter()
-        self._guilty: set[Hashable] = set()
-        self._awaited: collections.deque[Answer] = collections.deque()
+        self._writers: set[Hashable] = set()
+        self._awaited: collections.deque[PendingCheck] = collections.deque()
 
     def finds(self, flags: Sequence[Tensor], key: Hashable, what: str) -> bool:
         """Whether any flag is known by now to be set. `key` stands for the function."""
@@ -38,27 +38,27 @@ class WriteDetector:
             return False
         flag = torch.stack(list(flags)).any()
         key = (key, what)
-        answer = Answer(flag.to("cpu", non_blocking=True), torch.get_device_module(flag.device).Event(), key, what)
-        answer.event.record()
+        check = PendingCheck(flag.to("cpu", non_blocking=True), torch.get_device_module(flag.device).Event(), key, what)
+        check.event.record()
         self._calls[key] += 1
-        if not answer.event.query():
-            if self._calls[key] > PROBATION and key not in self._guilty and not jit_trace.is_graphed():
-                self._awaited.append(answer)
+        if not check.event.query():
+            if self._calls[key] > FIRST_CALLS and key not in self._writers and not jit_trace.is_graphed():
+                self._awaited.append(check)
                 return False
-            answer.event.synchronize()
-        return self._read(answer)
+            check.event.synchronize()
+        return self._read(check)
 
     def raise_if_late(self) -> None:
         while self._awaited and not jit_trace.script() and self._awaited[0].event.query():
-            if self._read(answer := self._awaited.popleft()):
+            if self._read(check := self._awaited.popleft()):
                 raise RuntimeError(
-                    f"an earlier call wrote to {answer.what}, and that write was lost. A call does not wait for the "
+                    f"an earlier call wrote to {check.what}, and that write was lost. A call does not wait for the "
                     "device to find such a write, unless one like it has made one. From now on it will."
                 )
 
-    def _read(self, answer: Answer) -> bool:
-        if is_set := bool(answer.flag):
-            self._guilty.add(answer.key)
+    def _read(self, check: PendingCheck) -> bool:
+        if is_set := bool(check.flag):
+            self._writers.add(check.key)
         return is_set
 
 

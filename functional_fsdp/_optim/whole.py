@@ -129,7 +129,7 @@ def _exchange(
     flats = [t.to(world.device).reshape(-1).contiguous().view(torch.uint8) for row in rows for t in row if t.numel()]
     sizes = [[math.prod(shape) * dtype.itemsize for shape, dtype in expected.get(rank, [])] for rank in team]
     sent_sizes = [sum(tensor.nbytes for tensor in row) for row in rows]
-    transport = world.teams.along(Axis.SLICE, Axis.SHARD)
+    transport = world.process_groups.along(Axis.SLICE, Axis.SHARD)
     flat = transport.exchange(torch.cat([nothing, *flats]), sent_sizes, list(map(sum, sizes)))
     parts = iter(flat.split_with_sizes([size for row in sizes for size in row]))
     return {

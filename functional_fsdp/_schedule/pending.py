@@ -1,25 +1,27 @@
-"""A gather or a reduction that is under way. It may have several legs, such as between hosts and then inside one."""
+"""A gather or a reduction that is under way. It may have several stages, such as between hosts and then inside one."""
 
 from collections.abc import Generator
 from typing import Generic, TypeVar
 
 T = TypeVar("T", covariant=True)
-# Each step waits for the last leg and sends the next, and yields whether yet another follows.
+# Each `next` waits for the last stage and sends the next, and yields whether yet another follows.
 Stages = Generator[bool, None, T]
 
 
 class PendingCollective(Generic[T]):
-    __slots__ = ("_result", "_stages", "has_next", "moved")
+    """Like a `Work` of `torch.distributed`, but its later stages are sent only when it is told to."""
+
+    __slots__ = ("_result", "_stages", "has_next", "last_sent_at")
     _result: T
 
     def __init__(self, stages: Stages[T]) -> None:
-        """Sends the first leg. If that fails, nothing was sent."""
+        """Sends the first stage. If that fails, nothing was sent."""
         self.has_next = next(stages)
         self._stages: Stages[T] | None = stages
-        self.moved = -1  # The schedule's step at which it last sent a leg.
+        self.last_sent_at = -1  # The schedule's step at which it last sent a stage.
 
     def advance(self) -> None:
-        """Sends the next leg, if there is one."""
+        """Sends the next stage, if there is one."""
         if self.has_next:
             stages = self._stages
             self._stages = None

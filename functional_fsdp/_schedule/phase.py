@@ -1,15 +1,15 @@
-"""Runs one phase's events in order, gathering ahead, and learns the next plan. It neither votes nor sees a tensor.
+"""Runs one phase's events in order, gathering ahead, and learns the next plan. It sees no tensor.
 
 The order in which events start depends on the queue alone, never on what this rank needs or when. The queue
-changes only when it is drained, by a vote. So all ranks issue the same collectives in the same order.
+changes only when it is drained, at a handshake. So all ranks issue the same collectives in the same order.
 """
 
 import collections
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .pending import PendingCollective
-from .plans import GATHER, REDUCE, VISITS, Event, Plan, Plans, Step, aged, merged, rank_of, used_steps
+from .plans import GATHER, REDUCE, VISITS, Event, Plan, Plans, Step, aged, merged, sort_key, used_steps
 
 BEYOND = -1  # The place of the next phase's first gather.
 
@@ -19,7 +19,7 @@ class Prefetch(NamedTuple):
 
     gathers: int = 1
     nbytes: float = 0
-    crumb: int = 0  # A unit of fewer bytes hides no latency, and is not counted.
+    small: int = 0  # A unit of fewer bytes hides no latency, and is not counted.
 
 
 class Phase:
@@ -27,7 +27,7 @@ class Phase:
 
     def __init__(
         self,
-        start: Callable[[Event, bool], PendingCollective[Any]],
+        start: Callable[[Event, bool], PendingCollective[object]],
         size: Callable[[Event], int],
         prefetch: Prefetch,
         key: Hashable,
@@ -42,18 +42,18 @@ class Phase:
         self.backward = backward
         self._start = start
         self._size = size
-        self._distance = prefetch
-        self._queue: list[Event] = []
-        self._at = 0
+        self._prefetch = prefetch
+        self._queue: list[Event] = []  # The plan, and then what ranks have asked for. A "place" is an index here.
+        self._at = 0  # The place of the next event to run.
         self._places: dict[Event, collections.deque[int]] = {}  # Of the events that have not run yet.
         self._last_place: dict[Event, int] = {}
         self._gathers: collections.deque[tuple[int, Event]] = collections.deque()  # Likewise.
-        self._started: dict[int, PendingCollective[Any]] = {}
-        self._reducing: collections.deque[PendingCollective[Any]] = collections.deque()
-        self._carried: dict[Event, PendingCollective[Any]] = {}
-        self._visits: dict[Event, int] = {}
-        self._used = [0] * VISITS
-        self._last_rank: tuple[int, ...] = ()
+        self._started: dict[int, PendingCollective[object]] = {}  # Gathers, by place.
+        self._reducing: collections.deque[PendingCollective[object]] = collections.deque()
+        self._carried: dict[Event, PendingCollective[object]] = {}  # Gathered here, for the next phase.
+        self._visits: dict[Event, int] = {}  # How often this rank has used each event.
+        self._used = [0] * VISITS  # For each visit, a bit for each place that this rank used.
+        self._last_key: tuple[int, ...] = ()
         self._out_of_order = False
         for step in plan:
             self._append(Event(step.kind, call, step.unit))
@@ -77,24 +77,25 @@ class Phase:
 
     def urgency(self, event: Event) -> list[int]:
         """The least is served first. Serving the earliest in module order lets one gather do for many ranks."""
-        visit, unit, kind = rank_of(Step(event.kind, event.unit, self._visits.get(event, 0)), self.backward)
+        visit, unit, kind = sort_key(Step(event.kind, event.unit, self._visits.get(event, 0)), self.backward)
         return [visit, unit, kind]
 
-    def use(self, event: Event) -> Any:
+    def use(self, event: Event) -> object:
         """Runs the queue up to an expected event, and returns its result."""
         place = self._places[event][0]
         visit = self._visits.get(event, 0)
         self._visits[event] = visit + 1
         if visit < VISITS:
             self._used[visit] |= 1 << place
-        order = rank_of(Step(event.kind, event.unit, visit), self.backward)
-        self._out_of_order |= order < self._last_rank
-        self._last_rank = order
+        order = sort_key(Step(event.kind, event.unit, visit), self.backward)
+        self._out_of_order |= order < self._last_key
+        self._last_key = order
         while self._at < place:
             self._step()
         return self._step()
 
     def drain(self) -> None:
+        """Runs the rest of the queue, since other ranks may need what this one does not."""
         while self._at < len(self._queue):
             self._step()
         if self._gathers:
@@ -134,7 +135,7 @@ class Phase:
         else:
             plans.put(self.key, merged(self.plan, used, self.backward) if in_order else tuple(used))
         if in_order:
-            used.sort(key=lambda step: rank_of(step, self.backward))
+            used.sort(key=lambda step: sort_key(step, self.backward))
         return [step.unit for step in used if step.kind == GATHER]
 
     def _append(self, event: Event) -> None:
@@ -144,14 +145,14 @@ class Phase:
         if event.kind == GATHER:
             self._gathers.append((place, event))
 
-    def _step(self) -> Any:
+    def _step(self) -> object:
         """If an event fails to start, the step can be taken again, and what it has sent is not sent twice."""
         event = self._queue[self._at]
         at = self._at
-        self._prefetch()
+        self._gather_ahead()
         if event.kind == REDUCE:
-            # One at a time is on its first leg, which bounds the memory of whole gradients.
-            for collective in [collective for collective in self._reducing if collective.moved < at]:
+            # One at a time is on its first stage, which bounds the memory of whole gradients.
+            for collective in [collective for collective in self._reducing if collective.last_sent_at < at]:
                 if collective.has_next:
                     self._advance([collective])
                 else:
@@ -165,20 +166,20 @@ class Phase:
         self._at += 1
         return self._started.pop(self._gathers.popleft()[0]).wait() if event.kind == GATHER else None
 
-    def _prefetch(self) -> None:
-        wanted, room, crumb = self._distance
+    def _gather_ahead(self) -> None:
+        wanted, room, small = self._prefetch
         for place, event in self._gathers:
             if place != self._at:
                 room -= (size := self._size(event))
                 if wanted <= 0 and room < 0:
                     break
-                wanted -= size >= crumb
+                wanted -= size >= small
             if place not in self._started:
                 collective = self._started[place] = self._start(event, True)
-                collective.moved = self._at
+                collective.last_sent_at = self._at
 
-    def _advance(self, collectives: Iterable[PendingCollective[Any]]) -> None:
+    def _advance(self, collectives: Iterable[PendingCollective[object]]) -> None:
         for collective in collectives:
-            if collective.has_next and collective.moved < self._at:
+            if collective.has_next and collective.last_sent_at < self._at:
                 collective.advance()
-                collective.moved = self._at
+                collective.last_sent_at = self._at

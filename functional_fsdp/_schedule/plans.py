@@ -20,21 +20,24 @@ class Event(NamedTuple):
 
 
 class Step(NamedTuple):
+    """An event in a plan, which may serve any call with the same key."""
+
     kind: int
     unit: int
     visit: int = 0  # How often a rank had needed the same event before.
-    misses: int = PATIENCE - 1  # A guess gets one chance.
+    misses: int = PATIENCE - 1  # How many times running no rank has used it. A guess gets one chance.
 
 
 Plan = tuple[Step, ...]
 
 
-def rank_of(step: Step, backward: bool) -> tuple[int, int, int]:
+def sort_key(step: Step, backward: bool) -> tuple[int, int, int]:
     """Sorts steps into module order, or its reverse in a backward pass."""
     return step.visit, -step.unit if backward else step.unit, step.kind
 
 
 def in_module_order(units: int) -> Plan:
+    """The first plan for a call."""
     return tuple(Step(GATHER, unit) for unit in range(units))
 
 
@@ -68,7 +71,7 @@ def aged(plan: Plan, used: int) -> Plan:
 def merged(plan: Plan, used: list[Step], backward: bool) -> Plan:
     """The next plan, when all ranks kept to module order and some needed more than the plan had."""
     steps = {step[:3]: step for step in (*aged(plan, 0), *used)}
-    return tuple(sorted(steps.values(), key=lambda step: rank_of(step, backward)))
+    return tuple(sorted(steps.values(), key=lambda step: sort_key(step, backward)))
 
 
 class Plans:

@@ -5,17 +5,19 @@ import weakref
 
 from torch import Tensor
 
-Key = tuple[int, int]  # An edition of the weights, and a unit.
+Key = tuple[int, int]  # A version of the weights, and a unit. A version is the number of the first call that used it.
 
 
 class UnitCache:
+    """Each unit is a dict of whole weights by index, in the order of last use."""
+
     def __init__(self) -> None:
         self._units: collections.OrderedDict[Key, tuple[dict[int, Tensor], int]] = collections.OrderedDict()
         self._children: weakref.WeakSet[UnitCache] = weakref.WeakSet()
-        self.lasting: int | None = None  # The edition that is kept from call to call.
+        self.lasting: int | None = None  # The version that is kept from call to call.
 
     def child(self) -> "UnitCache":
-        """A window with a budget of its own, which is cleared with this one."""
+        """A cache with a budget of its own, which is cleared with this one."""
         self._children.add(cache := UnitCache())
         return cache
 
@@ -32,7 +34,8 @@ class UnitCache:
     def make_room(self, nbytes: int, budget: float, looping: int | None = None) -> None:
         """Whatever the budget, the last unit stays beside the new one: an operation may need both.
 
-        The oldest go first, which suits a backward pass. An edition that is `looping` needs its oldest next.
+        The oldest go first, which suits a backward pass. The version that is `looping`, as in generation, needs
+        its oldest unit next, so its newest go first.
         """
         entries = list(self._units.items())
         total = nbytes + sum(size for _, (_, size) in entries)
@@ -48,19 +51,20 @@ class UnitCache:
     def put(self, key: Key, weights: dict[int, Tensor], nbytes: int) -> None:
         self._units[key] = weights, nbytes
 
-    def drop(self, cache_version: int) -> None:
+    def drop(self, version: int) -> None:
         """May run from a destructor, between any two lines of the other methods."""
         for key in list(self._units):
-            if key[0] == cache_version != self.lasting:
+            if key[0] == version != self.lasting:
                 self._units.pop(key, None)
 
     def tidy(self) -> None:
         """Drops all that is not lasting."""
         for cache in (self, *self._children):
-            for cache_version in {cache_version for cache_version, _ in list(cache._units)}:
-                cache.drop(cache_version)
+            for version in {version for version, _ in list(cache._units)}:
+                cache.drop(version)
 
     def clear(self) -> None:
+        """Drops everything."""
         for cache in self._children:
             cache.lasting = None
         self.tidy()

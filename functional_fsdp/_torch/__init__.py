@@ -52,6 +52,7 @@ from .dispatch import (
     written_by_schema,
 )
 from .distributed import (
+    Backend,
     abort_process_groups,
     all_gather_into,
     backend_of,
@@ -118,6 +119,7 @@ __all__ = [
     "GET_GRAD_DTYPE_OVERRIDE",
     "GET_VIEW_BASE",
     "NO_TORCH_FUNCTION",
+    "Backend",
     "FunctionNode",
     "RecomputationDone",
     "SavedTensorHooks",

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.utils.checkpoint import _StopRecomputationError
 
+from .arguments import Func
 from .dispatch import under_transforms
 from .frames import never_compiled
-
-_C: Any = torch._C
+from .untyped import _C
 
 
 def rearm_hooks(parameter: Tensor) -> None:
@@ -32,16 +33,16 @@ def accumulation_hooks(parameter: Tensor) -> list[Callable[[Tensor], None]]:
 
 is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled  # A range costs microseconds, even when it is off.
 backward_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside a backward pass.
-will_run: Callable[[Any], bool] = _C._will_engine_execute_node
+will_run: Callable[[object], bool] = _C._will_engine_execute_node
 fills_every_leaf: Callable[[], bool] = torch.autograd._is_checkpoint_valid  # `.backward()` without `inputs`.
 after_backward: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
 FunctionNode: type = _C._FunctionBase  # The `ctx` of a custom autograd function is its node.
 RecomputationDone = _StopRecomputationError  # Raised by `checkpoint` to stop early. Not a failure.
 
 
-def bare_apply(function: Any) -> Callable[..., Any]:
+def bare_apply(function: type) -> Func:
     """`function.apply`, without the checks for `torch.func` that cost as much as the rest."""
-    apply: Callable[..., Any] = vars(FunctionNode)["apply"].__get__(None, function)
+    apply: Func = vars(FunctionNode)["apply"].__get__(None, function)
     return apply
 
 
@@ -78,8 +79,8 @@ def is_compiled(function: type) -> bool:
     return function.__module__.startswith("torch._functorch._aot_autograd.")
 
 
-def node_number(node: Any) -> int:
-    return int(node._sequence_nr())
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
 
 
 def maybe_in_custom_forward() -> bool:
@@ -87,7 +88,7 @@ def maybe_in_custom_forward() -> bool:
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]  # Pack and unpack.
+SavedTensorHooks = tuple[Func, Func]  # Pack and unpack.
 
 
 def saved_tensor_hooks() -> SavedTensorHooks | None:
@@ -96,12 +97,12 @@ def saved_tensor_hooks() -> SavedTensorHooks | None:
     return hooks
 
 
-def replace_saved_tensor_hooks(pack: Any, unpack: Any) -> None:
+def replace_saved_tensor_hooks(pack: Func, unpack: Func) -> None:
     _C._autograd._pop_saved_tensors_default_hooks()
     _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
 
 
-def around_backward(context: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+def around_backward(context: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
     """Runs every later `.backward()` and `autograd.grad` in a context, which sees an exception before the user does.
 
     Autograd has no callback for a failure, and on a GPU the failure is on a thread that the user's code is not.
@@ -109,7 +110,7 @@ def around_backward(context: Callable[[], contextlib.AbstractContextManager[Any]
     autograd: Any = torch.autograd
     run = autograd._engine_run_backward
 
-    def run_backward(*args: Any, **kwargs: Any) -> Any:
+    def run_backward(*args: object, **kwargs: object) -> object:
         with context():
             return run(*args, **kwargs)
 

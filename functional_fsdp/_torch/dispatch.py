@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,39 +10,40 @@ from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from . import pytree
+from .arguments import Args, Kwargs, OpOverload
+from .untyped import _C
 
-_C: Any = torch._C
 foreach_copy = torch._foreach_copy_  # One kernel for a list. PyTorch's optimizers are built on these.
 foreach_mul = torch._foreach_mul
 foreach_norm = torch._foreach_norm
 
 
-def written_arguments(op: Any) -> list[tuple[int, str]]:
+def written_arguments(op: OpOverload) -> list[tuple[int, str]]:
     """The position and name of each argument that an operator declares it writes."""
     arguments = enumerate(op._schema.arguments)
     return [(at, arg.name) for at, arg in arguments if arg.alias_info and arg.alias_info.is_write]
 
 
-def written_by_schema(func: Any, args: Sequence[Any], kwargs: Any) -> list[Tensor]:
+def written_by_schema(func: object, args: Args, kwargs: Kwargs) -> list[Tensor]:
     """Nothing, unless the function is an operator."""
     places = written_arguments(func) if isinstance(func, torch._ops.OpOverload) else ()
     values = pytree.tree_leaves([args[at] if at < len(args) else kwargs.get(name) for at, name in places])
     return [value for value in values if isinstance(value, Tensor)]
 
 
-def default_arguments(op: Any) -> dict[str, Any]:
+def default_arguments(op: OpOverload) -> dict[str, object]:
     """All of an operator's, in order. One without a default has None."""
     return {argument.name: argument.default_value for argument in op._schema.arguments}
 
 
-def is_composite(op: Any) -> bool:
+def is_composite(op: OpOverload) -> bool:
     """Whether it is made of other operators, with no kernel of its own for a device."""
     has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
     is_known = _C._dispatch_has_kernel(op.name())
     return is_known and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
 
 
-def decompose(op: Any, args: Any, kwargs: Any) -> Any:
+def decompose(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """By its C++ kernel. `op.decompose` would prefer the compiler's Python."""
     return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
@@ -67,7 +68,7 @@ def before_data_is_set(check: Callable[[Tensor, Tensor], None]) -> torch.library
     library = torch.library.Library("aten", "IMPL")
     op = torch.ops.aten._has_compatible_shallow_copy_type.default
 
-    def kernel(tensor: Tensor, value: Tensor) -> Any:
+    def kernel(tensor: Tensor, value: Tensor) -> object:
         check(tensor, value)
         return decompose(op, (tensor, value), {})
 
@@ -86,16 +87,16 @@ class plain_mode:
             guard.__enter__()
         _C._set_grad_enabled(False)  # Leaving `_InferenceMode` restores it.
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         for guard in reversed(self._guards):
             guard.__exit__(None, None, None)
 
 
-def outside_transforms() -> contextlib.AbstractContextManager[Any]:
+def outside_transforms() -> contextlib.AbstractContextManager[object]:
     """Under `torch.func.vmap` and its family, a call's own nodes are constants from outside the transform."""
     if not under_transforms():
         return contextlib.nullcontext()
-    stack: contextlib.AbstractContextManager[Any] = temporarily_clear_interpreter_stack()
+    stack: contextlib.AbstractContextManager[object] = temporarily_clear_interpreter_stack()
     return stack
 
 

@@ -6,13 +6,29 @@ import datetime
 import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_C: Any = torch._C
+from .untyped import _C
+
+
+class Backend(Protocol):
+    """The methods of gloo's and NCCL's backends that the package calls. PyTorch's stubs lack them."""
+
+    supports_coalescing: bool
+
+    def send(self, tensors: list[Tensor], to: int, tag: int, /) -> dist.Work: ...
+    def recv(self, tensors: list[Tensor], source: int, tag: int, /) -> dist.Work: ...
+    def broadcast(self, tensor: Tensor, source: int, /) -> dist.Work: ...
+    def allreduce(self, tensors: list[Tensor], /) -> dist.Work: ...
+    def alltoall_base(self, into: Tensor, sent: Tensor, into_sizes: list[int], sizes: list[int], /) -> dist.Work: ...
+    def _allgather_base(self, whole: Tensor, part: Tensor, /) -> dist.Work: ...
+    def _reduce_scatter_base(self, part: Tensor, whole: Tensor, /) -> dist.Work: ...
+    def _start_coalescing(self) -> None: ...
+    def _end_coalescing(self) -> dist.Work: ...
 
 
 def ignore_captures_of_other_threads() -> None:
@@ -25,18 +41,18 @@ def ignore_captures_of_other_threads() -> None:
         ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(thread_local))
 
 
-def backend_of(group: Any, device: torch.device) -> Any:
+def backend_of(group: dist.ProcessGroup, device: torch.device) -> Backend:
     """A backend's methods skip the dispatcher, and so are not taken for the model's own collectives."""
-    return group._get_backend(device)
+    return cast(Backend, group._get_backend(device))
 
 
 def default_timeout() -> datetime.timedelta:
     world: Any = dist.group.WORLD
-    timeout: datetime.timedelta = backend_of(world, world._device_types[0]).options._timeout
+    timeout: datetime.timedelta = world._get_backend(world._device_types[0]).options._timeout
     return timeout
 
 
-def is_registered(group: Any) -> bool:
+def is_registered(group: dist.ProcessGroup) -> bool:
     """False once `destroy_process_group` has run."""
     return group in dist.distributed_c10d._world.pg_map
 
@@ -70,7 +86,7 @@ def before_shutdown(notify: Callable[[], None]) -> None:
     groups: Any = dist.ProcessGroup
     shutdown = groups.shutdown
 
-    def notified(group: Any) -> None:
+    def notified(group: dist.ProcessGroup) -> None:
         notify()
         shutdown(group)
 
@@ -87,15 +103,15 @@ def is_destroying_groups(frame: types.FrameType | None) -> bool:
     return any(caller.f_code is dist.destroy_process_group.__code__ for caller, _ in stack)
 
 
-def all_gather_into(backend: Any, whole: Tensor, part: Tensor) -> Any:
+def all_gather_into(backend: Backend, whole: Tensor, part: Tensor) -> dist.Work:
     return backend._allgather_base(whole, part)
 
 
-def reduce_scatter_into(backend: Any, part: Tensor, whole: Tensor) -> Any:
+def reduce_scatter_into(backend: Backend, part: Tensor, whole: Tensor) -> dist.Work:
     return backend._reduce_scatter_base(part, whole)
 
 
-def launch_together(backend: Any, launches: Sequence[Callable[[], Any]]) -> list[Any]:
+def launch_together(backend: Backend, launches: Sequence[Callable[[], dist.Work]]) -> list[dist.Work]:
     """One NCCL launch for several collectives. `_coalescing_manager` would not clean up after an exception."""
     if len(launches) == 1 or not backend.supports_coalescing:
         return [launch() for launch in launches]
@@ -109,7 +125,7 @@ def launch_together(backend: Any, launches: Sequence[Callable[[], Any]]) -> list
     return [work for work in works if work is not None]
 
 
-def before_collectives(notify: Callable[[str, Any], None]) -> torch.library.Library:
+def before_collectives(notify: Callable[[str, dist.ProcessGroup], None]) -> torch.library.Library:
     """Calls `notify(name, group)` before each collective of `torch.distributed`, for as long as the result lives.
 
     Collectives are dispatcher operators, whoever calls them. A kernel on a key that otherwise falls through sees
@@ -122,7 +138,7 @@ def before_collectives(notify: Callable[[str, Any], None]) -> torch.library.Libr
         op = getattr(torch.ops.c10d, name).default
         at = [argument.name for argument in op._schema.arguments].index("process_group")
 
-        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: object) -> object:
             notify(name.strip("_"), dist.ProcessGroup.unbox(args[at]))
             return op.redispatch(keys & below, *args, **kwargs)
 
@@ -138,7 +154,7 @@ def before_collectives(notify: Callable[[str, Any], None]) -> torch.library.Libr
 _COLLECTIVES = ("reduce", "gather", "scatter", "alltoall", "broadcast", "barrier")
 
 
-def wait_for(work: Any) -> None:
+def wait_for(work: torch.ScriptObject | None) -> None:
     """As a `c10d` operator returns it. NCCL returns an empty one for a collective on the current stream."""
     if work is not None and (unboxed := dist.Work.unbox(work)) is not None:
         unboxed.wait()

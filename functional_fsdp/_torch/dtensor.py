@@ -9,9 +9,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
+from .arguments import Func
 from .tensors import become, no_overrides
-
-_C: Any = torch._C
+from .untyped import _C
 
 
 def mesh_of_one(device_type: str, rank: int = 0) -> DeviceMesh:
@@ -53,7 +53,7 @@ def _ignores_subclasses() -> bool:
 DTENSOR_IGNORES_SUBCLASSES = _ignores_subclasses()
 
 
-def handle_for_dtensors(prefixes: tuple[str, ...], handler: Any) -> None:
+def handle_for_dtensors(prefixes: tuple[str, ...], handler: Func) -> None:
     """Gives `DTensor` a rule for each operator whose full name starts so."""
     for qualified in _C._dispatch_get_all_op_names():
         if qualified.startswith(prefixes):

@@ -3,14 +3,16 @@
 import importlib
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-_C: Any = torch._C
-F = TypeVar("F", bound=Callable[..., Any])
+from .arguments import Func
+from .untyped import _C
+
+F = TypeVar("F", bound=Func)
 
 
 def never_compiled(function: F, nor_its_callees: bool = True) -> F:

@@ -1,11 +1,12 @@
 """A module's own tables, which are read directly since `named_parameters` costs more than the rest of a call."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils.stateless import _reparametrize_module
+
+from .arguments import Func
 
 FLATTEN_RNN_WEIGHTS = torch._cudnn_rnn_flatten_weight
 
@@ -30,13 +31,13 @@ reparametrized = _reparametrize_module  # The inside of `functional_call`, as a 
 CALL_SLOT = "_compiled_call_impl"  # If set on a module, it runs in place of the hooks and `forward`. Copies drop it.
 
 
-def module_call(module: nn.Module) -> Callable[..., Any]:
+def module_call(module: nn.Module) -> Func:
     """What calling the module runs now."""
-    call: Callable[..., Any] = vars(module).get(CALL_SLOT) or module._call_impl
+    call: Func = vars(module).get(CALL_SLOT) or module._call_impl
     return call
 
 
-def uncompiled_call(module: nn.Module) -> Callable[..., Any]:
+def uncompiled_call(module: nn.Module) -> Func:
     """The hooks and `forward`."""
     return module._call_impl
 

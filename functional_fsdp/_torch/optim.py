@@ -1,11 +1,10 @@
 """The private switches of `torch.optim`."""
 
-from typing import Any
-
+import torch
 from torch import Tensor
 
 
-def allow_uncaptured_steps(optimizer: Any) -> None:
+def allow_uncaptured_steps(optimizer: torch.optim.Optimizer) -> None:
     """A capturable optimizer warns once if it runs uncaptured, as in a warm-up, and each step makes a new one."""
     optimizer._warned_capturable_if_run_uncaptured = True
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch.utils import _pytree
 
-PyTree = Any  # Any nesting of containers, with anything for leaves. No static type describes it.
+PyTree = Any  # Nested containers, with anything for leaves. No static type describes it.
 TreeSpec = _pytree.TreeSpec
-IsLeaf = Callable[[Any], bool] | None
+IsLeaf = Callable[[PyTree], bool] | None
 GetAttrKey = _pytree.GetAttrKey
 MappingKey = _pytree.MappingKey
 keystr = _pytree.keystr
@@ -20,29 +20,29 @@ tree_unflatten = _pytree.tree_unflatten
 _LEAF = _pytree.tree_structure(0)
 
 
-def tree_flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], _pytree.TreeSpec]:
-    leaves: list[Any] = []
+def tree_flatten(tree: PyTree, is_leaf: IsLeaf = None) -> tuple[list[Any], _pytree.TreeSpec]:
+    leaves: list[object] = []
     return leaves, _flatten(tree, is_leaf, leaves)
 
 
-def tree_structure(tree: Any, is_leaf: IsLeaf = None) -> _pytree.TreeSpec:
+def tree_structure(tree: PyTree, is_leaf: IsLeaf = None) -> _pytree.TreeSpec:
     return _flatten(tree, is_leaf, [])
 
 
-def tree_flatten_with_path(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[tuple[Any, Any]], _pytree.TreeSpec]:
+def tree_flatten_with_path(tree: PyTree, is_leaf: IsLeaf = None) -> tuple[list[tuple[Any, Any]], _pytree.TreeSpec]:
     return _pytree.tree_leaves_with_path(tree, is_leaf), tree_structure(tree, is_leaf)
 
 
-def tree_map(func: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
+def tree_map(func: Callable[..., object], tree: PyTree, *rest: PyTree, is_leaf: IsLeaf = None) -> PyTree:
     leaves, structure = tree_flatten(tree, is_leaf)
     return structure.unflatten(map(func, leaves, *map(structure.flatten_up_to, rest)))
 
 
-def tree_map_only(cls: type, func: Callable[[Any], Any], tree: Any, is_leaf: IsLeaf = None) -> Any:
+def tree_map_only(cls: type, func: Callable[..., object], tree: PyTree, is_leaf: IsLeaf = None) -> PyTree:
     return tree_map(lambda leaf: func(leaf) if isinstance(leaf, cls) else leaf, tree, is_leaf=is_leaf)
 
 
-def _flatten(node: Any, is_leaf: IsLeaf, leaves: list[Any]) -> _pytree.TreeSpec:
+def _flatten(node: PyTree, is_leaf: IsLeaf, leaves: list[object]) -> _pytree.TreeSpec:
     if _pytree.tree_is_leaf(node, is_leaf):
         leaves.append(node)
         return _LEAF

@@ -1,13 +1,13 @@
 """Tensor subclasses without memory, and what PyTorch keeps private about a tensor's identity and memory."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from .dispatch import no_dispatch
+from .untyped import _C
 
-_C: Any = torch._C
 T = TypeVar("T", bound=Tensor)
 no_overrides = _C.DisableTorchFunctionSubclass  # Calls the original from inside `__torch_function__`.
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl

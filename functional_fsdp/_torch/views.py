@@ -1,9 +1,9 @@
 """How to get from a whole weight to a view of it, worked out on meta tensors."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
+
+from .arguments import Args, Kwargs, OpOverload
 
 aten = torch.ops.aten
 SAME = {
@@ -21,7 +21,7 @@ class View:
 
     __slots__ = ("_transposed", "geometry", "has_lazy_bits", "is_whole", "meta", "replays")
 
-    def __init__(self, meta: Tensor, replays: tuple[tuple[Geometry, Any, Any], ...] | None = None) -> None:
+    def __init__(self, meta: Tensor, replays: tuple[tuple[Geometry, OpOverload, Args], ...] | None = None) -> None:
         self.meta = meta
         self.replays = replays or ()
         self.is_whole = replays is None
@@ -36,7 +36,7 @@ class View:
             whole = op(whole.as_strided(*geometry), *args)
         return whole.as_strided(*self.geometry)
 
-    def then(self, op: Any, args: Any, kwargs: Any) -> "View | list[View]":
+    def then(self, op: OpOverload, args: Args, kwargs: Kwargs) -> "View | list[View]":
         if op is aten.t.default:  # Every linear layer does this, twice a step.
             if self._transposed is None:
                 self._transposed = View(self.meta.t(), self.replays)

@@ -27,6 +27,8 @@ class GradSink(NamedTuple):
 
 
 class Tape:
+    """One running `grad`, `vjp` or `jvp`. It holds the calls made under it, so that every rank can serve their pass."""
+
     def __init__(self, scopes: contextlib.ExitStack) -> None:
         self.name = ""  # Of the transform.
         self.coordinators: list[Coordinator] = []
@@ -48,7 +50,7 @@ class Tape:
             self._scopes.enter_context(coordinator.inside(scope))
 
 
-running: list[Tape] = []
+running: list[Tape] = []  # Outermost first.
 
 
 @contextlib.contextmanager

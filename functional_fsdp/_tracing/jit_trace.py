@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -26,9 +26,11 @@ class Script:
     def __init__(self, counts: list[int], reserve: Callable[[Tensor], Tensor]) -> None:
         self.counts = counts
         self._reserve = reserve
-        self.feeds: dict[Any, tuple[Tensor, Callable[[list[int]], float]]] = {}
-        self.conditions: dict[Any, tuple[str, Callable[[list[int]], bool]]] = {}
-        self.seals: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # By storage, until a write.
+        self.feeds: dict[Hashable, tuple[Tensor, Callable[[list[int]], float]]] = {}
+        self.conditions: dict[Hashable, tuple[str, Callable[[list[int]], bool]]] = {}
+        self.seals: weakref.WeakKeyDictionary[torch.UntypedStorage, Any] = (
+            weakref.WeakKeyDictionary()
+        )  # By storage, until a write.
         self._clocks: dict[int, tuple[Tensor, Clock]] = {}  # The tensor keeps its id from being reused.
 
     def clock_of(self, step: Tensor) -> Clock | None:
@@ -37,7 +39,7 @@ class Script:
     def set_clock(self, step: Tensor, clock: Clock) -> None:
         self._clocks[id(step)] = step, clock
 
-    def feed(self, key: Any, value: Callable[[list[int]], float]) -> Tensor:
+    def feed(self, key: Hashable, value: Callable[[list[int]], float]) -> Tensor:
         """A scalar on the device that has this value at each replay."""
         if key not in self.feeds:
             self.feeds[key] = self._reserve(torch.zeros((), dtype=torch.float32, device="cpu")), value
@@ -50,6 +52,8 @@ class Script:
 
 @dataclasses.dataclass
 class Trace:
+    """One run of a jitted step in Python."""
+
     is_graphed: bool  # The step is being captured, or is warming up for that.
     script: Script | None = None  # Only during a capture.
     models: list[Any] = dataclasses.field(default_factory=list)  # The `ShardFn` of each call.
