@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from functional_fsdp._params.params import check_dtype
-from functional_fsdp._torch.arguments import Kwargs
+from functional_fsdp._torch.typedefs import Kwargs
 
 ComputeDtype = torch.dtype | Callable[[str], torch.dtype | None] | None
 RematChoice = bool | Literal["selective"]

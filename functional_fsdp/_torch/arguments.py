@@ -1,21 +1,16 @@
 """The tensors among an operator's arguments, which sit at the top or in a list. Faster than a pytree."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload as OpOverload
 from torch.autograd.graph import get_gradient_edge
 
 from .tensors import no_overrides
+from .typedefs import Args, Func, Kwargs, OpOverload
 
 T = TypeVar("T")
-# What `__torch_function__` and `__torch_dispatch__` are given. PyTorch declares no types for the values.
-Func = Callable[..., Any]
-Args = Sequence[Any]
-Kwargs = Mapping[str, Any]
-Types = Sequence[type]
 DIFFERENTIATE = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 _IN_PLACE = {f"__i{op}__" for op in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()}
 _IN_PLACE.add("__setitem__")

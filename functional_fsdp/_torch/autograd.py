@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.utils.checkpoint import _StopRecomputationError
 
-from .arguments import Func
 from .dispatch import under_transforms
 from .frames import never_compiled
-from .untyped import _C
+from .typedefs import _C, Func
 
 
 def rearm_hooks(parameter: Tensor) -> None:

@@ -10,8 +10,7 @@ from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from . import pytree
-from .arguments import Args, Kwargs, OpOverload
-from .untyped import _C
+from .typedefs import _C, Args, Kwargs, OpOverload
 
 foreach_copy = torch._foreach_copy_  # One kernel for a list. PyTorch's optimizers are built on these.
 foreach_mul = torch._foreach_mul

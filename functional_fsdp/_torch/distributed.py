@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .untyped import _C
+from .typedefs import _C
 
 
 class Backend(Protocol):

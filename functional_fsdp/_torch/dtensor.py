@@ -9,9 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
-from .arguments import Func
 from .tensors import become, no_overrides
-from .untyped import _C
+from .typedefs import _C, Func
 
 
 def mesh_of_one(device_type: str, rank: int = 0) -> DeviceMesh:

@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .arguments import Func
-from .untyped import _C
+from .typedefs import _C, Func
 
 F = TypeVar("F", bound=Func)
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.utils.stateless import _reparametrize_module
 
-from .arguments import Func
+from .typedefs import Func
 
 FLATTEN_RNN_WEIGHTS = torch._cudnn_rnn_flatten_weight
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .dispatch import no_dispatch
-from .untyped import _C
+from .typedefs import _C
 
 T = TypeVar("T", bound=Tensor)
 no_overrides = _C.DisableTorchFunctionSubclass  # Calls the original from inside `__torch_function__`.

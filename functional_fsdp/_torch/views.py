@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .arguments import Args, Kwargs, OpOverload
+from .typedefs import Args, Kwargs, OpOverload
 
 aten = torch.ops.aten
 SAME = {
