@@ -19,7 +19,7 @@ from functional_fsdp._sharded import Sharded
 from functional_fsdp._tracing.grad_tape import Tape
 
 from ._keep_grads import KeepGrads
-from ._twice import is_dtensors, watch_for_lost_graphs
+from ._second_order import is_dtensors, watch_for_lost_graphs
 from ._variables import Variables
 
 

@@ -13,11 +13,11 @@ import torch
 
 from functional_fsdp._errors import RankError, RankLost, ranks_named
 
-from . import facts, wire
+from . import facts, messages
 from .errors import Mismatch, Skip
 from .models import Convolutions, Detours, Transformer
-from .page import Outcome, Page
 from .race import Race
+from .report import Outcome, Page
 from .resuming import resumes
 from .setting import Setting, join
 from .training import adopted, functional, jitted, large_weight_trains_alike, trains_alike
@@ -47,10 +47,10 @@ def checks(setting: Setting, folder: Path | None) -> list[Check]:
         Check("adopt, with buffers", partial(alike, adopted, Convolutions)),
         Check("adopt, with bfloat16 and remat", partial(alike, adopted, Transformer, compute_dtype=half, remat=True)),
         Check("Save and resume", partial(resumes, setting, folder)),
-        Check("Wire: handshake", partial(wire.handshake, setting)),
-        Check("Wire: gather", partial(wire.gather, setting)),
-        Check("Wire: average of bfloat16", partial(wire.average, setting, half)),
-        Check("Wire: average of float32", partial(wire.average, setting, torch.float32)),
+        Check("Wire: handshake", partial(messages.handshake, setting)),
+        Check("Wire: gather", partial(messages.gather, setting)),
+        Check("Wire: average of bfloat16", partial(messages.average, setting, half)),
+        Check("Wire: average of float32", partial(messages.average, setting, torch.float32)),
         Check("A step", race.ours),
         Check("jit", partial(alike, jitted, Transformer)),
         Check("The same step on FSDP2", race.theirs, Outcome.PEER_FAILED),

@@ -35,7 +35,7 @@ from functional_fsdp._params.params import Params, check_dtype, require_params
 from functional_fsdp._storage.sources.naming import Patterns, Rename
 
 from . import init as _init
-from .origin import Origin
+from .snapshot import Origin
 from .tree_changes import LeafMatcher
 
 MOST_SPECS = 32
