@@ -17,7 +17,7 @@ from functional_fsdp._params.local_shard import LocalShard
 from functional_fsdp._params.params import Params, require_params
 from functional_fsdp._params.state_dict import whole_leaves
 from functional_fsdp._shard.function import ShardFn, shard
-from functional_fsdp._shard.tree_changes import Present
+from functional_fsdp._shard.tree_changes import CurrentState
 from functional_fsdp._sharded import Sharded
 
 from . import optimizers
@@ -80,7 +80,7 @@ class Adopted:
         live = {name for name, leaf in zip(self._slots.names, adopter.shards, strict=True) if leaf.requires_grad}
         layout = dataclasses.replace(now.layout, origin=Taken(self, now))
         return Params(
-            adopter.params._world, layout, local_shards, (name for name in local_shards if now.before[name] in live)
+            adopter.params._world, layout, local_shards, (name for name in local_shards if now.old_names[name] in live)
         )
 
     def load(self, params: Params) -> None:
@@ -88,11 +88,11 @@ class Adopted:
         now = self._present()
         shard_fn = self._adopter.shard_fn
         names = set(require_params(params, "load's argument"))
-        is_older = names == set(shard_fn._layout.leaves) and names != set(now.before)
-        shard_fn._check(params, shard_fn._layout if is_older else now.layout)
+        is_older = names == set(shard_fn._layout.leaves) and names != set(now.old_names)
+        shard_fn._require_fit(params, shard_fn._layout if is_older else now.layout)
         with torch.no_grad():
             for name, mine in self._locals(now):
-                if (source := now.before[name] if is_older else name) is not None:
+                if (source := now.old_names[name] if is_older else name) is not None:
                     mine.copy_(params._local_shard(source).local)
 
     @contextlib.contextmanager
@@ -179,18 +179,18 @@ class Adopted:
                 raise AttributeError(NOT_THE_MODEL.format(f"set the model's {name!r}"))
             super().__setattr__(name, value)
 
-    def _present(self) -> Present:
+    def _present(self) -> CurrentState:
         adopter = self._live()
         adopter.pause()
         self._slots.read()
         self._slots.unshard_buffers()
         matcher = adopter.shard_fn._matcher
-        return matcher.present(self.model, matcher.seats(self.model))
+        return matcher.current_state(self.model, matcher.entries(self.model))
 
-    def _locals(self, now: Present) -> Iterator[tuple[str, Tensor]]:
+    def _locals(self, now: CurrentState) -> Iterator[tuple[str, Tensor]]:
         """Each weight's shard, and each of the model's buffers."""
         for name, leaf in now.layout.leaves.items():
-            before = now.before[name]
+            before = now.old_names[name]
             local = self._adopter.params._local_shard(before).local if leaf.is_weight and before else now.tensors[name]
             yield name, local.detach()
 
@@ -203,9 +203,9 @@ class Adopted:
 class Taken:
     """The origin of `adopted.params`. A copy of those is a value from the past, but they themselves are the model."""
 
-    def __init__(self, adopted: Adopted, now: Present) -> None:
+    def __init__(self, adopted: Adopted, now: CurrentState) -> None:
         self._adopted = weakref.ref(adopted)
-        self._keys = now.before
+        self._keys = now.old_names
 
     def present(self, params: Params) -> Params:
         adopted = self._adopted()
@@ -213,7 +213,7 @@ class Taken:
             return params
         shards = {_torch.local_of(shard).untyped_storage() for shard in adopted._adopter.shards}
         is_shared = any(params._local_shard(name).local.untyped_storage() in shards for name in params)
-        if is_shared and adopted._present().before != self._keys:
+        if is_shared and adopted._present().old_names != self._keys:
             raise RuntimeError("the model has changed since these Params were taken. Take adopted.params again.")
         return params
 

@@ -16,13 +16,15 @@ from functional_fsdp._params.local_shard import LocalShard
 from functional_fsdp._params.params import Params
 from functional_fsdp._shard.function import ShardFn
 
-from .dry_run import META, Scales, Stage, rehearse
+from .dry_run import META, MemoryTracker, SimulatedWorld, dry_run_step
 
 MOST_RANKS = 2**17
 SHOWN_UNITS = 12
 
 
 class Unit(NamedTuple):
+    """One row of an explanation's table of units."""
+
     name: str
     values: int
     nbytes: int  # When it is whole, in the compute dtype.
@@ -103,7 +105,9 @@ def explain(
         raise TypeError(f"explain takes an nn.Module, not {type(model).__name__}")
     if not (isinstance(sizes, tuple) and len(sizes) == 2 and all(type(n) is int and n > 0 for n in sizes)):
         raise ValueError(f"ranks is a positive number, or a pair (replicas, shards), not {ranks!r}")
-    if (count := sizes[0] * sizes[1]) > MOST_RANKS:
+    replicas, shards = sizes
+    count = replicas * shards
+    if count > MOST_RANKS:
         raise ValueError(f"explain takes at most {MOST_RANKS:,} ranks, not {count:,}")
     for name, number, least in (("ranks_per_host", ranks_per_host, 1), ("moments", moments, 0)):
         if type(number) is not int or number < least:
@@ -114,32 +118,39 @@ def explain(
         raise ValueError("explain takes a model that tensor parallelism has not split")
     options = Options.among(locals())
     options.validate()
-    stage: Any = Stage(Grid((sizes[0], 1, sizes[1]), tuple(range(count))), ranks_per_host, device)
-    shard_fn = ShardFn(model, stage, stage.topology, options)
+    world: Any = SimulatedWorld(Grid((replicas, 1, shards), tuple(range(count))), ranks_per_host, device)
+    shard_fn = ShardFn(model, world, world.topology, options)
     params = _empty_params(shard_fn)
     uses = _uses(shard_fn, params)
-    rehearse(shard_fn, params, uses)  # The first step learns the plan.
+    spec = dry_run_step(shard_fn, params, uses)  # The first step learns the plan.
     before = shard_fn.counters()
-    with Scales() as scales:
-        rehearse(shard_fn, params, uses)
+    with MemoryTracker() as memory:
+        dry_run_step(shard_fn, params, uses)
     spent = shard_fn.counters() - before
-    spec = next(iter(shard_fn._specs.values()))
     values = [sum(weight.leaf.numel for weight in unit) for unit in spec.units]
-    stored, trained = (
-        sum(some._local_shard(name).local.nbytes for name in some) for some in (params, params.trainable())
+    stored = _local_bytes(params)
+    trained = _local_bytes(params.trainable())
+    where = f"{count:,} ranks" if replicas == 1 else f"{replicas:,} replicas of {shards:,} shards"
+    explanation = Explanation(
+        title=f"{type(model).__name__}, {sum(values):,} values, on {where}",
+        units=list(map(Unit, spec.names, values, spec.sizes)),
+        shards=stored,
+        gradients=trained,
+        optimizer=moments * trained,
+        window=max(0, memory.peak - trained),
+        sent=spent.bytes_sent,
+        between_hosts=spent.bytes_between_hosts,
     )
-    where = f"{count:,} ranks" if sizes[0] == 1 else f"{sizes[0]:,} replicas of {sizes[1]:,} shards"
-    found = Explanation(
-        f"{type(model).__name__}, {sum(values):,} values, on {where}",
-        list(map(Unit, spec.names, values, spec.sizes)),
-        *(stored, trained, moments * trained, max(0, scales.peak - trained)),
-        *(spent.bytes_sent, spent.bytes_between_hosts),
-    )
-    print(found)
-    return found
+    print(explanation)
+    return explanation
+
+
+def _local_bytes(params: Params) -> int:
+    return sum(params._local_shard(name).local.nbytes for name in params)
 
 
 def _empty_params(shard_fn: ShardFn) -> Params:
+    """Rank 0's Params, on the meta device."""
     slots = shard_fn._slots
     layout = shard_fn._layout
     world = shard_fn._world
@@ -153,7 +164,10 @@ def _empty_params(shard_fn: ShardFn) -> Params:
 
 
 def _uses(shard_fn: ShardFn, params: Params) -> list[tuple[int, bool]]:
-    """A backward pass reads a weight to reach what was trained before it, unless the weight is a lookup table."""
+    """Guesses a step's uses of weights from the module order, in the form that `dry_run_step` takes.
+
+    A backward pass reads a weight to reach what was trained before it, unless the weight is a bias or a lookup table.
+    """
     layout = shard_fn._layout
     indices = {name: index for index, name in enumerate(shard_fn._slots.names)}
     modules = shard_fn.model.named_modules(remove_duplicate=False)
@@ -161,7 +175,8 @@ def _uses(shard_fn: ShardFn, params: Params) -> list[tuple[int, bool]]:
     uses = []
     is_after_trainable = False
     for key in dict.fromkeys((*layout.keys, *indices)):
-        if (name := layout.first_names.get(key)) in indices:
+        name = layout.first_names.get(key)
+        if name in indices:
             uses.append((indices[name], is_after_trainable and key not in tables and not key.endswith("bias")))
             is_after_trainable |= name in params._trainable
     return uses

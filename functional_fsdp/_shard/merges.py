@@ -10,7 +10,6 @@ import functools
 import inspect
 import re
 import weakref
-from typing import Any
 
 import torch
 from torch import nn
@@ -18,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from functional_fsdp import _torch
 from functional_fsdp._storage._internals import stand_in
-from functional_fsdp._torch.arguments import written_by
+from functional_fsdp._torch.arguments import Args, Func, Kwargs, Types, written_by
 
 from .tree_changes import memory_of
 
@@ -26,56 +25,70 @@ FLAG = re.compile(r"(^|_)(merged|folded)(_|$)")  # As in loralib's `merged`, and
 METHOD = re.compile(r"(^|_)(un)?(merge|fuse|fold)(_|$)")
 
 
-class Switches:
-    """The attributes that a merge changes, and the mode of each module that has a `train` or an `eval` of its own."""
+class MergeDetector:
+    """Watches the attributes that a merge changes, and the mode of each module with its own `train` or `eval`."""
 
     def __init__(self, model: nn.Module) -> None:
         self._watched = [
-            (weakref.ref(module), path, name) for path, module in model.named_modules() for name in _switches_of(module)
+            (weakref.ref(module), path, name)
+            for path, module in model.named_modules()
+            for name in _attributes_to_watch(module)
         ]
-        self._writes: dict[int, bool] = {}  # For each mode that has changed so far.
+        self._mode_writes: dict[int, bool] = {}  # Whether switching a module's mode writes, once it has switched.
 
-    def read(self) -> list[Any]:
-        return [_position(getattr(module(), name, None)) for module, _, name in self._watched]
+    def read(self) -> list[object]:
+        """The present value of each watched attribute, for a later `merges_since`."""
+        return [_comparable(getattr(module(), name, None)) for module, _, name in self._watched]
 
-    def merges_since(self, before: list[Any]) -> list[str]:
-        """The switches that have been flipped together with a write to a weight."""
+    def merges_since(self, before: list[object]) -> list[str]:
+        """The dotted names of the attributes that have changed in a way that goes with a write to a weight."""
         if (now := self.read()) == before:
             return []
-        flipped = [at for at, (old, new) in enumerate(zip(before, now, strict=True)) if old != new]
-        return [".".join(self._watched[at][1:]).lstrip(".") for at in flipped if self._merges(at)]
+        changed = [index for index, (old, new) in enumerate(zip(before, now, strict=True)) if old != new]
+        return [".".join(self._watched[index][1:]).lstrip(".") for index in changed if self._is_merge(index)]
 
-    def _merges(self, at: int) -> bool:
-        reference, _, name = self._watched[at]
+    def _is_merge(self, index: int) -> bool:
+        reference, _, name = self._watched[index]
         if name != "training":
             return True
-        if at not in self._writes:
-            self._writes[at] = (module := reference()) is not None and _mode_writes_weights(module)
-        return self._writes[at]
+        if index not in self._mode_writes:
+            module = reference()
+            self._mode_writes[index] = module is not None and _mode_writes_weights(module)
+        return self._mode_writes[index]
 
 
-def _switches_of(module: nn.Module) -> list[str]:
+def _attributes_to_watch(module: nn.Module) -> list[str]:
+    """The names of a module's attributes whose change may mean a merge."""
     cls = type(module)
     names = dict.fromkeys([*_flags_of(cls), *filter(_is_flag, vars(module))])  # type: ignore[arg-type]
     flags = [name for name in names if isinstance(inspect.getattr_static(module, name, None), bool | list | set)]
     flags += [name for name in _set_by_merges(cls) if name not in flags]  # type: ignore[arg-type]
-    return flags + ["training"] * (cls.train is not nn.Module.train or cls.eval is not nn.Module.eval)
+    if cls.train is not nn.Module.train or cls.eval is not nn.Module.eval:
+        flags.append("training")
+    return flags
 
 
-def _position(value: object) -> object:
-    """Of a tensor or a child, which a merge may delete, only the presence counts."""
+def _comparable(value: object) -> object:
+    """A copy of an attribute to compare later.
+
+    Of a tensor or a child, which a merge may delete, only that it exists.
+    """
     if value is None or isinstance(value, int | float | str):
         return value
-    return [_position(item) for item in value] if isinstance(value, list | set) else True
+    return [_comparable(item) for item in value] if isinstance(value, list | set) else True
 
 
 @functools.lru_cache(256)
 def _set_by_merges(cls: type) -> list[str]:
     """The attributes that a method such as `fuse_lora` assigns or deletes, if it names a weight."""
     methods = (inspect.unwrap(inspect.getattr_static(cls, name, None)) for name in dir(cls) if METHOD.search(name))
-    codes = [it.__code__ for it in methods if inspect.isfunction(it) and "weight" in it.__code__.co_names]
-    lines = (line for code in codes for line in dis.get_instructions(code))
-    return sorted({line.argval for line in lines if line.opname in ("STORE_ATTR", "DELETE_ATTR")})
+    codes = [
+        method.__code__ for method in methods if inspect.isfunction(method) and "weight" in method.__code__.co_names
+    ]
+    instructions = (instruction for code in codes for instruction in dis.get_instructions(code))
+    return sorted(
+        {instruction.argval for instruction in instructions if instruction.opname in ("STORE_ATTR", "DELETE_ATTR")}
+    )
 
 
 @functools.lru_cache(256)
@@ -89,28 +102,33 @@ def _is_flag(name: str) -> bool:
 
 
 def _mode_writes_weights(module: nn.Module) -> bool:
-    """Switches a twin on the meta device to the other mode and back. Its children answer for themselves."""
+    """Whether a module's own `train` or `eval` writes to its weights, as loralib's do.
+
+    It switches a copy on the meta device to the other mode and back. The children are watched separately.
+    """
     with _torch.plain_mode():
-        twin = stand_in(module)
-    for inner in twin.modules():
+        meta_copy = stand_in(module)
+    for inner in meta_copy.modules():
         vars(inner).pop("eval", None)  # A patch would be bound to the real module.
         vars(inner)["train"] = lambda mode=True: None
-    del vars(twin)["train"]
-    memories = list(map(memory_of, twin.parameters()))
-    watchdog = _Writes(memories)
-    for switch in (twin.eval, twin.train) if module.training else (twin.train, twin.eval):
+    del vars(meta_copy)["train"]
+    memories: list[object] = list(map(memory_of, meta_copy.parameters()))
+    recorder = _WriteRecorder(memories)
+    for switch in (meta_copy.eval, meta_copy.train) if module.training else (meta_copy.train, meta_copy.eval):
         # Code that needs real values fails here, and then only what it did before that is known.
-        with contextlib.suppress(Exception), torch.no_grad(), watchdog:
+        with contextlib.suppress(Exception), torch.no_grad(), recorder:
             switch()
-    return watchdog.saw_one or memories != list(map(memory_of, twin.parameters()))
+    return recorder.saw_write or memories != list(map(memory_of, meta_copy.parameters()))
 
 
-class _Writes(TorchFunctionMode):
-    def __init__(self, memories: list[Any]) -> None:
+class _WriteRecorder(TorchFunctionMode):
+    """Notes whether any operation under it writes to one of these storages."""
+
+    def __init__(self, memories: list[object]) -> None:
         super().__init__()
         self._memories = memories
-        self.saw_one = False
+        self.saw_write = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.saw_one |= any(memory_of(tensor) in self._memories for tensor in written_by(func, args, kwargs or {}))
+    def __torch_function__(self, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> object:
+        self.saw_write |= any(memory_of(tensor) in self._memories for tensor in written_by(func, args, kwargs or {}))
         return func(*args, **(kwargs or {}))

@@ -11,7 +11,7 @@ from functional_fsdp import _torch
 from functional_fsdp._comm.world import World, is_inside_a_call, latest_world
 from functional_fsdp._optim import OptState
 from functional_fsdp._params.params import Params
-from functional_fsdp._shard.function import name_of_function
+from functional_fsdp._shard.methods import name_of_function
 from functional_fsdp._sharded import generation_of, retire
 from functional_fsdp._torch import pytree
 from functional_fsdp._tracing import grad_tape, jit_trace
