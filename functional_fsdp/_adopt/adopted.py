@@ -11,18 +11,21 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from functional_fsdp import _torch
+from functional_fsdp._call.slots import Slots
 from functional_fsdp._handle.tensor_parallel import Split
 from functional_fsdp._layout.quantised import Flattened, Quantised
 from functional_fsdp._params.local_shard import LocalShard
 from functional_fsdp._params.params import Params, require_params
 from functional_fsdp._params.state_dict import whole_leaves
 from functional_fsdp._shard.function import ShardFn, shard
+from functional_fsdp._shard.init import InitSource
 from functional_fsdp._shard.tree_changes import CurrentState
 from functional_fsdp._sharded import Sharded
 
-from . import optimizers
 from .adopter import Adopter, pause_all
 from .methods import route_methods
+from .optimizer_state import make_state_whole
+from .optimizers import watch_steps
 from .parameter import hollow_out, refill, restore
 
 NOT_THE_MODEL = (
@@ -35,15 +38,12 @@ class Adopted:
     """A model that is sharded in place. `adopt` makes one, and the model keeps it alive."""
 
     def __init__(self, shard_fn: ShardFn, params: Params) -> None:
-        slots = self._slots = shard_fn._slots
-        buffers = slots.read().buffers
-        on_device = {leaf: params[leaf].to(shard_fn.device) for *_, leaf in buffers if leaf is not None}
-        for _, table, name, leaf in buffers:
-            table[name] = slots.placed(table, name, shard_fn.device) if leaf is None else on_device[leaf]
-        slots.disown_buffers()
-        self._adopter: Adopter = Adopter(shard_fn, params)
-        adopter = slots.owner = self._adopter
-        adopter.adopted = self
+        slots = shard_fn._slots
+        self._slots = slots
+        _return_buffers(slots, params, shard_fn.device)
+        adopter = Adopter(shard_fn, params, self)
+        self._adopter: Adopter = adopter
+        slots.owner = adopter
         for index, (name, weight) in enumerate(zip(slots.names, slots.weights, strict=True)):
             wrapper = slots.wrappers.get(index)
             first = adopter.shards[index]
@@ -56,7 +56,7 @@ class Adopted:
                 wrapper.fill([first, *adopter.shards[index + 1 : index + wrapper.leaves]])
         self._undo = contextlib.ExitStack()
         self._undo.callback(route_methods(self.model, adopter.run, pause_all))
-        self._undo.callback(optimizers.watch_steps(adopter))
+        self._undo.callback(watch_steps(adopter))
 
     @property
     def model(self) -> nn.Module:
@@ -70,35 +70,35 @@ class Adopted:
         Their keys are those that the model has now, if it was pruned or parametrized since. Under offload the buffers
         are copies, since the model keeps its own on the device.
         """
-        now = self._present()
+        now = self._current_state()
         adopter = self._adopter
         device = adopter.params._world.device
         local_shards = {
-            name: LocalShard(it if now.layout.leaves[name].is_weight else it.to(device))
-            for name, it in self._locals(now)
+            name: LocalShard(local if now.layout.leaves[name].is_weight else local.to(device))
+            for name, local in self._local_tensors(now)
         }
-        live = {name for name, leaf in zip(self._slots.names, adopter.shards, strict=True) if leaf.requires_grad}
-        layout = dataclasses.replace(now.layout, origin=Taken(self, now))
-        return Params(
-            adopter.params._world, layout, local_shards, (name for name in local_shards if now.old_names[name] in live)
-        )
+        trained = {name for name, shard in zip(self._slots.names, adopter.shards, strict=True) if shard.requires_grad}
+        layout = dataclasses.replace(now.layout, origin=LiveParamsCheck(self, now))
+        trainable = (name for name in local_shards if now.old_names[name] in trained)
+        return Params(adopter.params._world, layout, local_shards, trainable)
 
     def load(self, params: Params) -> None:
         """Copies Params into the model. They have its present keys, or those that it was adopted with."""
-        now = self._present()
+        now = self._current_state()
         shard_fn = self._adopter.shard_fn
         names = set(require_params(params, "load's argument"))
         is_older = names == set(shard_fn._layout.leaves) and names != set(now.old_names)
         shard_fn._require_fit(params, shard_fn._layout if is_older else now.layout)
         with torch.no_grad():
-            for name, mine in self._locals(now):
-                if (source := now.old_names[name] if is_older else name) is not None:
-                    mine.copy_(params._local_shard(source).local)
+            for name, local in self._local_tensors(now):
+                source = now.old_names[name] if is_older else name
+                if source is not None:
+                    local.copy_(params._local_shard(source).local)
 
     @contextlib.contextmanager
     def call(self, name: str = "call") -> Iterator[None]:
         """Makes a block of code one call, as a method of the model is: in it, each rank may take its own path."""
-        adopter = self._live()
+        adopter = self._require_adopter()
         adopter.serve()
         with adopter.scoped(name):
             adopter.begin()
@@ -110,7 +110,7 @@ class Adopted:
         Gradients, and the state of optimizers that have stepped, become whole too. What tensor parallelism had split
         is split again.
         """
-        adopter = self._live()
+        adopter = self._require_adopter()
         slots = self._slots
         adopter.pause()
         slots.unshard_buffers()
@@ -120,36 +120,39 @@ class Adopted:
         members = [member for unit in adopter.shard_fn._units for member in unit]
         device = device or world.device
 
-        def mine(index: int, whole: Tensor) -> Tensor:
+        def laid_out(index: int, whole: Tensor) -> Tensor:
+            """A whole weight with the strides that it had before, or this rank's tensor-parallel slice of it."""
             leaf, strides = members[index]
             part = world.place.slice_of(leaf, whole)
             return torch.empty_strided(part.shape, strides, dtype=part.dtype, device=device).copy_(part)
 
         def unsharded(index: int, value: DTensor) -> Tensor:
-            if (whole := value.full_tensor()).shape != members[index][0].shape:
+            """The same for a sharded gradient or optimizer state, which may have another shape than its weight."""
+            whole = value.full_tensor()
+            if whole.shape != members[index][0].shape:
                 return whole.to(device, copy=True)
             wrapper = slots.wrappers.get(index)
-            return wrapper.of(mine(index, whole)) if isinstance(wrapper, Split) else mine(index, whole)
+            return wrapper.of(laid_out(index, whole)) if isinstance(wrapper, Split) else laid_out(index, whole)
 
         indices = {name: index for index, name in enumerate(slots.names)}
         wholes = whole_leaves(params, None, "release")
-        values = {indices[name]: mine(indices[name], whole) for name, whole in wholes}
-        _unshard_newcomers(self.model, slots.weights)
+        values = {indices[name]: laid_out(indices[name], whole) for name, whole in wholes}
+        _unshard_derived_weights(self.model, slots.weights)
         self._undo.close()
         slots.owner = None
-        for index, (weight, leaf) in enumerate(zip(slots.weights, adopter.shards, strict=True)):
-            if isinstance(wrapper := slots.wrappers.get(index), Flattened):
+        for index, (weight, sharded) in enumerate(zip(slots.weights, adopter.shards, strict=True)):
+            wrapper = slots.wrappers.get(index)
+            if isinstance(wrapper, Flattened):
                 del vars(weight)["_shard_owner"]
             else:
                 restore(weight, DTensor if isinstance(wrapper, Split) else slots.classes[index])
             if wrapper:
-                wrapper.fill([values[at] for at in range(index, index + wrapper.leaves)])
+                wrapper.fill([values[part_index] for part_index in range(index, index + wrapper.leaves)])
             else:
-                refill(weight, values[index], leaf.requires_grad)
-            weight.grad = None if leaf.grad is None else unsharded(index, leaf.grad)
-        optimizers.make_whole(slots.weights, unsharded)
-        adopter.shards.clear()
-        del adopter.params  # Whoever still holds this object must not hold the shards.
+                refill(weight, values[index], sharded.requires_grad)
+            weight.grad = None if sharded.grad is None else unsharded(index, sharded.grad)
+        make_state_whole(slots.weights, unsharded)
+        adopter.drop_shards()
         return self.model.to(device)
 
     def __repr__(self) -> str:
@@ -157,7 +160,7 @@ class Adopted:
 
     # ---- This object is easily taken for the model, since other wrappers return one.
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> NoReturn:
+    def __call__(self, /, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(NOT_THE_MODEL.format("be called"))
 
     def __iter__(self) -> NoReturn:
@@ -166,7 +169,7 @@ class Adopted:
     def __getitem__(self, key: object) -> NoReturn:
         raise TypeError(NOT_THE_MODEL.format("be indexed"))
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError(NOT_THE_MODEL.format("be copied or pickled"))
 
     if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
@@ -179,33 +182,40 @@ class Adopted:
                 raise AttributeError(NOT_THE_MODEL.format(f"set the model's {name!r}"))
             super().__setattr__(name, value)
 
-    def _present(self) -> CurrentState:
-        adopter = self._live()
+    def _current_state(self) -> CurrentState:
+        """Ends the open call, and reads the model's leaves as they are now."""
+        adopter = self._require_adopter()
         adopter.pause()
         self._slots.read()
         self._slots.unshard_buffers()
         matcher = adopter.shard_fn._matcher
         return matcher.current_state(self.model, matcher.entries(self.model))
 
-    def _locals(self, now: CurrentState) -> Iterator[tuple[str, Tensor]]:
-        """Each weight's shard, and each of the model's buffers."""
+    def _local_tensors(self, now: CurrentState) -> Iterator[tuple[str, Tensor]]:
+        """Yields each weight's local shard, and each of the model's buffers, by its present name."""
         for name, leaf in now.layout.leaves.items():
-            before = now.old_names[name]
-            local = self._adopter.params._local_shard(before).local if leaf.is_weight and before else now.tensors[name]
+            old_name = now.old_names[name]
+            if leaf.is_weight and old_name:
+                local = self._adopter.params._local_shard(old_name).local
+            else:
+                local = now.tensors[name]
             yield name, local.detach()
 
-    def _live(self) -> Adopter:
+    def _require_adopter(self) -> Adopter:
         if self._slots.owner is None:
             raise RuntimeError("the model was released. Adopt it again to shard it.")
         return self._adopter
 
 
-class Taken:
-    """The origin of `adopted.params`. A copy of those is a value from the past, but they themselves are the model."""
+class LiveParamsCheck:
+    """The `origin` of `adopted.params`, which refuses them once the model's keys have changed.
+
+    Those Params share the model's memory, and so stand for the model as it is now. A copy of them does not, and passes.
+    """
 
     def __init__(self, adopted: Adopted, now: CurrentState) -> None:
         self._adopted = weakref.ref(adopted)
-        self._keys = now.old_names
+        self._old_names = now.old_names
 
     def present(self, params: Params) -> Params:
         adopted = self._adopted()
@@ -213,15 +223,24 @@ class Taken:
             return params
         shards = {_torch.local_of(shard).untyped_storage() for shard in adopted._adopter.shards}
         is_shared = any(params._local_shard(name).local.untyped_storage() in shards for name in params)
-        if is_shared and adopted._present().old_names != self._keys:
+        if is_shared and adopted._current_state().old_names != self._old_names:
             raise RuntimeError("the model has changed since these Params were taken. Take adopted.params again.")
         return params
 
     require_current = present
 
 
-def _unshard_newcomers(model: nn.Module, weights: list[Tensor]) -> None:
-    """A Parameter that was made from an adopted weight, as `weight_norm` makes them, is sharded like that weight."""
+def _return_buffers(slots: Slots, params: Params, device: torch.device) -> None:
+    """Puts the Params' buffers into the model, on the device. From then on they are the model's own state."""
+    buffers = slots.read().buffers
+    on_device = {leaf: params[leaf].to(device) for *_, leaf in buffers if leaf is not None}
+    for _, table, name, leaf in buffers:
+        table[name] = slots.placed(table, name, device) if leaf is None else on_device[leaf]
+    slots.disown_buffers()
+
+
+def _unshard_derived_weights(model: nn.Module, weights: list[Tensor]) -> None:
+    """Makes whole each Parameter that was made from an adopted weight, as by `weight_norm`, and so is sharded too."""
     known = set(map(id, weights))
     made = dict[int, tuple[Tensor, nn.Parameter]]()
     for table in (_torch.tables(module)[0] for module in model.modules()):
@@ -233,7 +252,7 @@ def _unshard_newcomers(model: nn.Module, weights: list[Tensor]) -> None:
                 table[name] = made[id(weight)][1]
 
 
-def adopt(model: nn.Module, *, source: Any = None, **options: Any) -> Adopted:
+def adopt(model: nn.Module, *, source: InitSource = None, **options: Any) -> Adopted:
     """Shards a model in place, for a loop that owns it. Collective.
 
     `model(x)` and its other methods, `.backward()`, `torch.optim` and state dicts then work as they are. The

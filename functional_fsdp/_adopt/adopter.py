@@ -1,14 +1,16 @@
-"""The outermost method of an adopted model that is running is one call, on the model's own shards.
+"""Decides when an adopted model's calls open and end.
 
-The call opens when the method first computes with a weight. It pauses for a backward pass, an optimizer step or a
-state dict, all of which see shards, and opens again at the next use.
+The outermost method of the model that is running is one call, on the model's own shards. The call opens when the method
+first computes with a weight. It pauses for a backward pass, an optimizer step or a state dict, all of which see shards,
+and opens again at the next use.
 """
 
 import contextlib
 import dataclasses
+import itertools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import nn
@@ -21,26 +23,34 @@ from functional_fsdp._comm.coordinator import Activity
 from functional_fsdp._params.params import Params
 from functional_fsdp._shard.function import ShardFn
 from functional_fsdp._sharded import note_edit
+from functional_fsdp._torch.arguments import Args, Func, Kwargs
+from functional_fsdp._torch.pytree import PyTree
 
 from . import hooks
 from .methods import routed_methods
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 
 @dataclasses.dataclass
 class Scope:
-    """A method that is running."""
+    """The outermost running method of an adopted model. Its calls open and pause inside it."""
 
     name: str
     differentiates: bool
-    place: tuple[int, int]  # How deep in calls and transforms it began, and in which backward pass.
-    is_attended: bool = False  # Ranks that use no weight in it serve those that do.
-    steps: int = 0  # The optimizer steps that are running in it. They compute with shards.
-    first_node: int = dataclasses.field(default_factory=_torch.next_node_number)  # Since its last call ended.
-    outer_hooks: Any = dataclasses.field(default_factory=_torch.saved_tensor_hooks)
+    nesting: tuple[int, int]  # How deep in calls and transforms it began, and in which backward pass.
+    is_collective: bool = False  # All ranks are in it, and those that use no weight serve those that do.
+    optimizer_steps: int = 0  # How many are running in it. They compute with shards.
+    # The number of the first autograd node since its last call ended.
+    first_node: int = dataclasses.field(default_factory=_torch.next_node_number)
+    outer_hooks: _torch.SavedTensorHooks | None = dataclasses.field(default_factory=_torch.saved_tensor_hooks)
 
 
 @dataclasses.dataclass
-class Open:
+class OpenCall:
+    """A call that has begun, with what is needed to end it."""
+
     adopter: "Adopter"
     call: Call
     contexts: contextlib.ExitStack
@@ -48,24 +58,36 @@ class Open:
     differentiates: bool
 
 
-_open: list[Open] = []  # Of all adopted models, outermost first.
+# Outermost first. Calls of different models nest as their methods do, so the process has one stack for all.
+_open_calls: list[OpenCall] = []
 
 
 class Adopter:
     """Opens and closes one model's calls. It is the `ParameterOwner`, and the model's methods report to it too."""
 
-    def __init__(self, shard_fn: ShardFn, params: Params) -> None:
+    def __init__(self, shard_fn: ShardFn, params: Params, adopted: object) -> None:
         self.shard_fn = shard_fn
         self.params = params
+        self.adopted: Any = adopted  # The `Adopted` that the user holds, whose module imports this one.
         self._slots = shard_fn._slots
         self._coordinator = shard_fn._world.coordinator
         self.shards: list[Any] = [params[name].requires_grad_(name in params._trainable) for name in self._slots.names]
-        self.scope: Scope | None = None
-        self.adopted: Any = None  # What the user holds.
+        self.is_temporary = False
+        self._scope: Scope | None = None
+
+    def mark_temporary(self) -> None:
+        """Notes that a framework adopted the model for one run, so that whichever run ends next releases it."""
+        self.is_temporary = True
+
+    def drop_shards(self) -> None:
+        """After a release, whoever still holds this object must not hold the shards."""
+        self.shards.clear()
+        del self.params
 
     # ---- What the model reports
 
-    def run(self, module: nn.Module, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def run(self, module: nn.Module, name: str, method: Func, args: Args, kwargs: Kwargs) -> object:
+        """Runs one of the methods of one of the model's modules: in the present scope, or else in a new one."""
         if self._slots.owner is not self:  # Somebody kept a method of a model that is now released.
             return method(*args, **kwargs)
         bound = self._slots.bound
@@ -87,22 +109,35 @@ class Adopter:
         return result[0]
 
     def notice_use(self, may_be_update: bool) -> None:
-        """Arithmetic that a training method does without gradients, as for a moving average, stays on the shards."""
-        scope = self.scope
-        if scope and not scope.steps and not (may_be_update and scope.differentiates) and self._is_in_scope():
+        """Opens a call, if one is due, since an operation is about to compute with a weight.
+
+        Arithmetic that a training method does without gradients, as for a moving average, stays on the shards.
+        """
+        scope = self._scope
+        if scope is None or scope.optimizer_steps or (may_be_update and scope.differentiates):
+            return
+        if self._is_in_scope():
             self.begin()
 
+    def count_optimizer_steps(self, change: int) -> None:
+        """Gets 1 when an optimizer starts to update the weights, and -1 when it stops."""
+        if self._scope:
+            self._scope.optimizer_steps += change
+
     def notice_backward(self) -> None:
-        """`torch.autograd.grad` stays inside the call, where each rank is free. `.backward()` is for all ranks."""
-        if _open and _open[-1].activity.task != _torch.backward_id() and _torch.fills_every_leaf():
+        """Pauses for a `.backward()`, which is for all ranks.
+
+        `torch.autograd.grad` stays in the call, where each rank is free.
+        """
+        if _open_calls and _open_calls[-1].activity.task != _torch.backward_id() and _torch.fills_every_leaf():
             pause_all()
 
     def set_requires_grad(self, index: int, requires_grad: bool, is_live: bool, is_running: bool) -> None:
-        was = self.shards[index].requires_grad
+        was_required = self.shards[index].requires_grad
         self.shards[index].requires_grad_(requires_grad)
         with _torch.no_overrides():
             self._slots.weights[index].requires_grad_(requires_grad)
-        if requires_grad and not was and not is_live and is_running:
+        if requires_grad and not was_required and not is_live and is_running:
             self.pause()  # The next call differentiates it.
 
     def follow_hooks(self, index: int) -> None:
@@ -114,11 +149,11 @@ class Adopter:
     # ---- Scopes
 
     @contextlib.contextmanager
-    def scoped(self, name: str, is_attended: bool = False) -> Iterator[list[Any]]:
-        """What the block puts in the list is the call's output."""
-        outer = self.scope
-        self.scope = Scope(name, torch.is_grad_enabled(), self._place(), is_attended)
-        result: list[Any] = []
+    def scoped(self, name: str, is_collective: bool = False) -> Iterator[list[PyTree]]:
+        """Runs a block as a scope. What the block puts in the list is the call's output, and is updated in place."""
+        outer = self._scope
+        self._scope = Scope(name, torch.is_grad_enabled(), self._nesting(), is_collective)
+        result: list[PyTree] = []
         try:
             yield result
         except _torch.RecomputationDone:
@@ -126,105 +161,128 @@ class Adopter:
             raise
         except BaseException as error:
             while self._is_open():
-                _open.pop().contexts.__exit__(type(error), error, error.__traceback__)
+                _open_calls.pop().contexts.__exit__(type(error), error, error.__traceback__)
             raise
         else:
             self.pause(result)
             self.serve()
         finally:
-            self.scope = outer
+            self._scope = outer
 
-    def run_attended(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """For code that all ranks run, but in which perhaps only some use the model. It costs one handshake."""
-        if self._is_open() or (self.scope and self.scope.is_attended):
+    def run_collective(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Runs code that all ranks run, but in which perhaps only some use the model. It costs one handshake."""
+        if self._is_open() or (self._scope and self._scope.is_collective):
             return function(*args, **kwargs)
-        with self.scoped(name, is_attended=True) as result:
+        with self.scoped(name, is_collective=True) as result:
             result.append(function(*args, **kwargs))
-        return result[0]
+        output: T = result[0]
+        return output
 
     def serve(self) -> None:
-        """In an attended scope, joins the other ranks' calls until all are here. It must precede a collective."""
-        if not (self.scope and self.scope.is_attended and self._is_in_scope()):
+        """In a collective scope, joins the other ranks' calls until all ranks are here. Call it before a collective."""
+        if not (self._scope and self._scope.is_collective and self._is_in_scope()):
             return
         self.pause()
-        while not self._is_open() and (requests := self._coordinator.meet(self.scope.name)).get("opens"):
-            self._open_call(self.scope.name, bool(requests.get("differentiates")))
+        while not self._is_open():
+            requests = self._coordinator.meet(self._scope.name)
+            if not requests.get("opens"):
+                break
+            self._open_call(self._scope.name, bool(requests.get("differentiates")))
             self.pause()
 
     @contextlib.contextmanager
     def unscoped(self) -> Iterator[None]:
-        """A method that runs in the block is a call of its own, whichever method runs the block."""
+        """Leaves the present scope for a block, so that a method that runs in the block is a call of its own."""
         self.pause()
-        outer = self.scope
-        self.scope = None
+        outer = self._scope
+        self._scope = None
         try:
             yield
         finally:
-            self.scope = outer
+            self._scope = outer
 
     # ---- Calls
 
     def begin(self) -> None:
-        if not self.scope or self._is_open():
+        """Opens the present scope's call, unless it is open."""
+        if not self._scope or self._is_open():
             return
-        differentiates = self.scope.differentiates or torch.is_grad_enabled()
-        if self.scope.is_attended:
-            requests = self._coordinator.meet(self.scope.name, {"opens": 1, "differentiates": int(differentiates)})
+        differentiates = self._scope.differentiates or torch.is_grad_enabled()
+        if self._scope.is_collective:
+            requests = self._coordinator.meet(self._scope.name, {"opens": 1, "differentiates": int(differentiates)})
             differentiates = bool(requests.get("differentiates"))
-        self._open_call(self.scope.name, differentiates)
+        self._open_call(self._scope.name, differentiates)
 
-    def pause(self, result: list[Any] | None = None) -> None:
+    def pause(self, result: list[PyTree] | None = None) -> None:
         """Ends the open call, and those of other models that began inside it. `result` is updated in place."""
-        while self._is_open() and _open[-1].adopter._end(result if _open[-1].adopter is self else None):
-            pass
+        while self._is_open():
+            innermost = _open_calls[-1].adopter
+            if not innermost._end(result if innermost is self else None):
+                break
 
     def _open_call(self, name: str, differentiates: bool) -> None:
         call = Call(Method(self.shard_fn, operator.call, name, returns_state=True), self.params)
         with contextlib.ExitStack() as contexts, torch.inference_mode(False), torch.set_grad_enabled(differentiates):
             binding = contexts.enter_context(call.running())
-            if self.scope:
-                binding.backdate(self.scope.first_node, self.scope.outer_hooks)
+            if self._scope:
+                binding.backdate(self._scope.first_node, self._scope.outer_hooks)
             contexts.enter_context(binding.installed())
-            _open.append(Open(self, call, contexts.pop_all(), self._coordinator.stack[-1], differentiates))
+            _open_calls.append(OpenCall(self, call, contexts.pop_all(), self._coordinator.stack[-1], differentiates))
 
-    def _end(self, result: list[Any] | None) -> bool:
-        """False if the call cannot end here, since something else is running inside it."""
-        if self._coordinator.stack[-1] is not _open[-1].activity:
+    def _end(self, result: list[PyTree] | None) -> bool:
+        """Ends the innermost open call.
+
+        Returns False if it cannot, since something else is running inside that call.
+        """
+        if self._coordinator.stack[-1] is not _open_calls[-1].activity:
             return False
-        it = _open.pop()
-        with torch.inference_mode(False), torch.set_grad_enabled(it.differentiates):
-            with it.contexts:
-                it.call.outputs = Outputs(result)
-            it.call.finish()
-        if self.scope:
-            self.scope.first_node = _torch.next_node_number()
-        it.call._binding.call.edits.thaw()  # From here on the leaves' own flags decide.
-        if it.call.writes.weights:
-            with torch.no_grad():
-                written = it.call.writes.new_params()
-                for index in it.call.writes.weights:
-                    name = self._slots.names[index]
-                    note_edit(self.params._local_shard(name).local.data.copy_(written._local_shard(name).local))
+        ended = _open_calls.pop()
+        with torch.inference_mode(False), torch.set_grad_enabled(ended.differentiates):
+            with ended.contexts:
+                ended.call.outputs = Outputs(result)
+            ended.call.finish()
+        if self._scope:
+            self._scope.first_node = _torch.next_node_number()
+        ended.call._binding.call.edits.thaw()  # From here on the leaves' own flags decide.
+        if ended.call.writes.weights:
+            self._keep_writes(ended.call)
         return True
 
+    @torch.no_grad()
+    def _keep_writes(self, call: Call) -> None:
+        """Copies what a call wrote to weights into the model's shards."""
+        written = call.writes.new_params()
+        for index in call.writes.weights:
+            name = self._slots.names[index]
+            shard = self.params._local_shard(name).local.data
+            shard.copy_(written._local_shard(name).local)
+            note_edit(shard)
+
     def _is_open(self) -> bool:
-        return any(it.adopter is self for it in _open)
+        return any(call.adopter is self for call in _open_calls)
 
     def _is_in_scope(self) -> bool:
-        return self.scope is not None and self.scope.place == self._place()
+        """Whether the running code is the scope's own, and not that of a transform or a backward pass inside it."""
+        return self._scope is not None and self._scope.nesting == self._nesting()
 
-    def _place(self) -> tuple[int, int]:
-        ours = [it.activity for it in _open]
+    def _nesting(self) -> tuple[int, int]:
+        """The number of transforms and calls that are running, adopted models' aside, and the backward pass's id."""
+        ours = [call.activity for call in _open_calls]
         self._coordinator.current.abandon_if_left()
         return sum(activity not in ours for activity in self._coordinator.stack), _torch.backward_id()
 
 
 def pause_all() -> None:
-    while _open and _open[-1].adopter._end(None):
+    """Ends the open calls of all adopted models, as far as they can end here."""
+    while _open_calls and _open_calls[-1].adopter._end(None):
         pass
 
 
 def adopter_of(model: nn.Module) -> Adopter | None:
-    """Of exactly this model, and not of a part of it."""
-    found = (it.adopter for it in _open), (vars(weight).get("_shard_owner") for weight in model.parameters())
-    return next((it for kind in found for it in kind if it is not None and it.shard_fn.model is model), None)
+    """The adopter of exactly this model, and not of a part of it or of a model around it."""
+    running = (call.adopter for call in _open_calls)  # In a call the model has handles in place of its Parameters.
+    owners = (vars(weight).get("_shard_owner") for weight in model.parameters())
+    for adopter in itertools.chain(running, owners):
+        if adopter is not None and adopter.shard_fn.model is model:
+            return adopter
+    return None

@@ -5,21 +5,23 @@ import inspect
 import operator
 import types
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
 
 from functional_fsdp import _torch
 from functional_fsdp._blocks.compile.options import options_of
+from functional_fsdp._torch.arguments import Args, Func, Kwargs
 
 _OF_EVERY_MODULE = frozenset(dir(nn.Module)) - {"forward"}
+# What runs in a method's place. It gets the module, the method's name, the method, and the call's arguments.
+Route = Callable[[nn.Module, str, Func, Args, Kwargs], object]
 
 
-class Routed:
-    """Stands in a module's `__dict__` for one of its methods. A copy of the module gets the plain method."""
+class RoutedMethod:
+    """A wrapper that sits in a module's `__dict__` over one of its methods. A copy of the module gets the plain one."""
 
-    def __init__(self, route: Callable[..., Any], module: nn.Module, name: str, method: Callable[..., Any]) -> None:
+    def __init__(self, route: Route, module: nn.Module, name: str, method: Func) -> None:
         self._route = route
         self._module = module
         self._name = name
@@ -29,27 +31,33 @@ class Routed:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Frameworks ask `inspect.ismethod`."""
-        return type(self.__wrapped__) if isinstance(self.__wrapped__, types.MethodType) else Routed
+        return type(self.__wrapped__) if isinstance(self.__wrapped__, types.MethodType) else RoutedMethod
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         return self._route(self._module, self._name, self.__wrapped__, args, kwargs)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name in ("__deepcopy__", "__wrapped__", "__signature__"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         if self._is_patch:
             return operator.getitem, ([self.__wrapped__], 0)
         return _bound, (type(self._module), self._name, self._module)
 
 
-def route_methods(model: nn.Module, route: Callable[..., Any], pause: Callable[[], None]) -> Callable[[], None]:
-    """Returns the function that undoes it. `pause` ends the open calls, for the methods that must see shards."""
-    undo: list[tuple[nn.Module, str, Any]] = []
+def route_methods(model: nn.Module, route: Route, pause: Callable[[], None]) -> Callable[[], None]:
+    """Sends `forward` and the public methods of each module that has weights to `route`, and returns the undo.
 
-    def put(module: nn.Module, name: str, routed: Routed) -> None:
+    `pause` ends the open calls, for the methods that must see shards.
+    """
+    undo: list[tuple[nn.Module, str, object]] = []
+
+    def install(module: nn.Module, name: str, route: Route) -> None:
+        replace(module, name, RoutedMethod(route, module, name, getattr(module, name)))
+
+    def replace(module: nn.Module, name: str, routed: RoutedMethod) -> None:
         undo.append((module, name, vars(module).get(name)))
         vars(module)[name] = routed
 
@@ -58,74 +66,78 @@ def route_methods(model: nn.Module, route: Callable[..., Any], pause: Callable[[
             continue
         # If the user compiled the module, a call compiles its blocks in its place.
         call = _torch.uncompiled_call(module) if options_of(module) else _torch.module_call(module)
-        put(module, _torch.CALL_SLOT, Routed(route, module, "forward", call))
-        put(module, "_apply", Routed(_convert_buffers, module, "_apply", module._apply))
-        put(
-            module,
-            "__getstate__",
-            Routed(functools.partial(_plain_state, pause), module, "__getstate__", module.__getstate__),
-        )
+        replace(module, _torch.CALL_SLOT, RoutedMethod(route, module, "forward", call))
+        install(module, "_apply", _convert_buffers)
+        install(module, "__getstate__", functools.partial(_plain_state, pause))
         for name in ("state_dict", "_load_from_state_dict"):
-            put(module, name, Routed(functools.partial(_on_shards, pause), module, name, getattr(module, name)))
+            install(module, name, functools.partial(_on_shards, pause))
         for name in _method_names(type(module)):  # type: ignore[arg-type]
-            put(module, name, Routed(route, module, name, getattr(module, name)))
+            install(module, name, route)
 
     def remove() -> None:
         for module, name, before in undo:
-            if isinstance(vars(module).get(name), Routed):
+            if isinstance(vars(module).get(name), RoutedMethod):
                 del vars(module)[name]
-                vars(module).update({} if before is None else {name: before})
+                if before is not None:
+                    vars(module)[name] = before
 
     return remove
 
 
 def routed_methods(module: nn.Module) -> list[tuple[str, Callable[..., object] | None]]:
-    """Each with the patch that it covers, if the module had one."""
-    found = ((name, vars(module).get(name)) for name in _method_names(type(module)))  # type: ignore[arg-type]
-    return [(name, it.__wrapped__ if it._is_patch else None) for name, it in found if type(it) is Routed]
+    """The names of a module's wrapped methods, each with the patch that the wrapper covers, if the module had one."""
+    methods = ((name, vars(module).get(name)) for name in _method_names(type(module)))  # type: ignore[arg-type]
+    return [
+        (name, method.__wrapped__ if method._is_patch else None)
+        for name, method in methods
+        if type(method) is RoutedMethod
+    ]
 
 
 @functools.cache
 def _method_names(cls: type) -> list[str]:
+    """The public methods that a class adds to those of `nn.Module`, and `forward`."""
     names = (name for name in dir(cls) if name not in _OF_EVERY_MODULE and not name.startswith("_"))
     return [name for name in names if isinstance(inspect.getattr_static(cls, name), types.FunctionType)]
 
 
-def _bound(cls: type, name: str, module: nn.Module) -> Any:
+def _bound(cls: type, name: str, module: nn.Module) -> types.MethodType:
     return types.MethodType(getattr(cls, name), module)
 
 
 def _on_shards(
-    pause: Callable[[], None], module: nn.Module, _: str, method: Callable[..., Any], args: Any, kwargs: Any
-) -> Any:
+    pause: Callable[[], None], module: nn.Module, _: str, method: Func, args: Args, kwargs: Kwargs
+) -> object:
+    """The route of the methods that save and load state, which must see shards and not handles."""
     pause()
     return method(*args, **kwargs)
 
 
 def _plain_state(
-    pause: Callable[[], None], module: nn.Module, _: str, get_state: Callable[[], Any], args: Any, kwargs: Any
-) -> Any:
-    """A pickled or copied module holds nothing of this package's."""
+    pause: Callable[[], None], module: nn.Module, _: str, get_state: Func, args: Args, kwargs: Kwargs
+) -> object:
+    """The route of `__getstate__`. It strips the wrappers, so a pickled or copied module holds nothing of ours."""
     pause()
-    if not isinstance(state := get_state(), dict):
+    state = get_state()
+    if not isinstance(state, dict):
         return state
     plain = {}
     for name, value in state.items():
-        while isinstance(value, Routed) and value._is_patch:
+        while isinstance(value, RoutedMethod) and value._is_patch:
             value = value.__wrapped__
-        if not isinstance(value, Routed):
+        if not isinstance(value, RoutedMethod):
             plain[name] = value
     return plain
 
 
 def _device_of_calls(weight: torch.Tensor) -> torch.device:
-    """Under offload the shards are elsewhere, and the buffers must stay here."""
+    """The device that a weight is used on, where the buffers must stay. Under offload its shard is elsewhere."""
     adopter = vars(weight).get("_shard_owner")
     return weight.device if adopter is None else adopter.shard_fn.device
 
 
-def _convert_buffers(module: nn.Module, _: str, convert: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """`model.to(...)` is welcome where it leaves the weights as they are."""
+def _convert_buffers(module: nn.Module, _: str, convert: Func, args: Args, kwargs: Kwargs) -> object:
+    """The route of `_apply`. It lets `model.to(...)` convert the buffers, and raises if that would change a weight."""
     table = _torch.tables(module)[0]
     change = args[0] if args else kwargs["fn"]
     for dtype, device in {(weight.dtype, _device_of_calls(weight)) for weight in module.parameters()}:

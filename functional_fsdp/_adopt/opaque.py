@@ -1,7 +1,7 @@
-"""Steps an adopted model for an optimizer that sharded tensors cannot serve, such as an 8-bit one.
+"""Steps an adopted model for an optimizer that cannot work on sharded tensors, such as an 8-bit one.
 
-It has a kernel of its own, or state in a tensor subclass. So twins of it take the step on plain tensors, as under
-`ff.optimizer`, and its own `state` holds the result, sharded.
+Such an optimizer is opaque: it has a kernel of its own, or state in a tensor subclass. So copies of it take the step on
+plain tensors, as under `ff.optimizer`, and its own `state` holds the result, sharded.
 """
 
 import contextlib
@@ -28,10 +28,13 @@ from functional_fsdp._optim.update import Job, carried_past, in_the_group, is_ca
 from functional_fsdp._optim.wrappers import closed
 from functional_fsdp._params.local_shard import LocalShard, converted
 from functional_fsdp._sharded import leaf_of, note_edit
+from functional_fsdp._torch.arguments import Args, Kwargs
+
+from .parameter import sharding_of
 
 
-class Deputy:
-    """One optimizer's last hook before its step."""
+class PlainTensorStep:
+    """Takes one opaque optimizer's steps for it, from the last hook before its own `step`."""
 
     def __init__(self) -> None:
         self._planner = Planner()
@@ -39,13 +42,15 @@ class Deputy:
         self._counts: set[str] = set()  # What the optimizer itself changes in its groups.
         self._hook = contextlib.ExitStack()
 
-    def go_last(self, optimizer: Optimizer) -> None:
-        """The user's own hooks may change the gradients."""
+    def register_last(self, optimizer: Optimizer) -> None:
+        """Moves this hook behind the user's own, which may change the gradients."""
         self._hook.close()
         self._hook.enter_context(optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)))
 
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
-        """A hook cannot skip the step, so it gives the step an idle twin as its `self`."""
+    def _before_step(
+        self, optimizer: Optimizer, args: Args, kwargs: Kwargs
+    ) -> tuple[tuple[object, ...], dict[str, object]] | None:
+        """Takes the step. A hook cannot skip the real one, so it gives that an idle copy of the optimizer as `self`."""
         if not any(hasattr(weight, "_shard_owner") for group in optimizer.param_groups for weight in group["params"]):
             return None  # The model was released.
         _, *rest = args
@@ -63,13 +68,13 @@ class Deputy:
         tasks: list[tuple[int, Tensor, Task]] = []
         for number, group in enumerate(optimizer.param_groups):
             options = options_of(group)
-            switches = repr(switches_of({name: it for name, it in options.items() if name not in self._counts}))
-            for at, weight in enumerate(group["params"]):
+            switches = repr(switches_of({name: option for name, option in options.items() if name not in self._counts}))
+            for index, weight in enumerate(group["params"]):
                 if weight.grad is None:  # Before anything else is asked of it, since it may be quantised.
                     continue
-                target = _target(weight, f"weight {at} of group {number}")
+                target = _target(weight, f"weight {index} of group {number}")
                 if (grad := _gradient(weight, target)) is not None:
-                    twin = self._twin(optimizer, overrides.get((number, at), {}))
+                    twin = self._twin(optimizer, overrides.get((number, index), {}))
                     recipe = self._planner.recipe(twin, options, switches, target)
                     state = opened(optimizer.state.get(weight, {}))
                     value = target.local_shard.local.detach().contiguous()
@@ -78,34 +83,44 @@ class Deputy:
         with _torch.plain_mode():
             prepared([task for _, _, task in tasks])()
             for _, weight, task in tasks:
-                _keep(optimizer, weight, task)
-        counts = {number: found for number, _, task in tasks if (found := in_the_group(task.job.state))}
-        for number, group in enumerate(optimizer.param_groups) if counts else ():
+                _store_result(optimizer, weight, task)
+        self._update_groups(optimizer, [(number, task) for number, _, task in tasks])
+
+    def _update_groups(self, optimizer: Optimizer, tasks: list[tuple[int, Task]]) -> None:
+        """Copies back what the optimizer keeps in its `param_groups`, such as a step count."""
+        counts = {number: count for number, task in tasks if (count := in_the_group(task.job.state))}
+        if not counts:
+            return
+        for number, group in enumerate(optimizer.param_groups):
             if number not in counts:  # It goes on counting without gradients.
                 idle = Job(torch.zeros(1), None, {}, options_of(group))
                 counts[number] = in_the_group(carried_past(self._twin(optimizer, {}), idle, [], None))
             group.update(counts[number])
             self._counts.update(counts[number])
 
-    def _twin(self, optimizer: Optimizer, overrides: dict[str, Any]) -> Twin:
-        if (key := repr(overrides)) not in self._twins:
+    def _twin(self, optimizer: Optimizer, overrides: dict[str, object]) -> Twin:
+        """What makes copies of the optimizer, with the settings that it overrides for some weight."""
+        key = repr(overrides)
+        if key not in self._twins:
             self._twins[key] = Twin(optimizer, overrides)
         return self._twins[key]
 
 
-_deputies: weakref.WeakKeyDictionary[Optimizer, Deputy | None] = weakref.WeakKeyDictionary()
+# For each optimizer that has stepped. None if it works on sharded tensors.
+_plain_steps: weakref.WeakKeyDictionary[Optimizer, PlainTensorStep | None] = weakref.WeakKeyDictionary()
 
 
 def take_over_if_opaque(optimizer: Optimizer) -> bool:
-    """From a global hook, for the step that is about to run. Returns whether it did."""
-    if optimizer not in _deputies:
-        _deputies[optimizer] = Deputy() if torch.compiler.disable(_is_opaque)(optimizer) else None
-    if deputy := _deputies[optimizer]:
-        deputy.go_last(optimizer)
-    return deputy is not None
+    """Arranges for the step that is about to run to be taken on plain tensors, if it must. Returns whether it must."""
+    if optimizer not in _plain_steps:
+        _plain_steps[optimizer] = PlainTensorStep() if torch.compiler.disable(_is_opaque)(optimizer) else None
+    if plain_step := _plain_steps[optimizer]:
+        plain_step.register_last(optimizer)
+    return plain_step is not None
 
 
 def _is_opaque(optimizer: Optimizer) -> bool:
+    """Tries a copy of the optimizer, to see whether it needs plain tensors."""
     group = next(group for group in optimizer.param_groups if group["params"])
     weight = max(group["params"], key=lambda weight: weight.numel())
     try:
@@ -117,26 +132,28 @@ def _is_opaque(optimizer: Optimizer) -> bool:
 
 
 def _target(weight: Any, name: str) -> Target:
+    """Describes a weight for the update. It is adopted, or another sharded tensor, or a plain one."""
     shard = getattr(weight, "_shard", weight)
     if not isinstance(shard, DTensor):
         return Target(0, name, Leaf((name,), tuple(weight.shape), is_weight=False), LocalShard(weight.detach()), None)
     if shard is weight:
-        leaf = leaf_of(shard, name, world := world_on(shard.device_mesh))
+        world = world_on(shard.device_mesh)
+        leaf = leaf_of(shard, name, world)
     else:
-        params = weight._shard_owner.params
-        leaf = params._layout.leaves[weight._leaf_name]
-        world = params._world
+        leaf, world = sharding_of(weight)
     return Target(0, leaf.name, leaf, LocalShard(_torch.local_of(shard).detach()), world)
 
 
 def _gradient(weight: Tensor, target: Target) -> Tensor | None:
+    """This rank's part of a weight's gradient, or None if no rank used the weight."""
     if target.world is None:
         return weight.grad
     local_shard = converted(weight.grad, target.leaf, target.world)
     return None if local_shard.is_unused else local_shard.local.detach()
 
 
-def _keep(optimizer: Optimizer, weight: Tensor, task: Task) -> None:
+def _store_result(optimizer: Optimizer, weight: Tensor, task: Task) -> None:
+    """Writes a finished task's new values to the weight, and its new state to the optimizer."""
     local = task.target.local_shard.local
     job = task.job
     if not job.value.is_set_to(local):

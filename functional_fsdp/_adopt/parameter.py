@@ -2,19 +2,33 @@
 
 import functools
 import itertools
-from typing import Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from functional_fsdp import _torch
+from functional_fsdp._comm.world import World
 from functional_fsdp._handle import aliases, full_precision, recompute
+from functional_fsdp._layout.leaves import Leaf
 from functional_fsdp._params.local_shard import converted
 from functional_fsdp._sharded import Sharded
-from functional_fsdp._torch.arguments import DIFFERENTIATE, among, name_of, swapped, written_by
+from functional_fsdp._torch.arguments import (
+    DIFFERENTIATE,
+    Args,
+    Func,
+    Kwargs,
+    OpOverload,
+    Types,
+    among,
+    name_of,
+    swapped,
+    written_by,
+)
 
 from . import hooks
+from .adopter import Adopter
 
 # What asks about a weight, and computes nothing from its values that a loss could use.
 _BOOKKEEPING = frozenset(
@@ -34,37 +48,49 @@ _numbers = itertools.count()  # Orders the weights of all adopted models alike o
 Sharded._unrounded = staticmethod(functools.partial(full_precision.for_shards, refuses=False))
 
 
-class AdoptedParameter:
-    """A mixin. The object has no memory of its own, so every operation is sent on, above autograd or below."""
+if TYPE_CHECKING:
+    _Mixin = Tensor  # It is only ever mixed into a tensor's class.
+else:
+    _Mixin = object
+
+
+class AdoptedParameter(_Mixin):
+    """The mixin that an adopted Parameter's class gains.
+
+    The object has no memory of its own, so every operation is sent on: to the weight's handle in a call, else to its
+    shard.
+    """
 
     __slots__ = ()
-    _redirects = _stands_for_a_shard = True
+    _redirects = True
+    _stands_for_a_shard = True
     _shard: Sharded
-    _shard_owner: Any
+    _shard_owner: Adopter
     _leaf_name: str
+    _number: int
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name in ("full_tensor", "to_local", "redistribute", "placements", "device_mesh"):
             return getattr(self._shard, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
-    def __repr__(self) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Parameter, sharded: {self._shard!r}"
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
         """A copy of the model, such as a weight average, is sharded too."""
         self._shard_owner.pause()
         return memo.setdefault(id(self), nn.Parameter(self._shard.detach().clone(), self._shard.requires_grad))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         with torch.no_grad():
             whole = self._shard.full_tensor().detach().to("cpu", copy=True)
         return nn.Parameter(whole, self._shard.requires_grad).__reduce_ex__(protocol)
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> object:
         if func in _ASKED_AT_EVERY_STEP and args:
-            return func(_stand_in(args[0]))
+            return func(_operand_for(args[0]))
         kwargs = kwargs or {}
         name = name_of(func)
         computes = (name not in _BOOKKEEPING or func in _TRANSPOSES) and _computes(func, name, args, kwargs)
@@ -72,7 +98,7 @@ class AdoptedParameter:
             may_be_update = not torch.is_grad_enabled() and _is_arithmetic(name, args, kwargs)
             for weight in among(AdoptedParameter, args, kwargs):
                 weight._shard_owner.notice_use(may_be_update)
-        if args and isinstance(args[0], AdoptedParameter) and not aliases.is_redirected(args[0]):  # type: ignore[arg-type]
+        if args and isinstance(args[0], AdoptedParameter) and not aliases.is_redirected(args[0]):
             args, kwargs = full_precision.for_shards(func, args, kwargs)
         if name in hooks.REGISTER and not aliases.is_redirected(args[0]):
             return hooks.register(func, *args, **kwargs)
@@ -82,7 +108,7 @@ class AdoptedParameter:
         if name == "__set__" and func == Tensor.grad.__set__ and type(args[1]) is Tensor:  # type: ignore[union-attr]
             args = args[0], split_like(args[0], args[1].detach())
         is_tracked = computes and torch.is_grad_enabled()
-        new_args, new_kwargs = swapped(_hooked_stand_in if is_tracked else _stand_in, args, kwargs)
+        new_args, new_kwargs = swapped(_hooked_operand_for if is_tracked else _operand_for, args, kwargs)
         result = func(*new_args, **new_kwargs)
         if name == "__set__" and isinstance(args[0], AdoptedParameter):
             _follow_dtype(args[0])
@@ -91,8 +117,10 @@ class AdoptedParameter:
         return kwargs["out"] if isinstance(kwargs.get("out"), Tensor) else result
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Only what skips `__torch_function__` gets here, as `torch.tensor(weight)` and C++ extensions do."""
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: Types, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        """Forwards what skips `__torch_function__`, as `torch.tensor(weight)` and C++ extensions do."""
         if func is torch.ops.aten.view.default and list(args[0]._shard.shape) == args[1]:
             return _torch.hollow(_Hollow, args[0]._shard, args[0]._shard.device)  # How autograd finds its node.
         weights = among(AdoptedParameter, args, kwargs)
@@ -101,17 +129,17 @@ class AdoptedParameter:
                 f"{func} got the sharded weight {weights[0]._leaf_name} by a route that would lose its gradient. "
                 "Pass `weight.detach()`, or `weight.view_as(weight)` to differentiate it."
             )
-        given, named = swapped(_stand_in, args, kwargs or {})
-        result = func(*given, **named)
-        return args[0] if args and result is given[0] else result
+        new_args, new_kwargs = swapped(_operand_for, args, kwargs or {})
+        result = func(*new_args, **new_kwargs)
+        return args[0] if args and result is new_args[0] else result
 
 
-def hollow_out(weight: Tensor, name: str, shard: Sharded, adopter: Any) -> None:
+def hollow_out(weight: Tensor, name: str, shard: Sharded, adopter: Adopter) -> None:
+    """Frees a Parameter's memory and makes it an `AdoptedParameter` for `shard`, in place."""
+    weight.grad = None
     if isinstance(weight, DTensor):  # It cannot stop being one, so it is what its shard is.
-        weight.grad = None
         _torch.become_dtensor(weight, shard.detach().requires_grad_(weight.requires_grad))
     else:
-        weight.grad = None
         torch.clear_autocast_cache()  # It would keep the weight from changing its contents.
         _torch.become(weight, _torch.hollow(_Hollow, shard, shard.device).requires_grad_(weight.requires_grad))
     vars(weight).update(_leaf_name=name, _shard=shard, _shard_owner=adopter, _number=next(_numbers))
@@ -120,17 +148,17 @@ def hollow_out(weight: Tensor, name: str, shard: Sharded, adopter: Any) -> None:
 
 
 class _Hollow(Tensor):
-    """Makes the contents that `hollow_out` gives a weight, whose own class then answers for them."""
+    """The memoryless contents that `hollow_out` gives a weight. The weight's own class handles all operations."""
 
     __torch_function__ = _torch.NO_TORCH_FUNCTION
 
     @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __torch_dispatch__(cls, *args: object, **kwargs: object) -> object:
         return NotImplemented
 
 
-def _follow_dtype(weight: Any) -> None:
-    """After `.data = ...`. Autograd casts a gradient to the dtype of the object that it is for."""
+def _follow_dtype(weight: AdoptedParameter) -> None:
+    """Gives a weight its shard's dtype after `.data = ...`, since autograd casts a gradient to the weight's dtype."""
     shard = weight._shard
     with _torch.no_overrides():
         if isinstance(weight, DTensor):
@@ -139,17 +167,28 @@ def _follow_dtype(weight: Any) -> None:
             _torch.describe_as(weight, shard)
 
 
-def split_like(weight: Any, whole: Tensor) -> Tensor:
-    """This rank's rows of a tensor that has the weight's shape, as a sharded tensor."""
+def owner_of(weight: object) -> Adopter | None:
+    """The adopter of a weight, if it is adopted. A quantised weight may have one without the mixin."""
+    return getattr(weight, "_shard_owner", None)
+
+
+def sharding_of(weight: AdoptedParameter) -> tuple[Leaf, World]:
+    """The weight's leaf, and the ranks that it is sharded over."""
     params = weight._shard_owner.params
-    leaf = params._layout.leaves[weight._leaf_name]
-    world = params._world
+    return params._layout.leaves[weight._leaf_name], params._world
+
+
+def split_like(weight: AdoptedParameter, whole: Tensor) -> Tensor:
+    """This rank's rows of a tensor that has the weight's shape, as a sharded tensor."""
+    leaf, world = sharding_of(weight)
     return converted(whole, leaf, world).shown(leaf, world)
 
 
-def restore(weight: Any, cls: type) -> None:
+def restore(weight: Tensor, cls: type) -> None:
+    """Undoes `hollow_out`, giving the weight the class `cls`. It has no values until `refill`."""
     weight.__class__ = cls
-    del weight._leaf_name, weight._shard, weight._shard_owner, weight._number
+    for name in ("_leaf_name", "_shard", "_shard_owner", "_number"):
+        delattr(weight, name)
     if not isinstance(weight, DTensor):  # Its class can no longer answer for a hollow tensor.
         with _torch.no_overrides():
             nothing = torch.empty((), dtype=weight.dtype, device=weight.device).expand(weight.shape)
@@ -157,6 +196,7 @@ def restore(weight: Any, cls: type) -> None:
 
 
 def refill(weight: Tensor, data: Tensor, requires_grad: bool) -> None:
+    """Gives a restored weight its whole values."""
     weight.grad = None
     if weight.is_meta:
         _torch.become(weight, nn.Parameter(data, requires_grad))
@@ -168,43 +208,47 @@ def refill(weight: Tensor, data: Tensor, requires_grad: bool) -> None:
 
 @functools.cache
 def _adopted_class(cls: type) -> type:
+    """The subclass of a Parameter's class that has the `AdoptedParameter` mixin."""
     members = {name: member for name, member in vars(AdoptedParameter).items() if name not in ("__module__", "__doc__")}
     if cls is DTensor:  # A subclass's `__torch_function__` goes first, so a shard will not take this for another.
         cls = Sharded
-        members |= {name: _method_of_stand_in(name) for name in ("to_local", "full_tensor", "redistribute")}
-    adopted = type(
-        cls.__name__, (cls, AdoptedParameter), members
-    )  # A class can be swapped only for one with its first base.
+        members |= {name: _forwarded_method(name) for name in ("to_local", "full_tensor", "redistribute")}
+    # An object's class can be swapped only for one whose first base is that class.
+    adopted = type(cls.__name__, (cls, AdoptedParameter), members)
     _torch.allow_foreach(adopted)
     return adopted
 
 
-def _method_of_stand_in(name: str) -> Any:
-    return lambda weight, *args, **kwargs: getattr(_stand_in(weight), name)(*args, **kwargs)
+def _forwarded_method(name: str) -> Func:
+    return lambda weight, *args, **kwargs: getattr(_operand_for(weight), name)(*args, **kwargs)
 
 
-def _computes(func: Any, name: str, args: Any, kwargs: Any) -> bool:
+def _computes(func: Func, name: str, args: Args, kwargs: Kwargs) -> bool:
+    """Whether an operation computes with the values of whole weights, rather than write to them or work on shards."""
     if func in DIFFERENTIATE or name.startswith(("is_", "new_")) or name.endswith("_like"):
         return False
     has_shards = any(not isinstance(tensor, AdoptedParameter) for tensor in among(DTensor, args, kwargs))
     return not has_shards and not written_by(func, args, kwargs)
 
 
-def _is_arithmetic(name: str, args: Any, kwargs: Any) -> bool:
+def _is_arithmetic(name: str, args: Args, kwargs: Kwargs) -> bool:
+    """Whether an operation is arithmetic on weights and scalars alone, which shards can do without a gather."""
     is_of_weights = all(
         isinstance(tensor, AdoptedParameter) or not tensor.ndim for tensor in among(Tensor, args, kwargs)
     )
     return is_of_weights and name.removeprefix("_foreach_").strip("_") in _ARITHMETIC
 
 
-def _hooked_stand_in(tensor: Any) -> Tensor:
-    found = _stand_in(tensor)
-    return hooks.watched(tensor) if found is getattr(tensor, "_shard", None) else found
+def _hooked_operand_for(tensor: Tensor) -> Tensor:
+    """`_operand_for`, where autograd records the operation, so that the weight's gradient hooks must run."""
+    operand = _operand_for(tensor)
+    return hooks.shard_with_hooks(tensor) if operand is getattr(tensor, "_shard", None) else operand
 
 
-def _stand_in(tensor: Any) -> Tensor:
-    if not isinstance(tensor, AdoptedParameter) or aliases.is_redirected(tensor):  # type: ignore[arg-type]
+def _operand_for(tensor: Tensor) -> Tensor:
+    """What an operation gets in a tensor's place. For an adopted weight, its handle in a call, and else its shard."""
+    if not isinstance(tensor, AdoptedParameter) or aliases.is_redirected(tensor):
         return aliases.stand_in(tensor)
     if _torch.maybe_in_custom_forward():
-        return recompute.in_place_of(tensor, tensor._shard.full_tensor)  # type: ignore[arg-type]
+        return recompute.in_place_of(tensor, tensor._shard.full_tensor)
     return tensor._shard

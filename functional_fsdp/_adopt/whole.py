@@ -1,9 +1,9 @@
-"""A checkpoint of any shape, with whole tensors in place of the sharded ones."""
+"""Copies a framework's checkpoint, of any structure, with whole tensors in place of the sharded ones."""
 
 import copy
 import io
 import pickle
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +26,7 @@ def gathered(value: T, keep: bool) -> T | None:
     pause_all()
     finder = _TensorFinder(io.BytesIO())
     finder.dump(value)
-    wholes: dict[tuple[Any, ...], Tensor] = {}
+    wholes: dict[tuple[object, ...], Tensor] = {}
 
     def whole(tensor: Tensor) -> Tensor:
         shard = tensor._shard if isinstance(tensor, AdoptedParameter) else tensor
@@ -34,11 +34,11 @@ def gathered(value: T, keep: bool) -> T | None:
             return tensor
         local = _torch.local_of(shard)
         # An address would not do: all empty shards share one, and the ranks would gather different things.
-        place = id(local.untyped_storage()), local.storage_offset(), shard.shape, shard.stride(), shard.dtype
-        if place not in wholes:
+        key = id(local.untyped_storage()), local.storage_offset(), shard.shape, shard.stride(), shard.dtype
+        if key not in wholes:
             with torch.no_grad():
-                wholes[place] = shard.full_tensor().detach().to("cpu" if keep else "meta", copy=True)
-        return nn.Parameter(wholes[place], shard.requires_grad) if isinstance(tensor, nn.Parameter) else wholes[place]
+                wholes[key] = shard.full_tensor().detach().to("cpu" if keep else "meta", copy=True)
+        return nn.Parameter(wholes[key], shard.requires_grad) if isinstance(tensor, nn.Parameter) else wholes[key]
 
     def part(tensor: Tensor) -> Tensor:
         return whole(tensor).to("cpu" if keep else "meta")
@@ -55,9 +55,11 @@ def _has_sharded_parts(tensor: Tensor) -> bool:
 
 
 class _TensorFinder(pickle.Pickler):
+    """Collects the tensors that pickling an object would reach, by id, without writing their data."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.tensors: dict[int, Any] = {}
+        self.tensors: dict[int, Tensor] = {}
 
     def persistent_id(self, value: object) -> int | None:
         if not isinstance(value, Tensor):

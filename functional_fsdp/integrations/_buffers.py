@@ -1,4 +1,4 @@
-"""DDP's rule for buffers, which the frameworks' users rely on without knowing it."""
+"""Broadcasts buffers from rank 0 whenever DDP would, since the frameworks' users rely on that."""
 
 import torch
 import torch.distributed as dist
@@ -19,14 +19,15 @@ class BufferSync:
         self._is_due = leads_to_update and torch.is_grad_enabled()
         if not (is_due and self._is_enabled and dist.is_initialized() and dist.get_world_size() > 1):
             return
-        kinds: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
+        by_type: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
         for buffer in model.buffers():
             if buffer.layout == torch.strided and buffer.numel():
                 # `.data` spares the version counter: an earlier pass may have saved the buffer for its backward.
-                kinds.setdefault((buffer.dtype, buffer.device), []).append(without_uncast_class(buffer).data)
+                by_type.setdefault((buffer.dtype, buffer.device), []).append(without_uncast_class(buffer).data)
         with torch.inference_mode():  # A buffer may have been made under it.
-            for buffers in kinds.values():
+            for buffers in by_type.values():
                 flat = torch.cat([buffer.reshape(-1) for buffer in buffers])
                 dist.broadcast(flat.view(torch.uint8), 0)
-                for buffer, part in zip(buffers, flat.split_with_sizes([it.numel() for it in buffers]), strict=True):
+                parts = flat.split_with_sizes([buffer.numel() for buffer in buffers])
+                for buffer, part in zip(buffers, parts, strict=True):
                     buffer.copy_(part.view(buffer.shape))

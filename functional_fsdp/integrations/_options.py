@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import math
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -28,20 +29,22 @@ class Adoption:
     def __post_init__(self) -> None:
         if not isinstance(self.timeout, datetime.timedelta | None):
             raise TypeError(f"timeout is a datetime.timedelta, as for Lightning's own strategies, not {self.timeout!r}")
-        is_shape = isinstance(self.mesh, tuple) and [type(size) is int and size > 0 for size in self.mesh] == [True] * 2
-        if not (is_shape or isinstance(self.mesh, DeviceMesh | None)):
+        if not (_is_shape(self.mesh) or isinstance(self.mesh, DeviceMesh | None)):
             raise TypeError(f"mesh is a DeviceMesh, or the numbers (replicas, shards), not {self.mesh!r}")
 
     def compiling(self, compile: Compile | None) -> "Adoption":
-        """With the framework's own setting for `torch.compile`, unless ours is given too."""
+        """A copy with the framework's own setting for `torch.compile`, unless the `compile` option is given too."""
         if compile is None or self.options.compile is not False:
             return self
         return dataclasses.replace(self, options=dataclasses.replace(self.options, compile=compile))
 
     def adopt(self, model: nn.Module, device: torch.device) -> Adopter:
-        """The whole model never reaches the device. The user may have adopted it, to fill it from files say."""
+        """Adopts a model, so that the whole of it never reaches the device.
+
+        If the user has adopted it already, to fill it from files say, this only checks that the options agree.
+        """
         ranks = dist.get_world_size() if dist.is_initialized() else 1
-        options = vars(self.options) | {"mesh": self.mesh}
+        options: dict[str, Any] = vars(self.options) | {"mesh": self.mesh}
         given = [name for name, value in options.items() if value not in (None, False)]
         if (adopter := adopter_of(model)) is None:
             options["mesh"] = self._mesh(device, ranks)
@@ -56,11 +59,16 @@ class Adoption:
     def _mesh(self, device: torch.device, ranks: int) -> DeviceMesh | None:
         if self.mesh is None:
             return None
-        if (size := self.mesh.size() if isinstance(self.mesh, DeviceMesh) else math.prod(self.mesh)) != ranks:
+        size = self.mesh.size() if isinstance(self.mesh, DeviceMesh) else math.prod(self.mesh)
+        if size != ranks:
             raise ValueError(f"mesh has {size} ranks, and must have all {ranks}")
         if isinstance(self.mesh, DeviceMesh):
             return self.mesh
         return init_device_mesh(device.type, self.mesh, mesh_dim_names=("replicate", "shard")) if ranks > 1 else None
+
+
+def _is_shape(mesh: object) -> bool:
+    return isinstance(mesh, tuple) and len(mesh) == 2 and all(type(size) is int and size > 0 for size in mesh)
 
 
 def is_offloaded(adopter: Adopter) -> bool:
@@ -68,7 +76,7 @@ def is_offloaded(adopter: Adopter) -> bool:
 
 
 def _move_the_rest(model: nn.Module, device: torch.device, spares_weights: bool) -> None:
-    """State that is neither a weight nor a buffer, such as a metric's."""
+    """Moves state that is neither a weight nor a buffer, such as a metric's. Offloaded weights must be spared."""
     tables = [_torch.tables(module)[0] for module in model.modules()] if spares_weights else []
     weights = [dict(table) for table in tables]
     try:

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,18 +11,20 @@ from lightning.fabric import plugins
 from lightning.fabric.accelerators.accelerator import Accelerator
 from lightning.fabric.strategies import STRATEGY_REGISTRY
 from lightning.fabric.strategies.ddp import DDPStrategy
+from lightning.fabric.strategies.registry import _StrategyRegistry
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
 from torch import Tensor, nn
+from torch.distributed import ReduceOp
 from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 
 from functional_fsdp._adopt.adopted import Adopted
 from functional_fsdp._adopt.adopter import adopter_of
-from functional_fsdp._adopt.optimizers import keep_sharded
+from functional_fsdp._adopt.optimizer_state import keep_sharded
 from functional_fsdp._adopt.whole import gathered
 from functional_fsdp._blocks.compile.options import compiler_in_force, options_for
-from functional_fsdp._blocks.wrappers import wrapping
 from functional_fsdp._gather.options import Compile, ComputeDtype, Options, Remat
+from functional_fsdp._torch.arguments import Args, Kwargs
 
 from ._buffers import BufferSync
 from ._options import Adoption, Mesh
@@ -75,11 +78,12 @@ class FunctionalFSDPStrategy(DDPStrategy):
             start_method=start_method,
         )
         self._broadcast_buffers = broadcast_buffers
-        self._backward_sync_control = _Accumulation()
+        self._backward_sync_control = _AccumulationControl()
 
     def adopted(self, module: nn.Module) -> Adopted:
         """A module that was set up, as `functional_fsdp.adopt` returns it."""
-        if (adopter := next(filter(None, map(adopter_of, module.modules())), None)) is None:
+        adopter = next(filter(None, map(adopter_of, module.modules())), None)
+        if adopter is None:
             raise ValueError(f"this {type(module).__name__} is not sharded. Pass it to fabric.setup first.")
         adopted: Adopted = adopter.adopted
         return adopted
@@ -108,9 +112,9 @@ class FunctionalFSDPStrategy(DDPStrategy):
 
     def save_checkpoint(
         self,
-        path: Any,
+        path: str | Path,
         state: dict[str, Any],
-        storage_options: Any = None,
+        storage_options: object = None,
         filter: dict[str, Callable[[str, Any], bool]] | None = None,
     ) -> None:
         state = self._convert_stateful_objects_in_state(state, filter or {})
@@ -124,19 +128,22 @@ class FunctionalFSDPStrategy(DDPStrategy):
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         return super().broadcast(plain(obj), src)
 
-    def all_reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+    def all_reduce(self, tensor: Tensor, group: object = None, reduce_op: ReduceOp | str | None = "mean") -> Tensor:
         return super().all_reduce(plain(tensor), group, reduce_op)
 
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+    def all_gather(self, tensor: Tensor, group: object = None, sync_grads: bool = False) -> Tensor:
         return super().all_gather(plain(tensor), group, sync_grads)
 
     @classmethod
-    def register_strategies(cls, strategy_registry: Any) -> None:
+    def register_strategies(cls, strategy_registry: _StrategyRegistry) -> None:
         strategy_registry.register(NAME, cls, description=DESCRIPTION, override=True)
 
 
 class _Forward(nn.Module):
-    """Stands where DDP would. Fabric applies its precision to a module's other methods only if there is a wrapper."""
+    """The wrapper that stands where DDP's would.
+
+    Without one, Fabric skips its precision for a module's other methods.
+    """
 
     def __init__(self, module: nn.Module, buffer_sync: BufferSync, options: Options | None) -> None:
         """`options` are those that the strategy adopted the module with, unless the user did."""
@@ -145,34 +152,48 @@ class _Forward(nn.Module):
         self._is_compiled = options is not None and options.compile is not False
         self.module = module
         self.buffer_sync = buffer_sync
-        self.is_accumulating = False
+        self._is_accumulating = False
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         """Fabric takes `torch.compile` off before set-up and puts it around this module, so it first shows here."""
         return self._run(compiler_in_force(), args, kwargs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _run(self, compiler: object, args: Any, kwargs: Any) -> Any:
-        if not self._is_compiled and (compile := options_for(compiler)) and (adopter := adopter_of(self.module)):
-            if self._options is None:
-                raise ValueError("the model is adopted already, so give compile to adopt, in place of torch.compile")
-            adopter.shard_fn._slots.wrapped = wrapping(self.module, self._options.remat, compile)
-            self._is_compiled = True
-        self.buffer_sync.before_forward(self.module, leads_to_update=not self.is_accumulating)
+    def _run(self, compiler: object, args: Args, kwargs: Kwargs) -> object:
+        if not self._is_compiled and (compile := options_for(compiler)):
+            self._compile_blocks(compile)
+        self.buffer_sync.before_forward(self.module, leads_to_update=not self._is_accumulating)
         return self.module(*args, **kwargs)
 
+    def _compile_blocks(self, compile: Compile) -> None:
+        adopter = adopter_of(self.module)
+        if adopter is None:
+            return
+        if self._options is None:
+            raise ValueError("the model is adopted already, so give compile to adopt, in place of torch.compile")
+        adopter.shard_fn._wrap_blocks(self._options.remat, compile)
+        self._is_compiled = True
 
-class _Accumulation(_BackwardSyncControl):
     @contextlib.contextmanager
-    def no_backward_sync(self, module: Any, enabled: bool) -> Iterator[None]:
-        """Gradients are averaged in every backward pass, since no rank has room for whole ones."""
-        before = module.is_accumulating
-        module.is_accumulating = enabled or module.is_accumulating
+    def accumulating(self, is_enabled: bool) -> Iterator[None]:
+        """Marks the forward passes in a block as leading to no update."""
+        before = self._is_accumulating
+        self._is_accumulating = is_enabled or before
         try:
             yield
         finally:
-            module.is_accumulating = before
+            self._is_accumulating = before
+
+
+class _AccumulationControl(_BackwardSyncControl):
+    """Implements `fabric.no_backward_sync`, which here only holds back the broadcast of buffers."""
+
+    @contextlib.contextmanager
+    def no_backward_sync(self, module: Any, enabled: bool) -> Iterator[None]:
+        """Gradients are averaged in every backward pass, since no rank has room for whole ones."""
+        with module.accumulating(enabled):
+            yield
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

@@ -2,37 +2,40 @@
 
 import contextlib
 import datetime
-import weakref
+import functools
 from collections.abc import Callable, Generator, Mapping
+from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
 from lightning.fabric.plugins import ClusterEnvironment
+from lightning.fabric.strategies.registry import _StrategyRegistry
 from lightning.pytorch import plugins
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.compile import to_uncompiled
 from torch import Tensor
+from torch.distributed import ReduceOp
 from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
 from functional_fsdp._adopt.adopted import Adopted, adopt
 from functional_fsdp._adopt.adopter import Adopter, adopter_of
-from functional_fsdp._adopt.optimizers import keep_sharded
+from functional_fsdp._adopt.optimizer_state import keep_sharded
 from functional_fsdp._adopt.whole import gathered
 from functional_fsdp._blocks.compile.options import options_in
 from functional_fsdp._gather.options import Compile, ComputeDtype, Options, Remat
+from functional_fsdp._torch.arguments import Args, Kwargs
+from functional_fsdp._torch.pytree import PyTree
 
 from ._buffers import BufferSync
-from ._hooks import attend_hooks
+from ._hooks import make_hooks_collective
 from ._options import Adoption, Mesh, is_offloaded
 from ._strategy import DESCRIPTION, NAME, StartMethod, plain, refuse_precision
 
 __all__ = ["FunctionalFSDPStrategy"]
-
-_ours: weakref.WeakSet[Adopter] = weakref.WeakSet()  # Those that a strategy made, and so must release.
 
 
 class FunctionalFSDPStrategy(DDPStrategy):
@@ -88,8 +91,9 @@ class FunctionalFSDPStrategy(DDPStrategy):
         self._buffer_sync = BufferSync(False)
         self._adopters: list[Adopter] = []  # The module's, and then those of its weight averages.
         self._hooks = contextlib.ExitStack()
-        self._compiled: dict[str, Any] = {}  # The module's attributes that `torch.compile` had set.
-        self._is_accumulating = self._has_failed = False
+        self._compiled: dict[str, object] = {}  # The module's attributes that `torch.compile` had set.
+        self._is_accumulating = False
+        self._has_failed = False
 
     @property
     def adopted(self) -> Adopted:
@@ -111,10 +115,11 @@ class FunctionalFSDPStrategy(DDPStrategy):
         model = trainer.lightning_module
         is_fitting = trainer.state.fn == TrainerFn.FITTING
         refuse_precision(self.precision_plugin, plugins.DeepSpeedPrecision, plugins.FSDPPrecision, plugins.XLAPrecision)
-        if (found := adopter_of(model)) and found in _ours:  # Left by a run that failed.
-            found.adopted.release("cpu")
-            found = None
-        if found and self._layer_sync:
+        existing = adopter_of(model)
+        if existing and existing.is_temporary:  # Left by a run that failed.
+            existing.adopted.release("cpu")
+            existing = None
+        if existing and self._layer_sync:
             raise ValueError("sync_batchnorm cannot replace an adopted model's layers. Convert them before adopt().")
         trainer.accelerator.setup(trainer)
         if is_fitting and self._layer_sync:
@@ -122,17 +127,20 @@ class FunctionalFSDPStrategy(DDPStrategy):
         self.precision_plugin.convert_module(model)
         self._has_failed = False
         self._buffer_sync = BufferSync(self._broadcast_buffers and is_fitting)
-        self._adopters = [self._adoption.compiling(self._uncompile(model)).adopt(model, self.root_device)]
-        _ours.update(() if found else self._adopters)
+        adoption = self._adoption.compiling(self._uncompile(model))
+        adopter = adoption.adopt(model, self.root_device)
+        self._adopters = [adopter]
+        if existing is None:
+            adopter.mark_temporary()
         callbacks: list[pl.Callback] = trainer.callbacks  # type: ignore[attr-defined]
         if is_fitting:
             self._adopt_averages(callbacks)
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
-        attend_hooks(self._adopters[0], [model, *callbacks], self._hooks)
+        make_hooks_collective(adopter, [model, *callbacks], self._hooks)
 
     def _uncompile(self, model: pl.LightningModule) -> Compile | None:
-        """Under `torch.compile`, Lightning has compiled the module's steps. Returns the options, for its blocks."""
+        """Undoes Lightning's `torch.compile` of the module's steps, and returns its options, for the blocks."""
         context: Any = model._compiler_ctx
         self._compiled = {}
         if context is None:
@@ -154,17 +162,19 @@ class FunctionalFSDPStrategy(DDPStrategy):
             keep_sharded(optimizer)
 
     def _adopt_averages(self, callbacks: list[pl.Callback]) -> None:
-        """A weight average is copied from the module before that is sharded. One kept on another device stays whole."""
-        place: dict[str, Any] = {
-            "offload": is_offloaded(self._adopters[0]),
-            "mesh": self._adopters[0].params._world.mesh,
-        }
-        place["mesh"] = place["mesh"] if place["mesh"].ndim > 1 else None
+        """Adopts the callbacks' weight averages, which are whole copies of the module.
+
+        One on another device stays whole.
+        """
+        device = self.root_device
+        offload = is_offloaded(self._adopters[0])
+        mesh = self._adopters[0].params._world.mesh
+        shard = functools.partial(adopt, device=device, offload=offload, mesh=mesh if mesh.ndim > 1 else None)
         for average in (value for callback in callbacks for value in vars(callback).values()):
-            if isinstance(average, AveragedModel) and all(w.device == self.root_device for w in average.parameters()):
-                adopter = adopter_of(average.module) or adopt(average.module, device=self.root_device, **place)._adopter
+            if isinstance(average, AveragedModel) and all(weight.device == device for weight in average.parameters()):
+                adopter = adopter_of(average.module) or shard(average.module)._adopter
+                adopter.mark_temporary()
                 self._adopters.append(adopter)
-                _ours.add(adopter)
 
     def on_exception(self, exception: BaseException) -> None:
         self._has_failed = True
@@ -175,7 +185,7 @@ class FunctionalFSDPStrategy(DDPStrategy):
         self._adopters = []
         if not self._has_failed or self.world_size == 1:  # Else the other ranks may be anywhere, and cannot gather.
             for adopter in adopters:
-                if adopter in _ours and adopter_of(adopter.shard_fn.model) is adopter:
+                if adopter.is_temporary and adopter_of(adopter.shard_fn.model) is adopter:
                     adopter.adopted.release("cpu")
         if self.model is None or adopter_of(self.model) is None:
             for name in list(self._compiled):
@@ -197,24 +207,24 @@ class FunctionalFSDPStrategy(DDPStrategy):
         finally:
             self._is_accumulating = False
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+    def training_step(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         adopter = self._adopters[0]
-        model: Any = adopter.shard_fn.model
+        model: Any = adopter.shard_fn.model  # A LightningModule.
         with adopter.unscoped():  # Lightning calls this from within the module's `optimizer_step`.
             self._buffer_sync.before_forward(model, model.automatic_optimization and not self._is_accumulating)
             return super().training_step(*args, **kwargs)
 
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+    def validation_step(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return self._evaluate(super().validation_step, args, kwargs)
 
-    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+    def test_step(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return self._evaluate(super().test_step, args, kwargs)
 
-    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+    def predict_step(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return self._evaluate(super().predict_step, args, kwargs)
 
-    def _evaluate(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """The call opens at once, so that a rank may skip its batch."""
+    def _evaluate(self, step: Callable[..., PyTree], args: Args, kwargs: Kwargs) -> PyTree:
+        """Runs an evaluation step as one call. It opens at once, so that a rank may skip its batch."""
         adopter = self._adopters[0]
         model = adopter.shard_fn.model
         self._buffer_sync.before_forward(model, leads_to_update=False)
@@ -223,7 +233,7 @@ class FunctionalFSDPStrategy(DDPStrategy):
             result.append(step(*args, **kwargs))
         return result[0]
 
-    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: object, **kwargs: object) -> Tensor:
         """In `manual_backward`, the loss is the output of the call so far."""
         result = [closure_loss]
         self._adopters[0].pause(result)
@@ -231,7 +241,7 @@ class FunctionalFSDPStrategy(DDPStrategy):
 
     # ---- Collectives. In a hook, a rank first serves any other that is still using the model.
 
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
+    def barrier(self, *args: object, **kwargs: object) -> None:
         self._serve()
         super().barrier(*args, **kwargs)
 
@@ -239,15 +249,15 @@ class FunctionalFSDPStrategy(DDPStrategy):
         self._serve()
         return super().broadcast(plain(obj), src)
 
-    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+    def reduce(self, tensor: Tensor, group: object = None, reduce_op: ReduceOp | str | None = "mean") -> Tensor:
         self._serve()
         return super().reduce(plain(tensor), group, reduce_op)
 
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+    def all_gather(self, tensor: Tensor, group: object = None, sync_grads: bool = False) -> Tensor:
         self._serve()
         return super().all_gather(plain(tensor), group, sync_grads)
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: object = None) -> None:
         self._serve()
         if (whole := gathered(checkpoint, keep=self.is_global_zero)) is not None:
             super().save_checkpoint(whole, filepath, storage_options)
@@ -257,7 +267,7 @@ class FunctionalFSDPStrategy(DDPStrategy):
             self._adopters[0].serve()
 
     @classmethod
-    def register_strategies(cls, strategy_registry: Any) -> None:
+    def register_strategies(cls, strategy_registry: _StrategyRegistry) -> None:
         strategy_registry.register(NAME, cls, description=DESCRIPTION, override=True)
 
 

@@ -3,17 +3,17 @@
 import functools
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
 from accelerate.utils import DynamoBackend  # type: ignore[import-untyped]
-from torch import nn
+from torch import Tensor, nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from functional_fsdp._adopt.adopted import Adopted
 from functional_fsdp._adopt.adopter import Adopter, adopter_of
-from functional_fsdp._adopt.optimizers import keep_sharded
+from functional_fsdp._adopt.optimizer_state import keep_sharded
 from functional_fsdp._adopt.whole import gathered
 from functional_fsdp._blocks.compile.options import options_of
 from functional_fsdp._gather.options import Compile, ComputeDtype, Options, Remat
@@ -60,13 +60,14 @@ class Trainer(transformers.Trainer):
         **kwargs: Any,
     ) -> None:
         self._adoption = Adoption(Options.among(locals()), mesh)
-        self._whole_state: dict[str, Any] | None = None
+        self._whole_state: dict[str, Tensor] | None = None
         model = args[0] if args else kwargs.get("model")
         if model is not None and hasattr(model, "_orig_mod"):  # Under `torch.compile`, whose options go to the blocks.
             self._adoption = self._adoption.compiling(options_of(model))
-            args, kwargs = (
-                ((model._orig_mod, *args[1:]), kwargs) if args else (args, kwargs | {"model": model._orig_mod})
-            )
+            if args:
+                args = (model._orig_mod, *args[1:])
+            else:
+                kwargs["model"] = model._orig_mod
         super().__init__(*args, **kwargs)
         self._adoption = self._adoption.compiling(self._compile_setting())
         self._refuse_model()
@@ -84,10 +85,10 @@ class Trainer(transformers.Trainer):
 
     @property
     def _module(self) -> nn.Module:
-        model: Any = self.model
-        return model  # type: ignore[no-any-return]
+        return cast(nn.Module, self.model)
 
     def _adopter(self) -> Adopter:
+        """The model's adopter. It adopts the model if that is still to do, and is then collective."""
         if (adopter := adopter_of(self._module)) is None:
             self._refuse_model()  # `model_init` may have made another.
             adopter = self._adoption.adopt(self._module, self.args.device)
@@ -103,7 +104,7 @@ class Trainer(transformers.Trainer):
         self.accelerator.prepare_model = functools.partial(self._prepare_model, self.accelerator.prepare_model)
 
     def _compile_setting(self) -> Compile | None:
-        """From `torch_compile` and its relatives, or from accelerate's launcher."""
+        """The `compile` option that `torch_compile` and its relatives, or accelerate's launcher, ask for."""
         if self.args.torch_compile:
             return {"backend": self.args.torch_compile_backend or "inductor", "mode": self.args.torch_compile_mode}
         plugin = self.accelerator.state.dynamo_plugin
@@ -139,18 +140,22 @@ class Trainer(transformers.Trainer):
             raise ValueError("model_init made a model under torch.compile. Return the model, and set torch_compile.")
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        """Only its shards go there."""
+        """Does nothing, since only the model's shards go to the device."""
 
-    def _wrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+    def _wrap_model(self, model: nn.Module, *args: object, **kwargs: object) -> nn.Module:
+        """Adopts the model, where the plain Trainer would wrap it."""
         self._adopter()
         return model
 
-    def _prepare_model(self, prepare: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        """`evaluation_mode` applies accelerate's mixed precision, and leaves out DDP."""
+    def _prepare_model(
+        self, prepare: Callable[..., object], model: nn.Module, *args: object, **kwargs: object
+    ) -> object:
+        """Replaces accelerate's `prepare_model`. Its `evaluation_mode` applies mixed precision, and leaves out DDP."""
         if model is not self.model:
             return prepare(model, *args, **kwargs)
         plugin = self.accelerator.state.dynamo_plugin
-        backend, plugin.backend = plugin.backend, DynamoBackend.NO  # The blocks are compiled, and not the whole.
+        backend = plugin.backend
+        plugin.backend = DynamoBackend.NO  # The blocks are compiled, and not the whole.
         try:
             return prepare(model, device_placement=False, evaluation_mode=True)
         finally:
@@ -167,10 +172,10 @@ class Trainer(transformers.Trainer):
         self._buffer_sync.before_forward(self._module, leads_to_update=False)
         return super().evaluation_loop(*args, **kwargs)
 
-    def _call_event(self, call: Callable[..., Any], event: str, /, *args: Any, **kwargs: Any) -> Any:
-        """A callback may use the model on one rank only, to print a sample say."""
+    def _call_event(self, call: Callable[..., object], event: str, /, *args: object, **kwargs: object) -> object:
+        """Runs the callbacks of an event in a collective scope, so one may use the model on one rank only."""
         if event in _EVENTS and (adopter := adopter_of(self._module)):
-            return adopter.run_attended(f"the callbacks' {event}", call, event, *args, **kwargs)
+            return adopter.run_collective(f"the callbacks' {event}", call, event, *args, **kwargs)
         return call(event, *args, **kwargs)
 
     # ---- Checkpoints
@@ -184,18 +189,18 @@ class Trainer(transformers.Trainer):
         whole = gathered({name: state[name] for name in _names_to_save(self._module, state)}, self.args.should_save)
         self._whole_state = None if whole is None else state | whole
         try:  # PEFT runs a prompt encoder to save it, on the saving rank alone.
-            adopter.run_attended("save_model", super().save_model, output_dir, _internal_call=True)
+            adopter.run_collective("save_model", super().save_model, output_dir, _internal_call=True)
         finally:
             self._whole_state = None
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
         return None
 
-    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
         super()._save(output_dir, self._whole_state if state_dict is None else state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        optimizer, scheduler = self._stateful()
+        optimizer, scheduler = self._optimizer_and_scheduler()
         if (whole := gathered(optimizer.state_dict(), self.args.should_save)) is not None:
             torch.save(whole, os.path.join(output_dir, OPTIMIZER_NAME))
             torch.save(scheduler.state_dict(), os.path.join(output_dir, SCHEDULER_NAME))
@@ -205,13 +210,13 @@ class Trainer(transformers.Trainer):
         paths = [os.path.join(checkpoint or "", name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
         if checkpoint is None or not all(map(os.path.isfile, paths)):
             return super()._load_optimizer_and_scheduler(checkpoint)
-        optimizer, scheduler = self._stateful()
+        optimizer, scheduler = self._optimizer_and_scheduler()
         keep_sharded(getattr(optimizer, "optimizer", optimizer))
         optimizer.load_state_dict(torch.load(paths[0], "cpu", weights_only=True, mmap=True))
         scheduler.load_state_dict(torch.load(paths[1], weights_only=True))
         return None
 
-    def _stateful(self) -> tuple[Any, Any]:
+    def _optimizer_and_scheduler(self) -> tuple[Any, Any]:
         return self.optimizer, self.lr_scheduler
 
 
@@ -219,8 +224,8 @@ class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
     """`transformers.Seq2SeqTrainer`, sharded as `Trainer` is. Each rank generates for as long as it needs."""
 
 
-def _names_to_save(model: Any, state: dict[str, Any]) -> list[str]:
-    """PEFT drops the base model's frozen matrices, except perhaps its embeddings, so they need not be gathered."""
+def _names_to_save(model: Any, state: dict[str, Tensor]) -> list[str]:
+    """The keys to gather for a save. PEFT drops the base model's frozen matrices, except perhaps its embeddings."""
     if not getattr(model, "peft_config", None) or not hasattr(model, "get_input_embeddings"):
         return list(state)
     layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
