@@ -8,13 +8,17 @@ import torch
 
 from .setting import Setting
 
-FEWEST, MOST = 3, 10  # Repeats.
+FEWEST_REPEATS = 3
+MOST_REPEATS = 10
 
 
 def median_seconds(run: Callable[[], object], setting: Setting, budget: float) -> float:
-    """Of the slowest rank, in as many repeats as fit in about `budget` seconds. Warm `run` up first."""
+    """The slowest rank's median time for `run`, in as many repeats as fit in about `budget` seconds.
+
+    Warm `run` up first.
+    """
     times: list[float] = []
-    while len(times) < FEWEST or (len(times) < MOST and sum(times) < budget):
+    while len(times) < FEWEST_REPEATS or (len(times) < MOST_REPEATS and sum(times) < budget):
         _wait_for(setting.device)
         setting.world.coordinator.meet("a timing")
         start = time.perf_counter()
@@ -27,7 +31,8 @@ def median_seconds(run: Callable[[], object], setting: Setting, budget: float) -
 
 
 def in_ms(seconds: float) -> str:
-    return f"{seconds * 1e3:,.{2 if seconds < 0.01 else 1}f} ms"
+    decimals = 2 if seconds < 0.01 else 1
+    return f"{seconds * 1e3:,.{decimals}f} ms"
 
 
 def _wait_for(device: torch.device) -> None:

@@ -16,24 +16,27 @@ PREFIXES = "NCCL_", "TORCH_NCCL_", "GLOO_", "PYTORCH_CUDA_", "PYTORCH_ALLOC_", "
 PER_RANK = {"NCCL_HOSTID"}
 
 
-def versions(kind: str) -> dict[str, str]:
-    """They need no other rank, so they are known even if the ranks never meet."""
-    found = {
+def versions(device_type: str) -> dict[str, str]:
+    """The versions of the software. They need no other rank, so they are known even if the ranks never meet."""
+    facts = {
         "Package": f"functional_fsdp {functional_fsdp.__version__}",
         "Python": f"{platform.python_version()} on {platform.platform()}",
         "PyTorch": str(torch.__version__),
     }
-    if is_stand_in(kind):
-        found["CUDA"] = "a stand-in that runs on CPUs. It is no GPU, and its times mean nothing"
-    elif kind == "cuda":
-        found["CUDA"] = f"{torch.version.cuda or f'HIP {torch.version.hip}'}, NCCL {_nccl()}, driver {_driver()}"
-    return found
+    if is_stand_in(device_type):
+        facts["CUDA"] = "a stand-in that runs on CPUs. It is no GPU, and its times mean nothing"
+    elif device_type == "cuda":
+        runtime = torch.version.cuda or f"HIP {torch.version.hip}"
+        facts["CUDA"] = f"{runtime}, NCCL {_nccl()}, driver {_driver()}"
+    return facts
 
 
 def hardware(setting: Setting) -> dict[str, str]:
+    """The number of ranks and hosts, this rank's device, and the environment variables that affect them."""
     device = setting.device
     backend = "with no process group" if setting.world.parent is None else f"over {torch.distributed.get_backend()}"
-    ranks = f"{setting.ranks} on {setting.hosts} host{'s' * (setting.hosts > 1)}, {backend}"
+    hosts = "1 host" if setting.hosts == 1 else f"{setting.hosts} hosts"
+    ranks = f"{setting.ranks} on {hosts}, {backend}"
     if shares_a_device(device.type):
         ranks += ". Ranks share a device, so NCCL uses the network and the times are not a cluster's"
     if device.type == "cuda":
@@ -46,9 +49,9 @@ def hardware(setting: Setting) -> dict[str, str]:
     return {"Ranks": ranks, "Device": name, "Variables": variables or "none set"}
 
 
-def differences(setting: Setting, mine: dict[str, str]) -> list[str]:
+def differences(setting: Setting, own_facts: dict[str, str]) -> list[str]:
     """What other ranks have where they differ from rank 0. Collective."""
-    facts = setting.world.handshaker.collect(mine)
+    facts = setting.world.handshaker.collect(own_facts)
     holders = collections.defaultdict(list)
     for rank, theirs in facts.items():
         for name, value in theirs.items():

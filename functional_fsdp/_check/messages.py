@@ -27,26 +27,27 @@ def handshake(setting: Setting) -> str:
 
 def gather(setting: Setting) -> str:
     def prepare(rows: Tensor) -> Message:
-        wire = setting.world.topology
+        topology = setting.world.topology
         table = torch.zeros_like(rows)
-        table[wire.row] = rows[wire.rank]
-        return lambda: PendingCollective(wire.gather([table])).wait()[0], rows
+        table[topology.row] = rows[topology.rank]
+        return lambda: PendingCollective(topology.gather([table])).wait()[0], rows
 
     return _timed(prepare, setting, torch.bfloat16)
 
 
 def average(setting: Setting, dtype: torch.dtype) -> str:
     def prepare(rows: Tensor) -> Message:
-        wire = setting.world.topology
-        (ranks, width) = rows.shape
-        parcel = GradBucket((rows + wire.rank % PERIOD).view(-1), [width] * ranks, torch.float32)
-        mean = rows[wire.rank].float() + sum(rank % PERIOD for rank in range(ranks)) / ranks
-        return lambda: PendingCollective(wire.average([parcel], False)).wait()[0], mean
+        topology = setting.world.topology
+        ranks, width = rows.shape
+        bucket = GradBucket((rows + topology.rank % PERIOD).view(-1), [width] * ranks, torch.float32)
+        mean = rows[topology.rank].float() + sum(rank % PERIOD for rank in range(ranks)) / ranks
+        return lambda: PendingCollective(topology.average([bucket], False)).wait()[0], mean
 
     return _timed(prepare, setting, dtype)
 
 
 def _timed(prepare: Callable[[Tensor], Message], setting: Setting, dtype: torch.dtype) -> str:
+    """Checks and times a message at several sizes. `prepare` makes one from a table with a row for each rank."""
     _need_peers(setting)
     ranks = setting.ranks
     figures = []

@@ -13,12 +13,15 @@ HEAD_WIDTH = 32
 
 
 class Model(nn.Module, abc.ABC):
+    """A model that makes its own batches."""
+
     @abc.abstractmethod
     def batch(self, seed: int) -> Batch:
-        """On the CPU, whose random numbers are the same on all hosts."""
+        """The arguments of `forward`. They are made on the CPU, whose random numbers are the same on all hosts."""
 
 
 def seeded(build: Callable[[], Model]) -> Model:
+    """Builds a model on the CPU, with the same weights on every rank."""
     torch.manual_seed(0)
     with torch.device("cpu"):
         return build()
@@ -29,7 +32,7 @@ def batch_on(device: torch.device, model: Model, seed: int) -> Batch:
         return tuple(part.to(device) if isinstance(part, Tensor) else part for part in model.batch(seed))
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
@@ -51,7 +54,7 @@ class Transformer(Model):
         super().__init__()
         self.tokens = tokens
         self.embedding = nn.Embedding(words, width)
-        self.blocks = nn.ModuleList(Block(width) for _ in range(depth))
+        self.blocks = nn.ModuleList(TransformerBlock(width) for _ in range(depth))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, words, bias=False)
         self.embedding.weight = self.head.weight
@@ -69,7 +72,7 @@ class Transformer(Model):
 
 
 class Convolutions(Model):
-    """Its batch norms write to their buffers."""
+    """An image classifier whose batch norms write to their buffers."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -88,8 +91,8 @@ class Convolutions(Model):
         return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.Tanh())
 
 
-class Detours(Model):
-    """Each batch has its own path through the blocks. Its rows are a prime number, and one weight is a scalar."""
+class VaryingPaths(Model):
+    """A model that each batch takes its own path through. Its rows are a prime number, and one weight is a scalar."""
 
     WIDTH = 257
 

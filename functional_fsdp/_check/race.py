@@ -24,25 +24,28 @@ from .setting import Setting
 SHAPES = {True: (128, 4, 1024, (2, 32)), False: (1024, 12, 16384, (4, 1024))}  # By whether sizes are small.
 WARM_UP = 3  # Steps, in which plans settle and the allocator's cache fills.
 BUDGET_S = 1
-RATE = 1e-4
+LEARNING_RATE = 1e-4
 
 
-class Race:
-    """Both have float32 shards and averages, a unit for each block, one unit of prefetch, and fused AdamW."""
+class StepTimer:
+    """Times the same step on both libraries, for the report.
+
+    Both have float32 shards and averages, a unit for each block, one unit of prefetch, and fused AdamW.
+    """
 
     def __init__(self, setting: Setting) -> None:
         self._setting = setting
         self._dtype = torch.float32 if setting.device.type == "cpu" else torch.bfloat16
         self._our_seconds: float | None = None
 
-    def ours(self) -> str:
+    def time_ours(self) -> str:
         model = self._model()
         device = self._setting.device
         values = sum(weight.numel() for weight in model.parameters())
         batch = batch_on(device, model, self._setting.rank)
         shard_fn = ff.shard(model, device=device, compute_dtype=None if device.type == "cpu" else self._dtype)
         params = shard_fn.init(donate=True)
-        optimizer = ff.optimizer(torch.optim.AdamW, lr=RATE)
+        optimizer = ff.optimizer(torch.optim.AdamW, lr=LEARNING_RATE)
         state = optimizer.init(params)
 
         def step() -> Tensor:
@@ -55,7 +58,7 @@ class Race:
         dtype = str(self._dtype).removeprefix("torch.")
         return f"{text} ({values / 1e6:.1f}M weights, {batch[0].numel():,} tokens a rank, {dtype})"
 
-    def theirs(self) -> str:
+    def time_fsdp2(self) -> str:
         model = self._model()
         device = self._setting.device
         batch = batch_on(device, model, self._setting.rank)
@@ -68,7 +71,7 @@ class Race:
             root = shard(model, reshard_after_forward=False)
             for unit, following in itertools.pairwise([root, *blocks]):  # In backward it prefetches by itself.
                 unit.set_modules_to_forward_prefetch([following])
-            optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, fused=True)
+            optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
 
             def step() -> Tensor:
                 loss: Tensor = model(*batch)
@@ -87,6 +90,7 @@ class Race:
             return Transformer(*SHAPES[self._setting.is_small])
 
     def _measure(self, step: Callable[[], Tensor]) -> tuple[float, str]:
+        """A step's median seconds, and the report's text for it."""
         device = self._setting.device
         *_, loss = (step().item() for _ in range(WARM_UP))
         if not math.isfinite(loss):
@@ -100,7 +104,7 @@ class Race:
 
 @contextlib.contextmanager
 def _process_group(device: torch.device) -> Iterator[None]:
-    """FSDP2 needs one even for a single rank."""
+    """Starts a process group for a block if there is none, since FSDP2 needs one even for a single rank."""
     with contextlib.ExitStack() as stack:
         if not dist.is_initialized():
             backend = "nccl" if device.type == "cuda" else "gloo"

@@ -4,7 +4,6 @@ import contextlib
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,26 +13,29 @@ import functional_fsdp as ff
 from functional_fsdp._errors import ranks_named
 
 from .errors import Mismatch, Skip
-from .models import Transformer, seeded
+from .models import Batch, Transformer, seeded
 from .setting import Setting
-from .training import Trainer
+from .training import FunctionalLoop
 from .unsharded import batch_for
 
 
 def resumes(setting: Setting, folder: Path | None) -> str:
-    """The state is compared where it is loaded. After more steps, a GPU's kernels need not give the same bits."""
+    """Checks that a checkpoint loads bit for bit, and that the run goes on as an unbroken one does.
+
+    The state is compared where it is loaded. After more steps, a GPU's kernels need not give the same bits.
+    """
     model = seeded(Transformer)
-    trainer = Trainer(model, setting, {})
+    loop = FunctionalLoop(model, setting, {})
     first, second, third = (batch_for(model, setting.device, step, setting.rank) for step in range(3))
     with _shared_folder(setting, folder) as shared:
-        params, state, _, _ = trainer.step(*trainer.init(), first)
+        params, state, _, _ = loop.step(*loop.init(), first)
         saved = _contents(params, state)
         pending = ff.save(shared / "checkpoint", (params, state), background=True)
-        unbroken = _loss_after(trainer, params, state, second, third)  # It overwrites what is being saved.
+        unbroken = _loss_after(loop, params, state, second, third)  # It overwrites what is being saved.
         pending.wait()
-        params, state = ff.load(shared / "checkpoint", trainer.init())
+        params, state = ff.load(shared / "checkpoint", loop.init())
         loaded = _contents(params, state)
-        resumed = _loss_after(trainer, params, state, second, third)
+        resumed = _loss_after(loop, params, state, second, third)
     for name, value in saved.items():
         if name not in loaded or not torch.equal(loaded[name], value):
             raise Mismatch(f"{name} was not loaded as it was saved")
@@ -42,9 +44,9 @@ def resumes(setting: Setting, folder: Path | None) -> str:
     return f"bit for bit, in {shared.parent}"
 
 
-def _loss_after(trainer: Trainer, params: ff.Params, state: ff.OptState, *batches: Any) -> Tensor:
+def _loss_after(loop: FunctionalLoop, params: ff.Params, state: ff.OptState, *batches: Batch) -> Tensor:
     for batch in batches:
-        params, state, loss, _ = trainer.step(params, state, batch)
+        params, state, loss, _ = loop.step(params, state, batch)
     return loss
 
 
@@ -58,7 +60,7 @@ def _contents(params: ff.Params, state: ff.OptState) -> dict[str, Tensor]:
 
 @contextlib.contextmanager
 def _shared_folder(setting: Setting, chosen: Path | None) -> Iterator[Path]:
-    """Hosts seldom share their temporary folders, and often the one that a job starts in."""
+    """A temporary folder that all ranks see. Hosts seldom share `/tmp`, and often the folder that a job starts in."""
     world = setting.world
     parent = chosen or (Path.cwd() if setting.hosts > 1 else Path(tempfile.gettempdir()))
     with contextlib.ExitStack() as stack:
@@ -69,8 +71,8 @@ def _shared_folder(setting: Setting, chosen: Path | None) -> Iterator[Path]:
                 name = Path(stack.enter_context(made)).name
         world.coordinator.meet("the making of the check's folder")
         folder = parent / world.handshaker.collect(name)[0]
-        if blind := world.handshaker.collect(None if folder.is_dir() else True):
-            problem = f"{parent} is not shared with {ranks_named(blind)}. Name a folder that is, with --folder"
+        if without_access := world.handshaker.collect(None if folder.is_dir() else True):
+            problem = f"{parent} is not shared with {ranks_named(without_access)}. Name a folder that is, with --folder"
             raise OSError(problem) if chosen else Skip(problem)
         yield folder
         world.coordinator.meet("the end of the check's folder")

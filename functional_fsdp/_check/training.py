@@ -14,15 +14,17 @@ from . import unsharded
 from .errors import Mismatch, Skip
 from .models import Batch, Model, Transformer, seeded
 from .setting import Setting
-from .unsharded import ADAMW, CLIP, STEPS, Run, batch_for
+from .unsharded import ADAMW, CLIP, STEPS, TrainingResult, batch_for
 
-Loop = Callable[[Model, Setting, dict[str, Any]], Run]
+ShardOptions = dict[str, Any]  # Keyword arguments of `shard`.
+StepResult = tuple[ff.Params, ff.OptState, Tensor, Tensor]  # With the mean loss, and the gradient's norm.
+Train = Callable[[Model, Setting, ShardOptions], TrainingResult]
 
 
-class Trainer:
-    """The functional loop's step."""
+class FunctionalLoop:
+    """A sharded model, its optimizer, and a training step in the functional style."""
 
-    def __init__(self, model: Model, setting: Setting, options: dict[str, Any]) -> None:
+    def __init__(self, model: Model, setting: Setting, options: ShardOptions) -> None:
         self.shard_fn = ff.shard(model, device=setting.device, **options)
         self.optimizer = ff.optimizer(torch.optim.AdamW, **ADAMW)
         self._has_buffers = any(True for _ in model.buffers())
@@ -31,9 +33,7 @@ class Trainer:
         params = self.shard_fn.init()
         return params, self.optimizer.init(params)
 
-    def step(
-        self, params: ff.Params, state: ff.OptState, batch: Batch, donate: bool = True
-    ) -> tuple[ff.Params, ff.OptState, Tensor, Tensor]:
+    def step(self, params: ff.Params, state: ff.OptState, batch: Batch, donate: bool = True) -> StepResult:
         if self._has_buffers:
             (loss, params), grads = ff.value_and_grad(ff.with_state(self.shard_fn), has_aux=True)(params, *batch)
         else:
@@ -43,52 +43,56 @@ class Trainer:
         return params, state, ff.all_mean(loss), norm
 
 
-def trains_alike(loop: Loop, build: Callable[[], Model], setting: Setting, **options: Any) -> str:
+def trains_alike(train: Train, build: Callable[[], Model], setting: Setting, **options: Any) -> str:
+    """Checks that `train`, with these options of `shard`, gives the unsharded result."""
     model = seeded(build)
     dtype = options.get("compute_dtype")
     start = unsharded.weights_of(model)
     plain = copy.deepcopy(model)
-    found = loop(model, setting, options)
-    return unsharded.compare(found, unsharded.train(plain, setting.device, setting.ranks, dtype), start, dtype)
+    sharded = train(model, setting, options)
+    expected = unsharded.train(plain, setting.device, setting.ranks, dtype)
+    return unsharded.compare(sharded, expected, start, dtype)
 
 
 def large_weight_trains_alike(setting: Setting) -> str:
-    """From a size that depends on the link, a weight is not packed with others, and takes another route."""
+    """Checks a weight that is too large to be packed with others, and so travels by another route."""
     width = 256
     words = setting.world.topology.direct_bytes // (width * torch.float32.itemsize) + 1
     return trains_alike(functional, functools.partial(Transformer, width, 1, words, (1, 4)), setting)
 
 
-def functional(model: Model, setting: Setting, options: dict[str, Any]) -> Run:
-    """One more step at the end donates nothing, and so must leave its Params as they were."""
-    trainer = Trainer(model, setting, options)
-    run, params, state = _steps(trainer.step, *trainer.init(), model, setting)
-    before = {name: value.clone() for name, value in run.weights.items()}
-    trainer.step(params, state, batch_for(model, setting.device, STEPS, setting.rank), donate=False)
+def functional(model: Model, setting: Setting, options: ShardOptions) -> TrainingResult:
+    """Trains with Params. One more step at the end donates nothing, and so must leave its Params as they were."""
+    loop = FunctionalLoop(model, setting, options)
+    result, params, state = _steps(loop.step, *loop.init(), model, setting)
+    before = {name: value.clone() for name, value in result.weights.items()}
+    loop.step(params, state, batch_for(model, setting.device, STEPS, setting.rank), donate=False)
     for name, value in ff.full_state_dict(params).items():
         if not torch.allclose(value, before[name], rtol=0, atol=0, equal_nan=True):
             raise Mismatch(f"a step changed {name} in Params that were not donated to it")
-    return run
+    return result
 
 
-def jitted(model: Model, setting: Setting, options: dict[str, Any]) -> Run:
+def jitted(model: Model, setting: Setting, options: ShardOptions) -> TrainingResult:
+    """Trains with the step under `jit`, which must replay."""
     if setting.device.type != "cuda":
         raise Skip("CUDA graphs need a GPU")
-    trainer = Trainer(model, setting, options)
+    loop = FunctionalLoop(model, setting, options)
     eager_calls: list[None] = []
 
-    def step(params: ff.Params, state: ff.OptState, batch: Batch) -> Any:
+    def step(params: ff.Params, state: ff.OptState, batch: Batch) -> StepResult:
         eager_calls.append(None)
-        return trainer.step(params, state, batch)
+        return loop.step(params, state, batch)
 
-    run, _, _ = _steps(ff.jit(step, donate=(0, 1)), *trainer.init(), model, setting)
+    result, _, _ = _steps(ff.jit(step, donate=(0, 1)), *loop.init(), model, setting)
     if len(eager_calls) >= STEPS:
         raise Mismatch(f"none of {STEPS} steps was a replay")
-    return run
+    return result
 
 
-def adopted(model: Model, setting: Setting, options: dict[str, Any]) -> Run:
-    handle = ff.adopt(model, device=setting.device, **options)
+def adopted(model: Model, setting: Setting, options: ShardOptions) -> TrainingResult:
+    """Trains an adopted model with `loss.backward()` and `torch.optim`."""
+    sharded = ff.adopt(model, device=setting.device, **options)
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
     losses = []
     norms = []
@@ -100,12 +104,12 @@ def adopted(model: Model, setting: Setting, options: dict[str, Any]) -> Run:
         optimizer.zero_grad()
         losses.append(ff.all_mean(loss.detach()))
         norms.append(torch.tensor(norm.item()))
-    return Run(losses, norms, ff.full_state_dict(handle.params))
+    return TrainingResult(losses, norms, ff.full_state_dict(sharded.params))
 
 
 def _steps(
-    step: Callable[..., Any], params: ff.Params, state: ff.OptState, model: Model, setting: Setting
-) -> tuple[Run, ff.Params, ff.OptState]:
+    step: Callable[..., StepResult], params: ff.Params, state: ff.OptState, model: Model, setting: Setting
+) -> tuple[TrainingResult, ff.Params, ff.OptState]:
     # Nothing waits for the device between steps, since a wait would hide a race.
     batches = [batch_for(model, setting.device, number, setting.rank) for number in range(STEPS)]
     losses = []
@@ -114,4 +118,4 @@ def _steps(
         params, state, loss, norm = step(params, state, batch)
         losses.append(loss)
         norms.append(norm)
-    return Run(losses, norms, ff.full_state_dict(params)), params, state
+    return TrainingResult(losses, norms, ff.full_state_dict(params)), params, state

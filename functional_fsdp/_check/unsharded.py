@@ -19,7 +19,7 @@ TOLERANCE = {None: 1e-3, torch.bfloat16: 0.2}  # By compute dtype. In bfloat16, 
 
 
 @dataclasses.dataclass
-class Run:
+class TrainingResult:
     losses: list[Tensor]  # The mean over ranks, at each step.
     norms: list[Tensor]  # Of the gradient.
     weights: dict[str, Tensor]  # At the end, with rank 0's buffers, on the CPU.
@@ -33,7 +33,8 @@ def weights_of(model: Model) -> dict[str, Tensor]:
     return {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
 
 
-def train(model: Model, device: torch.device, ranks: int, dtype: torch.dtype | None) -> Run:
+def train(model: Model, device: torch.device, ranks: int, dtype: torch.dtype | None) -> TrainingResult:
+    """Trains the plain model on the batches of all `ranks`, with weights cast to `dtype` for each pass."""
     model.to(device)
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
     losses = []
@@ -51,16 +52,21 @@ def train(model: Model, device: torch.device, ranks: int, dtype: torch.dtype | N
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP))
         optimizer.step()
         optimizer.zero_grad()
-    return Run(losses, norms, weights_of(model))
+    return TrainingResult(losses, norms, weights_of(model))
 
 
-def compare(found: Run, expected: Run, start: dict[str, Tensor], dtype: torch.dtype | None) -> str:
-    """A weight's error is relative to how far training moved it, so that not training is an error of 1."""
+def compare(
+    actual: TrainingResult, expected: TrainingResult, start: dict[str, Tensor], dtype: torch.dtype | None
+) -> str:
+    """Returns the report's text if the results agree, and else raises `Mismatch`.
+
+    A weight's error is relative to how far training moved it, so that not training is an error of 1.
+    """
     errors = {}
     for step in range(STEPS):
-        errors[f"the loss at step {step}"] = _error(found.losses[step], expected.losses[step], 0)
-        errors[f"the gradient's norm at step {step}"] = _error(found.norms[step], expected.norms[step], 0)
-    errors |= {name: _error(found.weights[name], value, start[name]) for name, value in expected.weights.items()}
+        errors[f"the loss at step {step}"] = _error(actual.losses[step], expected.losses[step], 0)
+        errors[f"the gradient's norm at step {step}"] = _error(actual.norms[step], expected.norms[step], 0)
+    errors |= {name: _error(actual.weights[name], value, start[name]) for name, value in expected.weights.items()}
     limit = TOLERANCE[dtype]
     if wrong := [name for name, error in errors.items() if not error <= limit]:
         raise Mismatch(
@@ -70,9 +76,9 @@ def compare(found: Run, expected: Run, start: dict[str, Tensor], dtype: torch.dt
     return f"differs by {max(errors.values()):.0e} (limit {limit:.0e})"
 
 
-def _error(found: Tensor, expected: Tensor, origin: Tensor | int) -> float:
-    distance = torch.dist(found.float().cpu(), expected.float().cpu()).item()
-    scale: float = (expected - origin).float().norm().item()
+def _error(actual: Tensor, expected: Tensor, start: Tensor | int) -> float:
+    distance = torch.dist(actual.float().cpu(), expected.float().cpu()).item()
+    scale: float = (expected - start).float().norm().item()
     if not scale:
         return math.inf if distance else 0.0
     return distance / scale

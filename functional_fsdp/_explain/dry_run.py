@@ -1,4 +1,4 @@
-"""Runs one rank's communication for a step on `meta` tensors, with the real schedule and messages but no process group."""
+"""Runs one rank's communication for a step on `meta` tensors, with the real schedule but no process group."""
 
 import weakref
 from collections.abc import Callable, Sequence
