@@ -11,15 +11,18 @@ from torch import Tensor
 from functional_fsdp._comm.world import World, latest_world
 from functional_fsdp._params.clip import sum_over
 from functional_fsdp._torch.dtypes import wide
+from functional_fsdp._torch.pytree import PyTree
 
-from ._deferred import Replicas, WholeGradients
+from ._deferred import DeferredReduction, DeferReplicas, DeferWholeGradients
 from ._grad import DEFINITIONS
 from ._scope import is_under_a_derivative, params_in, refuse_vmap
 
-Weigh = Callable[[Any], float | Tensor]
+Weigh = Callable[[PyTree], float | Tensor]
 
 
-def accumulate(fn: Callable[..., Any], weight: Weigh | None = None, *, reduce_once: bool = False) -> Callable[..., Any]:
+def accumulate(
+    fn: Callable[..., PyTree], weight: Weigh | None = None, *, reduce_once: bool = False
+) -> Callable[..., PyTree]:
     """Turns `value_and_grad(loss)`, or `grad(loss)`, into a function of `(params, microbatches, ...)`. Collective.
 
     The result is the value and the gradient of the mean of `loss(params, batch, ...)` over all ranks' micro-batches,
@@ -45,23 +48,27 @@ def accumulate(fn: Callable[..., Any], weight: Weigh | None = None, *, reduce_on
         raise TypeError(f"weight is a function of a micro-batch, not {type(weight).__name__}")
     gradient = DEFINITIONS[fn]
 
-    def accumulated(params: Any, microbatches: Iterable[Any], /, *args: Any, **kwargs: Any) -> Any:
-        world = next((found._world for found in params_in((params, args, kwargs))), None) or latest_world()
+    def accumulated(params: PyTree, microbatches: Iterable[PyTree], /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        all_params = params_in((params, args, kwargs))
+        world = all_params[0]._world if all_params else latest_world()
         with world.coordinator.together():
             refuse_vmap("accumulate")
-            if 1 in gradient.places(2 + len(args)):
+            if 1 in gradient.positions(2 + len(args)):
                 raise ValueError("accumulate cannot differentiate its second argument, the micro-batches")
             batches, weights = _weighed(microbatches, weight)
-        work = [(place, batches[place], amount) for place, amount in enumerate(weights) if amount]
-        rounds, filler = _agree(world, [batch for _, batch, _ in work], batches)
+        work = [(index, batches[index], amount) for index, amount in enumerate(weights) if amount]
+        rounds, filler = _agree_on_rounds(world, [batch for _, batch, _ in work], batches)
         total = sum_over(world, torch.full((), math.fsum(weights), dtype=torch.float64, device=world.device))
-        deferred = None if is_under_a_derivative() else WholeGradients() if reduce_once else Replicas()
+        deferred: DeferredReduction | None = None
+        if not is_under_a_derivative():
+            deferred = DeferWholeGradients() if reduce_once else DeferReplicas()
         sink_for = deferred.sink_for if deferred else None
         value = torch.zeros_like(total)
         auxes = [None] * len(batches)
-        sums = _Sums()
+        sums = _GradientSums()
         # Calls are collective, so a rank that has run out repeats a batch, with weight zero.
-        for place, batch, amount in work + [(-1, filler, 0.0)] * (max(rounds, 1) - len(work)):
+        work += [(-1, filler, 0.0)] * (max(rounds, 1) - len(work))
+        for index, batch, amount in work:
             share = amount / total if amount else torch.zeros_like(total)
             seed = share * world.data.ranks
             loss, aux, variables, grads = gradient.evaluate((params, batch, *args), kwargs, seed, sink_for)
@@ -69,54 +76,65 @@ def accumulate(fn: Callable[..., Any], weight: Weigh | None = None, *, reduce_on
             if rounds:
                 sums.add(grads)
             if amount:
-                auxes[place] = aux
+                auxes[index] = aux
             del grads
         if deferred and rounds:
-            deferred.finish(sums.by_place, variables)
+            deferred.finish(sums.by_index, variables)
         value = sum_over(world, value) if rounds else torch.full_like(value, math.nan)
-        return gradient.result(value.to(loss.device, wide(loss.dtype)), auxes, variables, sums.like(variables.leaves))
+        value = value.to(loss.device, wide(loss.dtype))
+        return gradient.result(value, auxes, variables, sums.take(variables.leaves))
 
     return accumulated
 
 
-class _Sums:
-    """A running sum for each leaf, in float32 at least."""
+class _GradientSums:
+    """A running sum of gradients for each leaf, in float32 at least."""
 
     def __init__(self) -> None:
-        self.by_place: dict[int, Tensor] = {}
+        self.by_index: dict[int, Tensor] = {}
 
     def add(self, grads: list[Tensor | None]) -> None:
-        for place, grad in enumerate(grads):
+        """Adds a micro-batch's gradients, and empties the list as it goes, to free their memory."""
+        for index, grad in enumerate(grads):
             if grad is not None:
-                old = self.by_place.get(place)
-                grads[place] = None
-                self.by_place[place] = grad.to(wide(grad.dtype)) if old is None else old + grad
+                old = self.by_index.get(index)
+                grads[index] = None
+                self.by_index[index] = grad.to(wide(grad.dtype)) if old is None else old + grad
 
-    def like(self, leaves: list[Tensor]) -> list[Tensor | None]:
-        return [self.by_place.pop(at).to(leaf.dtype) if at in self.by_place else None for at, leaf in enumerate(leaves)]
+    def take(self, leaves: list[Tensor]) -> list[Tensor | None]:
+        """Hands over the sums, in their leaves' dtypes."""
+        return [
+            self.by_index.pop(index).to(leaf.dtype) if index in self.by_index else None
+            for index, leaf in enumerate(leaves)
+        ]
 
 
-def _weighed(microbatches: Iterable[Any], weight: Weigh | None) -> tuple[list[Any], list[float]]:
+def _weighed(microbatches: Iterable[PyTree], weight: Weigh | None) -> tuple[list[PyTree], list[float]]:
+    """The micro-batches as a list, and the weight of each."""
     if isinstance(microbatches, Mapping) or not isinstance(microbatches, Iterable):
         raise TypeError(f"microbatches must be a list or an iterator of batches, not {type(microbatches).__name__}")
     batches = list(microbatches)
-    found = [1.0 if weight is None else weight(batch) for batch in batches]
+    amounts = [1.0 if weight is None else weight(batch) for batch in batches]
     try:
-        weights = [float(one.detach() if isinstance(one, Tensor) else one) for one in found]
+        weights = [float(amount.detach() if isinstance(amount, Tensor) else amount) for amount in amounts]
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"weight must return one number for a micro-batch: {error}") from None
-    if wrong := [one for one in weights if not 0 <= one < math.inf]:
+    if wrong := [amount for amount in weights if not 0 <= amount < math.inf]:
         raise ValueError(f"a micro-batch's weight must be finite and not negative, and is {wrong[0]}")
     return batches, weights
 
 
-def _agree(world: World, useful: list[Any], batches: list[Any]) -> tuple[int, Any]:
-    """The most useful batches that a rank has, and a batch that this rank can repeat, its own or another rank's."""
-    mine = 1 << world.rank
-    bits = {"counts": 1 << len(useful), "useful": mine * bool(useful), "any": mine * bool(batches)}
+def _agree_on_rounds(world: World, useful: list[PyTree], batches: list[PyTree]) -> tuple[int, PyTree]:
+    """The most batches of nonzero weight that any rank has, and a batch that this rank can repeat. Collective.
+
+    A rank that has none gets another rank's.
+    """
+    own_bit = 1 << world.rank
+    bits = {"counts": 1 << len(useful), "useful": own_bit * bool(useful), "any": own_bit * bool(batches)}
     bits = world.coordinator.meet("the start of accumulate", bits)
     rounds = bits["counts"].bit_length() - 1
-    lenders, own = (bits["useful"], useful) if rounds else (bits["any"], batches)
+    lenders = bits["useful"] if rounds else bits["any"]  # The ranks that have a batch to repeat.
+    own = useful if rounds else batches
     if not lenders:
         raise ValueError("accumulate got no micro-batch on any rank")
     if lenders.bit_count() < world.ranks:
@@ -125,7 +143,8 @@ def _agree(world: World, useful: list[Any], batches: list[Any]) -> tuple[int, An
     return rounds, own[-1]
 
 
-def _broadcast(world: World, value: list[Any], source: int) -> list[Any]:
+def _broadcast(world: World, value: list[PyTree], source: int) -> list[PyTree]:
+    """Sends a list of batches from rank `source` to all ranks. Tensors that were on a GPU arrive on each rank's own."""
     file = io.BytesIO()
     with world.coordinator.together():
         if world.rank == source:
@@ -137,5 +156,5 @@ def _broadcast(world: World, value: list[Any], source: int) -> list[Any]:
     def placed(storage: Any, location: str) -> Any:
         return storage if location == "cpu" else storage.to(device=world.device)
 
-    loaded: list[Any] = torch.load(io.BytesIO(data.cpu().numpy().tobytes()), placed, weights_only=False)
+    loaded: list[PyTree] = torch.load(io.BytesIO(data.cpu().numpy().tobytes()), placed, weights_only=False)
     return loaded

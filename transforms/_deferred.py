@@ -22,43 +22,43 @@ class DeferredReduction(abc.ABC):
 
     @abc.abstractmethod
     def sink_for(self, variables: Variables) -> GradSink:
-        """Stops one micro-batch's reductions short."""
+        """The sink that stops one micro-batch's reductions short."""
 
     @abc.abstractmethod
     def finish(self, sums: dict[int, Tensor], variables: Variables) -> None:
-        """Completes the sums of what the micro-batches returned, by each leaf's place. Collective."""
+        """Completes the sums of what the micro-batches returned, by each leaf's index. Collective."""
 
 
-class WholeGradients(DeferredReduction):
+class DeferWholeGradients(DeferredReduction):
     """Sums whole gradients on each rank, and sends nothing until the end."""
 
     def __init__(self) -> None:
-        self._sums: dict[int, Tensor] = {}  # By the leaf's place among the variables.
+        self._sums: dict[int, Tensor] = {}  # By the leaf's index among the variables.
 
     def sink_for(self, variables: Variables) -> GradSink:
-        return GradSink(_places(variables), self._take)
+        return GradSink(_indices(variables), self._take)
 
     def finish(self, sums: dict[int, Tensor], variables: Variables) -> None:
-        for place, mean in self._reduce(variables).items():
-            sums[place] = sums[place] + mean if place in sums else mean
+        for index, mean in self._reduce(variables).items():
+            sums[index] = sums[index] + mean if index in sums else mean
 
     def _reduce(self, variables: Variables) -> dict[int, Tensor]:
         """This rank's part of each mean over ranks, for the leaves that had a gradient on any."""
         means: dict[int, Tensor] = {}
         for world in dict.fromkeys(world for world, _ in variables.weights.values()):
-            mine = {"held": sum(1 << place for place in self._sums)}
-            anywhere = world.coordinator.meet("the one reduction of accumulate", mine)["held"]
+            bits = {"held": sum(1 << index for index in self._sums)}
+            anywhere = world.coordinator.meet("the one reduction of accumulate", bits)["held"]
             batches: list[list[Weight]] = []
             room = 0
             topology = world.fastest_topology
-            for place, (owner, whole) in variables.weights.items():
-                if owner is world and anywhere >> place & 1:
+            for index, (owner, whole) in variables.weights.items():
+                if owner is world and anywhere >> index & 1:
                     leaf = world.place.sliced(whole)
-                    meta = torch.empty(leaf.shape, dtype=wide(variables.leaves[place].dtype), device="meta")
+                    meta = torch.empty(leaf.shape, dtype=wide(variables.leaves[index].dtype), device="meta")
                     if meta.nbytes >= room:
                         batches.append([])
                         room = BATCH_BYTES
-                    batches[-1].append(Weight(place, 0, leaf, meta, meta.dtype))
+                    batches[-1].append(Weight(index, 0, leaf, meta, meta.dtype))
                     room -= meta.nbytes
             with _torch.plain_mode():
                 for batch in batches:
@@ -67,37 +67,38 @@ class WholeGradients(DeferredReduction):
                     means |= PendingCollective(MessagePlan(batch, topology).reduce(wholes)).wait()
         return means
 
-    def _take(self, place: int, grad: Tensor) -> None:
+    def _take(self, index: int, grad: Tensor) -> None:
         with _torch.plain_mode():
-            if place in self._sums:
-                self._sums[place].add_(grad)
+            if index in self._sums:
+                self._sums[index].add_(grad)
             else:
-                self._sums[place] = grad.to_dense().to(wide(grad.dtype), copy=True)
+                self._sums[index] = grad.to_dense().to(wide(grad.dtype), copy=True)
 
 
-class Replicas(DeferredReduction):
+class DeferReplicas(DeferredReduction):
     """Averages each micro-batch's gradients over the shards' ranks, and their sum over the replicas."""
 
     def sink_for(self, variables: Variables) -> GradSink:
-        return GradSink(_places(variables), take=None)
+        return GradSink(_indices(variables), take=None)
 
     def finish(self, sums: dict[int, Tensor], variables: Variables) -> None:
         _average_replicas(sums, variables)
 
 
-def _places(variables: Variables) -> dict[int, int]:
-    return {id(variables.leaves[place]): place for place in variables.weights}
+def _indices(variables: Variables) -> dict[int, int]:
+    """The index among the variables of each leaf that is a shard, by the leaf's id."""
+    return {id(variables.leaves[index]): index for index in variables.weights}
 
 
 def _average_replicas(sums: dict[int, Tensor], variables: Variables) -> None:
-    """In place. `sums` has the same keys on all ranks."""
+    """Averages the sums over the replicas, in place. `sums` has the same keys on all ranks."""
     groups: dict[tuple[World, torch.dtype], list[list[Tensor]]] = {}
-    for place, (world, _) in variables.weights.items():
-        if place in sums and world.place.replicas > 1:
-            batches = groups.setdefault((world, sums[place].dtype), [[]])
+    for index, (world, _) in variables.weights.items():
+        if index in sums and world.place.replicas > 1:
+            batches = groups.setdefault((world, sums[index].dtype), [[]])
             if sum(tensor.nbytes for tensor in batches[-1]) >= BATCH_BYTES:
                 batches.append([])
-            batches[-1].append(sums[place])
+            batches[-1].append(sums[index])
     for (world, _), batches in groups.items():
         world.coordinator.check("averaging the replicas")
         with _torch.plain_mode():

@@ -4,23 +4,23 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from functional_fsdp._sharded import claim
+from functional_fsdp._torch.pytree import PyTree
 from functional_fsdp._tracing.grad_tape import GradSink
 
-from ._backward import pull
+from ._backward import run_backward
 from ._scope import derivative, is_under_a_derivative, require_function
 from ._variables import Variables
 
 Argnums = int | Sequence[int]
 
 
-def value_and_grad(fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]:
+def value_and_grad(fn: Callable[..., PyTree], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., PyTree]:
     """As in JAX: returns a function that gives `(value, grads)`, or `((value, aux), grads)` with `has_aux`.
 
     The value, and the gradient of a plain tensor, are this rank's. The gradient of Params has their trainable keys,
@@ -35,7 +35,7 @@ def value_and_grad(fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool =
     return Gradient(fn, argnums, has_aux, has_value=True).as_function()
 
 
-def grad(fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]:
+def grad(fn: Callable[..., PyTree], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., PyTree]:
     """`value_and_grad` without the value: returns a function that gives `grads`, or `(grads, aux)` with `has_aux`.
 
     >>> import torch, functional_fsdp as ff
@@ -49,7 +49,7 @@ def grad(fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) ->
 class Gradient:
     """What a function made by `grad` or `value_and_grad` computes."""
 
-    fn: Callable[..., Any]
+    fn: Callable[..., PyTree]
     argnums: Argnums
     has_aux: bool
     has_value: bool
@@ -60,9 +60,9 @@ class Gradient:
         if not all(type(number) is int for number in self._numbers):
             raise TypeError(f"argnums is an integer or a tuple of integers, not {self.argnums!r}")
 
-    def as_function(self) -> Callable[..., Any]:
+    def as_function(self) -> Callable[..., PyTree]:
         @functools.wraps(self.fn, updated=())
-        def differentiated(*args: Any, **kwargs: Any) -> Any:
+        def differentiated(*args: PyTree, **kwargs: PyTree) -> PyTree:
             return self.result(*self.evaluate(args, kwargs))
 
         DEFINITIONS[differentiated] = self
@@ -70,60 +70,69 @@ class Gradient:
 
     def evaluate(
         self,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        args: Sequence[PyTree],
+        kwargs: Mapping[str, PyTree],
         seed: Tensor | None = None,
         sink_for: Callable[[Variables], GradSink] | None = None,
-    ) -> tuple[Tensor, Any, Variables, list[Tensor | None]]:
+    ) -> tuple[Tensor, PyTree, Variables, list[Tensor | None]]:
         """The loss, the aux, the variables, and the gradient of `seed * loss` for each of their leaves."""
         is_nested = is_under_a_derivative()
         with derivative("grad", (args, kwargs)) as tape:
-            places = self.places(len(args))
+            positions = self.positions(len(args))
             with torch.enable_grad():
-                variables = Variables([args[place] for place in places], stay_attached=is_nested)
+                variables = Variables([args[position] for position in positions], stay_attached=is_nested)
                 if sink_for is not None:
                     tape.sink = sink_for(variables)
-                fresh = dict(zip(places, variables.tree, strict=True))
-                loss, aux = self._split(self.fn(*(fresh.get(place, arg) for place, arg in enumerate(args)), **kwargs))
+                fresh = dict(zip(positions, variables.tree, strict=True))
+                given = [fresh.get(position, arg) for position, arg in enumerate(args)]
+                loss, aux = self._split(self.fn(*given, **kwargs))
             tape.is_recording = False
             seed = torch.ones_like(loss) if seed is None else seed.to(loss).reshape(loss.shape)
-            grads = pull([(loss, seed)], variables, tape, is_nested)
+            grads = run_backward([(loss, seed)], variables, tape, is_nested)
         if not (is_nested or any(grad is not None and grad.requires_grad for grad in grads)):
             loss, aux = variables.detach((loss, aux))
         return loss, aux, variables, grads
 
-    def result(self, loss: Tensor, aux: Any, variables: Variables, grads: Sequence[Tensor | None]) -> Any:
+    def result(self, loss: Tensor, aux: PyTree, variables: Variables, grads: Sequence[Tensor | None]) -> PyTree:
+        """Arranges what `evaluate` returned as the user's function returns it."""
         trees = variables.gradients(grads)
         gradients = trees[0] if isinstance(self.argnums, int) else tuple(trees)
         if self.has_value:
-            return (loss, aux) if self.has_aux else loss, gradients
+            value = (loss, aux) if self.has_aux else loss
+            return value, gradients
         return (gradients, aux) if self.has_aux else gradients
 
-    def places(self, count: int) -> list[int]:
+    def positions(self, count: int) -> list[int]:
+        """The positions of the differentiated arguments, in a call that has `count` positional ones."""
         if not all(-count <= number < count for number in self._numbers):
             raise TypeError(f"argnums is {self.argnums}, but the function got {count} positional arguments")
-        places = [number % count for number in self._numbers]
-        if len(set(places)) < len(places):
+        positions = [number % count for number in self._numbers]
+        if len(set(positions)) < len(positions):
             raise ValueError(f"argnums names an argument twice: {self.argnums}")
-        return places
+        return positions
 
-    def _split(self, result: Any) -> tuple[Tensor, Any]:
+    def _split(self, result: PyTree) -> tuple[Tensor, PyTree]:
+        """Takes the function's result apart into a plain scalar loss and the aux."""
         loss, aux = split_aux(result) if self.has_aux else (result, None)
         if not isinstance(loss, Tensor):
-            hint = " To return more than the loss, pass has_aux=True." * (isinstance(loss, tuple) and not self.has_aux)
+            lacks_has_aux = isinstance(loss, tuple) and not self.has_aux
+            hint = " To return more than the loss, pass has_aux=True." if lacks_has_aux else ""
             raise TypeError(f"the loss must be a scalar tensor, not {type(loss).__name__}.{hint}")
         if loss.numel() != 1:
             raise ValueError(f"the loss must be a scalar, but has shape {tuple(loss.shape)}. Take its mean or its sum.")
         if not loss.is_floating_point():
             raise TypeError(f"the loss must be a real floating scalar, not {loss.dtype}")
-        return claim(loss).full_tensor() if isinstance(loss, DTensor) else loss, aux
+        if isinstance(loss, DTensor):
+            loss = claim(loss).full_tensor()
+        return loss, aux
 
 
-# Not an attribute of the function, which `functools.wraps` would copy to a wrapper that computes something else.
-DEFINITIONS: weakref.WeakKeyDictionary[Callable[..., Any], Gradient] = weakref.WeakKeyDictionary()
+# The `Gradient` behind each function that `grad` has made, for `accumulate`.
+# It is not an attribute of the function, which `functools.wraps` would copy to a wrapper that does something else.
+DEFINITIONS: weakref.WeakKeyDictionary[Callable[..., PyTree], Gradient] = weakref.WeakKeyDictionary()
 
 
-def split_aux(result: Any) -> tuple[Any, Any]:
+def split_aux(result: PyTree) -> tuple[PyTree, PyTree]:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(f"with has_aux=True the function must return a pair (value, aux), not {type(result).__name__}")
     return result[0], result[1]

@@ -2,30 +2,29 @@
 
 import weakref
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.arguments import among
+from functional_fsdp._torch.arguments import Args, Func, Kwargs, Types, among
 
 
 class KeepGrads:
-    """Sets aside the `.grad` of every other leaf, and puts it back afterwards."""
+    """Sets aside the `.grad` of every leaf that is not one of the pass's inputs, and puts it back afterwards."""
 
-    def __init__(self, ours: set[int], others: Iterable[Tensor]) -> None:
-        self._ours = ours
+    def __init__(self, input_ids: set[int], others: Iterable[Tensor]) -> None:
+        self._input_ids = input_ids
         self._saved: dict[int, tuple[weakref.ref[Tensor], Tensor | None]] = {}
         for tensor in others:
             self.note(tensor)
 
     def note(self, tensor: Tensor) -> None:
+        """Sets aside one tensor's `.grad`, if it is such a leaf."""
         with _torch.no_overrides():
-            is_known = id(tensor) in self._ours or (
-                id(tensor) in self._saved and self._saved[id(tensor)][0]() is tensor
-            )
+            saved = self._saved.get(id(tensor))
+            is_known = id(tensor) in self._input_ids or (saved is not None and saved[0]() is tensor)
             if not is_known and tensor.requires_grad and tensor.is_leaf:
                 self._saved[id(tensor)] = weakref.ref(tensor), tensor.grad
                 tensor.grad = None
@@ -35,8 +34,11 @@ class KeepGrads:
         return {key for key, (reference, _) in self._saved.items() if reference() is not None}
 
     def watching(self) -> TorchFunctionMode:
-        """A leaf that is used only inside a reentrant checkpoint is not in the graph until it is recomputed."""
-        return _Watching(self)
+        """A mode that notes leaves as they are used.
+
+        One that is used only inside a reentrant checkpoint is not in the graph until it is recomputed.
+        """
+        return _LeafFinder(self)
 
     def __enter__(self) -> "KeepGrads":
         return self
@@ -48,13 +50,13 @@ class KeepGrads:
                     tensor.grad = grad
 
 
-class _Watching(TorchFunctionMode):
-    def __init__(self, guard: KeepGrads) -> None:
+class _LeafFinder(TorchFunctionMode):
+    def __init__(self, kept_grads: KeepGrads) -> None:
         super().__init__()
-        self._guard = guard
+        self._kept_grads = kept_grads
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> object:
         if torch.is_grad_enabled():
             for tensor in among(Tensor, args, kwargs):
-                self._guard.note(tensor)
+                self._kept_grads.note(tensor)
         return func(*args, **(kwargs or {}))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +18,11 @@ from functional_fsdp._tracing import grad_tape
 
 from ._scope import params_in, require_function
 
+P = ParamSpec("P")
+T = TypeVar("T")
 
-def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
+
+def remat(fn: Callable[P, T]) -> Callable[P, T]:
     """Returns `fn`, made to keep only its arguments, and to run again in the backward pass for the rest.
 
     Inside a call, around a block, it recomputes with the weights that the backward pass gathers anyway. Around a
@@ -37,13 +40,13 @@ def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
     require_function(fn, "remat")
 
     @functools.wraps(fn, updated=())
-    def rematerialized(*args: Any, **kwargs: Any) -> Any:
+    def rematerialized(*args: P.args, **kwargs: P.kwargs) -> T:
         if not torch.is_grad_enabled():
             return fn(*args, **kwargs)
         leaves, structure = pytree.tree_flatten((args, kwargs), is_leaf=is_params)
         # As arguments of `checkpoint`, tensors are checked for changes, and an outer checkpoint can drop them.
-        places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-        tensors = [leaves[place] for place in places]
+        tensor_indices = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+        tensors = [leaves[index] for index in tensor_indices]
         others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         if _torch.under_transforms():
             raise NotImplementedError("remat cannot run under vmap. Put it outside: remat(vmap(fn)).")
@@ -53,18 +56,24 @@ def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
         tapes = grad_tape.recording() if is_outside else []
         anchors = [tape.anchor for tape in tapes]
 
-        def run(*given: Tensor) -> Any:
+        def run(*given: Tensor) -> tuple[T, Tensor | None]:
             if versions != list(map(_torch.version, shards)):
                 raise RuntimeError("the Params given to remat were changed in place, or donated, before it recomputed")
-            found = dict(zip(places, given, strict=False))
-            args, kwargs = pytree.tree_unflatten([found.get(at, leaf) for at, leaf in enumerate(others)], structure)
-            return fn(*args, **kwargs), _Recompute.apply(*anchors) if anchors else None
+            by_index = dict(zip(tensor_indices, given, strict=False))
+            args, kwargs = pytree.tree_unflatten(
+                [by_index.get(index, leaf) for index, leaf in enumerate(others)], structure
+            )
+            result = fn(*args, **kwargs)
+            token = _Recompute.apply(*anchors) if anchors else None
+            return result, token
 
         modules = [leaf for leaf in leaves if isinstance(leaf, nn.Module)]
-        if (owner := _module_of(fn)) is None:  # A function may reach any model that has its buffers in place.
+        owner = _module_of(fn)
+        if owner is None:  # A function may reach any model that has its buffers in place.
             modules += [slots.model for slots in all_slots if slots.bound or slots.owner]
         contexts = replaying(modules if owner is None else [owner, *modules], is_lazy=owner is None)
         # Around calls, ranks would stop at different points, and a rank that stops early leaves out calls.
+        result: T
         with set_checkpoint_early_stop(not is_outside):
             result, token = checkpoint(run, *tensors, *on_the_gpu(), use_reentrant=False, context_fn=contexts)
         for tape in tapes:
@@ -74,14 +83,15 @@ def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
     return rematerialized
 
 
-def _module_of(fn: Callable[..., Any]) -> nn.Module | None:
+def _module_of(fn: object) -> nn.Module | None:
+    """The module that a function is, or is a method of."""
     while isinstance(fn, functools.partial):
         fn = fn.func
-    return next((it for it in (fn, getattr(fn, "__self__", None)) if isinstance(it, nn.Module)), None)
+    return next((owner for owner in (fn, getattr(fn, "__self__", None)) if isinstance(owner, nn.Module)), None)
 
 
 class _Recompute(torch.autograd.Function):
-    """Starts the recomputation at one point on all ranks, even on one whose loss has no use for it."""
+    """A node that starts the recomputation at one point on all ranks, even on one whose loss has no use for it."""
 
     @staticmethod
     def forward(ctx: Any, *anchors: Tensor) -> Tensor:
@@ -90,5 +100,5 @@ class _Recompute(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> tuple[None, ...]:
-        (_saved,) = ctx.saved_tensors
+        (_saved,) = ctx.saved_tensors  # Unpacking it is what makes the checkpoint recompute.
         return (None,) * len(ctx.needs_input_grad)

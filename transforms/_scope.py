@@ -1,8 +1,7 @@
-"""What every derivative does around the user's function."""
+"""What every derivative does around the user's function, and the checks that the transforms share."""
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -10,11 +9,12 @@ from functional_fsdp import _torch
 from functional_fsdp._comm.world import is_inside_a_call
 from functional_fsdp._params.params import Params, is_params
 from functional_fsdp._torch import pytree
+from functional_fsdp._torch.pytree import PyTree
 from functional_fsdp._tracing import grad_tape
 
 
 @contextlib.contextmanager
-def derivative(name: str, arguments: Any) -> Iterator[grad_tape.Tape]:
+def derivative(name: str, arguments: PyTree) -> Iterator[grad_tape.Tape]:
     """Records the calls in the block, and raises its exceptions on all ranks of the Params among `arguments`."""
     is_enabled = torch.is_grad_enabled()  # Leaving inference mode would turn it on.
     with torch.inference_mode(False), torch.set_grad_enabled(is_enabled), grad_tape.record() as tape:
@@ -37,12 +37,12 @@ def is_under_a_derivative() -> bool:
     return torch.is_grad_enabled() and (bool(grad_tape.running) or is_inside_a_call())
 
 
-def join_ranks_of(tree: Any) -> None:
+def join_ranks_of(tree: PyTree) -> None:
     for params in params_in(tree):
         grad_tape.join(params._world.coordinator)
 
 
-def params_in(tree: Any) -> list[Params]:
+def params_in(tree: PyTree) -> list[Params]:
     return [node for node in pytree.tree_leaves(tree, is_leaf=is_params) if isinstance(node, Params)]
 
 

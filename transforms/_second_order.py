@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from functional_fsdp import _torch
 from functional_fsdp._tracing import grad_tape
@@ -18,32 +19,35 @@ Grads = tuple[Tensor | None, ...]
 
 
 @contextlib.contextmanager
-def watch_for_lost_graphs(nodes: Sequence[Any]) -> Iterator[None]:
-    """For a pass that makes a graph, through these nodes of custom functions."""
+def watch_for_lost_graphs(nodes: Sequence[Node]) -> Iterator[None]:
+    """Checks what these nodes of custom functions return, during a backward pass with `create_graph`."""
     with contextlib.ExitStack() as hooks:
         for node in nodes:
-            hooks.enter_context(node.register_hook(functools.partial(_mark, _torch.function_of(node))))
+            hooks.enter_context(node.register_hook(functools.partial(_guard_lost_graphs, _torch.function_of(node))))
         yield
 
 
-def _mark(function: Any, results: Grads, given: Grads) -> Grads:
+def _guard_lost_graphs(function: Any, results: Grads, given: Grads) -> Grads:
+    """A node's hook. It gives each gradient that should have a graph, and has none, a node that raises."""
     code = getattr(function.backward, "__code__", None)
     is_declared = code is not None and code.co_qualname.startswith("once_differentiable.")
     links = [grad for grad in given if grad is not None and grad.requires_grad]
     if not (links or is_declared):
         return results
 
-    def marked(grad: Tensor | None) -> Tensor | None:
-        if grad is None or (not is_declared and (grad.grad_fn or any(grad is one for one in given))):
+    def guarded(grad: Tensor | None) -> Tensor | None:
+        if grad is None or (not is_declared and (grad.grad_fn or any(grad is incoming for incoming in given))):
             return grad
         anchors = [tape.anchor for tape in grad_tape.recording()]
-        lost: Tensor = _Lost.apply(function, grad.detach(), *links, *anchors)
+        lost: Tensor = _NotDifferentiable.apply(function, grad.detach(), *links, *anchors)
         return lost
 
-    return tuple(map(marked, results))
+    return tuple(map(guarded, results))
 
 
-class _Lost(torch.autograd.Function):
+class _NotDifferentiable(torch.autograd.Function):
+    """The identity, with a backward that raises. `links` tie it into the graph that the gradient should depend on."""
+
     @staticmethod
     def forward(ctx: Any, function: type, grad: Tensor, *links: Tensor) -> Tensor:
         ctx.function = function
@@ -53,12 +57,12 @@ class _Lost(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
         if grads[0] is not None:
-            raise RuntimeError(_explain(ctx.function))
+            raise RuntimeError(_message(ctx.function))
         return (None,) * len(ctx.needs_input_grad)
 
 
-def _explain(function: Any) -> str:
-    if is_dtensors(function):
+def _message(function: type) -> str:
+    if is_from_dtensor(function):
         return (
             "the gradient of an operation on a sharded leaf, or of a tensor-parallel layer, is not itself "
             "differentiable, to this order and in this version of PyTorch. Read a leaf inside a call, with "
@@ -70,5 +74,5 @@ def _explain(function: Any) -> str:
     )
 
 
-def is_dtensors(function: type) -> bool:
+def is_from_dtensor(function: type) -> bool:
     return function.__module__.startswith("torch.distributed.tensor.")

@@ -1,7 +1,6 @@
 """Arithmetic on Params, and on pytrees of Params and tensors."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,13 +11,14 @@ from functional_fsdp._params.local_shard import LocalShard, adopted, fits
 from functional_fsdp._params.params import Other, Params, check_dtype, is_inexact, is_params, stored_as
 from functional_fsdp._sharded import retire
 from functional_fsdp._torch import pytree
+from functional_fsdp._torch.pytree import PyTree
 
 from ._scope import require_function
 
 UNFIT = "the trees do not fit one another"
 
 
-def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
+def tree_map(fn: Callable[..., PyTree], tree: PyTree, *rest: PyTree) -> PyTree:
     """As in JAX, `fn` of each leaf and its counterparts in `rest`. It is differentiable if `fn` is.
 
     Gradients have only the trainable keys, so a frozen weight or a buffer that one of `rest` lacks stays as it is.
@@ -30,7 +30,7 @@ def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
     """
     require_function(fn, "tree_map")
 
-    def of_node(node: Any, *others: Any) -> Any:
+    def of_node(node: PyTree, *others: PyTree) -> PyTree:
         if not isinstance(node, Params):
             return None if node is None else fn(node, *others)
         local_shards: dict[str, LocalShard | Other] = {}
@@ -45,7 +45,7 @@ def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
     return _map_nodes(of_node, tree, *rest)
 
 
-def tree_cast(tree: Any, dtype: torch.dtype) -> Any:
+def tree_cast(tree: PyTree, dtype: torch.dtype) -> PyTree:
     """The floating leaves in another dtype. Unlike `params.copy(dtype)`, it is differentiable, and may share memory.
 
     >>> import torch, functional_fsdp as ff
@@ -54,19 +54,22 @@ def tree_cast(tree: Any, dtype: torch.dtype) -> Any:
     """
     check_dtype("dtype", dtype)
 
-    def of_node(node: Any) -> Any:
+    def of_node(node: PyTree) -> PyTree:
         if not isinstance(node, Params):
             return node.to(stored_as(node, dtype)) if isinstance(node, Tensor) else node
         local_shards = {name: node._local_shard(name) for name in node}
-        changed = {name: p for name, p in local_shards.items() if node._cast(name, dtype) != p.local.dtype}
+        changed = {name: shard for name, shard in local_shards.items() if node._cast(name, dtype) != shard.local.dtype}
         return node._replace(
-            {name: LocalShard(p.tracked().to(dtype), p.stamp, p.is_unused) for name, p in changed.items()}
+            {
+                name: LocalShard(shard.tracked().to(dtype), shard.stamp, shard.is_unused)
+                for name, shard in changed.items()
+            }
         )
 
     return _map_nodes(of_node, tree)
 
 
-def tree_dot(first: Any, second: Any) -> Tensor:
+def tree_dot(first: PyTree, second: PyTree) -> Tensor:
     """The sum of the products of all leaves, as a plain tensor that is the same on all ranks. Collective.
 
     It is differentiable, and counts leaves as `global_norm` does.
@@ -76,19 +79,19 @@ def tree_dot(first: Any, second: Any) -> Tensor:
     >>> ff.tree_dot(params, params)
     tensor(3.)
     """
-    ours = []
-    theirs = []
+    left = []
+    right = []
     for node, other in _zipped(first, second):
         if isinstance(node, Params):
             other = with_values_of(node, other)
             node = with_values_of(other, node)
         if node is not None and other is not None:
-            ours.append(node)
-            theirs.append(other)
-    return inner_product(ours, theirs)
+            left.append(node)
+            right.append(other)
+    return inner_product(left, right)
 
 
-def moving_average(average: Any, params: Any, decay: float, *, donate: bool = False) -> Any:
+def moving_average(average: PyTree, params: PyTree, decay: float, *, donate: bool = False) -> PyTree:
     """`decay * average + (1 - decay) * params`, in the dtypes of `average`. It communicates nothing.
 
     Leaves that are not floating, such as counters, are copied from `params`. With `donate`, it reuses the memory of
@@ -104,12 +107,13 @@ def moving_average(average: Any, params: Any, decay: float, *, donate: bool = Fa
     def blended(old: Tensor, new: Tensor, in_place: bool = False) -> Tensor:
         if old.shape != new.shape:
             raise ValueError(f"the average has a leaf of shape {tuple(old.shape)} for one of {tuple(new.shape)}")
-        old, new = old.detach(), new.detach().to(old.dtype)
+        old = old.detach()
+        new = new.detach().to(old.dtype)
         if not is_inexact(old):
             return new.clone()
         return old.lerp_(new, 1 - decay) if in_place else old.lerp(new, 1 - decay)
 
-    def of_node(old: Any, new: Any) -> Any:
+    def of_node(old: PyTree, new: PyTree) -> PyTree:
         if not isinstance(old, Params):
             return None if old is None else blended(old, new)
         new = with_values_of(old, new)
@@ -118,7 +122,8 @@ def moving_average(average: Any, params: Any, decay: float, *, donate: bool = Fa
             local_shard = old._local_shard(name)
             local = new._local_shard(name).local
             if local_shard.local is not local:
-                if reuses := donate and is_inexact(local) and _is_alone(local_shard.local, local):
+                reuses = donate and is_inexact(local) and _has_own_storage(local_shard.local, local)
+                if reuses:
                     retire(local_shard.local)
                 local_shards[name] = LocalShard(blended(local_shard.local, local, reuses), local_shard.stamp + 1)
         return old._replace(local_shards)
@@ -126,18 +131,20 @@ def moving_average(average: Any, params: Any, decay: float, *, donate: bool = Fa
     return _map_nodes(of_node, average, params)
 
 
-def _is_alone(tensor: Tensor, other: Tensor) -> bool:
-    """Donating memory retires all that share it."""
+def _has_own_storage(tensor: Tensor, other: Tensor) -> bool:
+    """Whether a tensor fills its storage, and `other` is elsewhere. Donating memory invalidates all that share it."""
     storage = tensor.untyped_storage()
     return storage.nbytes() == tensor.nbytes and storage is not other.untyped_storage()
 
 
-def _map_nodes(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
+def _map_nodes(fn: Callable[..., PyTree], tree: PyTree, *rest: PyTree) -> PyTree:
+    """A pytree map that treats Params as leaves."""
     structure = pytree.tree_structure(tree, is_leaf=is_params)
     return pytree.tree_unflatten([fn(*nodes) for nodes in _zipped(tree, *rest)], structure)
 
 
-def _zipped(tree: Any, *rest: Any) -> Iterator[tuple[Any, ...]]:
+def _zipped(tree: PyTree, *rest: PyTree) -> Iterator[tuple[PyTree, ...]]:
+    """Each leaf of `tree`, with its counterparts in `rest`. Params count as leaves."""
     nodes, structure = pytree.tree_flatten(tree, is_leaf=is_params)
     try:
         others = [structure.flatten_up_to(other) for other in rest]
@@ -146,8 +153,8 @@ def _zipped(tree: Any, *rest: Any) -> Iterator[tuple[Any, ...]]:
     return zip(nodes, *others, strict=True)
 
 
-def _common_names(params: Params, others: Iterable[Any], problem: str = UNFIT) -> list[str]:
-    """The keys that all have. Only what is not trainable may be missing from any."""
+def _common_names(params: Params, others: Iterable[PyTree], problem: str = UNFIT) -> list[str]:
+    """The keys of `params` that all `others` have. Raises if one lacks a trainable key, or has an unknown one."""
     names = list(params)
     for other in others:
         if not isinstance(other, Mapping):
@@ -158,13 +165,15 @@ def _common_names(params: Params, others: Iterable[Any], problem: str = UNFIT) -
     return names
 
 
-def with_values_of(params: Params, other: Any, problem: str = UNFIT) -> Params:
+def with_values_of(params: Params, other: PyTree, problem: str = UNFIT) -> Params:
     """The keys that both have, sharded as in `params`, with the values of `other`."""
     names = _common_names(params, [other], problem)
 
-    def only(whole: Params) -> Params:
+    def common_part(whole: Params) -> Params:
         return Params(
             whole._world, whole._layout, {name: whole._local_shards[name] for name in names}, whole._trainable
         )
 
-    return only(params) | (only(other) if isinstance(other, Params) else {name: other[name] for name in names})
+    return common_part(params) | (
+        common_part(other) if isinstance(other, Params) else {name: other[name] for name in names}
+    )

@@ -1,7 +1,6 @@
 """The arguments that a transform differentiates, as fresh leaves, and their gradients in the same structure."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,24 +13,27 @@ from functional_fsdp._layout.leaves import Leaf
 from functional_fsdp._params.local_shard import LocalShard
 from functional_fsdp._params.params import Params, is_inexact, is_params
 from functional_fsdp._torch import pytree
+from functional_fsdp._torch.pytree import PyTree
 
 
 class Variables:
-    def __init__(self, tree: Any, stay_attached: bool) -> None:
+    """A pytree with a fresh autograd leaf for each tensor and trainable shard. `tree` is the copy that has them."""
+
+    def __init__(self, tree: PyTree, stay_attached: bool) -> None:
         """With `stay_attached`, an outer derivative can pass through the variables to the arguments."""
         self._stay_attached = stay_attached
         self.leaves: list[Tensor] = []
-        self.weights: dict[int, tuple[World, Leaf]] = {}  # By place, for the leaves that are shards.
-        self._originals: dict[int, tuple[LocalShard, LocalShard]] = {}
+        self.weights: dict[int, tuple[World, Leaf]] = {}  # By index, for the leaves that are shards.
+        self._originals: dict[int, tuple[LocalShard, LocalShard]] = {}  # A fresh shard and the given one, by its id.
         self._given, self._structure = pytree.tree_flatten(tree, is_leaf=is_params)
         self.tree = pytree.tree_unflatten(list(map(self._fresh, self._given)), self._structure)
 
-    def gradients(self, grads: Sequence[Tensor | None]) -> Any:
-        """From one gradient, or None, for each of `leaves`."""
+    def gradients(self, grads: Sequence[Tensor | None]) -> PyTree:
+        """The gradients in the structure of the arguments, from one gradient, or None, for each of `leaves`."""
         pairs = iter(zip(self.leaves, grads, strict=True))
         return pytree.tree_unflatten([_gradient(node, pairs) for node in self._given], self._structure)
 
-    def detach(self, tree: Any) -> Any:
+    def detach(self, tree: PyTree) -> PyTree:
         """A result without its graph. Params that come back unchanged are the caller's own again."""
         leaves, structure = pytree.tree_flatten(tree, is_leaf=is_params)
         return pytree.tree_unflatten(list(map(self._detached, leaves)), structure)
@@ -43,15 +45,16 @@ class Variables:
         own = {id(weight) for model in models if model is not None for weight in model.parameters()}
         return own | {id(shard) for owner in owners for shard in owner.shards}
 
-    def _fresh(self, node: Any) -> Any:
+    def _fresh(self, node: PyTree) -> PyTree:
+        """A copy of one node of the tree, with fresh leaves."""
         if isinstance(node, Params):
             local_shards = {}
             for name in node.trainable():
                 old = node._local_shard(name)
                 self.weights[len(self.leaves)] = node._world, node._layout.leaves[name]
-                new = local_shards[name] = LocalShard(
-                    self._leaf(old.tracked() if self._stay_attached else old.local), old.stamp
-                )
+                source = old.tracked() if self._stay_attached else old.local
+                new = LocalShard(self._leaf(source), old.stamp)
+                local_shards[name] = new
                 self._originals[id(new)] = new, old
             return node._replace(local_shards)
         if node is None:
@@ -73,10 +76,10 @@ class Variables:
         self.leaves.append(leaf)
         return leaf
 
-    def _detached(self, node: Any) -> Any:
+    def _detached(self, node: PyTree) -> PyTree:
         if not isinstance(node, Params):
             return map_tensors(
-                lambda tensor: tensor.detach() if tensor.grad_fn or self._is_ours(tensor) else tensor, node
+                lambda tensor: tensor.detach() if tensor.grad_fn or self._is_variable(tensor) else tensor, node
             )
         local_shards = {}
         for name, local_shard in node._local_shards.items():
@@ -86,11 +89,12 @@ class Variables:
                 local_shards[name] = LocalShard(local_shard.local.detach(), local_shard.stamp, local_shard.is_unused)
         return node._replace(local_shards)
 
-    def _is_ours(self, tensor: Tensor) -> bool:
+    def _is_variable(self, tensor: Tensor) -> bool:
         return tensor.requires_grad and any(tensor is leaf for leaf in self.leaves)
 
 
-def _gradient(node: Any, pairs: Iterator[tuple[Tensor, Tensor | None]]) -> Any:
+def _gradient(node: PyTree, pairs: Iterator[tuple[Tensor, Tensor | None]]) -> PyTree:
+    """The gradient of one node of the tree. It takes its leaves, each with its gradient, from `pairs`."""
     if node is None:
         return None
     if not isinstance(node, Params):

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,16 +13,17 @@ from functional_fsdp._params.local_shard import LocalShard
 from functional_fsdp._params.params import Params, is_inexact, is_params
 from functional_fsdp._sharded import claim
 from functional_fsdp._torch import pytree
+from functional_fsdp._torch.pytree import PyTree
 from functional_fsdp._tracing import grad_tape
 
-from ._backward import pull
+from ._backward import run_backward
 from ._grad import split_aux
 from ._scope import derivative, is_under_a_derivative, require_function
 from ._tree import with_values_of
 from ._variables import Variables
 
 
-def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+def vjp(fn: Callable[..., PyTree], *primals: PyTree, has_aux: bool = False) -> tuple[PyTree, ...]:
     """As in JAX: returns `(out, pullback)`, or `(out, pullback, aux)` with `has_aux`.
 
     `pullback(cotangent)` is a backward pass, and gives a tuple with a gradient for each primal, as `grad` would. It
@@ -39,13 +39,15 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
     require_function(fn, "vjp")
     linear = Linearized("vjp", fn, primals, has_aux)
 
-    def pullback(cotangent: Any) -> tuple[Any, ...]:
-        return linear.pull(cotangent, "cotangent", "output")
+    def pullback(cotangent: PyTree) -> tuple[PyTree, ...]:
+        return linear.pullback(cotangent, "cotangent", "output")
 
     return (linear.out, pullback, linear.aux) if has_aux else (linear.out, pullback)
 
 
-def jvp(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False) -> Any:
+def jvp(
+    fn: Callable[..., PyTree], primals: Sequence[PyTree], tangents: Sequence[PyTree], has_aux: bool = False
+) -> PyTree:
     """As in JAX: returns `(out, tangent_out)`, or `(out, tangent_out, aux)` with `has_aux`. Experimental.
 
     The tangent of Params has their trainable keys. It costs a forward pass and two backward passes, and each
@@ -64,37 +66,39 @@ def jvp(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any],
     with sdpa_kernel(SDPBackend.MATH):  # The fused kernels have no second derivative.
         first = Linearized("jvp", fn, primals, has_aux)
 
-        def transposed(*cotangents: Any) -> tuple[Any, ...]:
+        def transposed(*cotangents: PyTree) -> tuple[PyTree, ...]:
             for tape in grad_tape.recording()[-1:]:
                 tape.meets_other_graphs = True
-            return first.pull(Flat(cotangents), "cotangent", "output")
+            return first.pullback(FlatCotangent(cotangents), "cotangent", "output")
 
         second = Linearized("jvp", transposed, list(map(_zeros_like, first.nodes)), has_aux=False)
-        pushed = second.pull(tuple(tangents), "tangent", "primal")
+        pushed = second.pullback(tuple(tangents), "tangent", "primal")
     tangent = pytree.tree_unflatten(pushed, first.structure)
     return (first.out, tangent, first.aux) if has_aux else (first.out, tangent)
 
 
-class Flat(tuple[Any, ...]):
-    """A cotangent that is already taken apart."""
+class FlatCotangent(tuple[PyTree, ...]):
+    """A cotangent that is already flattened, with an item for each node of the output."""
 
 
 class Linearized:
     """A function that has run, and the graph that it left."""
 
-    def __init__(self, name: str, fn: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> None:
+    def __init__(self, name: str, fn: Callable[..., PyTree], primals: Sequence[PyTree], has_aux: bool) -> None:
         self._name = name
         self._is_nested = is_under_a_derivative()
         with derivative(name, primals) as tape, torch.enable_grad():
-            self._variables = variables = Variables(list(primals), stay_attached=self._is_nested)
+            variables = Variables(list(primals), stay_attached=self._is_nested)
+            self._variables = variables
             result = fn(*variables.tree)
-            pair: tuple[Any, Any] = split_aux(result) if has_aux else (result, None)
+            pair: tuple[PyTree, PyTree] = split_aux(result) if has_aux else (result, None)
             self.nodes, self.structure = pytree.tree_flatten(pair[0], is_leaf=is_params)
             self._tape = copy.copy(tape)
             self._tape.calls = list(tape.calls)
         self.out, self.aux = pair if self._is_nested else variables.detach(pair)
 
-    def pull(self, cotangent: Any, what: str, of: str) -> tuple[Any, ...]:
+    def pullback(self, cotangent: PyTree, argument_name: str, result_name: str) -> tuple[PyTree, ...]:
+        """Runs a backward pass, and returns a gradient for each primal. The names are for error messages."""
         create_graph = is_under_a_derivative()
         for tape in grad_tape.recording():
             tape.meets_other_graphs |= create_graph and not self._is_nested
@@ -103,21 +107,28 @@ class Linearized:
                 grad_tape.join(coordinator)
             scope.is_recording = False
             try:
-                given = cotangent if isinstance(cotangent, Flat) else self.structure.flatten_up_to(cotangent)
+                given = cotangent if isinstance(cotangent, FlatCotangent) else self.structure.flatten_up_to(cotangent)
             except ValueError as error:
-                raise ValueError(f"the {what} must have the structure of the {of}. {error}") from None
+                raise ValueError(f"the {argument_name} must have the structure of the {result_name}. {error}") from None
             with torch.enable_grad():
-                pairs = [pair for both in zip(self.nodes, given, strict=True) for pair in _pairs(*both, what, of)]
-            grads = pull(pairs, self._variables, self._tape, create_graph, retain_graph=True)
+                pairs = [
+                    pair
+                    for both in zip(self.nodes, given, strict=True)
+                    for pair in _pairs(*both, argument_name, result_name)
+                ]
+            grads = run_backward(pairs, self._variables, self._tape, create_graph, retain_graph=True)
         return tuple(self._variables.gradients(grads))
 
 
-def _pairs(node: Any, given: Any, what: str, of: str) -> Iterator[tuple[Tensor, Tensor]]:
-    """Plain tensors, each with its cotangent. None stands for zero."""
+def _pairs(node: PyTree, given: PyTree, argument_name: str, result_name: str) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields the plain tensors of one node of the output, each with its cotangent.
+
+    A `given` of None stands for zero.
+    """
     if given is None or not _is_differentiable(node):
         return
     if isinstance(node, Params):
-        fitted = with_values_of(node.trainable(), given, f"the {what} does not fit the {of}")
+        fitted = with_values_of(node.trainable(), given, f"the {argument_name} does not fit the {result_name}")
         for name in fitted:
             if not (local_shard := fitted._local_shard(name)).is_unused:
                 out = node._local_shard(name).tracked()
@@ -126,13 +137,14 @@ def _pairs(node: Any, given: Any, what: str, of: str) -> Iterator[tuple[Tensor, 
     if isinstance(given, int | float | complex):
         given = torch.tensor(given, dtype=node.dtype, device=node.device)
     if not isinstance(given, Tensor):
-        raise TypeError(f"the {what} of a tensor must be a tensor, not {type(given).__name__}")
+        raise TypeError(f"the {argument_name} of a tensor must be a tensor, not {type(given).__name__}")
     if given.shape != node.shape:
-        raise ValueError(f"the {what} must have the shape of the {of}: {wrong_shape('it', given.shape, node.shape)}")
+        problem = wrong_shape("it", given.shape, node.shape)
+        raise ValueError(f"the {argument_name} must have the shape of the {result_name}: {problem}")
     yield _whole(node), _whole(given).to(node.device, node.dtype)
 
 
-def _is_differentiable(node: Any) -> bool:
+def _is_differentiable(node: PyTree) -> bool:
     return isinstance(node, Params) or (isinstance(node, Tensor) and is_inexact(node))
 
 
@@ -140,7 +152,7 @@ def _whole(tensor: Tensor) -> Tensor:
     return claim(tensor).full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def _zeros_like(node: Any) -> Any:
+def _zeros_like(node: PyTree) -> PyTree:
     if not isinstance(node, Params):
         return torch.zeros_like(node) if _is_differentiable(node) else None
     trainable = node.trainable()

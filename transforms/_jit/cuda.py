@@ -15,9 +15,11 @@ from functional_fsdp import _torch
 
 
 class Recording(NamedTuple):
+    """What a capture leaves behind."""
+
     replay: Callable[[], None]
     is_older: Callable[[UntypedStorage], bool]  # Whether the memory was allocated before the capture.
-    is_reset: Callable[[], bool] = lambda: False
+    is_reset: Callable[[], bool] = lambda: False  # Whether it was destroyed, with the process groups.
 
 
 class Graphs:
@@ -33,7 +35,7 @@ class Graphs:
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
-        """A capture needs a stream of its own, and the warm-up makes that stream's workspaces."""
+        """Runs a block on the side stream. A capture needs one of its own, and the warm-up makes its workspaces."""
         current = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(current)
         try:
@@ -50,7 +52,8 @@ class Graphs:
         torch.cuda.empty_cache()  # The pool cannot use what the warm-up left in the cache.
         blocks = (block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"])
         older = {block["address"] for block in blocks if block["state"] == "active_allocated"}
-        graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._living), None)  # A pool ends with its last graph.
+        graph = torch.cuda.CUDAGraph()
+        sibling = next(iter(self._living), None)  # A pool ends with its last graph.
         with self.aside():
             # Other threads, such as the one that pins a loader's batches, may go on using CUDA.
             graph.capture_begin(pool=sibling.pool() if sibling else None, capture_error_mode="thread_local")
@@ -75,4 +78,5 @@ class Graphs:
 
 @functools.cache
 def graphs_on(device: torch.device) -> Graphs | None:
+    """The device's graphs, or None if it cannot have any."""
     return Graphs(device) if device.type == "cuda" else None

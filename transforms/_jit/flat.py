@@ -16,21 +16,25 @@ from functional_fsdp._params.local_shard import LocalShard
 from functional_fsdp._params.params import Params
 from functional_fsdp._sharded import DONATED, check_alive, claim, generation_of
 from functional_fsdp._torch import pytree
+from functional_fsdp._torch.graph_capture import DTensorSpec, spec_of
+from functional_fsdp._torch.pytree import PyTree
 
-Leaf = LocalShard | Tensor
+FlatLeaf = LocalShard | Tensor
 Form = tuple[Any, ...]  # A tree without its tensors. The first item says what kind of node it is.
+Name = str | tuple[str, str] | None  # A key of Params, or that with a key of an optimizer's state.
+Geometry = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]  # With the strides.
 PLAIN = (Tensor, torch.nn.Parameter)
 
 
-class Wrapper(NamedTuple):
-    """What stands around a local tensor: a piece, a `DTensor`, or nothing."""
+class LeafWrapper(NamedTuple):
+    """What a tree has around a local tensor: a `LocalShard`, a `DTensor`, or nothing."""
 
-    is_piece: bool = False
-    spec: Any = None
+    is_local_shard: bool = False
+    spec: DTensorSpec | None = None
     is_unused: bool = False
 
-    def around(self, local: Tensor, stamp: int) -> Leaf:
-        if self.is_piece:
+    def wrap(self, local: Tensor, stamp: int) -> FlatLeaf:
+        if self.is_local_shard:
             return LocalShard(local, stamp, self.is_unused)
         if self.spec is None:
             return local
@@ -40,23 +44,27 @@ class Wrapper(NamedTuple):
         return sharded
 
 
-BARE = Wrapper()
-PIECES = (Wrapper(True), Wrapper(True, is_unused=True))
+BARE = LeafWrapper()
+LOCAL_SHARDS = (LeafWrapper(True), LeafWrapper(True, is_unused=True))  # By `is_unused`.
 
 
 class Flat:
-    """The lists have an item for each tensor. Raises if a value was donated before."""
+    """Pytrees taken apart into their local tensors, and the forms that `unflatten` puts them back into.
 
-    def __init__(self, trees: Iterable[Any], donated: Sequence[int] = ()) -> None:
+    `tensors`, `leaves`, `wrappers`, `names`, `shapes` and `donated` have an item for each tensor. The constructor gets
+    the numbers of the trees that are donated, and raises if a value was donated before.
+    """
+
+    def __init__(self, trees: Iterable[PyTree], donated: Sequence[int] = ()) -> None:
         self.tensors: list[Tensor] = []
-        self.leaves: list[Leaf] = []  # As the trees hold them.
-        self.wrappers: list[Wrapper] = []
-        self.names: list[Any] = []  # Within Params or an optimizer's state, else None.
-        self.shapes: list[Any] = []  # With strides, dtype and device.
+        self.leaves: list[FlatLeaf] = []  # As the trees hold them.
+        self.wrappers: list[LeafWrapper] = []
+        self.names: list[Name] = []
+        self.shapes: list[Geometry] = []
         self._storages: list[int] = []
         self.donated: list[bool] = []
-        self.steps: list[int] = []  # The places of optimizers' step counts.
-        self.values: list[Any] = []  # The leaves that are not tensors.
+        self.steps: list[int] = []  # The indices of optimizers' step counts.
+        self.values: list[object] = []  # The leaves that are not tensors.
         self.states: list[Flat] = []  # Each optimizer's, without its step count.
         self.history: list[int] = []  # The weights' stamps, which are the same on all ranks.
         self.requires_grad = False
@@ -69,14 +77,15 @@ class Flat:
             self._spare_shared_memory()
 
     def stamps(self) -> list[int]:
+        """For each tensor, the stamp of its `LocalShard`, or 0."""
         return [leaf.stamp if type(leaf) is LocalShard else 0 for leaf in self.leaves]
 
-    def _add(self, node: Any, name: Any) -> Form:
+    def _add(self, node: PyTree, name: Name) -> Form:
         if type(node) in PLAIN and node.layout is torch.strided:
             return self._add_tensor(node, node, BARE, name)
         if isinstance(node, DTensor):
             check_alive(node)
-            wrapper = Wrapper(False, _spec_of(node), getattr(node, "_unused", False))
+            wrapper = LeafWrapper(False, spec_of(node), getattr(node, "_unused", False))
             return self._add_tensor(node, _torch.local_of(node), wrapper, name)
         if type(node) is Params and all(type(local_shard) is LocalShard for local_shard in node._local_shards.values()):
             return self._add_params(node)
@@ -88,7 +97,7 @@ class Flat:
             return "value", type(node), repr(node) if type(node) is float else None, node  # -0.0 == 0.0
         return "branch", structure, [self._add(child, name) for child in children]
 
-    def _add_tensor(self, leaf: Tensor, local: Tensor, wrapper: Wrapper, name: Any) -> Form:
+    def _add_tensor(self, leaf: Tensor, local: Tensor, wrapper: LeafWrapper, name: Name) -> Form:
         self.requires_grad |= leaf.requires_grad
         self.leaves.append(leaf)
         self._add_locals([local])
@@ -108,7 +117,7 @@ class Flat:
         self.requires_grad |= any(local_shard.source().requires_grad for local_shard in local_shards)
         self.leaves += local_shards
         self._add_locals([local_shard.local for local_shard in local_shards])
-        self.wrappers += [PIECES[local_shard.is_unused] for local_shard in local_shards]
+        self.wrappers += [LOCAL_SHARDS[local_shard.is_unused] for local_shard in local_shards]
         self.names += names
         self.history += [
             local_shard.stamp for name, local_shard in zip(names, local_shards, strict=True) if leaves[name].is_weight
@@ -120,10 +129,12 @@ class Flat:
             raise RuntimeError(f"this optimizer state {DONATED}")
         self.steps.append(len(self.tensors))
         self._add_tensor(state.step, state.step, BARE, None)
-        if (inner := _FLATTENED.get(state)) is None or not inner._holds(state):
+        inner = _FLATTENED.get(state)
+        if inner is None or not inner._holds(state):
             inner = Flat(())
-            states = state.leaves.items()
-            inner.forms = [(n, [(key, inner._add(v, (n, key))) for key, v in one.items()]) for n, one in states]
+            for name, entries in state.leaves.items():
+                forms = [(key, inner._add(value, (name, key))) for key, value in entries.items()]
+                inner.forms.append((name, forms))
         self.states.append(inner)
         self.tensors += inner.tensors
         self.leaves += inner.leaves
@@ -135,11 +146,12 @@ class Flat:
         return "state", inner.forms
 
     def _holds(self, state: OptState) -> bool:
-        values = [value for one in state.leaves.values() for value in one.values()]
+        """Whether this is the flattening of that very state."""
+        values = [value for entries in state.leaves.values() for value in entries.values()]
         return len(values) == len(self.leaves) and all(map(operator.is_, values, self.leaves))
 
     def _spare_shared_memory(self) -> None:
-        """Memory that is passed twice is not donated, as when two Params share their frozen weights."""
+        """Unmarks as donated any memory that is passed twice, as when two Params share their frozen weights."""
         storages = self._storages
         if len(set(storages)) < len(storages):
             kept = {storage for storage, is_donated in zip(storages, self.donated, strict=True) if not is_donated}
@@ -149,17 +161,17 @@ class Flat:
             self.donated = [storage not in kept for storage in storages]
 
 
-# Most of a step's tensors are the optimizer's, and a replay returns the very ones that it got.
+# A cache of flattened optimizer states. They are most of a step's tensors, and a replay returns the ones that it got.
 _FLATTENED: weakref.WeakKeyDictionary[OptState, Flat] = weakref.WeakKeyDictionary()
 
 
-def built(forms: list[Form], leaves: Iterable[Leaf], states: Sequence[Flat] = ()) -> list[Any]:
+def unflatten(forms: list[Form], leaves: Iterable[FlatLeaf], states: Sequence[Flat] = ()) -> list[PyTree]:
     """The reverse of `Flat`. An optimizer's state that has the tensors of one of `states` is not flattened again."""
     remaining = iter(leaves)
-    return [_built(form, remaining, states) for form in forms]
+    return [_unflatten(form, remaining, states) for form in forms]
 
 
-def _built(form: Form, leaves: Iterator[Any], states: Sequence[Flat]) -> Any:
+def _unflatten(form: Form, leaves: Iterator[Any], states: Sequence[Flat]) -> PyTree:
     kind = form[0]
     if kind == "tensor":
         return next(leaves)
@@ -167,18 +179,12 @@ def _built(form: Form, leaves: Iterator[Any], states: Sequence[Flat]) -> Any:
         _, world, layout, names, trainable = form
         return Params(world, layout, dict(zip(names, leaves, strict=False)), trainable)
     if kind == "state":
-        state = OptState(next(leaves), {n: {key: _built(v, leaves, ()) for key, v in one} for n, one in form[1]})
+        step = next(leaves)
+        by_name = {name: {key: _unflatten(inner, leaves, ()) for key, inner in forms} for name, forms in form[1]}
+        state = OptState(step, by_name)
         if same := [inner for inner in states if inner.forms == form[1] and inner._holds(state)]:
             _FLATTENED[state] = same[0]
         return state
     if kind == "branch":
-        return pytree.tree_unflatten([_built(child, leaves, states) for child in form[2]], form[1])
+        return pytree.tree_unflatten([_unflatten(child, leaves, states) for child in form[2]], form[1])
     return form[-1]
-
-
-# ---- Private PyTorch calls
-
-
-def _spec_of(tensor: DTensor) -> Any:
-    """All of a `DTensor` but its values, as `make_dtensor` takes it."""
-    return tensor._spec

@@ -12,25 +12,30 @@ from torch import Tensor, UntypedStorage
 from functional_fsdp import _torch
 from functional_fsdp._comm.watchdog import Watchdog
 from functional_fsdp._sharded import retire
+from functional_fsdp._torch.pytree import PyTree
 from functional_fsdp._tracing.jit_trace import Script
 
 from .cuda import Recording
-from .flat import Flat, Form, Leaf, Wrapper, built
+from .flat import Flat, FlatLeaf, Form, LeafWrapper, unflatten
 
 
-class Source(enum.Enum):
+class ResultSource(enum.Enum):
+    """Where a replay finds one tensor of the step's result."""
+
     SAME = enum.auto()  # An argument's own leaf.
     ARGUMENT = enum.auto()  # An argument's memory, as a new value.
     OUTPUT = enum.auto()  # A copy of the graph's memory.
-    CLOCK = enum.auto()
-    CONSTANT = enum.auto()  # On the host.
+    STEP_COUNT = enum.auto()  # An optimizer's, which the host works out.
+    CONSTANT = enum.auto()  # A tensor on the host, the same at each replay.
 
 
 class Result(NamedTuple):
-    source: Source
-    what: Any
-    wrapper: Wrapper
-    origin: int | None  # The argument whose stamp it adds to.
+    """How a replay makes one leaf of the step's result."""
+
+    source: ResultSource
+    value: Any  # By source: an index among the arguments or the outputs, a `Clock`, or the constant.
+    wrapper: LeafWrapper
+    stamp_from: int | None  # The argument whose stamp `stamp` is added to.
     stamp: int
 
 
@@ -40,7 +45,7 @@ class Copies:
     def __init__(self, tensors: list[Tensor]) -> None:
         self._tensors = tensors
         dtypes = dict.fromkeys(tensor.dtype for tensor in tensors)
-        self._groups = [[at for at, tensor in enumerate(tensors) if tensor.dtype == dtype] for dtype in dtypes]
+        self._groups = [[index for index, tensor in enumerate(tensors) if tensor.dtype == dtype] for dtype in dtypes]
 
     def fill(self, values: Sequence[Tensor]) -> None:
         self._copy(self._tensors, values)
@@ -52,31 +57,35 @@ class Copies:
 
     def _copy(self, targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         for group in self._groups:
-            _torch.foreach_copy([targets[at] for at in group], [values[at] for at in group])
+            _torch.foreach_copy([targets[index] for index in group], [values[index] for index in group])
 
 
 @dataclasses.dataclass(eq=False)
 class Graph:
-    """Its numbers are places among the arguments' tensors. It keeps none of the caller's memory alive."""
+    """A CUDA graph, and how to feed it and read its results.
+
+    Arguments are named by their index among the flattened tensors. It keeps none of the caller's memory alive.
+    """
 
     recording: Recording
     script: Script
-    adopted: dict[int, int]  # With the address that each must have.
-    copied: list[int]
+    aliased: dict[int, int]  # The arguments that it uses in place, with the address that each must have.
+    copied: list[int]  # The arguments that are copied into `inputs` before a replay.
     inputs: Copies
     outputs: Copies
-    forms: list[Form]
+    forms: list[Form]  # Of the step's result.
     results: list[Result]
-    retired: list[int]
+    retired: list[int]  # Donated, and no longer valid after a replay.
     edited: list[int]  # Written in place, and still valid.
-    borrowed: list[tuple[weakref.ref[UntypedStorage], int, int]]  # What the step closes over: address and generation.
-    on_host: list[tuple[weakref.ref[Tensor], int]]
-    kept: object
+    closed_over: list[tuple[weakref.ref[UntypedStorage], int, int]]  # With the address and the generation.
+    on_host: list[tuple[weakref.ref[Tensor], int]]  # CPU tensors whose values are built in, with their versions.
+    constants: object  # Memory that the graph reads, and so keeps alive.
     replays: int = 0
 
     def moved(self, arguments: Flat) -> list[int]:
+        """The aliased arguments that are not at the address that they were captured at."""
         tensors = arguments.tensors
-        return [at for at, address in self.adopted.items() if tensors[at].data_ptr() != address]
+        return [index for index, address in self.aliased.items() if tensors[index].data_ptr() != address]
 
     def misfit(self, arguments: Flat) -> str | None:
         """Why a call with the right signature cannot replay this graph, if it cannot."""
@@ -84,56 +93,60 @@ class Graph:
             return "the process groups"
         if self.moved(arguments):
             return "the memory of an argument"
-        for reference, address, generation in self.borrowed:
+        for reference, address, generation in self.closed_over:
             storage = reference()
             if storage is None or storage.data_ptr() != address or _donations(storage) != generation:
                 return "a tensor that it closes over"
         for held, version in self.on_host:
-            if (tensor := held()) is None or _torch.version(tensor) != version:
+            tensor = held()
+            if tensor is None or _torch.version(tensor) != version:
                 return "a tensor on the CPU that it closes over"
-        counts = _counts(arguments)
+        counts = _step_counts(arguments)
         return next((name for name, holds in self.script.conditions.values() if not holds(counts)), None)
 
     def feed(self, arguments: Flat) -> list[float]:
-        """Calls the user's schedules, which may raise, and so comes before the ranks agree to replay."""
-        counts = _counts(arguments)
+        """The values of the graph's scalars for this call, such as learning rates.
+
+        It calls the user's schedules, which may raise, and so comes before the ranks agree to replay.
+        """
+        counts = _step_counts(arguments)
         return [value(counts) for _, value in self.script.feeds.values()]
 
-    def replay(self, arguments: Flat, feed: list[float], watchdog: Watchdog) -> Any:
+    def replay(self, arguments: Flat, feed: list[float], watchdog: Watchdog) -> PyTree:
         tensors = arguments.tensors
-        counts = _counts(arguments)
+        counts = _step_counts(arguments)
         stamps = arguments.stamps()
         with torch.no_grad():
-            self.inputs.fill([tensors[at] for at in self.copied])
-            for (scalar, _), value in zip(self.script.feeds.values(), feed, strict=True):
-                scalar.fill_(value)
+            self.inputs.fill([tensors[index] for index in self.copied])
+            for (scalar, _), number in zip(self.script.feeds.values(), feed, strict=True):
+                scalar.fill_(number)
             with watchdog:  # Its collectives are launched and waited for in here.
                 self.recording.replay()
             watchdog.stalls.mark()
             self.replays += 1
-            for at in self.retired:
-                retire(tensors[at])
-            torch.autograd.graph.increment_version([tensors[at] for at in self.edited])
+            for index in self.retired:
+                retire(tensors[index])
+            torch.autograd.graph.increment_version([tensors[index] for index in self.edited])
             outputs = self.outputs.clones()
-        leaves: list[Leaf] = []
-        for source, what, wrapper, origin, stamp in self.results:
-            if source is Source.SAME:
-                leaves.append(arguments.leaves[what])
+        leaves: list[FlatLeaf] = []
+        for source, value, wrapper, stamp_from, stamp in self.results:
+            if source is ResultSource.SAME:
+                leaves.append(arguments.leaves[value])
                 continue
-            if source is Source.CLOCK:
-                local = torch.full((), what.read(counts), dtype=torch.int64, device="cpu")
-            elif source is Source.CONSTANT:
-                local = what.clone()
+            if source is ResultSource.STEP_COUNT:
+                local = torch.full((), value.read(counts), dtype=torch.int64, device="cpu")
+            elif source is ResultSource.CONSTANT:
+                local = value.clone()
             else:
-                local = (outputs if source is Source.OUTPUT else tensors)[what]
-            leaves.append(wrapper.around(local, stamp if origin is None else stamp + stamps[origin]))
-        return built(self.forms, leaves, arguments.states)[0]
+                local = (outputs if source is ResultSource.OUTPUT else tensors)[value]
+            leaves.append(wrapper.wrap(local, stamp if stamp_from is None else stamp + stamps[stamp_from]))
+        return unflatten(self.forms, leaves, arguments.states)[0]
 
 
 def _donations(storage: UntypedStorage) -> int:
-    """`generation_of`, where there is no tensor."""
+    """`generation_of`, for a storage: how often it has been donated."""
     return getattr(storage, "_donations", 0)
 
 
-def _counts(arguments: Flat) -> list[int]:
-    return [int(arguments.tensors[at]) for at in arguments.steps]
+def _step_counts(arguments: Flat) -> list[int]:
+    return [int(arguments.tensors[index]) for index in arguments.steps]

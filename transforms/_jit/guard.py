@@ -1,24 +1,26 @@
 """Watches the operations of a capture. It refuses what a replay would get wrong, and notes what a replay touches."""
 
 import contextlib
-import functools
+import math
 import random
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from typing import NoReturn
 
 import numpy
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from functional_fsdp import _errors, _torch
 from functional_fsdp._sharded import generation_of
-from functional_fsdp._torch.arguments import among, swapped
+from functional_fsdp._torch import TorchDispatchMode
+from functional_fsdp._torch.arguments import Args, Kwargs, OpOverload, among, swapped
+from functional_fsdp._torch.graph_capture import _composite, _visible_uploads, has_memory
 from functional_fsdp._tracing import jit_trace
 
 aten = torch.ops.aten
 CONSTANT_BYTES = 2**20
+ALIGNMENT = 256
 INDEXING = frozenset("index index_put index_put_ _index_put_impl_ _unsafe_index _unsafe_index_put".split())
 NORMS = frozenset("native_batch_norm cudnn_batch_norm miopen_batch_norm".split())  # Their schemas hide a write.
 ON_DEVICE = "Keep the value on the device, as with torch.where, or return it from the step and read it there."
@@ -36,22 +38,25 @@ class Constants:
         self._pending: list[tuple[Tensor, Tensor]] = []
 
     def reserve(self, value: Tensor) -> Tensor:
+        """A tensor on the device that will have this value after `fill`. Raises `MemoryError` if there is no room."""
         start = self._used
-        self._used = self._used + -(-value.nbytes // 256) * 256
+        self._used += math.ceil(value.nbytes / ALIGNMENT) * ALIGNMENT
         if self._used > CONSTANT_BYTES:
             raise MemoryError
-        place = self._memory[start : start + value.nbytes].view(value.dtype).view(value.shape)
-        self._pending.append((place, value.clone()))
-        return place
+        reserved = self._memory[start : start + value.nbytes].view(value.dtype).view(value.shape)
+        self._pending.append((reserved, value.clone()))
+        return reserved
 
     def fill(self) -> None:
-        """After the capture."""
-        for place, value in self._pending:
-            place.copy_(value)
+        """Copies the values to the device. Call it after the capture."""
+        for reserved, value in self._pending:
+            reserved.copy_(value)
         self._pending = []
 
 
 class Guard(TorchDispatchMode):
+    """The dispatch mode of a capture. No other kind of mode sees the operations of a backward pass."""
+
     supports_higher_order_operators = True
 
     def __init__(self, device: torch.device, constants: Constants, is_older: Callable[[UntypedStorage], bool]) -> None:
@@ -66,11 +71,12 @@ class Guard(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Or compiled blocks would be captured uncompiled."""
+        """Tells the compiler to run under this mode. Else compiled blocks would be captured uncompiled."""
         return True
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        """Turns the mode on for a block, and refuses a block that draws from the host's random generators."""
         before = _host_generators()
         with self, _visible_uploads():
             yield
@@ -82,7 +88,9 @@ class Guard(TorchDispatchMode):
                 "would use the same ones. Draw them with torch on the device, or pass them in as tensors."
             )
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Sequence[type[Tensor]], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if any(cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ for cls in types):
             return NotImplemented  # A handle or a `DTensor` comes back here with plain tensors.
@@ -93,12 +101,12 @@ class Guard(TorchDispatchMode):
                 return composite(*args, **kwargs)
         name = op.overloadpacket.__name__
         tensors = among(Tensor, args, kwargs)
-        here = [tensor for tensor in tensors if tensor.device == self._device]
+        on_device = [tensor for tensor in tensors if tensor.device == self._device]
         on_host = [tensor for tensor in tensors if tensor.is_cpu and tensor.device != self._device]
         self.on_host += [(weakref.ref(tensor), _torch.version(tensor)) for tensor in on_host]
         target = args[0].device if op is aten.copy_.default else kwargs.get("device")
-        if here:
-            self._note(here, written_by(op, name, args, kwargs))
+        if on_device:
+            self._note(on_device, written_by(op, name, args, kwargs))
             self._check(op, name, args, kwargs, target)
         elif torch.Tag.nondeterministic_seeded in op.tags and getattr(target, "type", "cpu") != self._device.type:
             self._refuse(
@@ -107,23 +115,26 @@ class Guard(TorchDispatchMode):
         if op is aten._lazy_clone.default:  # Its copy would be made by the host, outside the graph.
             return args[0].clone()
         is_upload = name in ("_to_copy", "copy_") and getattr(target, "type", None) == self._device.type
-        if on_host and (is_upload or (here and name in INDEXING and not _is_masked_fill(name, args))):
+        if on_host and (is_upload or (on_device and name in INDEXING and not _is_masked_fill(name, args))):
             args, kwargs = swapped(self._uploaded, args, kwargs)
         return op(*args, **kwargs)
 
     def _note(self, used: list[Tensor], written: list[Tensor]) -> None:
+        """Records the older memory that an operation uses, and all memory that it writes."""
         for tensor in used:
-            if _has_memory(tensor) and self._is_older(storage := tensor.untyped_storage()):
-                self.older.setdefault(storage, generation_of(tensor))
-        for storage in (tensor.untyped_storage() for tensor in written if _has_memory(tensor)):
+            if has_memory(tensor) and self._is_older(tensor.untyped_storage()):
+                self.older.setdefault(tensor.untyped_storage(), generation_of(tensor))
+        for storage in (tensor.untyped_storage() for tensor in written if has_memory(tensor)):
             self.written.add(storage)
             if script := jit_trace.script():
                 script.seals.pop(storage, None)
 
-    def _check(self, op: Any, name: str, args: Any, kwargs: Any, target: torch.device | None) -> None:
+    def _check(self, op: OpOverload, name: str, args: Args, kwargs: Kwargs, target: torch.device | None) -> None:
+        """Refuses an operation that makes the host wait for a value on the device."""
         if torch.Tag.data_dependent_output in op.tags:
             self._refuse("it reads a tensor's value on the host, as item(), bool() or `if` do", ON_DEVICE)
-        if name in ("_to_copy", "copy_") and target is not None and target.type == "cpu" != self._device.type:
+        is_to_host = target is not None and target.type == "cpu" and self._device.type != "cpu"
+        if is_to_host and name in ("_to_copy", "copy_"):
             self._refuse("it copies a tensor to the host, as cpu() or tolist() do", ON_DEVICE)
         if name in INDEXING:
             is_dynamic = any(map(_is_mask, args[1])) and not _is_masked_fill(name, args)
@@ -144,7 +155,8 @@ class Guard(TorchDispatchMode):
         raise self._refusal
 
 
-def written_by(op: Any, name: str, args: Any, kwargs: Any) -> list[Tensor]:
+def written_by(op: OpOverload, name: str, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """The tensors that an operator writes to, including those that its schema leaves out."""
     if name in NORMS:
         return among(Tensor, args[3:5], None) if args[5] else []
     if op.namespace == "c10d":  # Nor do these say what they write.
@@ -156,43 +168,15 @@ def _is_mask(index: Tensor | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
-def _is_masked_fill(name: str, args: Any) -> bool:
-    """`x[mask] = number`, which PyTorch runs without counting the mask."""
+def _is_masked_fill(name: str, args: Args) -> bool:
+    """Whether an indexing operator is `x[mask] = number`, which PyTorch runs without counting the mask."""
     indices = [index for index in args[1] if index is not None]
     if "put" not in name or len(indices) != 1 or not _is_mask(indices[0]) or indices[0].device != args[0].device:
         return False
     return bool(args[2].is_cpu and args[2].numel() == 1 and not (len(args) > 3 and args[3]))
 
 
-def _host_generators() -> Any:
+def _host_generators() -> object:
+    """The state of Python's and NumPy's global random generators."""
     _, words, *rest = numpy.random.get_state()
     return random.getstate(), bytes(words), rest  # type: ignore[arg-type]
-
-
-# ---- Private PyTorch calls. `TorchDispatchMode` is one too: it alone sees the operations of a backward pass.
-
-
-def _has_memory(tensor: Tensor) -> bool:
-    """Autograd makes zeros that have a storage without an address."""
-    return tensor.layout is torch.strided and not tensor._is_zerotensor()
-
-
-@functools.cache
-def _composite(op: Any) -> Callable[..., Any] | None:
-    """What an operator without a kernel of its own runs. `op.decompose` would prefer a slower one in Python."""
-    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    if not torch._C._dispatch_has_kernel(op.name()) or any(map(has, ("CPU", "CUDA", "CompositeExplicitAutograd"))):
-        return None
-    key = torch.DispatchKey.CompositeImplicitAutograd
-    return functools.partial(op._op_dk, key) if has(key) else None
-
-
-@contextlib.contextmanager
-def _visible_uploads() -> Iterator[None]:
-    """`torch.tensor(data, device=...)` otherwise hides its copy to the device from a dispatch mode."""
-    before = torch._C._only_lift_cpu_tensors()
-    torch._C._set_only_lift_cpu_tensors(True)
-    try:
-        yield
-    finally:
-        torch._C._set_only_lift_cpu_tensors(before)

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 import torch
 
@@ -14,19 +14,23 @@ from functional_fsdp._params.params import Params
 from functional_fsdp._shard.methods import name_of_function
 from functional_fsdp._sharded import generation_of, retire
 from functional_fsdp._torch import pytree
+from functional_fsdp._torch.arguments import Args, Kwargs
+from functional_fsdp._torch.pytree import PyTree
 from functional_fsdp._tracing import grad_tape, jit_trace
 
 from .._scope import require_function
 from . import cuda
-from .cache import MOVES, Cache, Slot
+from .cache import Cache, CacheSlot
 from .capture import Capture
-from .flat import Flat, built
-from .signature import Surroundings
+from .flat import Flat, unflatten
+from .signature import StepEnvironment
 
-PATIENCE = 24  # Eager calls in a row, after which a warning says why.
+P = ParamSpec("P")
+T = TypeVar("T")
+WARN_AFTER = 24  # Eager calls in a row, after which a warning says why.
 
 
-def jit(step: Callable[..., Any], donate: int | Sequence[int] = ()) -> Callable[..., Any]:
+def jit(step: Callable[P, T], donate: int | Sequence[int] = ()) -> Callable[P, T]:
     """Replays a whole step as a CUDA graph, collectives and optimizer included. On the CPU it runs eagerly. Collective.
 
     The first calls with each signature run eagerly, the next is captured, and later ones run none of the step's
@@ -51,22 +55,26 @@ def jit(step: Callable[..., Any], donate: int | Sequence[int] = ()) -> Callable[
     jitted = Jitted(step, numbers)
 
     @functools.wraps(step, updated=())
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return step(*args, **kwargs) if _is_nested() else jitted.call(args, kwargs)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        result: T = step(*args, **kwargs) if _is_nested() else jitted.call(args, kwargs)
+        return result
 
     return call
 
 
 class Jitted:
-    def __init__(self, step: Callable[..., Any], donate: tuple[int, ...]) -> None:
+    """One jitted step, with its graphs."""
+
+    def __init__(self, step: Callable[..., PyTree], donate: tuple[int, ...]) -> None:
         self._step = step
         self._donate = donate
         self._name = f"jit({name_of_function(step)})"
-        self._surroundings = Surroundings(step)
+        self._environment = StepEnvironment(step)
         self._cache = Cache()
         self._eager_calls = 0
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, args: Args, kwargs: Kwargs) -> PyTree:
+        """Runs the step in the way that all ranks agree on: eagerly, as a capture, or as a replay."""
         world = self._world_of((args, kwargs))
         coordinator = world.coordinator
         graphs = cuda.graphs_on(world.device)
@@ -81,78 +89,92 @@ class Jitted:
                         "an argument of jit requires a gradient, which a replay cannot give. Detach it, and use "
                         "ff.grad inside the step."
                     )
-                signature = self._surroundings.signature(arguments, world.device)
-                bits, feeds = self._cache.ballot(signature, arguments)
+                signature = self._environment.signature(arguments, world.device)
+                bits, feeds = self._cache.handshake_bits(signature, arguments)
         if not graphs:
-            return self._step(*args, **kwargs) if is_differentiable else self._eagerly(world, arguments, False)
+            if is_differentiable:
+                return self._step(*args, **kwargs)
+            return self._eagerly(world, arguments, is_warm_up=False)
         history = hash(tuple(arguments.history)) & 0xFFFFFF
         bits = coordinator.meet(f"call {self._cache.calls} of {self._name} with Params #{history:04x}", bits)
         slot = self._cache.slot(bits, signature, arguments)
-        if not slot.graph and slot.warm_ups >= slot.needed:
+        if not slot.graph and slot.warm_ups >= slot.warm_ups_needed:
             return self._capture(world, graphs, slot, arguments)
         if slot.graph:
             return self._replay(world, slot, arguments, feeds[id(slot.graph)])
         slot.warm_up(arguments)
         self._eager_calls += 1
-        if self._eager_calls == PATIENCE:
-            message = f"{self._name} has not replayed for {PATIENCE} calls, because of changes in {self._cache.change}"
+        if self._eager_calls == WARN_AFTER:
+            cause = self._cache.change
+            message = f"{self._name} has not replayed for {WARN_AFTER} calls, because of changes in {cause}"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
         with graphs.aside():
-            return self._eagerly(world, arguments, True)
+            return self._eagerly(world, arguments, is_warm_up=True)
 
-    def _run(self, trees: list[Any]) -> Any:
+    def _run(self, trees: list[PyTree]) -> PyTree:
+        """Calls the step on the trees that a `Flat` was made from: the positional arguments, and then the keywords."""
         return self._step(*trees[:-1], **trees[-1])
 
-    def _eagerly(self, world: World, arguments: Flat, is_warm_up: bool) -> Any:
-        """The step gets copies of what is not donated, so it may write to any argument, or donate it in turn."""
+    def _eagerly(self, world: World, arguments: Flat, is_warm_up: bool) -> PyTree:
+        """Runs the step's Python, on copies of what is not donated, so it may write to any argument or donate it."""
         with world.coordinator.together(), jit_trace.tracing(jit_trace.Trace(is_warm_up)) as trace:
             leaves = list(arguments.leaves)
             donated = []
-            for at, (tensor, stamp) in enumerate(zip(arguments.tensors, arguments.stamps(), strict=True)):
-                if arguments.donated[at]:
+            for index, (tensor, stamp) in enumerate(zip(arguments.tensors, arguments.stamps(), strict=True)):
+                if arguments.donated[index]:
                     donated.append((tensor, generation_of(tensor)))
                 else:
-                    leaves[at] = arguments.wrappers[at].around(tensor.detach().clone(), stamp)
-            result = self._run(built(arguments.forms, leaves))
+                    leaves[index] = arguments.wrappers[index].wrap(tensor.detach().clone(), stamp)
+            result = self._run(unflatten(arguments.forms, leaves))
             returned = {tensor.untyped_storage() for tensor in Flat([result]).tensors} if donated else set()
             for tensor, generation in donated:
                 if tensor.untyped_storage() not in returned and generation_of(tensor) == generation:
                     retire(tensor)
             if is_warm_up:
-                self._surroundings.learn(trace.models)
-        (world.coordinator.meet if is_warm_up else world.coordinator.check)(f"the end of {self._name}")
+                self._environment.learn(trace.models)
+        handshake = world.coordinator.meet if is_warm_up else world.coordinator.check
+        handshake(f"the end of {self._name}")
         return result
 
-    def _capture(self, world: World, graphs: cuda.Graphs, slot: Slot, arguments: Flat) -> Any:
-        """Captures, and replays once, which is this call's step."""
-        is_spoilt = True
-        while is_spoilt:
+    def _capture(self, world: World, graphs: cuda.Graphs, slot: CacheSlot, arguments: Flat) -> PyTree:
+        """Captures the step, and replays it once, which is this call's step.
+
+        If any rank's graph would write to an argument that is not donated, all ranks capture again, with a copy of it.
+        """
+        must_repeat = True
+        while must_repeat:
             with world.coordinator.together():
-                adopted = {at for at in slot.adoptable(arguments) if arguments.tensors[at].device == world.device}
-                capture = Capture(arguments, adopted, world.device)
+                aliased = {i for i in slot.aliasable(arguments) if arguments.tensors[i].device == world.device}
+                capture = Capture(arguments, aliased, world.device)
                 capture.run(self._run, world, graphs)
-                slot.moves.update(dict.fromkeys(capture.spoilt(), MOVES))
+                wrongly_aliased = capture.wrongly_aliased()
+                slot.never_alias(wrongly_aliased)
                 graph = capture.graph()
                 feed = graph.feed(arguments)
-            is_spoilt = bool(world.coordinator.meet("a finished capture", {"spoilt": len(capture.spoilt())})["spoilt"])
-        slot.graph = graph
+            bits = world.coordinator.meet("a finished capture", {"spoilt": len(wrongly_aliased)})
+            must_repeat = bool(bits["spoilt"])
+        slot.keep(graph)
         return self._replay(world, slot, arguments, feed)  # Until this is over, `capture` keeps what the graph reads.
 
-    def _replay(self, world: World, slot: Slot, arguments: Flat, feed: list[float]) -> Any:
+    def _replay(self, world: World, slot: CacheSlot, arguments: Flat, feed: list[float]) -> PyTree:
         self._eager_calls = 0
         world.coordinator.cache.clear()  # The graph may write to shards unseen.
         with world.coordinator.together():
             return slot.graph and slot.graph.replay(arguments, feed, world.watchdog)
 
-    def _world_of(self, tree: Any) -> World:
+    def _world_of(self, tree: PyTree) -> World:
+        """The ranks of the Params among the arguments, else of the step's models, else of the latest `shard`."""
         nodes = pytree.tree_leaves(tree, is_leaf=lambda node: isinstance(node, Params | OptState))
         worlds = [node._world for node in nodes if isinstance(node, Params)]
-        worlds += [shard_fn._world for shard_fn in self._surroundings.models.values()]
+        worlds += [shard_fn._world for shard_fn in self._environment.models.values()]
         return worlds[0] if worlds else latest_world()
 
 
 def _is_nested() -> bool:
-    """Under another transform, or inside a call, the step is part of something larger, and runs as it is."""
+    """Whether another transform, a call or a backward pass is running.
+
+    The step is then part of that, and runs as is.
+    """
     if jit_trace.running or grad_tape.running or _torch.under_transforms():
         return True
     return _torch.backward_id() != -1 or is_inside_a_call()

@@ -1,4 +1,4 @@
-"""Everything on the host that a graph takes for granted. A call replays only a graph of an equal signature."""
+"""A call's signature: everything on the host that a graph takes for granted. Only an equal one replays the graph."""
 
 import dataclasses
 import dis
@@ -8,7 +8,6 @@ import sysconfig
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy
 import torch
@@ -22,22 +21,23 @@ from functional_fsdp._shard.function import ShardFn
 from .._grad import Gradient
 from .flat import Flat
 
-Signature = dict[str, Any]  # By what a message calls each part.
+Signature = dict[str, object]  # Each part is under the name that a warning calls it by.
+Variable = tuple[str, Callable[[], object]]  # A name in a step's code, and a function that reads its present value.
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 STANDARD = sysconfig.get_path("stdlib")
 INSTALLED = ("site-packages", "dist-packages")
 
 
-class Surroundings:
+class StepEnvironment:
     """What a step reads beside its arguments: the models that it calls, and the variables that its code names."""
 
-    def __init__(self, step: Callable[..., Any]) -> None:
+    def __init__(self, step: Callable[..., object]) -> None:
         self._step = step
         self.models: dict[int, ShardFn] = {}
-        self._variables: list[tuple[str, Callable[[], Any]]] = []
+        self._variables: list[Variable] = []
 
     def learn(self, models: list[ShardFn]) -> None:
-        """After the step's Python has run."""
+        """Adds the models that a run of the step's Python has called, and finds its variables again."""
         self.models |= {id(shard_fn): shard_fn for shard_fn in models}
         self._variables = list(_variables_of(self._step, set()))
 
@@ -48,50 +48,56 @@ class Surroundings:
                     f"jit cannot see inside an argument of type {type(value).__name__}. Pass tensors and Python "
                     "scalars, in tuples, lists, dicts or registered pytrees."
                 )
-        kind = device.type
+        device_type = device.type
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
-        signature = {
+        signature: Signature = {
             "the arguments' shapes": arguments.shapes,
             "the arguments' structure or Python values": (arguments.forms, arguments.wrappers, arguments.donated),
             "the arguments' scalars on the CPU": _host_scalars(arguments, device),
-            "the grad mode or autocast": (modes, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)),
+            "the grad mode or autocast": (
+                modes,
+                torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type),
+            ),
             "a model's modules, attributes or buffers": [_state_of(fn.model, device) for fn in self.models.values()],
         }
+        variables: dict[str, list[object]] = {}  # Different functions may use one name.
         for name, read in self._variables:
-            signature.setdefault(f"the variable {name}", []).append(_identity(read()))  # type: ignore[attr-defined]
+            variables.setdefault(f"the variable {name}", []).append(_identity(read()))
+        signature.update(variables)
         return signature
 
 
 def is_constant(value: object) -> bool:
-    """Whether it is compared by value, and cannot change."""
+    """Whether a value is compared by value, and cannot change."""
     if type(value) in SCALARS or isinstance(value, enum.Enum | numpy.generic | range):
         return True
     if isinstance(value, tuple | frozenset):
         return all(map(is_constant, value))
-    if (
-        isinstance(value, type)
-        or not dataclasses.is_dataclass(value)
-        or type(value).__hash__ in (None, object.__hash__)
-    ):
+    if isinstance(value, type) or not dataclasses.is_dataclass(value):
+        return False
+    if type(value).__hash__ in (None, object.__hash__):  # It is mutable, or is compared by identity.
         return False
     return all(is_constant(getattr(value, field.name)) for field in dataclasses.fields(value))
 
 
-def _host_scalars(arguments: Flat, device: torch.device) -> list[Any]:
-    """A kernel takes such a tensor by value, as it takes a Python number."""
-    places = [at for at, shape in enumerate(arguments.shapes) if shape[-1] != device]
-    strays = [(at, arguments.tensors[at]) for at in places if at not in arguments.steps]
-    for _, tensor in strays:
+def _host_scalars(arguments: Flat, device: torch.device) -> list[tuple[int, object]]:
+    """The values of the arguments that are scalar tensors on the CPU. A kernel takes them by value, as numbers."""
+    indices = [index for index, shape in enumerate(arguments.shapes) if shape[-1] != device]
+    elsewhere = [(index, arguments.tensors[index]) for index in indices if index not in arguments.steps]
+    for _, tensor in elsewhere:
         if tensor.ndim or not tensor.is_cpu:
             raise ValueError(
                 f"jit runs on {device}, and got a tensor of shape {tuple(tensor.shape)} on {tensor.device}. "
                 "Move it there before the call."
             )
-    return [(at, tensor.item()) for at, tensor in strays]
+    return [(index, tensor.item()) for index, tensor in elsewhere]
 
 
-def _state_of(model: nn.Module, device: torch.device) -> tuple[list[Any], ...]:
-    """`training` is one of the attributes. A buffer on another device is read through a copy."""
+def _state_of(model: nn.Module, device: torch.device) -> object:
+    """A model's modules, scalar attributes such as `training`, and buffers, for comparison.
+
+    A buffer on another device is read through a copy, so its version counts too.
+    """
     modules = [model]
     seen = {id(model), id(None)}
     weights = []
@@ -111,7 +117,8 @@ def _state_of(model: nn.Module, device: torch.device) -> tuple[list[Any], ...]:
     return list(map(id, modules)), attributes, versions
 
 
-def _identity(value: Any) -> Any:
+def _identity(value: object) -> object:
+    """What stands for a variable in a signature: its value if it is constant, and else which object it is."""
     if is_constant(value):
         return type(value), value
     try:
@@ -121,7 +128,7 @@ def _identity(value: Any) -> Any:
     return id(reference), reference
 
 
-def _variables_of(fn: Any, seen: set[int]) -> Iterator[tuple[str, Callable[[], Any]]]:
+def _variables_of(fn: object, seen: set[int]) -> Iterator[Variable]:
     """The closed-over and global variables of a user's function, and of the functions that those hold."""
     if id(fn) in seen:
         return
@@ -146,18 +153,18 @@ def _variables_of(fn: Any, seen: set[int]) -> Iterator[tuple[str, Callable[[], A
 
 
 def _is_standard(file: str) -> bool:
-    """Packages may be installed below the standard library's folder, and any of them may be the user's own."""
+    """Whether a file is of the standard library. Packages may be installed below its folder, and are not."""
     return file.startswith((STANDARD, "<frozen ")) and not any(folder in file for folder in INSTALLED)
 
 
 @functools.lru_cache(1024)
 def _globals_in(code: types.CodeType) -> list[str]:
-    names = [line.argval for line in dis.get_instructions(code) if line.opname == "LOAD_GLOBAL"]
+    names = [instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == "LOAD_GLOBAL"]
     names += [name for inner in code.co_consts if isinstance(inner, types.CodeType) for name in _globals_in(inner)]
     return sorted(set(names))
 
 
-def _contents(cell: types.CellType) -> Any:
+def _contents(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:  # Not assigned yet.
