@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.arguments import Args, Func, Kwargs, Types, among
+from functional_fsdp._torch.arguments import among
+from functional_fsdp._torch.typedefs import Args, Func, Kwargs, Types
 
 
 class KeepGrads:

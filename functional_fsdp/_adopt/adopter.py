@@ -23,8 +23,8 @@ from functional_fsdp._comm.coordinator import Activity
 from functional_fsdp._params.params import Params
 from functional_fsdp._shard.function import ShardFn
 from functional_fsdp._sharded import note_edit
-from functional_fsdp._torch.arguments import Args, Func, Kwargs
 from functional_fsdp._torch.pytree import PyTree
+from functional_fsdp._torch.typedefs import Args, Func, Kwargs
 
 from . import hooks
 from .methods import routed_methods

@@ -11,7 +11,7 @@ from torch import nn
 
 from functional_fsdp import _torch
 from functional_fsdp._blocks.compile.options import options_of
-from functional_fsdp._torch.arguments import Args, Func, Kwargs
+from functional_fsdp._torch.typedefs import Args, Func, Kwargs
 
 _OF_EVERY_MODULE = frozenset(dir(nn.Module)) - {"forward"}
 # What runs in a method's place. It gets the module, the method's name, the method, and the call's arguments.

@@ -28,7 +28,7 @@ from functional_fsdp._optim.update import Job, carried_past, in_the_group, is_ca
 from functional_fsdp._optim.wrappers import closed
 from functional_fsdp._params.local_shard import LocalShard, converted
 from functional_fsdp._sharded import leaf_of, note_edit
-from functional_fsdp._torch.arguments import Args, Kwargs
+from functional_fsdp._torch.typedefs import Args, Kwargs
 
 from .parameter import sharding_of
 

@@ -14,18 +14,8 @@ from functional_fsdp._handle import aliases, full_precision, recompute
 from functional_fsdp._layout.leaves import Leaf
 from functional_fsdp._params.local_shard import converted
 from functional_fsdp._sharded import Sharded
-from functional_fsdp._torch.arguments import (
-    DIFFERENTIATE,
-    Args,
-    Func,
-    Kwargs,
-    OpOverload,
-    Types,
-    among,
-    name_of,
-    swapped,
-    written_by,
-)
+from functional_fsdp._torch.arguments import DIFFERENTIATE, among, name_of, swapped, written_by
+from functional_fsdp._torch.typedefs import Args, Func, Kwargs, OpOverload, Types
 
 from . import hooks
 from .adopter import Adopter

@@ -19,7 +19,8 @@ from functional_fsdp._gather.call_spec import CallSpec
 from functional_fsdp._layout.grid import Grid, GroupRanks
 from functional_fsdp._params.params import Params
 from functional_fsdp._shard.function import ShardFn
-from functional_fsdp._torch.arguments import Args, Kwargs, OpOverload, Types, among
+from functional_fsdp._torch.arguments import among
+from functional_fsdp._torch.typedefs import Args, Kwargs, OpOverload, Types
 
 META = torch.device("meta")
 

@@ -17,7 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from functional_fsdp import _torch
 from functional_fsdp._storage._internals import stand_in
-from functional_fsdp._torch.arguments import Args, Func, Kwargs, Types, written_by
+from functional_fsdp._torch.arguments import written_by
+from functional_fsdp._torch.typedefs import Args, Func, Kwargs, Types
 
 from .tree_changes import memory_of
 

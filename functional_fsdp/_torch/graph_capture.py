@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec as DTensorSpec
 
-from .arguments import Func, OpOverload
+from .typedefs import Func, OpOverload
 
 
 def spec_of(tensor: DTensor) -> DTensorSpec:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from functional_fsdp._adopt.adopter import Adopter
 from functional_fsdp._adopt.methods import RoutedMethod
-from functional_fsdp._torch.arguments import Args, Func, Kwargs
+from functional_fsdp._torch.typedefs import Args, Func, Kwargs
 
 # Those that all ranks reach together, between steps.
 HOOKS = ["on_fit_start", "on_sanity_check_start", "on_sanity_check_end"] + [

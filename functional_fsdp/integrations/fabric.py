@@ -24,7 +24,7 @@ from functional_fsdp._adopt.optimizer_state import keep_sharded
 from functional_fsdp._adopt.whole import gathered
 from functional_fsdp._blocks.compile.options import compiler_in_force, options_for
 from functional_fsdp._gather.options import Compile, ComputeDtype, Options, Remat
-from functional_fsdp._torch.arguments import Args, Kwargs
+from functional_fsdp._torch.typedefs import Args, Kwargs
 
 from ._buffers import BufferSync
 from ._options import Adoption, Mesh

@@ -14,8 +14,9 @@ from torch import Tensor, UntypedStorage
 from functional_fsdp import _errors, _torch
 from functional_fsdp._sharded import generation_of
 from functional_fsdp._torch import TorchDispatchMode
-from functional_fsdp._torch.arguments import Args, Kwargs, OpOverload, among, swapped
+from functional_fsdp._torch.arguments import among, swapped
 from functional_fsdp._torch.graph_capture import _composite, _visible_uploads, has_memory
+from functional_fsdp._torch.typedefs import Args, Kwargs, OpOverload
 from functional_fsdp._tracing import jit_trace
 
 aten = torch.ops.aten

@@ -14,8 +14,8 @@ from functional_fsdp._params.params import Params
 from functional_fsdp._shard.methods import name_of_function
 from functional_fsdp._sharded import generation_of, retire
 from functional_fsdp._torch import pytree
-from functional_fsdp._torch.arguments import Args, Kwargs
 from functional_fsdp._torch.pytree import PyTree
+from functional_fsdp._torch.typedefs import Args, Kwargs
 from functional_fsdp._tracing import grad_tape, jit_trace
 
 from .._scope import require_function
