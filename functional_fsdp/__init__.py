@@ -60,9 +60,7 @@ try:
     from ._params.params import Params
     from ._params.state_dict import full_state_dict
     from ._shard.function import ShardFn, shard, with_state
-    from ._storage import PendingSave, PerRank, from_torch_state, to_torch_state
-    from ._storage.checkpoints import load, save
-    from ._storage.exports import export
+    from ._storage import PendingSave, PerRank, export, from_torch_state, load, save, to_torch_state
     from .transforms import (
         accumulate,
         all_mean,
