@@ -23,7 +23,7 @@ PATIENCE_S = 200
 
 
 def launch(folder, *arguments):
-    """Runs the example as docs/launching.md says, with an agent and two ranks on each host. Returns all output."""
+    """Runs the example as docs/guides/launching.md says, with an agent and two ranks a host. Returns all output."""
     folder.mkdir()
     with contextlib.ExitStack() as stack:
         if namespaces.why_not() is None:

@@ -136,5 +136,5 @@ def test_a_broken_promise_is_an_error_on_every_rank(how, words):
 @pytest.mark.parametrize("name", [name for name, make in PROGRAMS.items() if "rank()" not in inspect.getsource(make)])
 @on_ranks(2)
 def test_programs_on_one_path_train_alike(name):
-    with mock.patch("reference.seed", torch.manual_seed):  # The same data, since a path may depend on it.
+    with mock.patch("tests.harness.reference.seed", torch.manual_seed):  # The same data, since a path may depend on it.
         assert_trains_alike(with_options(PROGRAMS[name], same_paths=True), by_grad=(True,))

@@ -74,7 +74,7 @@ def test_it_agrees_with_the_link_between_two_hosts(shape):
 
 @pytest.mark.slow
 def test_the_docs_show_todays_prediction():
-    page = (Path(__file__).parents[2] / "docs/explain.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/benchmarks.md").read_text()
     rows = list(table(["70B"], [64, (16, 256)]))
     assert len(rows) == 2 and all(row in page for row in rows), rows
 

@@ -1,4 +1,4 @@
-"""Runs every cell of the composition table in docs/transforms.md.
+"""Runs every cell of the composition table in docs/guides/transforms.md.
 
 Each transform turns a scalar function of `(params, x)` into another. Its reference does the same with `torch.func`,
 to a function of the whole weights and of all ranks' inputs, which returns each rank's scalar.
@@ -19,7 +19,7 @@ NAMES = ["grad", "vjp", "jvp", "accumulate", "remat", "vmap", "jit"]
 
 
 def documented():
-    lines = (pathlib.Path(__file__).parents[2] / "docs/transforms.md").read_text().splitlines()
+    lines = (pathlib.Path(__file__).parents[2] / "docs/guides/transforms.md").read_text().splitlines()
     start = next(at for at, line in enumerate(lines) if line.startswith("| outer \\ inner"))
     header, _, *rows = [[cell.strip(" `") for cell in line.strip("|").split("|")] for line in lines[start : start + 9]]
     return {(row[0], inner): cell for row in rows for inner, cell in zip(header[1:], row[1:], strict=True)}

@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests torchrun --nproc-per-node 2 -m pretend_cuda script.py
 
-docs/testing.md says what it shows and what it cannot.
+docs/contributing.md says what it shows and what it cannot.
 """
 
 import ctypes
