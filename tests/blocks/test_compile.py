@@ -183,6 +183,26 @@ def test_a_weight_as_an_argument_and_as_a_result():
 
 
 @on_ranks(2)
+def test_a_block_that_its_caller_freezes_for_one_use():
+    def run(block, x):
+        first = block(x)
+        second = block.requires_grad_(False)(first)
+        return block.requires_grad_(True)(second)
+
+    assert trained(lambda: Program(Tower(run=run, depth=2))).runs == 18
+
+
+@on_ranks(2)
+def test_a_block_that_its_caller_casts_for_one_use_runs_eagerly_then():
+    def run(block, x):
+        with torch.no_grad():
+            precise = block.double()(x.double())
+        return block.float()(x) + precise.float()
+
+    assert trained(lambda: Program(Tower(run=run, depth=2))).runs == 6
+
+
+@on_ranks(2)
 def test_statistics_that_are_frozen_weights_are_written():
     def forward(net, x):
         return F.batch_norm(net.layer(x * 0 + torch.arange(24.0).view(4, 6).sin()), net.mean, net.var, training=True)

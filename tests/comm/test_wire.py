@@ -58,10 +58,12 @@ def check_wire(wire, direct_bytes):
             continue
         torch.manual_seed(rank())
         grads = {at: torch.randn(shape).to(compute) for at, shape in enumerate(SHAPES) if (at, rank()) != (5, 1)}
-        means = PendingCollective(route.reduce(grads)).wait()
-        for at, leaf in enumerate(leaves):
-            want = total(grads.get(at, torch.zeros(leaf.shape)).to(stored)) / world_size()
-            torch.testing.assert_close(means[at], leaf.part(want, rank(), world_size()))
+        wants = [total(grads.get(at, torch.zeros(shape)).to(stored)) / world_size() for at, shape in enumerate(SHAPES)]
+        for chosen in (weights, weights[1:]):  # With the scalar, NCCL never uses a reduce-scatter.
+            means = PendingCollective(MessagePlan(chosen, wire).reduce(grads)).wait()
+            for weight in chosen:
+                want = weight.leaf.part(wants[weight.index], rank(), world_size())
+                torch.testing.assert_close(means[weight.index], want)
 
 
 @pytest.mark.parametrize("direct_bytes", [0, 64, 2**20])

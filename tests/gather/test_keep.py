@@ -69,7 +69,6 @@ EDITS = {
 }
 
 
-@pytest.mark.sample(cuda=3)
 @pytest.mark.every_case
 @pytest.mark.parametrize("edit", EDITS)
 @on_ranks(3)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import functional_fsdp as ff
+from tests.gather.test_memory import Deep, row
 from tests.harness.programs import PROGRAMS
 from tests.harness.ranks import on_ranks, rank
 from tests.harness.reference import WIDTH, Program, Tower, assert_same, assert_trains_alike, batch, build, squared, used
@@ -109,6 +110,17 @@ def test_a_whole_program_on_a_side_stream(name):
         return dataclasses.replace(program, loss=lambda model, step: on(side, program.loss, model, step))
 
     assert_trains_alike(aside, by_grad=(False,))
+
+
+@pytest.mark.every_case
+@on_ranks(2, device="cuda")
+def test_a_weight_is_not_freed_while_a_side_stream_reads_it():
+    """The call's stream goes on to gather later blocks, and waits for the side stream only at the end."""
+    side = torch.cuda.Stream()
+    shard_fn = ff.shard(Deep())
+    params, x = shard_fn.init(), row()
+    aside = shard_fn.method(lambda model: on(side, model, x))
+    assert torch.equal(aside(params), shard_fn(params, x))
 
 
 @pytest.mark.every_case

@@ -233,6 +233,18 @@ def test_every_flipped_byte_and_every_cut_or_missing_file_is_refused_by_name(tmp
     assert main(["verify", str(tmp_path)]) == 0
 
 
+@pytest.mark.parametrize(
+    ("pattern", "old", "new"), [(MANIFEST, b'"format": 1', b'"format":\t1'), ("*/*.safetensors", b"first", b"worst")]
+)
+def test_a_change_that_still_parses_is_caught_by_a_checksum(tmp_path, pattern, old, new):
+    ff.save(tmp_path, {"name": "first", "first": torch.ones(2)})
+    (file,) = tmp_path.glob(pattern)
+    assert old in file.read_bytes()
+    file.write_bytes(file.read_bytes().replace(old, new, 1))
+    with pytest.raises(ValueError, match=f"{file.name} is damaged.* (it|its header) does not match its checksum"):
+        ff.load(tmp_path, {"name": None, "first": torch.ones(2)})
+
+
 @on_ranks(3)
 def test_damage_that_one_rank_meets_is_raised_on_all(tmp_path):
     ff.save(tmp_path, state := numbered(1, width=2600))
