@@ -1,5 +1,7 @@
 """Real models against their unsharded selves. `EXHAUSTIVE=1` runs them all, and otherwise a varied few run."""
 
+import functools
+
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
@@ -58,12 +60,13 @@ def test_bfloat16_gradients_are_near_the_float32_ones(name):
     want, got = unsharded_gradients(architecture, torch.float32), bfloat16_gradients(architecture)
     assert sorted(got) == sorted(want)
     assert all(grad.dtype == torch.float32 and grad.isfinite().all() for grad in got.values())
-    narrow = unsharded_gradients(architecture, torch.bfloat16)
-    # Rounding alone can move a gradient far, by tipping a ReLU or a maximum the other way. It then moves `narrow` too.
-    assert distance(got, want, want) <= max(0.1 * length(want.values()), 1.25 * distance(narrow, want, want))
-    for name, grad in want.items():
-        if grad.numel() >= 8:  # The errors of fewer values say little about one another.
-            assert distance(got, want, [name]) <= max(0.5 * length([grad]), 4 * distance(narrow, want, [name])), name
+    # The whole gradient, and then each tensor at its own scale. The errors of a few values say little of one another.
+    limits = [(list(want), 0.1, 1.25), *(([name], 0.5, 4) for name, grad in want.items() if grad.numel() >= 8)]
+    narrow = functools.cache(lambda: unsharded_gradients(architecture, torch.bfloat16))  # Not every model can.
+    for names, of_its_length, of_the_narrow_error in limits:
+        if (error := distance(got, want, names)) > of_its_length * length(want[name] for name in names):
+            # Rounding alone can do this, by tipping a ReLU or a maximum the other way, or where a sum cancels.
+            assert error <= of_the_narrow_error * distance(narrow(), want, names), names
 
 
 @pytest.mark.parametrize("name", WITHOUT_BFLOAT16)
