@@ -18,7 +18,7 @@ from functional_fsdp._torch import arguments, dynamo
 from functional_fsdp._torch.arguments import among, name_of, written_by
 
 from ..remat import selective_contexts
-from . import mixed
+from . import casting as mixed
 from .options import CompileOptions, copied
 from .plain_weights import Loan, storage_of
 

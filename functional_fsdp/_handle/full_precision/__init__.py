@@ -19,10 +19,10 @@ from functional_fsdp import _torch
 from functional_fsdp._torch.arguments import among, name_of, swapped, written_by
 from functional_fsdp._torch.views import Geometry
 
-from .handle import Handle
-from .operations import CASTS, PRODUCTS, RESHAPING, is_arithmetic, is_known, widened
-from .recipes import Constant, Gathered, Item, Memo, Recipe, Step, Window
-from .source import laid_out, merged
+from ..handle import Handle
+from ..operations import CASTS, PRODUCTS, RESHAPING, is_arithmetic, is_known, widened
+from ..source import laid_out, merged
+from .expressions import Constant, Gathered, Item, Memo, Recipe, Step, Window
 
 # A residual stream that begins at a position table would otherwise be followed through the whole model.
 MOST_HELD = 8

@@ -9,8 +9,8 @@ from torch import Tensor
 from functional_fsdp._torch.arguments import swapped
 from functional_fsdp._torch.views import Geometry, View
 
-from .operations import unrounded, widened
-from .source import Source, laid_out
+from ..operations import unrounded, widened
+from ..source import Source, laid_out
 
 Memo = dict["Recipe", Any]
 _HOLE = torch.empty((), device="meta")  # Stands for an operand, so that a step keeps no rounded tensor alive.
