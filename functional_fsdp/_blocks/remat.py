@@ -13,23 +13,31 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from functional_fsdp import _torch
 from functional_fsdp._gather.options import Remat, RematChoice
 from functional_fsdp._layout.units import find_blocks
+from functional_fsdp._torch.arguments import Func, OpOverload
 
-# By words of an operator's name, which covers grouped, scaled and quantised products, and other libraries' too.
+# The operators whose results selective checkpointing keeps. It goes by the words in an operator's name, which
+# covers grouped, scaled and quantised products, and other libraries' too.
 COSTLY = re.compile(r"(^|_)((add|badd)?b?mm|matmul|convolution|scaled_dot_product|attention_forward)(_|\.|$)")
 # Under saved-tensor hooks, PyTorch 2.16 must be told whether they see what a selective checkpoint keeps.
-AS_BEFORE: Any = dict.fromkeys({"respect_saved_tensors_hooks"} & inspect.signature(checkpoint).parameters.keys(), False)
-LAZY_BYTES = 2**16
+_HOOK_OPTIONS: dict[str, Any] = {
+    name: False for name in inspect.signature(checkpoint).parameters if name == "respect_saved_tensors_hooks"
+}
+LAZY_BYTES = 2**16  # From this size on, a buffer may be copied only when it is written to.
+Context = contextlib.AbstractContextManager[object]
+Contexts = tuple[Context, Context]  # For a checkpoint's first run, and for its recomputation.
 
 
-def choose(model: nn.Module, remat: Remat) -> dict[nn.Module, RematChoice]:
+def choose_remat(model: nn.Module, remat: Remat) -> dict[nn.Module, RematChoice]:
     """The modules to checkpoint, and how."""
     if remat is False:
         return {}
     if callable(remat):
         choices = {module: remat(name, module) for name, module in model.named_modules()}
+        given = list(choices.values())
     else:
         choices = dict.fromkeys(find_blocks(model), remat)
-    for choice in (*choices.values(), *([] if callable(remat) else [remat])):
+        given = [remat]
+    for choice in given:
         if choice not in (True, False, None, "selective"):
             raise ValueError(f'remat must be True, False, "selective" or a function that returns those, not {choice!r}')
     chosen: dict[nn.Module, RematChoice] = {module: choice for module, choice in choices.items() if choice}
@@ -38,35 +46,42 @@ def choose(model: nn.Module, remat: Remat) -> dict[nn.Module, RematChoice]:
     return chosen
 
 
-def selective_contexts() -> tuple[Any, Any]:
-    contexts: tuple[Any, Any] = create_selective_checkpoint_contexts(_keep_costly)
+def selective_contexts() -> Contexts:
+    contexts: Contexts = create_selective_checkpoint_contexts(_keep_costly)
     return contexts
 
 
-def checkpointed(module: nn.Module, choice: RematChoice, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def checkpointed(module: nn.Module, choice: RematChoice, call: Func, /, *args: object, **kwargs: object) -> object:
+    """Runs `call`, which calls the module, under a non-reentrant checkpoint."""
     if not torch.is_grad_enabled():
         return call(*args, **kwargs)
     contexts = replaying([module], choice)
     count = len(args)  # The closure must not keep the arguments, which an outer checkpoint may drop.
 
-    def run(*given: Any) -> Any:
+    def run(*given: object) -> object:
         return call(*given[:count], **kwargs)
 
-    return checkpoint(run, *args, *on_the_gpu(), use_reentrant=False, context_fn=contexts, **AS_BEFORE)
+    return checkpoint(run, *args, *on_the_gpu(), use_reentrant=False, context_fn=contexts, **_HOOK_OPTIONS)
 
 
-def replaying(modules: Iterable[nn.Module], choice: RematChoice = True, is_lazy: bool = False) -> Callable[[], Any]:
-    """A `context_fn` for a region that is about to run, and may use the buffers of these modules.
+def replaying(
+    modules: Iterable[nn.Module], choice: RematChoice = True, is_lazy: bool = False
+) -> Callable[[], Contexts]:
+    """A `context_fn` that has a checkpoint recompute with these modules' buffers as they are now.
 
-    If it probably leaves most of them alone, `is_lazy` spares the large ones a copy until they are written to.
+    If the region probably leaves most of them alone, `is_lazy` spares the large ones a copy until they are written to.
     """
-    tables = {id(table): table for module in modules for it in module.modules() if (table := _torch.tables(it)[1])}
+    all_tables = (_torch.tables(inner)[1] for module in modules for inner in module.modules())
+    tables = {id(table): table for table in all_tables if table}
     slots = [(table, name) for table in tables.values() for name, buffer in table.items() if buffer is not None]
     copies = _copies([table[name] for table, name in slots], is_lazy)
 
-    def contexts() -> tuple[Any, Any]:
-        first, again = selective_contexts() if choice == "selective" else (contextlib.nullcontext(),) * 2
-        return first, _Replay(slots, copies, again)
+    def contexts() -> Contexts:
+        if choice == "selective":
+            first, again = selective_contexts()
+        else:
+            first = again = contextlib.nullcontext()
+        return first, _Recomputation(slots, copies, again)
 
     return contexts
 
@@ -76,10 +91,12 @@ def on_the_gpu() -> list[torch.Tensor]:
     return [torch.empty(0, device="cuda")] if torch.cuda.is_initialized() else []
 
 
-class _Replay:
-    """The block recomputes with its buffers as they were, and its writes to them count once."""
+class _Recomputation:
+    """Has a block recompute on copies of its buffers as they were, so that its writes to them count once."""
 
-    def __init__(self, slots: list[tuple[Any, str]], buffers: list[torch.Tensor], inner: Any) -> None:
+    def __init__(
+        self, slots: list[tuple[dict[str, torch.Tensor], str]], buffers: list[torch.Tensor], inner: Context
+    ) -> None:
         self._slots = slots
         self._buffers = buffers
         self._inner = inner
@@ -96,16 +113,16 @@ class _Replay:
 
 
 def _copies(buffers: list[torch.Tensor], is_lazy: bool = False) -> list[torch.Tensor]:
-    """A buffer that several modules share stays one."""
-    distinct = {id(buffer): buffer for buffer in buffers}
-    copies = {
-        key: _torch.lazy_clone(it) if is_lazy and it.numel() * it.element_size() >= LAZY_BYTES else it.clone()
-        for key, it in distinct.items()
-    }
+    """A copy of each buffer. One that several modules share stays shared."""
+    copies = {}
+    for buffer in buffers:
+        if id(buffer) not in copies:
+            can_wait = is_lazy and buffer.numel() * buffer.element_size() >= LAZY_BYTES
+            copies[id(buffer)] = _torch.lazy_clone(buffer) if can_wait else buffer.clone()
     return [copies[id(buffer)] for buffer in buffers]
 
 
-def _keep_costly(ctx: object, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    """An operator that writes, such as `addmm_`, must run again: the kept result would not reach its argument."""
+def _keep_costly(ctx: object, op: OpOverload, *args: object, **kwargs: object) -> CheckpointPolicy:
+    """The selective policy. An operator that writes must run again: a kept result would not reach its argument."""
     is_kept = COSTLY.search(op.__name__) and not (hasattr(op, "overloadpacket") and _torch.written_arguments(op))
     return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE

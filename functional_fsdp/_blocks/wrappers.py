@@ -3,52 +3,65 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 
 from functional_fsdp import _releases, _torch
 from functional_fsdp._gather.options import Compile, Remat, RematChoice
+from functional_fsdp._torch.arguments import Func
+from functional_fsdp._torch.compiled_modules import CompileOptions, unwrapped
 
-from .compile.options import CompileOptions, choose, compiled_by_user, parts_of, unwrapped
-from .remat import checkpointed
-from .remat import choose as choose_remat
+from .compile.options import choose_compiled, compiled_by_user, parts_of
+from .remat import checkpointed, choose_remat
+
+if TYPE_CHECKING:
+    from .compile.block import CompileCache
 
 _ABSENT = object()
 
 
 def wrapping(model: nn.Module, remat: Remat, compile: Compile) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Checks the two options against the model. Returns a function that makes the context which applies them."""
     remats = choose_remat(model, remat)
-    users = compiled_by_user(model)
-    compiled = choose(model, compile, users)
-    return Wrappers(remats, compiled, list(users)).installed if remats or compiled else contextlib.nullcontext
+    user_compiled = compiled_by_user(model)
+    compiled = choose_compiled(model, compile, user_compiled)
+    if not remats and not compiled:
+        return contextlib.nullcontext
+    return BlockWrappers(remats, compiled, list(user_compiled)).installed
 
 
-class Wrappers:
+class BlockWrappers:
+    """The wrappers of one model's blocks, which are in its modules only while `installed`."""
+
     def __init__(
-        self, remats: dict[nn.Module, RematChoice], compiled: dict[nn.Module, CompileOptions], users: list[nn.Module]
+        self,
+        remats: dict[nn.Module, RematChoice],
+        compiled: dict[nn.Module, CompileOptions],
+        user_compiled: list[nn.Module],
     ) -> None:
-        """`users` are the modules that the user compiled. That code would meet handles, so it is set aside."""
+        """The code that the user compiled would be given handles, so it is set aside in `user_compiled` modules."""
         self._remats = remats
-        self._users = users
-        self._layers: dict[nn.Module, list[Callable[..., Any]]] = {  # Innermost first. Each takes the one inside it.
+        self._user_compiled = user_compiled
+        # A module's wrappers, innermost first. Each is called with the one inside it, and then the arguments.
+        self._layers: dict[nn.Module, list[Func]] = {
             module: [functools.partial(checkpointed, module, choice)] for module, choice in remats.items()
         }
         self._compiled: set[nn.Module] = set()
-        self._kinds: dict[Any, Any] = {}
-        self._depth = 0
-        self._undo: list[tuple[dict[str, Any], str, Any]] = []
+        self._cache: CompileCache | None = None
+        self._depth = 0  # How many uses of `installed` are open.
+        self._undo: list[tuple[dict[str, object], str, object]] = []  # A module's attributes, a name and its value.
         for module, options in compiled.items():
             self._compile(module, options)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        """Also runs in backward, since a checkpoint further out must recompute through the same wrappers."""
+        """Puts the wrappers in. Backward does so too, since a checkpoint further out must recompute through them."""
         self._depth += 1
         try:
             if self._depth == 1:
-                for module in self._users:
-                    self._put(module, *_uncompiled(module))
+                for module in self._user_compiled:
+                    self._set_attribute(module, *_uncompiled(module))
                 for module, layers in self._layers.items():
                     self._wrap(module, layers)
             yield
@@ -62,38 +75,42 @@ class Wrappers:
                     attributes[name] = before
 
     def _compile(self, module: nn.Module, options: CompileOptions) -> None:
+        """Adds compiling wrappers to a module. That happens in a call too, when the module around it is refused."""
         _releases.require(compiler=True)
-        from .compile.block import Block  # It imports the compiler, which takes seconds.
+        from .compile.block import CompileCache, CompiledBlock  # It imports the compiler, which takes seconds.
 
         if module in self._compiled:
             return
         self._compiled.add(module)
-        split = functools.partial(self._split, module, options)
+        self._cache = self._cache or CompileCache()
+        compile_parts = functools.partial(self._compile_parts, module, options)
         if any(inner in self._remats for inner in module.modules() if inner is not module):
-            return split()
-        layers = [Block(module, False, options, self._kinds, split).run]
+            compile_parts()  # A checkpoint further in stays outside the compiled code.
+            return
+        layers = [CompiledBlock(module, False, options, self._cache, compile_parts).run]
         if choice := self._remats.get(module):  # The checkpoint is compiled too if it can be, else it stays outside.
-            layers += [*self._layers[module], Block(module, choice, options, self._kinds, None).run]
+            layers += [*self._layers[module], CompiledBlock(module, choice, options, self._cache, None).run]
         self._layers[module] = layers
         if self._depth:
             self._wrap(module, layers)
 
-    def _split(self, module: nn.Module, options: CompileOptions) -> None:
+    def _compile_parts(self, module: nn.Module, options: CompileOptions) -> None:
         for part in parts_of(module):
             self._compile(part, options)
 
-    def _wrap(self, module: nn.Module, layers: list[Callable[..., Any]]) -> None:
+    def _wrap(self, module: nn.Module, layers: list[Func]) -> None:
         call = _torch.module_call(module)
         for layer in layers:
             call = functools.partial(layer, call)
-        self._put(module, _torch.CALL_SLOT, call)
+        self._set_attribute(module, _torch.CALL_SLOT, call)
 
-    def _put(self, module: nn.Module, name: str, value: Any) -> None:
+    def _set_attribute(self, module: nn.Module, name: str, value: object) -> None:
         attributes = vars(module)
         self._undo.append((attributes, name, attributes.get(name, _ABSENT)))
         attributes[name] = value
 
 
-def _uncompiled(module: nn.Module) -> tuple[str, Any]:
+def _uncompiled(module: nn.Module) -> tuple[str, object]:
+    """The attribute, and its value, that make a module which the user compiled run eagerly."""
     inner = unwrapped(module)
     return (_torch.CALL_SLOT, None) if inner is module else ("forward", inner.__call__)

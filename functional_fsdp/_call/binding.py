@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,40 +14,46 @@ from functional_fsdp._handle import aliases, precision
 from functional_fsdp._handle.handle import Handle
 from functional_fsdp._layout.wrappers import Patch
 
-from .slots import Slots, Table, Tree
+from .slots import KeptView, MakeContext, Slots, Table, TreeSnapshot
 
 
 class Binding:
-    def __init__(self, slots: Slots, tree: Tree, call: CallState, handles: list[Handle], first_node: int) -> None:
+    """The tensors that one call puts into the model, and a record of what the model left in their slots.
+
+    Hooks on the call's outputs keep it alive, so it lasts for as long as a backward pass may need it.
+    """
+
+    def __init__(
+        self, slots: Slots, tree: TreeSnapshot, call: CallState, handles: list[Handle], first_node: int
+    ) -> None:
         self.slots = slots
         self.tree = tree
         self.call = call
         self.handles = handles
-        self.task = _torch.backward_id()
+        self.task = _torch.backward_id()  # The backward pass that the call is made in, or -1.
         self.buffers: dict[str, Tensor] = {}  # By name under the tree's root.
         self.versions: dict[int, int] = {}  # Of the copies of the buffers in Params, by id, when the call began.
-        self.offloaded: list[tuple[Tensor, Tensor]] = []  # Buffers that it returned on the host, and its own.
+        self._offloaded: list[tuple[Tensor, Tensor]] = []  # Each buffer that it returned on the host, with its own.
         self.assigned: dict[int, Tensor] = {}  # What the call put into a weight's slot.
         self.added: list[tuple[Table, str]] = []  # Parameters that it made.
         self.left: dict[str, Tensor | None] = {}  # What it left in the slot of each buffer of its Params.
         self.nodes = range(first_node, first_node)  # The numbers of its autograd nodes.
-        self.after: list[tuple[Table, str, Any]] = []  # Each slot as the call left it.
-        self.seen: list[Tensor] = list(handles)  # What goes into each weight's slots.
-        self.indices: dict[int, int] = {}  # Of those that are wrappers, by id.
-        self.inputs: list[
-            Callable[[], contextlib.AbstractContextManager[None]]
-        ] = []  # Contexts that put cast arguments back into their containers.
+        self._after: list[tuple[Table, str, Tensor]] = []  # Each slot as the call left it.
+        self.seen: list[Tensor] = list(handles)  # What goes into each weight's slots: its handle, or a wrapper.
+        self._wrapper_indices: dict[int, int] = {}  # By the wrapper's id.
+        self._on_rebinding: list[MakeContext] = []
         self._patches: list[Patch] = []
         for index, wrapper in slots.wrappers.items():
             with _torch.no_overrides(), torch.inference_mode(False), torch.set_grad_enabled(bool(call.inputs)):
                 self.seen[index], patches = wrapper.around(handles[index : index + wrapper.leaves])
-            self.indices[id(self.seen[index])] = index
+            self._wrapper_indices[id(self.seen[index])] = index
             self._patches += patches
-        self._stand_ins: dict[int, aliases.StandIn] = dict(zip(map(id, slots.weights), self.seen, strict=True))
+        # The model's own tensors, and by their ids what the call uses in their place.
         self._own = list(slots.weights)
-        self._connected: set[int] = set()
-        for view, index, geometry in slots.views:
-            self._redirect(view, functools.partial(_view_of, handles[index], *geometry))
+        self._stand_ins: dict[int, aliases.StandIn] = dict(zip(map(id, slots.weights), self.seen, strict=True))
+        self._with_hooks: set[int] = set()  # The weights whose handles run their Parameter's gradient hooks.
+        for view, index, place in slots.views:
+            self._redirect(view, functools.partial(_view_of, handles[index], place))
         call.attach(self)
         with _torch.no_overrides():
             for weight in call.spec.live:
@@ -62,7 +67,7 @@ class Binding:
         return self.slots.bound is self
 
     def backdate(self, first_node: int, outer_hooks: _torch.SavedTensorHooks | None) -> None:
-        """An owner opens a call at its first weight, which may be inside a checkpoint that belongs to it."""
+        """Has the call count as begun earlier. An owner opens it at its first weight, maybe inside a checkpoint."""
         if first_node < self.nodes.start and (enter := self.call.grads.entry) is not None:
             _torch.run_after(enter, first_node)
         self.nodes = range(first_node, first_node)
@@ -73,7 +78,7 @@ class Binding:
         return is_running_one_of(self.nodes, self.task)
 
     def add_buffers(self, stored: dict[str, Tensor], compute_dtype: torch.dtype | None) -> None:
-        """The call gets copies of the buffers in Params, so that it cannot change its input."""
+        """Gives the call its buffers. It gets copies of those in Params, so that it cannot change its input."""
 
         def as_seen(buffer: Tensor) -> Tensor:
             return buffer if compute_dtype in (None, buffer.dtype) else precision.as_uncast_buffer(buffer)
@@ -90,54 +95,69 @@ class Binding:
             elif id(table[name]) not in views:
                 self.buffers[key] = as_seen(self.slots.placed(table, name, self.call.device))
 
+    def index_of_wrapper(self, weight: Tensor) -> int | None:
+        return self._wrapper_indices.get(id(weight))
+
+    def enter_when_rebound(self, context: MakeContext) -> None:
+        """Adds a context to `again`, for something else that a recomputation must find as the call did."""
+        self._on_rebinding.append(context)
+
+    def note_offloaded(self, returned: Tensor, own: Tensor) -> None:
+        """The call returned a copy of this buffer on the host, which a recomputation's writes must reach."""
+        self._offloaded.append((returned, own))
+
     def run(self, body: Callable[[], None]) -> None:
-        def watched() -> None:
-            with self._watched():
+        """Runs the model's code with the call's tensors in the model."""
+
+        def noting_changes() -> None:
+            with self._noting_changes():
                 body()
 
-        with self._lent() as tensors:
-            torch.func.functional_call(self.tree.root, tensors, (watched,), tie_weights=False)
+        with self._tensors_to_bind() as tensors:
+            torch.func.functional_call(self.tree.root, tensors, (noting_changes,), tie_weights=False)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         """As `run`, for code that is not one function."""
-        with self._lent() as tensors, _torch.reparametrized(self.tree.root, tensors), self._watched():
+        with self._tensors_to_bind() as tensors, _torch.reparametrized(self.tree.root, tensors), self._noting_changes():
             yield
 
     @contextlib.contextmanager
     def again(self) -> Iterator[None]:
-        before = [(table, name, table[name]) for table, name, _ in self.after if name in table]
-        for table, name, value in self.after:
+        """Puts the model back as the call left it, for a backward pass that may recompute."""
+        before = [(table, name, table[name]) for table, name, _ in self._after if name in table]
+        for table, name, value in self._after:
             if name in table:
                 table[name] = value
         try:
-            with self._redirected(), self.slots.wrapped(), contextlib.ExitStack() as inputs:
-                for context in self.inputs:
-                    inputs.enter_context(context())
+            with self._redirected(), self.slots.wrapped(), contextlib.ExitStack() as contexts:
+                for context in self._on_rebinding:
+                    contexts.enter_context(context())
                 yield
         finally:
             for table, name, value in before:
                 table[name] = value
             for rnn in self.tree.rnns:
                 _torch.forget_flat_weights(rnn)
-            for returned, own in self.offloaded:  # A checkpoint may have written to them again.
+            for returned, own in self._offloaded:
                 returned.data.copy_(own)
 
     # ---- Hooks on the model's own Parameters see this rank's whole gradient, as they do under DDP.
 
     def connect_hooks(self, index: int) -> None:
+        """Has the hooks that are on a weight's Parameter now run for this call."""
         own = self.slots.weights[index]
         with _torch.no_overrides():
             if _torch.accumulation_hooks(own) and self.slots.owner:
                 self.slots.owner.follow_hooks(index)
             elif _torch.accumulation_hooks(own):
                 self.call.note_accumulation_hook(index)
-            if _torch.gradient_hooks(own) and index not in self._connected and self.handles[index].requires_grad:
-                self._connected.add(index)
+            if _torch.gradient_hooks(own) and index not in self._with_hooks and self.handles[index].requires_grad:
+                self._with_hooks.add(index)
                 self.seen[index].register_hook(functools.partial(run_hooks, own))
 
     def has_hooks(self, index: int) -> bool:
-        return index in self._connected or index in self.call.hooked
+        return index in self._with_hooks or index in self.call.hooked
 
     def run_accumulation_hooks(self, index: int) -> None:
         with _torch.no_overrides():
@@ -145,14 +165,17 @@ class Binding:
         for hook in hooks:
             hook(self.seen[index])
 
+    # ---- Putting the call's tensors into the model
+
     def _redirect(self, own: Tensor, stand_in: aliases.StandIn) -> None:
         self._own.append(own)
         self._stand_ins[id(own)] = stand_in
 
     @contextlib.contextmanager
     def _redirected(self) -> Iterator[None]:
+        """Makes this the bound call, and redirects the model's own tensors, which code may reach without a slot."""
         outer = self.slots.bound
-        self.slots.bound = self
+        self.slots.set_bound(self)
         before = [(attributes, name, attributes[name]) for attributes, name, _ in self._patches]
         try:
             for attributes, name, value in self._patches:
@@ -160,61 +183,75 @@ class Binding:
             with aliases.redirected(self._own, self._stand_ins), precision.keep_buffers_exact():
                 yield
         finally:
-            self.slots.bound = outer
+            self.slots.set_bound(outer)
             for attributes, name, value in before:
                 attributes[name] = value
 
     @contextlib.contextmanager
-    def _lent(self) -> Iterator[dict[str, Any]]:
-        """Around `functional_call`, which leaves in the dict what the call left in each slot."""
+    def _tensors_to_bind(self) -> Iterator[dict[str, Tensor]]:
+        """Goes around `functional_call`, and yields its dict. That then holds what the call left in each slot."""
         tree = self.tree
-        tensors: dict[str, Any] = {key: self.seen[index] for key, _, _, index in tree.weights} | self.buffers
+        tensors: dict[str, Tensor] = {key: self.seen[index] for key, _, _, index in tree.weights} | self.buffers
         try:
             with self._redirected(), self.slots.wrapped():
                 yield tensors
         finally:
             # A call that changed the tree, by adding a parametrization say, has moved handles to new slots.
-            for _, table, name, index in self.tree.weights if self.tree is not tree else ():
-                if table.get(name) is self.seen[index]:
-                    table[name] = self.slots.weights[index]
+            if self.tree is not tree:
+                for _, table, name, index in self.tree.weights:
+                    if table.get(name) is self.seen[index]:
+                        table[name] = self.slots.weights[index]
             for rnn in self.tree.rnns:
                 _torch.forget_flat_weights(rnn)
+        self._collect_buffers(tree, tensors)
+
+    def _collect_buffers(self, tree: TreeSnapshot, tensors: dict[str, Tensor]) -> None:
+        """Moves what the call left in each buffer's slot to `left` if Params hold the buffer, else to the model."""
         for key, table, name, leaf in tree.buffers:
-            now = tensors.get(key)
-            if leaf is not None and (leaf not in self.left or now is not self.buffers[key]):
-                self.left[leaf] = now
-            elif leaf is None and key in self.buffers and now is not self.buffers[key]:
-                table[name] = now if now is None else precision.without_uncast_class(now)
-            elif leaf is None and type(now) is precision.UncastBuffer and now.has_new_data:  # It was an alias.
-                self.slots.placed(table, name, self.call.device).data = precision.without_uncast_class(now).data
+            current = tensors.get(key)
+            if leaf is not None and (leaf not in self.left or current is not self.buffers[key]):
+                self.left[leaf] = current
+            elif leaf is None and key in self.buffers and current is not self.buffers[key]:
+                table[name] = current if current is None else precision.without_uncast_class(current)
+            elif leaf is None and type(current) is precision.UncastBuffer and current.has_new_data:  # It was an alias.
+                self.slots.placed(table, name, self.call.device).data = precision.without_uncast_class(current).data
 
     @contextlib.contextmanager
-    def _watched(self) -> Iterator[None]:
-        """Inside `functional_call`. Notes what the call did to the module tree."""
+    def _noting_changes(self) -> Iterator[None]:
+        """Goes inside `functional_call`, and notes what the call did to the module tree."""
         before = self.tree
         try:
             yield
         finally:
             tree = self.tree = self.slots.read_leniently()
             self.nodes = range(self.nodes.start, _torch.next_node_number())
-            self.after = [(table, name, table[name]) for _, table, name, _ in (*tree.weights, *tree.buffers)]
-            known = {(id(table), name): index for _, table, name, index in before.weights if tree.strangers}
-            for table, name in tree.strangers:
-                if (index := known.get((id(table), name))) is None:
-                    self.added.append((table, name))
-                else:
-                    self.assigned[index] = table[name]
-                    self.after.append((table, name, table[name]))
+            self._after = [(table, name, table[name]) for _, table, name, _ in (*tree.weights, *tree.buffers)]
+            if tree.unknown:
+                self._note_unknown(before, tree.unknown)
+
+    def _note_unknown(self, before: TreeSnapshot, slots: list[tuple[Table, str]]) -> None:
+        """Sorts the Parameters that the call made into those that replace a weight, and those in new slots."""
+        known = {(id(table), name): index for _, table, name, index in before.weights}
+        for table, name in slots:
+            index = known.get((id(table), name))
+            if index is None:
+                self.added.append((table, name))
+            else:
+                self.assigned[index] = table[name]
+                self._after.append((table, name, table[name]))
 
 
-def _view_of(handle: Tensor, shape: Any, strides: Any, offset: int, is_attached: bool) -> Tensor:
-    return (handle if is_attached else handle.detach()).as_strided(shape, strides, offset)
+def _view_of(handle: Tensor, view: KeptView) -> Tensor:
+    base = handle if view.requires_grad else handle.detach()
+    return base.as_strided(view.shape, view.strides, view.offset)
 
 
 def run_hooks(own: Tensor, grad: Tensor | None) -> Tensor | None:
+    """Runs a Parameter's gradient hooks, and returns the gradient as they leave it."""
     with _torch.no_overrides():
         hooks = _torch.gradient_hooks(own)
     for hook in hooks:
-        if grad is not None and (changed := hook(grad)) is not None:
+        changed = None if grad is None else hook(grad)
+        if changed is not None:
             grad = changed
     return grad

@@ -16,19 +16,19 @@ from functional_fsdp._comm.world import World
 from functional_fsdp._gather.call_state import CallState
 from functional_fsdp._gather.keep import KeptUnits
 from functional_fsdp._gather.write_detector import WriteDetector
-from functional_fsdp._handle import (
-    full_precision,
-    parameter,  # noqa: F401  It completes `Handle`.
-)
+from functional_fsdp._handle import full_precision
+from functional_fsdp._handle.source import Source
 from functional_fsdp._params.params import Params
 from functional_fsdp._schedule.plans import Plan
+from functional_fsdp._torch.arguments import Args, Kwargs
+from functional_fsdp._torch.pytree import PyTree
 from functional_fsdp._tracing import grad_tape, jit_trace
 
 from .binding import Binding
 from .inputs import cast_inputs
 from .nodes import make_handles
 from .outputs import Outputs
-from .slots import Slots
+from .slots import Slots, TreeSnapshot
 from .writes import Writes
 
 
@@ -65,7 +65,7 @@ class Method:
 
 
 class Forward(Activity):
-    """The model's code is running."""
+    """What the coordinator is inside while the model's code runs. It names the plan for each phase."""
 
     def __init__(self, label: str, call: CallState) -> None:
         super().__init__(label, call.options.same_paths)
@@ -82,7 +82,7 @@ class Forward(Activity):
 
 
 class Call:
-    """Use `running` around the model's code, and then `finish`."""
+    """The steps of one call. The model's code runs inside `running` and gives `set_result`, and then comes `finish`."""
 
     def __init__(self, method: Method, params: Params) -> None:
         self._method = method
@@ -91,44 +91,16 @@ class Call:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[Binding]:
-        shard_fn = self._method.shard_fn
-        returns_state = self._method.returns_state
-        coordinator = shard_fn._world.coordinator
-        slots = shard_fn._slots
-        grad_tape.join(coordinator)
-        with coordinator.together(), _torch.outside_transforms():
-            shard_fn._write_detector.raise_if_late()
-            tree = slots.read()
-            call, buffers, stamp = shard_fn._open(self._params, self._method)
-            jit_trace.note(shard_fn, call.shards)
-            kept_units = shard_fn._kept_units
-            options = call.options
-            seen = kept_units.look(call) if kept_units else None
-            news = {"changed": 1} if kept_units and not kept_units.has(seen, call) else {}
-        # A step must look like the last one to skip its handshakes, so it cannot say how many steps the Params took.
-        label = f"the call {call.key} " + ("on the same paths" if options.same_paths else f"with Params #{stamp:04x}")
-        is_changed = coordinator.check(label, news, is_promised=options.same_paths).get("changed")
-        call.register()
-        if kept_units:
-            kept_units.attach(call, seen, is_same=not is_changed)
+        """Opens the call and yields its binding. Afterwards it finds the call's writes, and closes it on all ranks."""
+        call, tree, buffers, label = self._open()
         call.begin()
         try:
-            with coordinator.inside(Forward(label, call)), full_precision.for_one_call() as settle_twins:
-                with _torch.outside_transforms():
-                    first_node = _torch.next_node_number()
-                    with _torch.no_overrides():
-                        self._token, handles = make_handles(call)
-                    binding = self._binding = Binding(slots, tree, call, handles, first_node)
-                    with torch.inference_mode(False), torch.no_grad():
-                        binding.add_buffers(buffers, shard_fn._activation_dtype)
-                sources = [handle._source for handle in handles]
+            with call.coordinator.inside(Forward(label, call)), full_precision.for_one_call() as materialize_kept:
+                binding = self._binding = self._make_binding(call, tree, buffers)
+                sources = [handle._source for handle in binding.handles]
                 yield binding
-                self.writes = Writes(binding, sources, self._params, shard_fn._write_detector)
-                self.writes.look_at_flags()
-                self.writes.look_at_buffers(buffers, exactly=not returns_state)
-                if not returns_state:
-                    self.writes.refuse()
-                settle_twins(bool(self.writes.weights))
+                self.writes = self._find_writes(binding, sources, buffers)
+                materialize_kept(bool(self.writes.weights))
                 self._differentiable = _close(call, self.writes, self.outputs.differentiable())
         except BaseException as error:
             # PyTorch 2.11's `checkpoint` leaves its hooks in force for as long as the traceback holds its frame.
@@ -138,7 +110,12 @@ class Call:
         finally:
             call.end()
 
-    def finish(self) -> Any:
+    def set_result(self, result: PyTree) -> None:
+        """What the model's code returned. The call must still be bound."""
+        self.outputs = Outputs(result)
+
+    def finish(self) -> PyTree:
+        """Returns the result, tied to the call's backward pass."""
         binding = self._binding
         result = self.outputs.value
         if binding.call.grads.reduced:
@@ -146,43 +123,87 @@ class Call:
         if self._differentiable and torch.is_grad_enabled():
             with _torch.outside_transforms():
                 result = self.outputs.tie(binding, self._token, self._differentiable)
-        _remember(binding, self._token, self._params, is_differentiable=bool(self._differentiable))
+        _keep_for_backward(binding, self._token, self._params, is_differentiable=bool(self._differentiable))
         return result
 
+    def _open(self) -> tuple[CallState, TreeSnapshot, dict[str, Tensor], str]:
+        """Holds the opening handshake. Returns the state, the model's slots, the buffers in Params, and a label."""
+        shard_fn = self._method.shard_fn
+        coordinator = shard_fn._world.coordinator
+        grad_tape.join(coordinator)
+        with coordinator.together(), _torch.outside_transforms():
+            shard_fn._write_detector.raise_if_late()
+            tree = shard_fn._slots.read()
+            call, buffers, stamp = shard_fn._open(self._params, self._method)
+            jit_trace.note(shard_fn, call.shards)
+            kept_units = shard_fn._kept_units
+            options = call.options
+            contents = kept_units.look(call) if kept_units else None
+            bits = {"changed": 1} if kept_units and not kept_units.has(contents, call) else {}
+        # A step must look like the last one to skip its handshakes, so it cannot say how many steps the Params took.
+        label = f"the call {call.key} " + ("on the same paths" if options.same_paths else f"with Params #{stamp:04x}")
+        is_changed = coordinator.check(label, bits, is_promised=options.same_paths).get("changed")
+        call.register()
+        if kept_units:
+            kept_units.attach(call, contents, is_same=not is_changed)
+        return call, tree, buffers, label
 
-def run(method: Method, params: Params, args: Any, kwargs: Any) -> Any:
+    def _make_binding(self, call: CallState, tree: TreeSnapshot, buffers: dict[str, Tensor]) -> Binding:
+        shard_fn = self._method.shard_fn
+        with _torch.outside_transforms():
+            first_node = _torch.next_node_number()
+            with _torch.no_overrides():
+                self._token, handles = make_handles(call)
+            binding = Binding(shard_fn._slots, tree, call, handles, first_node)
+            with torch.inference_mode(False), torch.no_grad():
+                binding.add_buffers(buffers, shard_fn._activation_dtype)
+        return binding
+
+    def _find_writes(self, binding: Binding, sources: list[Source], buffers: dict[str, Tensor]) -> Writes:
+        returns_state = self._method.returns_state
+        writes = Writes(binding, sources, self._params, self._method.shard_fn._write_detector)
+        writes.find_frozen()
+        writes.find_buffers(buffers, exactly=not returns_state)
+        if not returns_state:
+            writes.refuse()
+        return writes
+
+
+def run(method: Method, params: Params, args: Args, kwargs: Kwargs) -> PyTree:
+    """Makes one call of a method, from start to end."""
     shard_fn = method.shard_fn
-    this = Call(method, params)
+    call = Call(method, params)
 
     def body() -> None:
         if method.ranks is None or shard_fn._world.rank in method.ranks:
-            with cast_inputs(args, kwargs, shard_fn._activation_dtype, shard_fn._slots.bound) as (given, named):
-                result = method.fn(shard_fn.model, *given, **named)
-            this.outputs = Outputs(result)
-            if inspect.isgenerator(this.outputs.value):
+            dtype = shard_fn._activation_dtype
+            with cast_inputs(args, kwargs, dtype, shard_fn._slots.bound) as (cast_args, cast_kwargs):
+                result = method.fn(shard_fn.model, *cast_args, **cast_kwargs)
+            call.set_result(result)
+            if inspect.isgenerator(call.outputs.value):
                 raise TypeError(
                     f"{method.name} returned a generator, which would run after the call, on the model's own weights. "
                     "Consume it inside the call: shard_fn.method(lambda model: list(...))."
                 )
 
     is_cut_short = False
-    with this.running() as binding:
+    with call.running() as binding:
         try:
             binding.run(body)
         except _torch.RecomputationDone:  # A checkpoint around this call has what it came for.
             is_cut_short = True
     if is_cut_short:
         raise _torch.RecomputationDone
-    result = this.finish()
-    new = this.writes.new_params() if method.returns_state else params
-    new = shard_fn._after_call(params, new, wrote_weights=bool(this.writes.weights))
+    result = call.finish()
+    new = call.writes.new_params() if method.returns_state else params
+    new = shard_fn._after_call(params, new, wrote_weights=bool(call.writes.weights))
     return (result, new) if method.returns_state else result
 
 
 def _close(call: CallState, writes: Writes, differentiable: int) -> int:
-    """Returns a bit for each output that requires a gradient on some rank."""
+    """Holds the closing handshake. Returns a bit for each output that requires a gradient on some rank."""
     coordinator = call.coordinator
-    # What a `.backward()` inside the call left in `.grad`.
+    # Reduces what a `.backward()` inside the call left in `.grad`.
     for unit in sorted({call.spec.weights[index].unit for index in call.edits.grads}, reverse=True):
         taken = ((weight.index, call.edits.take_grad(weight.index)) for weight in call.spec.units[unit])
         call.grads.receive(unit, {index: grad.detach() for index, grad in taken if grad is not None}, is_complete=True)
@@ -194,8 +215,8 @@ def _close(call: CallState, writes: Writes, differentiable: int) -> int:
     return bits["outputs"]
 
 
-def _remember(binding: Binding, token: Tensor | None, params: Params, is_differentiable: bool) -> None:
-    """This rank must be able to serve the call's backward pass, even if its own loss drops the outputs."""
+def _keep_for_backward(binding: Binding, token: Tensor | None, params: Params, is_differentiable: bool) -> None:
+    """Keeps the call alive, since this rank must serve its backward pass even if its own loss drops the outputs."""
     tapes = [tape for tape in grad_tape.running if tape.is_recording]
     if is_differentiable or token is not None:
         for tape in tapes:

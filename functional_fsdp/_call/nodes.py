@@ -1,4 +1,8 @@
-"""The autograd nodes that carry gradients from handles to shards."""
+"""The autograd nodes that carry gradients from handles to shards.
+
+A call's graph is shards -> `Enter` -> a token -> a `Use` for each unit -> handles -> the model. The token is a scalar
+with no meaning, which only makes autograd run `Enter` last.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,7 +39,7 @@ class Enter(Function):
         call.coordinator.collect(call)
         grads = call.grads.take_means()
         if torch.is_grad_enabled():
-            link = backward.links.pop(call.number, None) or Link()
+            link = backward.links.pop(call.number, None) or AveragingLink()
             tokens = [*link.tokens, *(tape.anchor for tape in grad_tape.recording())]
             link.tokens = []
             grads = Averaged.apply(call, link, grads, *tokens, *call.inputs)
@@ -55,11 +59,14 @@ class Use(Function):
     @staticmethod
     def backward(ctx: Any, *arrived: Tensor | None) -> tuple[None, None, None]:
         call: CallState = ctx.call
-        pairs = zip(call.spec.live_units[ctx.unit], arrived, strict=True)
-        grads = {w.index: plain(grad) for w, grad in pairs if grad is not None and w.index not in call.edits.frozen}
+        grads = {
+            weight.index: plain(grad)
+            for weight, grad in zip(call.spec.live_units[ctx.unit], arrived, strict=True)
+            if grad is not None and weight.index not in call.edits.frozen
+        }
         backward = join_backward(call)
         binding = call.binding
-        if call.is_running or backward is None:
+        if call.is_running or backward is None:  # A pass inside the call fills `.grad`, which is reduced at its end.
             for index, grad in grads.items():
                 call.edits.add_grad(index, grad)
                 if binding is not None:
@@ -72,17 +79,18 @@ class Use(Function):
             backward.bind(binding)
             call.edits.set_grad(index, grads.pop(index).clone())
             binding.run_accumulation_hooks(index)
-            if (left := call.edits.take_grad(index)) is not None:
+            left = call.edits.take_grad(index)  # A hook may have changed or cleared it.
+            if left is not None:
                 grads[index] = left
         send(backward, call, ctx.unit, grads, is_complete=True)
         return None, None, None
 
 
 def send(backward: Backward, call: CallState, unit: int, grads: dict[int, Tensor], is_complete: bool) -> None:
-    """Hands whole gradients to the schedule. A pass that makes a graph marks where they left."""
+    """Hands whole gradients to the schedule. In a pass that makes a graph, a `Sent` node marks where they left."""
     if torch.is_grad_enabled() and any(grad.requires_grad for grad in grads.values()):
         call.grads.bypass_sink()
-        link = backward.links.setdefault(call.number, Link())
+        link = backward.links.setdefault(call.number, AveragingLink())
         link.tokens.append(Sent.apply(link, unit, list(grads), *grads.values()))
         grads = {index: grad.detach() for index, grad in grads.items()}
     call.grads.receive(unit, grads, is_complete)
@@ -97,15 +105,15 @@ class Exit(Function):
         return output.detach()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, Tensor | None]:
+    def backward(ctx: object, *grads: Tensor | None) -> tuple[None, Tensor | None]:
         return None, grads[0]
 
 
 # ---- Higher derivatives. Averaging is linear, and its transpose is a gather.
 
 
-class Link:
-    """Joins the `Sent` nodes of one call and pass to their `Averaged`."""
+class AveragingLink:
+    """Joins the `Sent` nodes of one call and pass to their `Averaged`, which autograd sees no data flow between."""
 
     cotangents: "Cotangents"
 
@@ -114,13 +122,13 @@ class Link:
 
 
 class Cotangents:
-    """The cotangents of a call's averaged gradients, served as a call serves its weights."""
+    """The cotangents of a call's averaged gradients. They are sharded, so a new call gathers them as its weights."""
 
     def __init__(self, primal: CallState, given: Sequence[Tensor | None]) -> None:
         coordinator = primal.coordinator
         live = primal.spec.live
-        has_graph = torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in given)
-        has_graph = bool(coordinator.meet("a derivative of a derivative", {"graph": int(has_graph)})["graph"])
+        needs_graph = torch.is_grad_enabled() and any(grad is not None and grad.requires_grad for grad in given)
+        has_graph = bool(coordinator.meet("a derivative of a derivative", {"graph": int(needs_graph)})["graph"])
         shards = [shard.new_zeros(()).expand_as(shard) for shard in primal.shards]
         for weight, cotangent in zip(live, given, strict=True):
             if cotangent is not None:
@@ -134,21 +142,21 @@ class Cotangents:
         for tape in grad_tape.recording() if torch.is_grad_enabled() else ():
             tape.calls.append((self, self._token))
 
-    def wholes(self, unit: int, indices: list[int]) -> list[Tensor]:
-        """A pass that makes a graph saves them, so it gets handles."""
+    def gather(self, unit: int, indices: list[int]) -> list[Tensor]:
+        """The whole cotangents of these weights. A pass that makes a graph saves them, so it gets handles."""
         call = self.call
-        weights = self.call.spec.weights
+        weights = [call.spec.weights[index] for index in indices]
         if not torch.is_grad_enabled():
-            return [call.weights.fetch(weights[index]) for index in indices]
+            return [call.weights.fetch(weight) for weight in weights]
         handles = {} if self._token is None else _use(self._token, call, unit)
-        return [handles[weights[at]] if handles else make_weight_handle(call, weights[at]) for at in indices]
+        return [handles[weight] if handles else make_weight_handle(call, weight) for weight in weights]
 
 
 class Sent(Function):
     """Stands where a unit's whole gradients left this rank."""
 
     @staticmethod
-    def forward(ctx: Any, link: Link, unit: int, indices: list[int], *grads: Tensor) -> Tensor:
+    def forward(ctx: Any, link: AveragingLink, unit: int, indices: list[int], *grads: Tensor) -> Tensor:
         ctx.link = link
         ctx.place = (unit, indices)
         ctx.set_materialize_grads(False)
@@ -156,7 +164,7 @@ class Sent(Function):
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, None, *ctx.link.cotangents.wholes(*ctx.place)
+        return None, None, None, *ctx.link.cotangents.gather(*ctx.place)
 
 
 class Averaged(Function):
@@ -164,7 +172,7 @@ class Averaged(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: CallState, link: Link, grads: Sequence[Tensor | None], *inputs: Tensor
+        ctx: Any, call: CallState, link: AveragingLink, grads: Sequence[Tensor | None], *inputs: Tensor
     ) -> tuple[Tensor | None, ...]:
         ctx.call = call
         ctx.link = link
@@ -189,14 +197,16 @@ def make_handles(call: CallState) -> tuple[Tensor | None, list[Handle]]:
         token = _enter(call, *call.inputs)
         for unit in spec.live_units:
             handles |= _use(token, call, unit)
-    return token, [handles[w] if w in handles else make_weight_handle(call, w) for w in spec.weights]
+    ordered = [handles[weight] if weight in handles else make_weight_handle(call, weight) for weight in spec.weights]
+    return token, ordered
 
 
 _enter: Callable[..., Tensor] = Enter.apply
 
 
 def _use(token: Tensor, call: CallState, unit: int) -> dict[Weight, Handle]:
+    """Makes the handles of a unit's live weights, under a node that runs as soon as their gradients are complete."""
     with _torch.no_overrides():
-        made = Use.apply(token, call, unit)
-        _torch.run_first(made[0].grad_fn)
-    return dict(zip(call.spec.live_units[unit], made, strict=True))
+        handles = Use.apply(token, call, unit)
+        _torch.run_first(handles[0].grad_fn)
+    return dict(zip(call.spec.live_units[unit], handles, strict=True))

@@ -1,10 +1,13 @@
-"""Where the live model keeps each weight and buffer. The tree is read at every call, since it may have changed."""
+"""Where the live model keeps each weight and buffer. A slot is a name in a module's table of parameters or buffers.
+
+The module tree is read at every call, since it may have changed.
+"""
 
 import dataclasses
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -22,49 +25,63 @@ from functional_fsdp._layout.wrappers import Wrapper, emptied
 from functional_fsdp._sharded import Sharded
 
 Table = dict[str, Any]  # A module's parameters, or its buffers.
-Entry = tuple[Table, str, Tensor]
+Entry = tuple[Table, str, Tensor]  # A slot, and what is in it.
+MakeContext = Callable[[], AbstractContextManager[None]]
 
 
-class Bound(CallBinding, Protocol):
-    """`Binding`, as the slots and the casts of arguments see it."""
+class BoundCall(CallBinding, Protocol):
+    """What the slots and the casts of arguments need of a `Binding`."""
 
-    indices: dict[int, int]
-    inputs: list[Callable[[], AbstractContextManager[None]]]
+    def index_of_wrapper(self, weight: Tensor) -> int | None: ...
+    def enter_when_rebound(self, context: MakeContext) -> None: ...
 
 
-class Root(nn.Module):
+class KeptView(NamedTuple):
+    """Where in its weight's memory a view lies that the model keeps as an attribute."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int | torch.SymInt
+    requires_grad: bool
+
+
+class FlatModule(nn.Module):
     """What `functional_call` gets: a flat module over the model's tables, whose forward is any function."""
 
-    def forward(self, body: Any) -> Any:
-        return body()
+    def forward(self, body: Callable[[], None]) -> None:
+        body()
 
 
 @dataclasses.dataclass
-class Tree:
-    root: Root
+class TreeSnapshot:
+    """The slots of the module tree at one time."""
+
+    root: FlatModule
     weights: list[tuple[str, Table, str, int]]  # The name under `root`, the slot, and the weight's index.
     buffers: list[tuple[str, Table, str, str | None]]  # Likewise with a leaf's name, or None if it is not in Params.
     rnns: list[nn.RNNBase]
-    strangers: list[tuple[Table, str]]  # Parameters that were not there at `shard`.
+    unknown: list[tuple[Table, str]]  # Parameters that were not there at `shard`.
 
 
-all_slots: "weakref.WeakSet[Slots]" = weakref.WeakSet()  # Of all sharded models.
+all_slots: "weakref.WeakSet[Slots]" = (
+    weakref.WeakSet()
+)  # Of all sharded models, for transforms that are given no model.
 
 
 class Slots:
+    """A model's own weights and buffers, and the slots that they are in. It lasts as long as the `ShardFn`."""
+
     def __init__(self, model: nn.Module, layout: Layout, own: dict[str, Tensor], names: list[str]) -> None:
-        """`names` are the weights, in the order that gives them their indices."""
+        """`own` has the model's tensor for each leaf. `names` are the weights, in the order of their indices."""
         self.model = model
         self.names = names
-        self.wrapped: Callable[[], AbstractContextManager[None]] = (
-            nullcontext  # Wraps blocks, for the length of a call.
-        )
+        self.wrapped: MakeContext = nullcontext  # Checkpoints and compiles the blocks, for the length of a call.
         self.owner: ParameterOwner | None = None
-        self.weights = [own[name] for name in names]
+        self.weights = [own[name] for name in names]  # The model's own Parameters. This and the next two are by index.
         self.wrappers: dict[int, Wrapper] = {i: Split(w) for i, w in enumerate(self.weights) if type(w) is DTensor}
         self.classes: list[type] = [type(weight) for weight in self.weights]
         for index, name in enumerate(names):
-            if whole := layout.leaves[name].part_of:
+            if whole := layout.leaves[name].part_of:  # One of the plain tensors of a quantised weight.
                 self.weights[index] = nn.Parameter(own[name], requires_grad=False)
                 self.classes[index] = nn.Parameter
                 if name == layout.quantised[whole].names(whole)[0]:
@@ -73,45 +90,61 @@ class Slots:
             self.weights[index] = wrapper.own
             self.classes[index] = wrapper.first_class
         self.buffers = {name: own[name] for name, leaf in layout.leaves.items() if not leaf.is_weight}
-        self.views = [(view, index, _geometry(view, self.weights[index])) for view, index in self._views()]
-        self.bound: Bound | None = None  # The binding whose handles are in the model now.
+        self.views = [(view, index, _kept_view(view, self.weights[index])) for view, index in self._views()]
+        self.bound: BoundCall | None = None  # The binding whose handles are in the model now.
         self.grown: set[tuple[int, str]] = set()  # The slots of the buffers that the model gave itself in a call.
         self._indices = {id(weight): index for index, weight in enumerate(self.weights)}
         self._buffer_names = {id(buffer): name for name, buffer in self.buffers.items()}
-        self._known: dict[tuple[int, str], tuple[Table, Any]] = {}  # The table keeps its id from being reused.
+        # The next two are by a table's id and a name. First, each slot's table, which keeps that id from being reused,
+        # and its weight's index or its buffer's name. Second, a buffer, its version, and its copy on the device.
+        self._known: dict[tuple[int, str], tuple[Table, Any]] = {}
         self._placed: dict[tuple[int, str], tuple[Tensor, int, Tensor]] = {}
-        self._retired: list[Tensor] = []  # Their ids are keys above.
-        self._cached: tuple[list[Any], Tree] | None = None
+        self._emptied: set[int] = set()  # The weights that are on the meta device.
+        self._retired: list[Tensor] = []  # Replaced Parameters, kept alive since their ids are in `_indices`.
+        self._cached: tuple[list[object], TreeSnapshot] | None = None
         self.read()
         all_slots.add(self)
 
-    def read(self) -> Tree:
-        """Refuses a parameter that is in no Params."""
+    def set_owner(self, owner: ParameterOwner | None) -> None:
+        self.owner = owner
+
+    def wrap_blocks(self, wrapped: MakeContext) -> None:
+        """Has later calls, and their backward passes, run in this context."""
+        self.wrapped = wrapped
+
+    def set_bound(self, binding: BoundCall | None) -> None:
+        self.bound = binding
+
+    def read(self) -> TreeSnapshot:
+        """Reads the module tree, and refuses a parameter that is in no Params."""
         tree = self.read_leniently()
-        if tree.strangers:
+        if tree.unknown:
             raise RuntimeError(
-                f"{self.names_of(tree.strangers)} joined the model after shard(), so no Params holds it. "
+                f"{self.names_of(tree.unknown)} joined the model after shard(), so no Params holds it. "
                 "Add adapters, heads and ties first, or call shard(model) again."
             )
         return tree
 
-    def read_leniently(self) -> Tree:
+    def read_leniently(self) -> TreeSnapshot:
+        """Reads the module tree. If its slots are as they were, it returns the same object as last time."""
         modules, weights, buffers = self._scan()
-        key: list[Any] = [(id(table), name, self._index_of(weight)) for table, name, weight in weights]
+        key: list[object] = [(id(table), name, self._index_of(weight)) for table, name, weight in weights]
         key += [(id(table), name) for table, name, _ in buffers]
         if self._cached and self._cached[0] == key:
             return self._cached[1]
-        tree = Tree(Root(), [], [], [module for module in modules if isinstance(module, nn.RNNBase)], [])
+        tree = TreeSnapshot(FlatModule(), [], [], [module for module in modules if isinstance(module, nn.RNNBase)], [])
         with _torch.no_overrides():
             self._emptied = {index for index, weight in enumerate(self.weights) if weight.is_meta}
         prefixes: dict[int, str] = {}
         for number, module in enumerate(modules):
-            if any(tables := _torch.tables(module)):
+            tables = _torch.tables(module)
+            if any(tables):
                 tree.root.add_module(str(number), _torch.module_over(*tables))
                 prefixes |= dict.fromkeys(map(id, tables), f"{number}.")
         for table, name, weight in weights:
-            if (index := self._identify(table, name, weight)) is None:
-                tree.strangers.append((table, name))
+            index = self._identify(table, name, weight)
+            if index is None:
+                tree.unknown.append((table, name))
             else:
                 tree.weights.append((prefixes[id(table)] + name, table, name, index))
         for table, name, buffer in buffers:
@@ -119,21 +152,22 @@ class Slots:
                 self.grown.add((id(table), name))
             _, leaf = self._known.setdefault((id(table), name), (table, self._buffer_names.get(id(buffer))))
             tree.buffers.append((prefixes[id(table)] + name, table, name, leaf))
-        self._cached = None if tree.strangers else (key, tree)
+        self._cached = None if tree.unknown else (key, tree)
         return tree
 
     def names_of(self, slots: list[tuple[Table, str]]) -> str:
+        """The full names of these slots, for a message."""
         tables = ((path, table) for path, module in self.model.named_modules() for table in _torch.tables(module))
         paths = {id(table): path for path, table in tables}
         return listed(f"{paths.get(id(table), '')}.{name}".lstrip(".") for table, name in slots)
 
     def placed(self, table: Table, name: str, device: torch.device) -> Tensor:
-        """A buffer that is not in the state dict, on the call's device. It is state of the model's own."""
+        """A buffer that is not in the state dict, on the call's device. No Params holds it, so calls share it."""
         latest = self.latest(table, name)
         return self.place(table, name, latest.to(device)) if latest is table[name] else latest
 
     def latest(self, table: Table, name: str) -> Tensor:
-        """Such a buffer, or the copy that calls have been using in its place."""
+        """A buffer that is not in the state dict, or the copy that calls have been using in its place."""
         if isinstance(table[name], Sharded):  # It was made from a sharded weight, as a pruning mask is.
             with torch.inference_mode(False), torch.no_grad():
                 table[name] = table[name].full_tensor().clone()
@@ -149,6 +183,7 @@ class Slots:
         return buffer
 
     def place(self, table: Table, name: str, copy: Tensor) -> Tensor:
+        """Has calls use this copy of such a buffer, until the model's own is replaced or written to."""
         if copy is table[name]:
             self._placed.pop((id(table), name), None)
         else:
@@ -156,8 +191,9 @@ class Slots:
         return copy
 
     def unshard_buffers(self) -> None:
-        """Collective, if the model has gained a sharded one."""
-        for table, name, buffer in self._scan()[2]:
+        """Makes each sharded buffer whole. That is a collective, if the model has gained one."""
+        _, _, buffers = self._scan()
+        for table, name, buffer in buffers:
             if isinstance(buffer, Sharded):
                 self.latest(table, name)
 
@@ -166,9 +202,10 @@ class Slots:
         self.buffers = {}
         self._buffer_names = {}
         self._cached = None
-        self._known = {slot: found for slot, found in self._known.items() if isinstance(found[1], int)}
+        self._known = {slot: known for slot, known in self._known.items() if isinstance(known[1], int)}
 
     def free_weights(self) -> None:
+        """Moves the model's own weights to the meta device. They stay the same Python objects."""
         for index, weight in enumerate(self.weights):
             if wrapper := self.wrappers.get(index):
                 wrapper.fill([emptied(value) for value in wrapper.values()])
@@ -176,17 +213,19 @@ class Slots:
                 _torch.become(weight, nn.Parameter(emptied(weight), weight.requires_grad))
 
     def _views(self) -> list[tuple[Tensor, int]]:
+        """The views of weights that the model keeps, each with its weight's index. It refuses unsupported ones."""
         views = aliases.views_of_weights(self.model, self.weights) if self.weights else []
         for name, buffer in self.buffers.items():
-            if index := [index for view, index in views if view is buffer]:
-                raise ValueError(f"the buffer {name} shares memory with {self.names[index[0]]}. Clone it.")
-        if odd := [index for view, index in views if isinstance(self.weights[index], DTensor)]:
-            raise ValueError(f"the model keeps a view of the split weight {self.names[odd[0]]}. Take it in forward.")
+            if shared := [index for view, index in views if view is buffer]:
+                raise ValueError(f"the buffer {name} shares memory with {self.names[shared[0]]}. Clone it.")
+        if split := [index for view, index in views if isinstance(self.weights[index], DTensor)]:
+            raise ValueError(f"the model keeps a view of the split weight {self.names[split[0]]}. Take it in forward.")
         return views
 
     def _scan(self) -> tuple[list[nn.Module], list[Entry], list[Entry]]:
+        """All modules, and all filled slots of weights and of buffers."""
         modules = [self.model]
-        seen = {id(self.model), id(None)}
+        seen = {id(self.model), id(None)}  # A child may be None.
         weights: list[Entry] = []
         buffers: list[Entry] = []
         for module in modules:
@@ -202,13 +241,15 @@ class Slots:
         return modules, weights, buffers
 
     def _index_of(self, weight: Tensor) -> int | None:
+        """The index of the weight that a Parameter, a handle or a wrapper around handles stands for."""
         if type(weight) is not nn.Parameter and isinstance(weight, WeightHandle):
             source = weight._source
             weight = source.call.model.weights[source.weight.index]
         index = self._indices.get(id(weight))
-        return self.bound.indices.get(id(weight)) if index is None and self.bound else index
+        return self.bound.index_of_wrapper(weight) if index is None and self.bound else index
 
     def _identify(self, table: Table, name: str, weight: Tensor) -> int | None:
+        """The index of the weight in a slot, or None if it is new, or not the one that the slot had before."""
         index = self._index_of(weight)
         _, before = self._known.get((id(table), name), (table, index))
         if index is None and before in self._emptied and self.bound is None and not weight.is_meta:
@@ -227,5 +268,6 @@ class Slots:
         return index
 
 
-def _geometry(view: Tensor, weight: Tensor) -> tuple[Any, ...]:
-    return view.shape, view.stride(), view.storage_offset() - weight.storage_offset(), view.requires_grad
+def _kept_view(view: Tensor, weight: Tensor) -> KeptView:
+    offset = view.storage_offset() - weight.storage_offset()
+    return KeptView(view.shape, view.stride(), offset, view.requires_grad)

@@ -1,4 +1,4 @@
-"""What a call changed, and the Params that hold those changes."""
+"""Finds what a call wrote, checks that all ranks wrote the same, and makes the Params that hold the result."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from functional_fsdp._errors import listed
 from functional_fsdp._gather.write_detector import WriteDetector, changes, differs, first_flagged
 from functional_fsdp._handle import full_precision, precision
 from functional_fsdp._handle.handle import Handle
-from functional_fsdp._handle.source import Source, digest
+from functional_fsdp._handle.source import Source, checksum_of
 from functional_fsdp._params.local_shard import LocalShard
 from functional_fsdp._params.params import Params
 
@@ -20,8 +20,10 @@ from .binding import Binding
 
 
 class Writes:
+    """The weights, buffers and `requires_grad` flags that one call changed."""
+
     def __init__(self, binding: Binding, sources: list[Source], params: Params, write_detector: WriteDetector) -> None:
-        """`sources` are those that the handles began with."""
+        """Finds the written weights. `sources` are those that the handles began with."""
         self._binding = binding
         self._params = params
         self._call = binding.call
@@ -32,18 +34,18 @@ class Writes:
                 f"{binding.slots.names_of(binding.added)} joined the model during the call, so no Params holds it. "
                 "Run the model once before shard(), so that it makes all of its parameters."
             )
-        self._look_at_pointers()
+        self._refuse_pointer_writes()
         self._drop_unwritten_copies(sources)
-        self.weights: dict[int, Tensor] = {}
+        self.weights: dict[int, Tensor] = {}  # The whole new value of each weight that was written, by index.
         for index, (handle, source) in enumerate(zip(binding.handles, sources, strict=True)):
             if handle._source is not source or source.copy is not None:
-                self.weights[index] = _written(handle)
+                self.weights[index] = _written_value(handle)
         self.weights |= {index: self._assigned(index, value) for index, value in binding.assigned.items()}
         self.buffers: dict[str, Tensor] = {}
-        self.frozen: set[str] = set()
+        self.frozen: set[str] = set()  # The weights whose `requires_grad` the call turned off.
 
-    def look_at_flags(self) -> None:
-        """A flag that the call changed and did not change back decides what is trained."""
+    def find_frozen(self) -> None:
+        """Finds the flags that the call changed and did not change back, which decide what is trained."""
         if not self._call.inputs or self._binding.slots.owner:
             return
         for index, requires_grad in self._call.edits.changed_flags().items():
@@ -55,27 +57,29 @@ class Writes:
                     "gets no gradient. Use params.unfreeze(...) before the call."
                 )
 
-    def look_at_buffers(self, stored: Mapping[str, Tensor], exactly: bool) -> None:
-        """Unless `exactly`, every buffer counts as changed, since some kernels write without a trace."""
+    def find_buffers(self, stored: Mapping[str, Tensor], exactly: bool) -> None:
+        """Finds the changed buffers. Unless `exactly`, all count as changed, since some kernels write unseen."""
         versions = self._binding.versions
-        unproven: dict[str, tuple[Tensor, Tensor]] = {}
-        for name, now in self._binding.left.items():
-            if now is None:
+        to_compare: dict[str, tuple[Tensor, Tensor]] = {}
+        for name, left in self._binding.left.items():
+            if left is None:
                 raise RuntimeError(f"the call removed the buffer {name}, which is part of its Params")
             old = stored[name]
-            new = precision.without_uncast_class(now).detach()
-            is_bound = id(now) in versions
-            if exactly and new.shape == old.shape and not (is_bound and _torch.version(now) != versions[id(now)]):
-                unproven[name] = new.to(self._call.device), old.to(self._call.device, new.dtype, non_blocking=True)
+            new = precision.without_uncast_class(left).detach()
+            is_own_copy = id(left) in versions
+            has_new_version = is_own_copy and _torch.version(left) != versions[id(left)]
+            if exactly and new.shape == old.shape and not has_new_version:
+                to_compare[name] = new.to(self._call.device), old.to(self._call.device, new.dtype, non_blocking=True)
             else:
                 is_cast = self._call.is_mixed and new.is_floating_point() and old.is_floating_point()
-                self.buffers[name] = new.to(old.device, old.dtype if is_cast else new.dtype, copy=not is_bound)
-                if is_bound and new.device != old.device:
-                    self._binding.offloaded.append((self.buffers[name], new))
-        if self.buffers or self._finds(changes(list(unproven.values())), "a buffer"):
-            self.buffers |= {name: pair[0] for name, pair in unproven.items() if any(changes([pair]))}
+                self.buffers[name] = new.to(old.device, old.dtype if is_cast else new.dtype, copy=not is_own_copy)
+                if is_own_copy and new.device != old.device:
+                    self._binding.note_offloaded(self.buffers[name], new)
+        if self.buffers or self._finds(changes(list(to_compare.values())), "a buffer"):
+            self.buffers |= {name: pair[0] for name, pair in to_compare.items() if any(changes([pair]))}
 
     def refuse(self) -> None:
+        """Raises if anything was written, for a call that does not return its state."""
         written = [*(self._names[index] for index in self.weights), *self.buffers]
         written += [f"{name}.requires_grad" for name in sorted(self.frozen)]
         if written:
@@ -86,22 +90,26 @@ class Writes:
             )
 
     def report(self) -> dict[str, int]:
-        """Bits whose "or" over the ranks shows whether all wrote the same."""
-        mine = self._params._world.place.slice
-        bits = {self._key(index, mine): both_ways(digest(whole)) for index, whole in self.weights.items()}
+        """Bits for the handshake, whose "or" over the ranks shows whether all wrote the same."""
+        own_slice = self._params._world.place.slice
+        bits = {self._key(index, own_slice): both_ways(checksum_of(whole)) for index, whole in self.weights.items()}
         wrote = sum(1 << index for index in self.weights)
-        spared = wrote ^ (1 << len(self._names)) - 1
+        all_weights = (1 << len(self._names)) - 1
+        spared = wrote ^ all_weights
         return bits | {"wrote": wrote, "spared": spared, "froze": both_ways(checksum(sorted(self.frozen)))}
 
     def check_agreement(self, bits: Mapping[str, int]) -> None:
-        """All ranks have the same bits, so all raise or none does."""
+        """Raises unless the ranks' reports agree. All have the same bits, so all raise or none does."""
         wrote = [index for index in range(bits["wrote"].bit_length()) if bits["wrote"] >> index & 1]
         slices = range(self._params._world.place.slices)
-        if odd := [
-            i for i in wrote if bits["spared"] >> i & 1 or not all(agree(bits[self._key(i, s)]) for s in slices)
-        ]:
+
+        def is_agreed(index: int) -> bool:
+            all_wrote = not bits["spared"] >> index & 1
+            return all_wrote and all(agree(bits[self._key(index, number)]) for number in slices)
+
+        if disputed := [index for index in wrote if not is_agreed(index)]:
             raise RuntimeError(
-                f"the ranks wrote different values to {listed(self._names[index] for index in odd)}, or only some "
+                f"the ranks wrote different values to {listed(self._names[index] for index in disputed)}, or only some "
                 "ranks wrote. A weight is one value that all ranks share: make the write the same everywhere, or keep "
                 "what differs by rank in a buffer. To step an optimizer, do so outside the call, or use ff.adopt."
             )
@@ -124,32 +132,37 @@ class Writes:
             local_shards[name] = LocalShard(rows.contiguous(), stamp=old.stamp + 1)
         return self._params._replace(local_shards, trainable=self._params._trainable - self.frozen)
 
-    def _look_at_pointers(self) -> None:
+    def _refuse_pointer_writes(self) -> None:
         checks = self._call.pointers.take_checks()
-        if self._finds([flag for _, flag in checks], "a weight through its data_ptr()") and (
-            weight := first_flagged(checks)
-        ):
+        if not self._finds([flag for _, flag in checks], "a weight through its data_ptr()"):
+            return
+        if weight := first_flagged(checks):
             raise RuntimeError(
                 f"{weight.leaf.name} was written to through its data_ptr(), which a call cannot follow. "
                 "Have the kernel write to a clone, and copy_() that into the weight, under with_state."
             )
 
     def _drop_unwritten_copies(self, sources: list[Source]) -> None:
-        exposed = {it: (it.copy, it.original) for it in sources if it.copy is not None and it.original is not None}
+        """A weight that was exposed, as to NumPy, has a private copy. It counts only if its values have changed."""
+        exposed = {
+            source: (source.copy, source.original)
+            for source in sources
+            if source.copy is not None and source.original is not None
+        }
         is_any_written = self._finds(changes(list(exposed.values())), "a weight through its storage")
         for source, pair in exposed.items():
-            source.original = None
-            if not (is_any_written and any(changes([pair]))):
-                source.copy = None
+            source.end_exposure(was_written=is_any_written and any(changes([pair])))
 
     def _finds(self, flags: list[Tensor], what: str) -> bool:
         return self._write_detector.finds(flags, (self._call.key, self._binding.slots.model.training), what)
 
     def _key(self, index: int, slice_number: int) -> str:
-        """Only ranks with the same slice of a split weight must write the same."""
-        return f"wrote {index}" + f".{slice_number}" * (self._call.spec.leaves[index].cut is not None)
+        """The handshake's key for a weight's checksum. Only ranks with the same slice of it must write the same."""
+        is_split = self._call.spec.leaves[index].cut is not None
+        return f"wrote {index}.{slice_number}" if is_split else f"wrote {index}"
 
     def _assigned(self, index: int, value: Tensor) -> Tensor:
+        """The new value of a weight whose slot the call put another Parameter into."""
         weight = self._call.spec.weights[index]
         meta = weight.meta
         replaced = f"the call replaced the Parameter {self._names[index]} with a new one"
@@ -165,10 +178,11 @@ class Writes:
                 f"{replaced}, whose gradient would reach no shard. Assign to its .data instead, under with_state."
             )
         dtype = weight.stored if weight.is_rounded else meta.dtype
-        return full_precision.exact(value, dtype).detach().to(self._call.device, dtype).clone()
+        return full_precision.exact_operand(value, dtype).detach().to(self._call.device, dtype).clone()
 
 
-def _written(handle: Handle) -> Tensor:
+def _written_value(handle: Handle) -> Tensor:
+    """The whole value that a handle was left with, in the stored dtype if that is known."""
     source = handle._source
     if source.copy is not None and source.exact is None:
         return source.copy
@@ -178,7 +192,7 @@ def _written(handle: Handle) -> Tensor:
 
 
 class _Overwritten(torch.autograd.Function):
-    """As in PyTorch, a weight that was overwritten is still the same leaf, and collects the later gradients too."""
+    """Passes a new shard's gradient to the old one. As in PyTorch, an overwritten weight is still the same leaf."""
 
     @staticmethod
     def forward(ctx: Any, old: Tensor, new: Tensor) -> Tensor:
@@ -186,5 +200,5 @@ class _Overwritten(torch.autograd.Function):
         return new.detach()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None]:
+    def backward(ctx: object, *grads: Tensor | None) -> tuple[Tensor | None, None]:
         return grads[0], None

@@ -1,12 +1,12 @@
-"""What mixed precision knows about an operation, for eager and compiled code alike."""
+"""What mixed precision knows about an operation from its name, for eager and compiled code alike."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from functional_fsdp._torch.arguments import overloads_of, swapped
+from functional_fsdp._torch.arguments import Args, Func, Kwargs, OpOverload, overloads_of, swapped
+from functional_fsdp._torch.running_statistics import may_update_statistics
 
 # Operations that refuse operands of two dtypes.
 PRODUCTS = frozenset(
@@ -17,10 +17,12 @@ PRODUCTS = frozenset(
 )
 NORMS = frozenset({"layer_norm", "group_norm", "rms_norm", "instance_norm", "batch_norm"})
 CASTS = frozenset({"float", "double", "half", "bfloat16", "type", "type_as", "to", "as_subclass"})
+# Operations that are named like writes, and change a tensor's shape, memory or flags and not its values.
 RESHAPING = frozenset(
     "resize_ resize_as_ set_ t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ as_strided_ detach_ "
     "share_memory_".split()
 )
+# How the names of a model's layers begin.
 _LAYERS = ("linear", "bilinear", "conv", "embedding", "lstm", "gru", "rnn_", "multi_head_attention")
 # Python's spellings of PyTorch's operators, and functions that are made of those.
 _SPELLINGS = frozenset(
@@ -32,30 +34,31 @@ _SPELLINGS = frozenset(
 
 @functools.cache
 def is_known(name: str) -> bool:
-    """Whether it leaves its operands' memory alone, unless its name says otherwise. A collective does not."""
-    if "batch_norm" in name or "instance_norm" in name:
+    """Whether the name tells which operands the operation writes to, if any. That of a collective does not."""
+    if may_update_statistics(name):
         return False
     return name.strip("_") in _SPELLINGS or bool(_overloads(name))
 
 
 @functools.cache
 def is_arithmetic(name: str) -> bool:
-    """Whether it computes from its operands' values alone, and is no layer of a model."""
+    """Whether the operation computes from its operands' values alone, and is no layer of a model."""
     if not is_known(name) or name in NORMS or name.startswith(("new_", *_LAYERS)) or name.endswith("_like"):
         return False
     return not any(torch.Tag.nondeterministic_seeded in op.tags for op in _overloads(name))
 
 
 def widened(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A floating tensor in this dtype, unless its own is wider."""
     return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype.itemsize <= dtype.itemsize else tensor
 
 
-def unrounded(func: Any, args: Any, kwargs: Any, narrow: torch.dtype, wide: torch.dtype) -> Any:
-    """Runs an operation as it would run if the compute dtype, `narrow`, were the stored one."""
-    args, kwargs = swapped(lambda tensor: widened(tensor, wide), args, kwargs)
-    args = [wide if arg is narrow else arg for arg in args]
-    return func(*args, **{name: wide if arg is narrow else arg for name, arg in kwargs.items()})
+def run_exact(func: Func, args: Args, kwargs: Kwargs, compute_dtype: torch.dtype, stored_dtype: torch.dtype) -> object:
+    """Runs an operation as it would run without mixed precision, with the stored dtype for the compute dtype."""
+    args, kwargs = swapped(lambda tensor: widened(tensor, stored_dtype), args, kwargs)
+    args = [stored_dtype if arg is compute_dtype else arg for arg in args]
+    return func(*args, **{name: stored_dtype if arg is compute_dtype else arg for name, arg in kwargs.items()})
 
 
-def _overloads(name: str) -> list[Any]:
+def _overloads(name: str) -> list[OpOverload]:
     return overloads_of(name.strip("_") if name.endswith("__") else name)

@@ -1,35 +1,45 @@
-"""Mixed precision inside a call: weights have their compute dtype, and what meets them follows."""
+"""Mixed precision, whose one rule is: the model computes in the compute dtype, and what is stored is never rounded.
+
+This file has the first half, the dtype that an operation runs in:
+
+- A matrix product or a convolution runs in its weight's dtype.
+- A norm runs in the widest dtype of its operands, and returns its input's.
+- A buffer keeps its own dtype until it is combined with an activation, and then takes the activation's.
+
+`full_precision/` has the second half: a write to a weight, a buffer or an argument is computed in its stored dtype.
+"""
 
 import contextlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.arguments import among, name_of, swapped, written_by
+from functional_fsdp._torch.arguments import Args, Func, Kwargs, Types, among, name_of, swapped, written_by
 
 from . import full_precision
 from .handle import Handle
 from .operations import CASTS, NORMS, PRODUCTS
 
-Arguments = tuple[list[Any], dict[str, Any]]
+# ---- Weights
 
 
-def run(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Runs an operation on a handle."""
-    if (cast := aligned(func, args, kwargs)) is None:
+def run_on_handles(func: Func, args: Args, kwargs: Kwargs) -> object:
+    """Runs an operation that has a handle as an operand, with the casts that a product or a norm needs."""
+    operands = cast_operands(func, args, kwargs)
+    if operands is None:
         return func(*args, **kwargs)
-    result = func(*cast[0], **cast[1])
+    cast_args, cast_kwargs = operands
+    result = func(*cast_args, **cast_kwargs)
     if name_of(func) in NORMS:
         return result.to(_floats(args, kwargs)[0].dtype)
     return result
 
 
-def aligned(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments | None:
-    """A product runs in its weight's dtype, and a norm in the widest one. None if nothing needs a cast."""
+def cast_operands(func: Func, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+    """The arguments of a product or a norm, in the dtype that it runs in. None if nothing needs a cast."""
     name = name_of(func)
     if name not in PRODUCTS and name not in NORMS:
         return None
@@ -39,28 +49,31 @@ def aligned(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Argume
     if name in NORMS:
         dtype = max((tensor.dtype for tensor in floats), key=lambda dtype: dtype.itemsize)
         # Batch norm takes narrow activations with float32 statistics, and so saves no wide copy.
-        spared = floats[0] if name == "batch_norm" and dtype == torch.float32 else None
-        return swapped(lambda tensor: tensor if tensor is spared else _cast(tensor, dtype), args, kwargs)
+        uncast = floats[0] if name == "batch_norm" and dtype == torch.float32 else None
+        return swapped(lambda tensor: tensor if tensor is uncast else _cast(tensor, dtype), args, kwargs)
     weight = next((tensor for tensor in floats if isinstance(tensor, Handle)), None)
     if weight is None or torch.is_autocast_enabled(weight.device.type):
         return None
     return swapped(lambda tensor: _cast(tensor, weight.dtype), args, kwargs)
 
 
-class UncastBuffer(full_precision.Stored):
+# ---- Buffers
+
+
+class UncastBuffer(full_precision.StoredTensor):
     """A floating buffer, or what is computed from buffers alone, in a call that computes in another dtype.
 
-    It keeps its own precision until it meets an activation, and then takes the activation's dtype. So rotary
-    frequencies are never rounded, and a position table does not widen the whole model.
+    It keeps its own precision until it is combined with an activation, and then takes the activation's dtype. So
+    rotary frequencies are never rounded, and a position table does not widen the whole model.
     """
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return full_precision.follow(meet, func, args, kwargs or {})
+    def __torch_function__(cls, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> object:
+        return full_precision.track(run_on_buffers, func, args, kwargs or {})
 
 
-def meet(func: Any, args: Any, kwargs: Any) -> Any:
-    """Runs an operation on a loose tensor."""
+def run_on_buffers(func: Func, args: Args, kwargs: Kwargs) -> object:
+    """Runs an operation that has an `UncastBuffer` as an operand. The result is one too, if no activation went in."""
     name = name_of(func)
     with _torch.no_overrides():
         if name in ("__get__", "__set__", "__delete__", "requires_grad_"):
@@ -68,44 +81,47 @@ def meet(func: Any, args: Any, kwargs: Any) -> Any:
             return as_uncast_buffer(result) if type(result) is Tensor and func != _torch.GET_VIEW_BASE else result
         floats = _floats(args, kwargs)
         targets = written_by(func, args, kwargs)
-        loose = [tensor for tensor in floats if isinstance(tensor, UncastBuffer)]
-        firm = [tensor for tensor in floats if not isinstance(tensor, UncastBuffer)]
-        dtype, stays_loose = _common_dtype(name, loose, firm, targets)
-        bare = {id(tensor): without_uncast_class(tensor) for tensor in among(UncastBuffer, args, kwargs)}
-        moved = {id(tensor) for tensor in (firm if stays_loose else loose)} - set(map(id, targets))
+        buffers = [tensor for tensor in floats if isinstance(tensor, UncastBuffer)]
+        others = [tensor for tensor in floats if not isinstance(tensor, UncastBuffer)]
+        dtype, stays_uncast = _common_dtype(name, buffers, others, targets)
+        plain = {id(tensor): without_uncast_class(tensor) for tensor in among(UncastBuffer, args, kwargs)}
+        to_cast = set(map(id, others if stays_uncast else buffers)) - set(map(id, targets))
 
-    def swap(tensor: Tensor) -> Tensor:
-        found = bare.get(id(tensor), tensor)
-        return found.to(dtype) if dtype is not None and id(tensor) in moved else found
+    def prepared(tensor: Tensor) -> Tensor:
+        operand = plain.get(id(tensor), tensor)
+        return operand.to(dtype) if dtype is not None and id(tensor) in to_cast else operand
 
-    cast_args, cast_kwargs = swapped(swap, args, kwargs)
+    cast_args, cast_kwargs = swapped(prepared, args, kwargs)
     result = func(*cast_args, **cast_kwargs)
-    if name in CASTS:
-        stays_loose = name == "to" and not among(torch.dtype, args, kwargs) and not firm
-    if stays_loose and args and result is bare.get(id(args[0]), bare):
+    if name in CASTS:  # The model chose a dtype, unless it only moved the buffer to a device.
+        stays_uncast = name == "to" and not among(torch.dtype, args, kwargs) and not others
+    if not stays_uncast:
+        return result
+    if args and id(args[0]) in plain and result is plain[id(args[0])]:
         return args[0]
-    if stays_loose and isinstance(result, Tensor):
+    if isinstance(result, Tensor):
         return as_uncast_buffer(result)
-    if stays_loose and isinstance(result, tuple | list):
+    if isinstance(result, tuple | list):
         return _torch.pytree.tree_map_only(Tensor, as_uncast_buffer, result)
     return result
 
 
 def _common_dtype(
-    name: str, loose: Sequence[Tensor], firm: list[Tensor], targets: list[Tensor]
+    name: str, buffers: Sequence[Tensor], others: Sequence[Tensor], targets: Sequence[Tensor]
 ) -> tuple[torch.dtype | None, bool]:
-    """The dtype that the operands meet in, if any must change, and whether the result is still a buffer's."""
-    if not firm:
+    """The dtype to cast the operands to, if any, and whether the result is still an `UncastBuffer`."""
+    if not others:
         return None, True
-    if not loose or name in CASTS or "batch_norm" in name or name in NORMS or name.endswith("_as"):
+    if not buffers or name in CASTS or "batch_norm" in name or name in NORMS or name.endswith("_as"):
         return None, False
     if targets:
         return targets[0].dtype, isinstance(targets[0], UncastBuffer)
     # As in PyTorch, a scalar has no say in the dtype.
-    activations = [tensor for tensor in firm if tensor.ndim and not isinstance(tensor, Handle)]
+    activations = [tensor for tensor in others if tensor.ndim and not isinstance(tensor, Handle)]
     if not activations and name not in PRODUCTS:
         return None, True
-    return (activations or [tensor for tensor in firm if tensor.ndim] or loose)[0].dtype, False
+    deciding = activations or [tensor for tensor in others if tensor.ndim] or buffers
+    return deciding[0].dtype, False
 
 
 def as_uncast_buffer(tensor: Tensor) -> Tensor:
@@ -117,19 +133,20 @@ def without_uncast_class(tensor: Tensor) -> Tensor:
         return tensor.as_subclass(Tensor) if isinstance(tensor, UncastBuffer) else tensor
 
 
-def keep_buffers_exact() -> contextlib.AbstractContextManager[Any]:
-    """`self.average = ...` is a write too."""
-    return register_module_buffer_registration_hook(_assigned)  # type: ignore[arg-type]
+def keep_buffers_exact() -> contextlib.AbstractContextManager[object]:
+    """A context in which `self.average = ...` counts as a write to that buffer, and so stores the exact value."""
+    return register_module_buffer_registration_hook(_on_assignment)  # type: ignore[arg-type]
 
 
-def _assigned(module: nn.Module, name: str, value: Tensor | None) -> Tensor | None:
-    old = _torch.tables(module)[1].get(name)
-    if type(old) is not UncastBuffer or value is None or not full_precision.twin_of(value):
+def _on_assignment(module: nn.Module, name: str, value: Tensor | None) -> Tensor | None:
+    _, buffers = _torch.tables(module)
+    old = buffers.get(name)
+    if type(old) is not UncastBuffer or value is None or not full_precision.exact_value_of(value):
         return None
-    return as_uncast_buffer(full_precision.exact(value, old.dtype))
+    return as_uncast_buffer(full_precision.exact_operand(value, old.dtype))
 
 
-def _floats(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+def _floats(args: Args, kwargs: Kwargs) -> list[Tensor]:
     return [tensor for tensor in among(Tensor, args, kwargs) if tensor.is_floating_point()]
 
 

@@ -16,54 +16,61 @@ from functional_fsdp import _torch
 from functional_fsdp._gather.backward import join_backward
 from functional_fsdp._gather.call_state import CallBinding, CallState
 
+Grads = tuple[Tensor | None, ...]
 
-def resume(binding: CallBinding, *_: object) -> None:
-    """A hook for a node of the call."""
+
+def bind_for_backward(binding: CallBinding, *_: object) -> None:
+    """A hook for a node of the call, which puts the call's handles back into the model until the pass ends."""
     if (backward := join_backward(binding.call)) and not binding.call.is_running:
         backward.bind(binding)
 
 
-class Unpack:
-    """Chained in front of a checkpoint's own unpack hook, which is what starts its recomputation."""
+class RebindingUnpackHook:
+    """Binds the call's handles, and then runs a checkpoint's own unpack hook, which starts its recomputation."""
 
-    def __init__(self, binding: CallBinding, unpack: Callable[[Any], Tensor]) -> None:
+    def __init__(self, binding: CallBinding, unpack: Callable[[object], Tensor]) -> None:
         self.binding = binding
         self._unpack = unpack
 
-    def __call__(self, packed: Any) -> Tensor:
-        resume(self.binding)
+    def __call__(self, packed: object) -> Tensor:
+        bind_for_backward(self.binding)
         return self._unpack(packed)
 
 
 def prepare(call: CallState) -> None:
-    """Runs whenever the model touches a weight."""
+    """Hooks the checkpoint that the model is in, if any. It runs whenever the model touches a weight.
+
+    A non-reentrant checkpoint shows as saved-tensor hooks, and a reentrant one as a custom autograd function.
+    """
     hooks = _torch.saved_tensor_hooks()
     if hooks is not None and hooks != call.outer_hooks and (binding := call.binding):
         pack, unpack = hooks
-        if not (isinstance(unpack, Unpack) and unpack.binding is binding):
-            _torch.replace_saved_tensor_hooks(pack, Unpack(binding, unpack))
+        if not (isinstance(unpack, RebindingUnpackHook) and unpack.binding is binding):
+            _torch.replace_saved_tensor_hooks(pack, RebindingUnpackHook(binding, unpack))
     if _torch.maybe_in_custom_forward() and (binding := call.binding):
         for node in _running_functions():
             if node is not None and node.metadata.get("functional_fsdp") != call.number:
                 node.metadata["functional_fsdp"] = call.number
-                node.register_prehook(functools.partial(resume, binding))
+                node.register_prehook(functools.partial(bind_for_backward, binding))
 
 
 def in_place_of(original: Tensor, make: Callable[[], Tensor]) -> Tensor:
-    """What an operation uses for `original`.
+    """Returns `make()`, which an operation is to use instead of `original`.
 
     `Function.apply` has no `__torch_function__`, so a custom function that was given `original` is already linked
-    to it. A hook on the function's node sends that gradient to the stand-in instead.
+    to it. A hook on the function's node sends that gradient to the replacement instead.
     """
     with _torch.no_overrides():
         edge = get_gradient_edge(original) if _torch.maybe_in_custom_forward() and original.requires_grad else None
-    for node in _running_functions() if edge else ():
+    if edge is None:
+        return make()
+    for node in _running_functions():
         if node is None:
             raise RuntimeError(
                 "a custom autograd function with `setup_context` uses a weight that was frozen during the call, or one "
                 "that the model keeps outside its module. Pass it `module.weight`, or `module.weight.detach()`."
             )
-        places = [at for at, found in enumerate(node.next_functions) if edge and found == (edge.node, edge.output_nr)]
+        places = [place for place, target in enumerate(node.next_functions) if target == (edge.node, edge.output_nr)]
         if places and not node.metadata.get(("rerouted", places[0])):
             node.metadata["rerouted", places[0]] = True
             with torch.enable_grad():
@@ -71,7 +78,8 @@ def in_place_of(original: Tensor, make: Callable[[], Tensor]) -> Tensor:
     return make()
 
 
-def _reroute(places: list[int], target: Tensor, grads: tuple[Tensor | None, ...], _: object) -> Any:
+def _reroute(places: list[int], target: Tensor, grads: Grads, _: object) -> Grads:
+    """A node's hook, which takes the gradients in these places away and sends them to `target`."""
     with _torch.no_overrides():
         edge = get_gradient_edge(target) if target.requires_grad and _torch.fills_every_leaf() else None
     for grad in (grads[place] for place in places):

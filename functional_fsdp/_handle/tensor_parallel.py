@@ -1,7 +1,7 @@
 """A weight that tensor parallelism has split. In a call it is a `DTensor` whose local tensor is a handle."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -9,16 +9,26 @@ from torch.distributed.tensor import DTensor
 
 from functional_fsdp import _torch
 from functional_fsdp._layout.wrappers import Patch, Wrapper
-from functional_fsdp._torch.arguments import DIFFERENTIATE, among, differentiate, name_of, swapped
+from functional_fsdp._torch.arguments import (
+    DIFFERENTIATE,
+    Args,
+    Func,
+    Kwargs,
+    Types,
+    among,
+    differentiate,
+    name_of,
+    swapped,
+)
 
 from . import precision, recompute
-from .guards import Standing, before_use, is_stale
-from .handle import Handle
+from .guards import HandleStatus, before_use
+from .handle import Handle, is_stale
 from .operations import NORMS
 
-_T: Any = Tensor
-# The handle answers these, since it is the one that passes for a leaf.
-_OF_THE_LEAF = {
+_T: Any = Tensor  # The stubs do not show the descriptors behind its properties.
+# These are passed on to the handle, which knows how to behave as a leaf Parameter.
+_LEAF_FUNCTIONS = {
     *(flag.__get__ for flag in (_T.requires_grad, _T.is_leaf, _T.grad_fn, _T.grad)),
     *(_T.requires_grad.__set__, _T.requires_grad_, _T.detach_, _T.retain_grad, _T.grad.__set__, _T.grad.__delete__),
     *(_T.register_hook, _T.register_post_accumulate_grad_hook),
@@ -26,6 +36,8 @@ _OF_THE_LEAF = {
 
 
 class Split(Wrapper):
+    """How one weight is split over the tensor-parallel mesh. Its leaf is this rank's slice."""
+
     def __init__(self, own: DTensor) -> None:
         super().__init__(own)
         self.mesh = own.device_mesh
@@ -35,14 +47,14 @@ class Split(Wrapper):
         self._specs: dict[torch.dtype, Any] = {}
 
     def of(self, local: Tensor, cls: type[DTensor] = DTensor) -> DTensor:
-        """Split as the weight is, and outside any graph."""
+        """Wraps a slice in a `DTensor` that is split as the weight is, outside any graph."""
         if (spec := self._specs.get(local.dtype)) is None:
             meta = torch.empty_strided(self._shape, self._strides, dtype=local.dtype, device="meta")
             spec = self._specs[local.dtype] = _torch.tensor_spec(self.mesh, self.placements, meta)
         return cls(local, spec, requires_grad=False)
 
     def local_gradient(self, grad: DTensor) -> Tensor:
-        """A replicated weight may have a partial gradient, which is summed here."""
+        """This rank's slice of a gradient. A replicated weight may have a partial one, which is summed here."""
         if grad.placements != self.placements:
             grad = grad.redistribute(placements=self.placements)
         return grad.to_local() if torch.is_grad_enabled() and grad.requires_grad else _torch.local_of(grad)
@@ -63,54 +75,59 @@ class Split(Wrapper):
 
 
 class SplitWeight(DTensor):
-    """A `DTensor` computes with its local tensor below autograd, so this does what a handle does above it."""
+    """The `DTensor` in a split weight's slot.
+
+    A `DTensor` turns to its local tensor only below autograd, so this does what a handle does above it.
+    """
 
     __slots__ = ("_handle",)
-    _handle: Any
+    _handle: Handle
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> object:
         if any(issubclass(other, Handle | precision.UncastBuffer) or hasattr(other, "_redirects") for other in types):
             return NotImplemented  # They put something else in their own place, and call again.
         kwargs = kwargs or {}
         for weight in among(SplitWeight, args, kwargs):
-            call = (handle := weight._handle)._source.call
-            if before_use(handle) is Standing.STALE:
+            handle = weight._handle
+            call = handle._source.call
+            if before_use(handle) is HandleStatus.STALE:
                 args, kwargs = swapped(_brought_up_to_date, args, kwargs)
                 return func(*args, **kwargs)
         if func is torch.autograd.backward and among(SplitWeight, [kwargs.get("inputs")], None):
-            return func(*args, **swapped(_handle_of, (), kwargs)[1])  # It is the handles' `.grad` that it must fill.
+            _, kwargs = swapped(_handle_of, (), kwargs)  # It is the handles' `.grad` that it must fill.
+            return func(*args, **kwargs)
         if func in DIFFERENTIATE:
-            return differentiate(func, _unwrapped, args, kwargs)
-        if func in _OF_THE_LEAF and isinstance(weight := args[0], SplitWeight):
-            split = call.model.wrappers[weight._handle._source.weight.index]
-            rest = [split.local_gradient(arg) if type(arg) is DTensor else arg for arg in args[1:]]
-            result = func(weight._handle, *rest, **kwargs)
-            return weight if result is weight._handle else split.of(result) if type(result) is Tensor else result
+            return differentiate(func, _plain, args, kwargs)
+        if func in _LEAF_FUNCTIONS and isinstance(args[0], SplitWeight):
+            return _ask_handle(func, args[0], args[1:], kwargs)
         with _torch.no_overrides():
             if func == _T.data.__set__:  # PyTorch's own would leave the local tensor as it is.
-                return _set_data(*args)
+                _set_data(*args)
+                return None
             if call.edits.frozen:
-                args, kwargs = swapped(_as_altered, args, kwargs)
+                args, kwargs = swapped(_detached_if_frozen, args, kwargs)
             # The extra argument tells it which dtype is the weight's.
-            if not call.is_mixed or (cast := precision.aligned(func, (*args, handle), kwargs)) is None:
+            operands = precision.cast_operands(func, (*args, handle), kwargs) if call.is_mixed else None
+            if operands is None:
                 return func(*args, **kwargs)
-            result = func(*cast[0][:-1], **cast[1])
+            cast_args, cast_kwargs = operands
+            result = func(*cast_args[:-1], **cast_kwargs)
             return result.to(among(Tensor, args, kwargs)[0].dtype) if name_of(func) in NORMS else result
 
     # No `__torch_function__` hears of these two.
 
     def to_local(self, **options: Any) -> Tensor:
         weight: Any = _brought_up_to_date(self)
-        return DTensor.to_local(_as_altered(self), **options) if weight is self else weight.to_local(**options)
+        return DTensor.to_local(_detached_if_frozen(self), **options) if weight is self else weight.to_local(**options)
 
     def redistribute(self, *args: Any, **options: Any) -> DTensor:
         weight: Any = _brought_up_to_date(self)
         if weight is self:
-            return DTensor.redistribute(_as_altered(self), *args, **options)
+            return DTensor.redistribute(_detached_if_frozen(self), *args, **options)
         return weight.redistribute(*args, **options)  # type: ignore[no-any-return]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, Tensor]) -> Tensor:
         return memo.setdefault(id(self), torch.nn.Parameter(self.detach().clone(), self.requires_grad))
 
 
@@ -124,11 +141,22 @@ class Rewrap(torch.autograd.Function):
         return split.of(handle.detach(), SplitWeight)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, None]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None]:
         return None if grads[0] is None else ctx.split.local_gradient(grads[0]), None
 
 
-def _unwrapped(tensor: Tensor) -> Tensor:
+def _ask_handle(func: Func, weight: SplitWeight, args: Args, kwargs: Kwargs) -> object:
+    """Runs one of `_LEAF_FUNCTIONS` on the weight's handle. A gradient goes in as its slice, and comes out split."""
+    source = weight._handle._source
+    split = cast(Split, source.call.model.wrappers[source.weight.index])
+    args = [split.local_gradient(arg) if type(arg) is DTensor else arg for arg in args]
+    result = func(weight._handle, *args, **kwargs)
+    if result is weight._handle:
+        return weight
+    return split.of(result) if type(result) is Tensor else result
+
+
+def _plain(tensor: Tensor) -> Tensor:
     return tensor.clone() if isinstance(tensor, SplitWeight) else tensor
 
 
@@ -142,22 +170,22 @@ def _handle_of(tensor: Tensor) -> Tensor:
     return tensor._handle if isinstance(tensor, SplitWeight) else tensor
 
 
-def _as_altered(tensor: Tensor) -> Any:
-    """The model may have frozen the weight during the call."""
-    if (
-        not isinstance(tensor, SplitWeight)
-        or (source := tensor._handle._source).weight.index not in source.call.edits.frozen
-    ):
+def _detached_if_frozen(tensor: Tensor) -> Any:
+    """Detaches a weight that the model has frozen during the call."""
+    if not isinstance(tensor, SplitWeight):
+        return tensor
+    source = tensor._handle._source
+    if source.weight.index not in source.call.edits.frozen:
         return tensor
     with _torch.no_overrides():
         return recompute.in_place_of(tensor, tensor.detach)
 
 
 def _brought_up_to_date(tensor: Tensor) -> Tensor:
+    """Replaces a weight that the model kept from an earlier call with the current one."""
     if not isinstance(tensor, SplitWeight) or not is_stale(tensor._handle):
         return tensor
     source = tensor._handle._source
     model = source.call.model
-    return recompute.in_place_of(
-        tensor, lambda: (model.bound.seen if model.bound else model.weights)[source.weight.index]
-    )
+    weights = model.bound.seen if model.bound else model.weights
+    return recompute.in_place_of(tensor, lambda: weights[source.weight.index])
