@@ -16,7 +16,6 @@ import torch._dynamo
 import torch._functorch.config
 from torch import Tensor, fx, nn
 from torch._dynamo import eval_frame, exc
-from torch._dynamo.comptime import ComptimeContext as ComptimeContext
 from torch._dynamo.comptime import comptime
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import ConstantVariable, ListVariable, TensorVariable, TupleVariable
@@ -145,7 +144,7 @@ while_tracing = comptime  # Calls a function when the trace gets there, and leav
 class TracedFrame:
     """The local variables of the function that is being traced, for a callback of `while_tracing`."""
 
-    def __init__(self, context: ComptimeContext) -> None:
+    def __init__(self, context: Any) -> None:
         self._translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
 
     def read(self, name: str) -> Any:
@@ -176,7 +175,7 @@ class TracedFrame:
 class FinishedTrace:
     """All that a trace has recorded. Its tensors are fake ones, which share storage where the real ones would."""
 
-    def __init__(self, context: ComptimeContext, result: str) -> None:
+    def __init__(self, context: object, result: str) -> None:
         """`result` names the local variable that the traced function is about to return."""
         translator = TracedFrame(context)._translator
         self._output = translator.output

@@ -60,7 +60,7 @@ def _replaced(replacements: list[Tensor | None], args: Args, kwargs: Kwargs) -> 
 # ---- These run when the trace gets to them, and are not traced themselves
 
 
-def _before_operation(context: dynamo.ComptimeContext) -> None:
+def _before_operation(context: object) -> None:
     frame = dynamo.TracedFrame(context)
     tracker = DtypeTracker.current.get()
     operation = _operation_in(frame)
@@ -69,7 +69,7 @@ def _before_operation(context: dynamo.ComptimeContext) -> None:
     frame.assign_list("exact_operands", [tracker.exact_values.get(node) for node in operation.operands])
 
 
-def _after_operation(context: dynamo.ComptimeContext) -> None:
+def _after_operation(context: object) -> None:
     frame = dynamo.TracedFrame(context)
     tracker = DtypeTracker.current.get()
     operation = _operation_in(frame)
@@ -78,7 +78,7 @@ def _after_operation(context: dynamo.ComptimeContext) -> None:
     frame.assign("precisions", tracker.note_rounding(operation, result))
 
 
-def _after_exact_result(context: dynamo.ComptimeContext) -> None:
+def _after_exact_result(context: object) -> None:
     frame = dynamo.TracedFrame(context)
     result: fx.Node = frame.read("result")
     DtypeTracker.current.get().set_exact_value(result, frame.variable("exact_result"))

@@ -117,7 +117,7 @@ def _call_without_casts(module: nn.Module, args: Args, kwargs: Kwargs) -> object
     return dynamo.call_module(module, args, kwargs)
 
 
-def _inspect(context: dynamo.ComptimeContext) -> None:
+def _inspect(context: object) -> None:
     TraceInspection.current.get().inspect(dynamo.FinishedTrace(context, "result"))
 
 
