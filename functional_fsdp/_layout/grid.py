@@ -1,4 +1,4 @@
-"""How the ranks of a mesh divide a model among them. No process group is needed here."""
+"""How the ranks of a mesh divide a model among them, along up to three axes. No process group is needed here."""
 
 import dataclasses
 import enum
@@ -16,6 +16,8 @@ Block = tuple[slice, ...]  # A range of each dimension.
 
 
 class Axis(enum.IntEnum):
+    """A dimension of the device mesh, by what it is used for."""
+
     REPLICA = 0  # Ranks that hold the same values, and see different data.
     SLICE = 1  # Tensor parallelism: ranks that compute with different slices of a weight, and see the same data.
     SHARD = 2  # Ranks that hold different rows of a slice, and see different data.
@@ -23,7 +25,7 @@ class Axis(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Place:
-    """Where a rank is along each axis."""
+    """A rank's coordinate along each axis, and each axis's size."""
 
     shard: int = 0
     shards: int = 1
@@ -33,7 +35,7 @@ class Place:
     replicas: int = 1
 
     def sliced(self, leaf: Leaf) -> Leaf:
-        """What this rank computes with, as a leaf of its own."""
+        """This rank's tensor-parallel slice of a leaf, as a leaf of its own."""
         if leaf.cut is None:
             return leaf
         shape = list(leaf.shape)
@@ -47,7 +49,7 @@ class Place:
         return self.sliced(leaf).local_shape(self.shard, self.shards)
 
     def part(self, leaf: Leaf, whole: Tensor) -> Tensor:
-        """What this rank stores."""
+        """What this rank stores of a whole tensor."""
         return self.sliced(leaf).part(self.slice_of(leaf, whole), self.shard, self.shards)
 
     def block(self, leaf: Leaf) -> Block:
@@ -66,21 +68,22 @@ class Place:
         return self.replicas * (self.slices if leaf.cut is None else 1) * (1 if leaf.is_split else self.shards)
 
     def supplies(self, leaf: Leaf, replica: int = 0) -> bool:
-        """Of the ranks in `replica` that store the same rows, this is true for one."""
+        """Whether this rank is the one that saves or sends its rows, among those in `replica` that store the same."""
         return self.replica == replica and (leaf.cut is not None or self.slice == 0)
 
     def _columns(self, leaf: Leaf) -> tuple[int, int]:
+        """The start and the length of this rank's slice."""
         span = share(leaf.shape[leaf.cut or 0], self.slice, self.slices)
         return span.start, span.stop - span.start
 
 
-def share(size: int, at: int, count: int) -> slice:
-    """One of `count` ranges of a dimension. Every axis divides by the rule for rows."""
-    return Leaf((), (size,), is_weight=True).rows(at, count)
+def share(size: int, index: int, count: int) -> slice:
+    """The range of a dimension that falls to one of `count` ranks. Every axis divides as `Leaf.rows` does."""
+    return Leaf((), (size,), is_weight=True).rows(index, count)
 
 
 def assembled(leaf: Leaf, parts: Mapping[Place, Tensor]) -> Tensor:
-    """The whole, from a part for each place that `supplies` it."""
+    """Puts a whole tensor together, from the part of each place that holds a primary copy."""
     whole = next(iter(parts.values())).new_empty(leaf.shape)
     for place, part in parts.items():
         whole[place.block(leaf)] = part
@@ -89,7 +92,7 @@ def assembled(leaf: Leaf, parts: Mapping[Place, Tensor]) -> Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class Grid:
-    """The process group's rank at each place."""
+    """A device mesh in a standard form: the process group's rank at each replica, slice and shard."""
 
     shape: tuple[int, int, int]  # By `Axis`.
     ranks: tuple[int, ...]
@@ -99,8 +102,8 @@ class Grid:
         replicas, slices, shards = ranks.shape
         grid = Grid((replicas, slices, shards), tuple(ranks.flatten().tolist()))
         # A process group numbers its members in ascending order.
-        if odd := [list(team) for axis in Axis for team in grid._lines(axis) if team != sorted(team)]:
-            raise ValueError(f"the mesh's ranks must be in ascending order along each dimension, not {odd[0]}")
+        if unsorted := [line for axis in Axis for line in grid._lines(axis) if line != sorted(line)]:
+            raise ValueError(f"the mesh's ranks must be in ascending order along each dimension, not {unsorted[0]}")
         return grid
 
     @property
@@ -109,15 +112,16 @@ class Grid:
 
     @property
     def is_flat(self) -> bool:
+        """Whether all ranks just shard, with no replicas and no tensor parallelism."""
         return self.shape[Axis.SHARD] == len(self.ranks)
 
     @functools.cached_property
     def places(self) -> list[Place]:
-        """In ascending order of rank, which is how a `World` counts."""
+        """Every rank's place, in ascending order of rank, which is how a `World` counts."""
         return [self._place_at(at) for at in sorted(range(len(self.ranks)), key=self.ranks.__getitem__)]
 
     def renumbered(self) -> "Grid":
-        """With the ranks as a `World` counts them."""
+        """The same grid, with the ranks numbered from 0 as a `World` counts them."""
         numbers = {rank: number for number, rank in enumerate(sorted(self.ranks))}
         return Grid(self.shape, tuple(numbers[rank] for rank in self.ranks))
 
@@ -125,7 +129,7 @@ class Grid:
         return self._place_at(self.ranks.index(rank))
 
     def describe(self) -> str:
-        """To follow a count of ranks. Empty if they all just shard."""
+        """Text to follow a count of ranks, such as " (2 replicas x 4 shards)". Empty if they all just shard."""
         named = zip(self.shape, ("replicas", "slices", "shards"), strict=True)
         sizes = " x ".join(f"{size} {name}" for size, name in named if size > 1)
         return "" if self.is_flat else f" ({sizes})"
@@ -134,9 +138,9 @@ class Grid:
         """The sets of ranks that differ along these axes only."""
         return [tuple(sorted(line)) for line in self._lines(*axes)]
 
-    def _place_at(self, at: int) -> Place:
+    def _place_at(self, index: int) -> Place:
         replicas, slices, shards = self.shape
-        rest, shard = divmod(at, shards)
+        rest, shard = divmod(index, shards)
         return Place(shard, shards, rest % slices, slices, rest // slices, replicas)
 
     def _lines(self, *axes: Axis) -> list[list[int]]:
@@ -145,10 +149,15 @@ class Grid:
         return lines
 
 
-def by_host(teams: Sequence[GroupRanks], hosts: dict[int, int]) -> tuple[list[GroupRanks], list[GroupRanks]] | None:
-    """Splits teams into those inside a host and those across hosts, if all have the same run of ranks on each."""
-    runs = [[tuple(run) for _, run in itertools.groupby(team, hosts.__getitem__)] for team in teams]
-    shapes = {(len(team), len(run)) for team in runs for run in team}
+def by_host(groups: Sequence[GroupRanks], hosts: dict[int, int]) -> tuple[list[GroupRanks], list[GroupRanks]] | None:
+    """Splits groups of ranks into those inside a host and those across hosts.
+
+    Returns None unless every group has the same number of consecutive ranks, more than one, on each of several hosts.
+    """
+    runs = [[tuple(run) for _, run in itertools.groupby(group, hosts.__getitem__)] for group in groups]
+    shapes = {(len(group), len(run)) for group in runs for run in group}
     if len(shapes) > 1 or 1 in shapes.pop():
         return None
-    return [run for team in runs for run in team], [line for team in runs for line in zip(*team, strict=True)]
+    inside = [run for group in runs for run in group]
+    across = [line for group in runs for line in zip(*group, strict=True)]
+    return inside, across

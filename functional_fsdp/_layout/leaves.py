@@ -6,7 +6,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ from .quantised import Quantised, quantised_in
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """A weight or a buffer. It has several names if it is tied."""
+    """The description of one weight or buffer of a model. It has several names if it is tied."""
 
     names: tuple[str, ...]
     shape: tuple[int, ...]
@@ -38,10 +38,11 @@ class Leaf:
 
     @property
     def is_split(self) -> bool:
+        """Whether the ranks hold different rows of it. Each has all of a buffer, and of a scalar weight."""
         return self.is_weight and bool(self.shape)
 
     def rows(self, rank: int, ranks: int) -> slice:
-        """As `torch.chunk` and `DTensor` split them: the last ranks may get fewer rows, or none."""
+        """The rows that a rank holds, as `torch.chunk` splits them: the last ranks may get fewer, or none."""
         step = -(-self.shape[0] // ranks)
         return slice(min(rank * step, self.shape[0]), min((rank + 1) * step, self.shape[0]))
 
@@ -55,32 +56,46 @@ class Leaf:
         return whole[self.rows(rank, ranks)] if self.is_split else whole
 
 
+P = TypeVar("P")  # `Params`, which a higher layer defines.
+
+
+class ModelTracker(Protocol[P]):
+    """Knows how the model has changed since some Params were made of it."""
+
+    def present(self, params: P, /) -> P:
+        """The same values under the names that the model has now. Raises if they cannot follow a change."""
+
+    def require_current(self, params: P, /) -> object:
+        """Raises if the model's leaves are no longer those of the Params."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """A model's leaves by first name, and the way to make an ordinary state dict of their values."""
 
     leaves: dict[str, Leaf]
     keys: tuple[str, ...]  # Of `state_dict()`, in its order.
-    extras: Callable[..., dict[str, Any]] = dataclasses.field(compare=False)  # Such as `_extra_state`.
+    extras: Callable[..., dict[str, object]] = dataclasses.field(compare=False)  # Its other entries, as `_extra_state`.
     model: Callable[[], nn.Module | None] = dataclasses.field(default=lambda: None, compare=False)  # A weak reference.
     quantised: dict[str, Quantised] = dataclasses.field(default_factory=dict, compare=False)  # Under each name.
-    origin: Any = dataclasses.field(default=None, compare=False)  # Knows what the model has become since.
+    origin: ModelTracker[Any] | None = dataclasses.field(default=None, compare=False)
 
     def __hash__(self) -> int:
         return hash(self.keys)
 
     @functools.cached_property
     def first_names(self) -> dict[str, str]:
+        """Maps every name of a leaf to its first, under which Params keep it."""
         return {name: leaf.name for leaf in self.leaves.values() for name in leaf.names}
 
     @functools.cached_property
     def of_gradients(self) -> "Layout":
-        """Gradients are no state of the model's, and keep their names whatever becomes of it."""
+        """The layout of gradients, which keep their names whatever becomes of the model."""
         return self if self.origin is None else dataclasses.replace(self, origin=None)
 
 
 def describe(model: nn.Module, known: Mapping[int, Leaf] | None = None) -> tuple[Layout, dict[str, Tensor]]:
-    """The layout, and the model's own tensor for each leaf. Of a quantised weight's leaves it has only the likeness.
+    """A model's layout, and its own tensor for each leaf. The leaves of a quantised weight get meta tensors.
 
     For a model that is sharded already, `known` has the leaf of each weight, by the weight's id.
     """
@@ -89,57 +104,59 @@ def describe(model: nn.Module, known: Mapping[int, Leaf] | None = None) -> tuple
     if known is None:
         _refuse_unsupported(model, {name: weight for name, weight in weights.items() if id(weight) not in quantised})
     state = model.state_dict(keep_vars=True)
-    ours = {id(tensor): tensor for tensor in itertools.chain(weights.values(), model.buffers())}
-    names: dict[int, list[str]] = {}
+    by_id = {id(tensor): tensor for tensor in itertools.chain(weights.values(), model.buffers())}
+    names: dict[int, list[str]] = {}  # By the tensor's id.
     for name, value in state.items():
-        if id(value) in ours:
+        if id(value) in by_id:
             names.setdefault(id(value), []).append(name)
     for name, weight in weights.items():  # A state dict hook may hide a weight, or store something else for it.
         names.setdefault(id(weight), [name])
-    is_weight = {id(weight) for weight in weights.values()}
-    own: dict[Leaf, Tensor] = {}
+    weight_ids = {id(weight) for weight in weights.values()}
+    tensor_of: dict[Leaf, Tensor] = {}
     for key, tied in names.items():
-        if it := quantised.get(key):
-            parts = zip(zip(*map(it.names, tied), strict=True), it.likes, strict=True)
-            own |= {Leaf(part, tuple(like.shape), True, part_of=tied[0]): like for part, like in parts}
+        if packing := quantised.get(key):
+            parts = zip(zip(*map(packing.names, tied), strict=True), packing.likes, strict=True)
+            tensor_of |= {Leaf(part, tuple(like.shape), True, part_of=tied[0]): like for part, like in parts}
         elif known and key in known:
-            own[dataclasses.replace(known[key], names=tuple(tied))] = ours[key]
+            tensor_of[dataclasses.replace(known[key], names=tuple(tied))] = by_id[key]
         else:
-            cut = _cut_of(tied[0], ours[key], key in is_weight)
-            own[Leaf(tuple(tied), tuple(ours[key].shape), key in is_weight, cut)] = ours[key]
-    packed = [(it, name) for key, it in quantised.items() for name in names[key]]
-    extra = state.keys() - {name for leaf in own for name in leaf.names}
-    extra -= {key for it, name in packed for key in it.entry_names(name)}
+            cut = _cut_of(tied[0], by_id[key], key in weight_ids)
+            tensor_of[Leaf(tuple(tied), tuple(by_id[key].shape), key in weight_ids, cut)] = by_id[key]
+    packed = [(packing, name) for key, packing in quantised.items() for name in names[key]]
+    extra = state.keys() - {name for leaf in tensor_of for name in leaf.names}
+    extra -= {key for packing, name in packed for key in packing.entry_names(name)}
 
-    tensors = [name for name in state if name in extra and isinstance(state[name], Tensor)]
+    extra_tensors = [name for name in state if name in extra and isinstance(state[name], Tensor)]
     hides_a_weight = any(tied[0] not in state for tied in names.values())
-    derived = [name for name in tensors if hides_a_weight or state[name].grad_fn is not None]
+    derived = [name for name in extra_tensors if hides_a_weight or state[name].grad_fn is not None]
     plain = {key: tied[0] for key, tied in names.items() if key not in quantised}
 
-    def extras(wholes: Mapping[str, Tensor] | None = None) -> dict[str, Any]:
-        """What a state dict hook computes from weights must come from the `wholes`, not from the model's own."""
+    def extras(wholes: Mapping[str, Tensor] | None = None) -> dict[str, object]:
+        """The state dict's entries that are no leaves. What a hook computes from weights comes from `wholes`."""
         if derived and wholes is None:
             raise ValueError(f"a state dict hook computes {listed(derived)} from whole weights. Use full_state_dict.")
         modules = model.named_modules() if derived else ()
-        slots = (slot for path, it in modules for slot in it.named_parameters(path, False, remove_duplicate=False))
+        slots = (
+            slot for path, module in modules for slot in module.named_parameters(path, False, remove_duplicate=False)
+        )
         swaps = {path: wholes[plain[id(weight)]] for path, weight in slots if wholes and id(weight) in plain}
         with _torch.reparametrized(model, swaps):
             return {name: value for name, value in model.state_dict().items() if name in extra}
 
-    leaves = {leaf.name: leaf for leaf in own}
-    by_name = {name: it for it, name in packed}
-    layout = Layout(leaves, tuple(state), extras if extra else _none, weakref.ref(model), by_name)
-    return layout, {leaf.name: tensor for leaf, tensor in own.items()}
+    leaves = {leaf.name: leaf for leaf in tensor_of}
+    by_name = {name: packing for packing, name in packed}
+    layout = Layout(leaves, tuple(state), extras if extra else _no_extras, weakref.ref(model), by_name)
+    return layout, {leaf.name: tensor for leaf, tensor in tensor_of.items()}
 
 
-def _none(wholes: object = None) -> dict[str, Any]:
+def _no_extras(wholes: object = None) -> dict[str, object]:
     return {}
 
 
 def refuse_differences(what: str, missing: Iterable[str], unexpected: Iterable[str], wrong: Iterable[str]) -> None:
-    """One error that lists every key that does not fit."""
-    found = {"missing": list(missing), "unexpected": list(unexpected), "wrong shape": list(wrong)}
-    if lines := [f"\n  {kind}: {listed(names)}" for kind, names in found.items() if names]:
+    """Raises one error that lists every key that does not fit, if there is any."""
+    faults = {"missing": list(missing), "unexpected": list(unexpected), "wrong shape": list(wrong)}
+    if lines := [f"\n  {kind}: {listed(names)}" for kind, names in faults.items() if names]:
         raise ValueError(f"{what}:{''.join(lines)}")
 
 
@@ -154,6 +171,7 @@ def byte_range(tensor: Tensor) -> tuple[int, int]:
 
 
 def _cut_of(name: str, tensor: Tensor, is_weight: bool) -> int | None:
+    """The dimension in which tensor parallelism has split a model's tensor, if it has."""
     if not isinstance(tensor, DTensor):
         return None
     if not is_weight:
@@ -167,7 +185,8 @@ def _cut_of(name: str, tensor: Tensor, is_weight: bool) -> int | None:
     if cut is not None:
         span = Leaf((), (want[cut],), is_weight=True).rows(mesh.get_local_rank(), mesh.size())
         want[cut] = span.stop - span.start
-    if list(got := _torch.local_of(tensor).shape) != want:
+    got = _torch.local_of(tensor).shape
+    if list(got) != want:
         raise ValueError(f"this rank's slice of {wrong_shape(name, got, want)}, as torch.chunk would split it")
     return None if cut is None else cut % tensor.ndim
 
@@ -200,7 +219,7 @@ def _refuse_unsupported(model: nn.Module, weights: Mapping[str, Tensor]) -> None
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:
-    """Column slices of one matrix interleave without sharing an element."""
+    """Whether two tensors whose address ranges meet share an element. Column slices of one matrix do not."""
     if first.dtype != second.dtype or first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr():
         return True
     marks = torch.zeros(first.untyped_storage().nbytes() // first.element_size(), dtype=torch.bool, device="cpu")

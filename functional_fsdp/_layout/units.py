@@ -15,11 +15,14 @@ SMALL = 2**16  # The message for a smaller unit costs more than its bytes do, so
 
 
 class Crumbs(list[Tensor]):
-    """The norms and the like of a block that was split. They are used all through it, so they join no other unit."""
+    """A unit of the norms, biases and the like of a block that was split into several units.
+
+    They are used all through the block, so they stay apart from its large parts.
+    """
 
 
 def find_units(model: nn.Module) -> list[list[Tensor]]:
-    """In module order. A tied weight belongs to the first unit that has it."""
+    """The weights of each unit, in module order. A tied weight belongs to the first unit that has it."""
     seen: set[int] = set()
     units = []
     for group in _split(model, _size(model), in_list=False, is_root=True):
@@ -41,7 +44,7 @@ def find_blocks(module: nn.Module, total: int | None = None) -> Iterator[nn.Modu
 
 
 def name_of_unit(leaves: Sequence[Leaf]) -> str:
-    """The module that holds its weights, or else the first and the last of those that do."""
+    """A unit's name in messages: the module that holds its weights, or else the first and the last that do."""
     paths = [leaf.name.split(".")[: -1 if "." in leaf.name else None] for leaf in leaves]
     common = [names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))]
     if common and (paths[0] == common or not paths[0][len(common)].isdigit()):
@@ -51,6 +54,7 @@ def name_of_unit(leaves: Sequence[Leaf]) -> str:
 
 
 def _split(module: nn.Module, total: int, in_list: bool, is_root: bool = False) -> Iterator[list[Tensor]]:
+    """The candidates for units under a module. `total` is the size of the whole model."""
     if not is_root and _is_unit(module, total, in_list):
         yield list(module.parameters())
         return
@@ -75,7 +79,7 @@ def _is_unit(module: nn.Module, total: int, in_list: bool) -> bool:
 
 
 def _is_block(member: nn.Module, total: int) -> bool:
-    """A member of a list is a block, unless it is a stage or a tower made of blocks."""
+    """Whether a member of a list is one block, and not a stage or a tower that is made of blocks."""
     lists = (_members(inner) for inner in member.modules())
     return not any(_is_stack(members) or (len(members) > 3 and _size(member) > total / 8) for members in lists)
 
@@ -85,20 +89,21 @@ def _members(module: nn.Module) -> list[nn.Module]:
 
 
 def _is_stack(members: list[nn.Module]) -> bool:
+    """Whether a list repeats a class of module that has several children with weights."""
     kinds = collections.Counter(type(m) for m in members if sum(bool(_size(child)) for child in m.children()) > 1)
     return any(count > 1 for count in kinds.values())
 
 
 def _merge_crumbs(units: list[list[Tensor]]) -> list[list[Tensor]]:
-    """A final norm is not worth a message of its own, so it joins a neighbour."""
+    """Joins a unit that is tiny beside the others, such as a final norm, to a neighbour. It is not worth a message."""
     if not units:
         return units
-    crumb = statistics.median_high(map(_count, units)) / 16
+    tiny = statistics.median_high(map(_count, units)) / 16
     merged = [units[0]]
     for unit in units[1:]:
         if isinstance(merged[-1], Crumbs):
             merged.append(unit)
-        elif _count(merged[-1]) < crumb or (unit is units[-1] and _count(unit) < crumb):
+        elif _count(merged[-1]) < tiny or (unit is units[-1] and _count(unit) < tiny):
             merged[-1] = merged[-1] + unit
         else:
             merged.append(unit)
@@ -106,7 +111,10 @@ def _merge_crumbs(units: list[list[Tensor]]) -> list[list[Tensor]]:
 
 
 def _merge_small(units: list[list[Tensor]]) -> list[list[Tensor]]:
-    """Even the smallest model keeps several units, so that it is sharded as a large one would be."""
+    """Merges runs of small units.
+
+    Even the smallest model keeps several, so that it is sharded as a large one would be.
+    """
     limit = min(2 * SMALL, sum(map(_count, units)) // 4)
     merged: list[list[Tensor]] = []
     room = 0

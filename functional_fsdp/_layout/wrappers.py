@@ -1,4 +1,7 @@
-"""A weight that is no plain tensor is some plain ones, which are ordinary leaves, and a way to wrap their handles."""
+"""The interface of a weight that is no plain tensor, such as a quantised or a tensor-parallel one.
+
+It is stored as one or more plain tensors, which are ordinary leaves, and is made again around their handles in a call.
+"""
 
 import abc
 from collections.abc import Sequence
@@ -7,14 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-Patch = tuple[dict[str, Any], str, Any]  # An object's attributes, a name, and its value while a call is bound.
+Patch = tuple[dict[str, object], str, object]  # An object's attributes, a name, and its value while a call is bound.
 
 
 class Wrapper(abc.ABC):
-    """Its leaves have consecutive indices, and the model's own tensor stands for the first."""
+    """Takes one such weight apart and puts it together.
 
-    leaves = 1
-    first_class: type = nn.Parameter  # What the first leaf's handle passes for.
+    Its leaves have consecutive indices, and the model's own tensor, `own`, stands for the first.
+    """
+
+    leaves = 1  # How many plain tensors it is made of.
+    first_class: type = nn.Parameter  # The class that the first leaf's handle pretends to have.
 
     def __init__(self, own: Any) -> None:
         self.own = own
@@ -33,4 +39,5 @@ class Wrapper(abc.ABC):
 
 
 def emptied(tensor: Tensor) -> Tensor:
+    """A tensor with the same shape, strides and dtype, on the meta device."""
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

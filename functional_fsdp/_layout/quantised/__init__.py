@@ -13,31 +13,31 @@ __all__ = ["Flattened", "Quantised", "quantised_in"]
 
 
 def quantised_in(model: nn.Module) -> dict[int, Quantised]:
-    """By the id of the model's own weight."""
-    found: dict[int, Quantised] = {}
+    """Finds a model's quantised weights, by the id of the model's own weight."""
+    by_id: dict[int, Quantised] = {}
     for path, module in model.named_modules():
         _refuse_stray_scales(path, module)
         for key, weight in _torch.tables(module)[0].items():
             if weight is None or type(weight) is nn.Parameter or not (kind := _kind_of(weight)):
                 continue
             name = f"{path}.{key}".lstrip(".")
-            if id(weight) not in found:
-                found[id(weight)] = kind(weight, name)
-            found[id(weight)].modules.append(module)
+            if id(weight) not in by_id:
+                by_id[id(weight)] = kind(weight, name)
+            by_id[id(weight)].modules.append(module)
             if weight.requires_grad:
                 raise ValueError(
                     f"{name} is a {type(weight).__name__} and requires a gradient. Such a weight can only be sharded "
                     "frozen: call requires_grad_(False) on it, and train adapters."
                 )
-    for quantised in found.values():
+    for quantised in by_id.values():
         quantised.note_leaves()
-    return found
+    return by_id
 
 
 def _refuse_stray_scales(path: str, module: nn.Module) -> None:
-    """Each rank would use its own, with rank 0's data."""
-    is_theirs = type(vars(module).get("quant_state")).__module__.startswith("bitsandbytes.")
-    if is_theirs and not any(hasattr(weight, "quant_state") for weight in _torch.tables(module)[0].values()):
+    """Refuses scales that belong to no weight. Each rank would use its own, with rank 0's data."""
+    has_scales = type(vars(module).get("quant_state")).__module__.startswith("bitsandbytes.")
+    if has_scales and not any(hasattr(weight, "quant_state") for weight in _torch.tables(module)[0].values()):
         raise ValueError(
             f"{path or 'the model'} is a {type(module).__name__} with a quant_state that belongs to no Params4bit, "
             "so its scales cannot be sharded with their data. Quantise with Linear4bit."

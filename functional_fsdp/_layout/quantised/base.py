@@ -2,7 +2,6 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -10,21 +9,24 @@ from ..wrappers import Wrapper, emptied
 
 
 class Quantised(Wrapper):
+    """A frozen weight that is stored as packed data and scales, each of which is a leaf."""
+
     settings: object  # All that is no tensor, such as a block size. Its `repr` is the same on ranks that agree.
 
-    def __init__(self, own: Any, name: str) -> None:
+    def __init__(self, own: Tensor, name: str) -> None:
         super().__init__(own)
         self.name = name
-        self.modules: list[nn.Module] = []  # That hold it.
+        self.modules: list[nn.Module] = []  # The modules that hold it.
         self.likes: list[Tensor] = []  # Each leaf, on the meta device.
 
     def note_leaves(self) -> None:
+        """Records the leaves' shapes and dtypes, once `modules` is complete."""
         self.likes = [emptied(value) for value in self.values()]
         self.leaves = len(self.likes)
 
     @abc.abstractmethod
     def names(self, name: str) -> list[str]:
-        """Of its leaves, if the weight has this name."""
+        """The names of its leaves, if the weight has this name."""
 
     @abc.abstractmethod
     def entry_names(self, name: str) -> list[str]:
@@ -32,7 +34,7 @@ class Quantised(Wrapper):
 
     @abc.abstractmethod
     def entries(self, wholes: Sequence[Tensor]) -> list[Tensor]:
-        """What those keys hold, for these values of the leaves."""
+        """What the keys of `entry_names` hold, for these values of the leaves."""
 
     @abc.abstractmethod
     def leaves_in(self, name: str, entries: Sequence[Tensor]) -> dict[str, Tensor]:

@@ -15,7 +15,9 @@ from .base import Quantised
 
 
 class Packed(Quantised):
-    def __init__(self, own: Any, name: str, is_quantised: bool) -> None:
+    """What bitsandbytes' 4-bit and 8-bit weights have in common."""
+
+    def __init__(self, own: Tensor, name: str, is_quantised: bool) -> None:
         if not is_quantised:
             raise ValueError(
                 f"{name} is a {type(own).__name__} that is not quantised yet. bitsandbytes quantises a model when it "
@@ -30,6 +32,8 @@ class Packed(Quantised):
 
 
 class FourBit(Packed):
+    """A `Params4bit`. Its scales and code tables are in a `quant_state`, whose scales may be quantised in turn."""
+
     def __init__(self, own: Any, name: str) -> None:
         super().__init__(own, name, is_quantised=own.quant_state is not None)
         self._state = copy.copy(self._plain_state())
@@ -41,7 +45,7 @@ class FourBit(Packed):
 
     def names(self, name: str) -> list[str]:
         # The table is named after its kind, so that fp4 values cannot be loaded into an nf4 model.
-        nested = ["nested_absmax", "nested_quant_map", "nested_offset"] * self._state.nested
+        nested = ["nested_absmax", "nested_quant_map", "nested_offset"] if self._state.nested else []
         return [name, *(f"{name}.{part}" for part in ("absmax", self._state.quant_type, *nested))]
 
     def values(self) -> list[Tensor]:
@@ -55,7 +59,9 @@ class FourBit(Packed):
         # For inference on some CPUs, a layer would repack its whole weight in place.
         changes = {"quant_state": state, "support_avx512bf16_for_cpu": False}
         tables = [vars(holder) for holder in (self.own, *self.modules)]
-        return handles[0], [(it, name, value) for it in tables for name, value in changes.items() if name in it]
+        return handles[0], [
+            (table, name, value) for table in tables for name, value in changes.items() if name in table
+        ]
 
     def fill(self, values: Sequence[Tensor]) -> None:
         state = self._state_of(values)
@@ -75,16 +81,17 @@ class FourBit(Packed):
     def leaves_in(self, name: str, entries: Sequence[Tensor]) -> dict[str, Tensor]:
         kind = self._state.quant_type
         (table, packed) = entries
-        said = json.loads(bytes(packed.tolist()))
+        settings = json.loads(bytes(packed.tolist()))
         self.check_settings(
-            (kind, said["blocksize"], tuple(said["shape"]), said["dtype"], said.get("nested_blocksize"))
+            (kind, settings["blocksize"], tuple(settings["shape"]), settings["dtype"], settings.get("nested_blocksize"))
         )
-        found = {f"{name}.{kind}": table}
+        leaves = {f"{name}.{kind}": table}
         if self._state.nested:
-            found[f"{name}.nested_offset"] = torch.tensor(said["nested_offset"], dtype=self.likes[-1].dtype)
-        return found
+            leaves[f"{name}.nested_offset"] = torch.tensor(settings["nested_offset"], dtype=self.likes[-1].dtype)
+        return leaves
 
     def _plain_state(self) -> Any:
+        """The weight's `quant_state`. Raises if bitsandbytes has repacked it."""
         if getattr(self.own.quant_state, "packing_format_for_cpu", False):
             raise ValueError(
                 f"bitsandbytes has repacked {self.name} for inference on this CPU, which rounds its scales. Load the "
@@ -93,6 +100,7 @@ class FourBit(Packed):
         return self.own.quant_state
 
     def _state_of(self, values: Sequence[Tensor]) -> Any:
+        """A `quant_state` with these values of the leaves."""
         state = copy.copy(self._state)
         _, state.absmax, state.code, *nested = values
         if nested:
@@ -102,11 +110,11 @@ class FourBit(Packed):
 
 
 class EightBit(Packed):
-    """A layer's first run moves `CB`, which is the data again, and `SCB` from the weight to the layer's `state`."""
+    """An `Int8Params`. A layer's first run moves `CB`, the data again, and the scales `SCB` to the layer's `state`."""
 
     settings = "int8"
 
-    def __init__(self, own: Any, name: str) -> None:
+    def __init__(self, own: Tensor, name: str) -> None:
         super().__init__(own, name, is_quantised=own.dtype == torch.int8)
 
     def names(self, name: str) -> list[str]:
@@ -114,7 +122,8 @@ class EightBit(Packed):
 
     def values(self) -> list[Tensor]:
         holders = self.own, *(table["state"] for table in self._layers())
-        if (scales := next((holder.SCB for holder in holders if holder.SCB is not None), None)) is None:
+        scales = next((holder.SCB for holder in holders if holder.SCB is not None), None)
+        if scales is None:
             raise ValueError(f"{self.name} is an Int8Params that has lost its scales, SCB")
         return [self.own.detach(), scales.detach()]
 
@@ -139,6 +148,7 @@ class EightBit(Packed):
         return {}
 
     def _holding(self, data: Tensor, scales: Tensor) -> list[Patch]:
+        """The attributes to set, so that the weight and its layers hold this data and these scales."""
         patches: list[Patch] = [(vars(self.own), "CB", None), (vars(self.own), "SCB", scales)]
         for table in self._layers():
             state = copy.copy(table["state"])
@@ -151,7 +161,7 @@ class EightBit(Packed):
         return [vars(module) for module in self.modules if hasattr(vars(module).get("state"), "SCB")]
 
 
-def _settings_of(state: Any) -> tuple[Any, ...]:
+def _settings_of(state: Any) -> tuple[object, ...]:
     dtype = str(state.dtype).removeprefix("torch.")
     nested = state.state2.blocksize if state.nested else None
     return state.quant_type, state.blocksize, tuple(state.shape), dtype, nested

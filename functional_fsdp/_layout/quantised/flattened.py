@@ -20,16 +20,16 @@ META = torch.device("meta")
 
 @dataclasses.dataclass
 class Recipe:
-    """How to make a subclass out of plain tensors. It holds none."""
+    """How to make a tensor subclass out of plain tensors. It holds no tensor itself."""
 
     cls: Any
-    inner: dict[str, "Recipe | None"]
-    context: Any
+    inner: dict[str, "Recipe | None"]  # By attribute. None stands for a plain tensor.
+    context: object
     shape: torch.Size
     strides: tuple[int, ...]
 
     @staticmethod
-    def of(tensor: Any, name: str) -> "Recipe | None":
+    def of(tensor: Tensor, name: str) -> "Recipe | None":
         if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
             return None
         if isinstance(tensor, DTensor) or not hasattr(tensor, "__tensor_flatten__"):
@@ -39,15 +39,17 @@ class Recipe:
         return Recipe(type(tensor), inner, _moved(context, META), tensor.shape, tensor.stride())
 
     def paths(self) -> list[str]:
+        """The attribute path of each plain tensor, such as ".inner.scale", in the order of `parts`."""
         return [f".{key}{rest}" for key, inner in self.inner.items() for rest in (inner.paths() if inner else [""])]
 
-    def parts(self, tensor: Any) -> list[Tensor]:
+    def parts(self, tensor: Tensor) -> list[Tensor]:
         pairs = ((inner, getattr(tensor, key)) for key, inner in self.inner.items())
         return [part for inner, value in pairs for part in (inner.parts(value) if inner else [value])]
 
-    def make(self, parts: Iterator[Tensor], device: torch.device) -> Any:
+    def make(self, parts: Iterator[Tensor], device: torch.device) -> Tensor:
         given = {key: inner.make(parts, device) if inner else next(parts) for key, inner in self.inner.items()}
-        return self.cls.__tensor_unflatten__(given, _moved(self.context, device), self.shape, self.strides)
+        tensor: Tensor = self.cls.__tensor_unflatten__(given, _moved(self.context, device), self.shape, self.strides)
+        return tensor
 
     def __repr__(self) -> str:
         context = re.sub(r" at 0x\w+", "", repr(self.context))
@@ -55,27 +57,31 @@ class Recipe:
 
 
 class Flattened(Quantised):
-    def __init__(self, own: Any, name: str) -> None:
+    """A weight of any subclass that has `__tensor_flatten__`."""
+
+    def __init__(self, own: Tensor, name: str) -> None:
         super().__init__(own, name)
-        if (recipe := Recipe.of(own, name)) is None or not recipe.paths():
+        spec = Recipe.of(own, name)
+        if spec is None or not spec.paths():
             raise ValueError(f"{name} is a {type(own).__name__}, which wraps no tensors. Make it a plain Parameter.")
-        self.settings = self._recipe = recipe
+        self._subclass = spec
+        self.settings = spec
 
     def names(self, name: str) -> list[str]:
-        return [name + path for path in self._recipe.paths()]
+        return [name + path for path in self._subclass.paths()]
 
     def values(self) -> list[Tensor]:
-        return [part.detach() for part in self._recipe.parts(self.own)]
+        return [part.detach() for part in self._subclass.parts(self.own)]
 
     def around(self, handles: Sequence[Tensor]) -> tuple[Tensor, list[Patch]]:
         weight = self._made([handle.detach() for handle in handles])
         attributes = vars(self.own)
         weight.__dict__ = attributes | vars(weight)  # One of them makes it pass for a Parameter.
-        return weight, [(attributes, key, getattr(weight, key)) for key in self._recipe.inner if key in attributes]
+        return weight, [(attributes, key, getattr(weight, key)) for key in self._subclass.inner if key in attributes]
 
     def fill(self, values: Sequence[Tensor]) -> None:
         made = self._made(values)
-        for key in self._recipe.inner:
+        for key in self._subclass.inner:
             setattr(self.own, key, getattr(made, key))
         _torch.become(self.own, made)
 
@@ -88,23 +94,23 @@ class Flattened(Quantised):
     def leaves_in(self, name: str, entries: Sequence[Tensor]) -> dict[str, Tensor]:
         (value,) = entries
         self.check_settings(Recipe.of(value, name) or f"a plain {value.dtype} tensor")
-        return dict(zip(self.names(name), self._recipe.parts(value), strict=True))
+        return dict(zip(self.names(name), self._subclass.parts(value), strict=True))
 
-    def _made(self, values: Sequence[Tensor]) -> Any:
-        return self._recipe.make(iter(values), values[0].device)
+    def _made(self, values: Sequence[Tensor]) -> Tensor:
+        return self._subclass.make(iter(values), values[0].device)
 
 
 def _strided(values: Tensor, like: Tensor) -> Tensor:
     return values if like.is_contiguous() else torch.empty_like(like, device=values.device).copy_(values)
 
 
-def _moved(context: Any, device: torch.device) -> Any:
-    """Some classes note their device among their settings."""
+def _moved(context: object, device: torch.device) -> Any:
+    """A subclass's settings with every device replaced, since some classes note their device among them."""
     if isinstance(context, torch.device):
         return device
     if type(context) is dict:
         return {key: _moved(value, device) for key, value in context.items()}
-    if type(context) in (list, tuple):
+    if type(context) is list or type(context) is tuple:
         return type(context)(_moved(value, device) for value in context)
     if dataclasses.is_dataclass(context) and not isinstance(context, type) and hasattr(context, "__dict__"):
         context = copy.copy(context)
