@@ -1,9 +1,11 @@
-"""The `DTensor` that users see as a weight, a gradient or an optimizer's state. `rule` says how it computes."""
+"""`Sharded`, the `DTensor` that users see as a weight, a gradient or an optimizer's state between calls.
 
-from . import functions, rule  # noqa: F401  Importing them completes `Sharded`.
-from .leaves import leaf_of, placement_of, wrap
-from .memory import DONATED, edits_of, expose, generation_of, is_exposed, note_edit, retire
-from .tensor import Sharded, check_alive, claim
+Start with `tensor`, which has the class, and `torch_dispatch`, which says how it computes.
+"""
+
+from . import functions, rule  # noqa: F401  Importing them installs `Sharded`'s two overrides.
+from .aliases import DONATED, edits_of, expose, generation_of, is_exposed, note_edit, retire
+from .tensor import Sharded, check_alive, claim, leaf_of, placement_of, set_write_hook, wrap
 
 __all__ = [
     "DONATED",
@@ -18,5 +20,6 @@ __all__ = [
     "note_edit",
     "placement_of",
     "retire",
+    "set_write_hook",
     "wrap",
 ]

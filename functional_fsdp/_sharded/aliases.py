@@ -1,4 +1,8 @@
-"""What the views of one tensor share. Those that cut across the ranks are views of a whole copy, its mirror."""
+"""What all aliases of a sharded tensor share.
+
+Counts of donations and edits are kept on the local tensor's storage, where every alias finds them. A view that cuts
+across the ranks, such as one row, cannot be a view of the local tensor, so all such views share one gathered copy.
+"""
 
 import weakref
 from collections.abc import Callable
@@ -8,12 +12,46 @@ from torch import Tensor
 
 from functional_fsdp import _torch
 
-from .memory import DONATED, edits_of, generation_of, note_edit
 from .sharding import Sharding
+
+DONATED = "was donated to an optimizer step or to jit, which reused its memory. Use the value that the step returned."
+
+
+def generation_of(local: Tensor) -> int:
+    """How often this memory was donated. A tensor that was made at a lower count must no longer be used."""
+    return getattr(local.untyped_storage(), "_donations", 0) if local.layout == torch.strided else 0
+
+
+def retire(local: Tensor) -> None:
+    """Invalidates every sharded tensor that exists on this memory, so that the memory can be reused."""
+    local.untyped_storage()._donations = generation_of(local) + 1  # type: ignore[attr-defined]
+    note_edit(local)
+
+
+def note_edit(local: Tensor) -> None:
+    """Counts a write on the storage, since an alias from `.data` does not share the tensor's version counter."""
+    if local.layout == torch.strided:
+        local.untyped_storage()._edits = edits_of(local) + 1  # type: ignore[attr-defined]
+    if not local.is_inference():
+        torch.autograd.graph.increment_version(local)
+
+
+def edits_of(local: Tensor) -> int:
+    return getattr(local.untyped_storage(), "_edits", 0)
+
+
+def expose(local: Tensor) -> None:
+    """Notes that the user has this memory as a plain tensor, whose edits nobody counts."""
+    if local.layout == torch.strided:
+        local.untyped_storage()._is_exposed = True  # type: ignore[attr-defined]
+
+
+def is_exposed(local: Tensor) -> bool:
+    return hasattr(local.untyped_storage(), "_is_exposed")
 
 
 class Base:
-    """The tensor that views were taken of."""
+    """A sharded tensor that views were taken of. It and all its views point to this one object."""
 
     __slots__ = ("_generation", "_mirror", "constant", "local", "sharding", "strides")
 
@@ -22,24 +60,28 @@ class Base:
         self.sharding = sharding
         self.strides = strides
         self._generation = generation
-        self.constant: complex | None = None  # The value of every element, if it stems from unused gradients alone.
-        self._mirror: Callable[[], Mirror | None] = lambda: None
+        self.constant: complex | None = None  # The value of every element, if it is known. See `unused`.
+        self._mirror: Callable[[], Mirror | None] = lambda: None  # A weak reference.
 
     def mirror(self) -> "Mirror":
-        """Collective. It always gathers, since one rank may still have a mirror that the others have freed."""
+        """The shared whole copy. Collective, and it always gathers, since only some ranks may have freed theirs."""
         mirror = self._mirror() or Mirror(self)
         self._mirror = weakref.ref(mirror)
         mirror.gather()
         return mirror
 
     def stamp(self) -> tuple[int, int]:
+        """A value that changes with every write to the local tensor. Raises if that was donated."""
         if generation_of(self.local) != self._generation:
             raise RuntimeError(f"the tensor that this is a view of {DONATED}")
         return edits_of(self.local), _torch.version(self.local)
 
 
 class Mirror:
-    """It is gathered again after a write to the shards, and a write to it goes on to them."""
+    """A gathered copy of a sharded tensor, for views that cut across ranks.
+
+    It is gathered again after a write to the shards, and a write to it is copied back to them.
+    """
 
     __slots__ = ("__weakref__", "_base", "_stamp", "whole")
 

@@ -1,4 +1,4 @@
-"""Averages the gradient of a shared value that enters each rank's own loss."""
+"""Averages, over the ranks, the gradient of a value that all ranks share and that enters each rank's own loss."""
 
 import math
 from collections.abc import Sequence
@@ -13,16 +13,22 @@ from functional_fsdp import _torch
 from functional_fsdp._torch.dtypes import wide
 
 
-def averaging(tensor: Tensor, mesh: DeviceMesh, axes: Sequence[int] | None = None) -> Any:
-    """The same values. `tensor` is plain or a replicated `DTensor`, and is shared along `axes` of the mesh, or all."""
+def averaging(tensor: Tensor, mesh: DeviceMesh, axes: Sequence[int] | None = None) -> Tensor:
+    """The same values, with a gradient that is averaged along `axes` of the mesh, or along all of them.
+
+    `tensor` is plain, or a replicated `DTensor`.
+    """
     with _torch.no_overrides():
         if not tensor.requires_grad:
             return tensor
         axes = [axis for axis in (range(mesh.ndim) if axes is None else axes) if mesh.size(axis) > 1]
-        return _AverageGradient.apply(tensor, mesh, axes) if axes else tensor
+        result: Tensor = _AverageGradient.apply(tensor, mesh, axes) if axes else tensor
+        return result
 
 
 class _AverageGradient(torch.autograd.Function):
+    """The identity in forward, and a mean over ranks in backward."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, mesh: DeviceMesh, axes: list[int]) -> Tensor:
         ctx.mesh = mesh
@@ -31,21 +37,24 @@ class _AverageGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        if not isinstance(grad := grads[0], DTensor):
+        grad = grads[0]
+        if not isinstance(grad, DTensor):
             return _Mean.apply(grad, ctx.mesh, ctx.axes), None, None
         with _torch.no_overrides():
-            whole = [Replicate()] * ctx.mesh.ndim
-            local = DTensor.to_local(DTensor.redistribute(grad, placements=whole))
-            return DTensor.from_local(_Mean.apply(local, ctx.mesh, ctx.axes), ctx.mesh, whole), None, None
+            replicated = [Replicate()] * ctx.mesh.ndim
+            local = DTensor.to_local(DTensor.redistribute(grad, placements=replicated))
+            return DTensor.from_local(_Mean.apply(local, ctx.mesh, ctx.axes), ctx.mesh, replicated), None, None
 
 
 class _Mean(torch.autograd.Function):
+    """A differentiable mean over some axes of a mesh."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, mesh: DeviceMesh, axes: list[int]) -> Tensor:
         ctx.mesh = mesh
         ctx.axes = axes
         total = tensor.to_dense().to(mesh.device_type, wide(tensor.dtype), copy=True).contiguous()
-        for axis in reversed(axes):  # The replicas come last, so that one sum gives them all their bits.
+        for axis in reversed(axes):  # Replicas come last, so that they all end with the same bits.
             torch.distributed.all_reduce(total, group=mesh.get_group(axis))
         return total.div_(math.prod(map(mesh.size, axes))).to(tensor)
 

@@ -1,12 +1,12 @@
 """Element-wise operators, alone or over lists, run on this rank's part of each operand."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
-from functional_fsdp._torch.arguments import among, swapped
+from functional_fsdp._torch.arguments import Args, Kwargs, among, swapped
 
 from . import unused
 from .operators import Operator
@@ -14,37 +14,48 @@ from .sharding import Sharding
 from .tensor import Sharded, current, gathered, make, note_write
 
 
-def run(op: Operator, args: Any, kwargs: Any) -> Any:
-    """NotImplemented if a rank cannot compute its part of the result, or must write more than that."""
-    lists = [arg for arg in args if type(arg) is list and arg and isinstance(arg[0], Tensor)] if op.takes_lists else []
+def run(op: Operator, args: Args, kwargs: Kwargs) -> object:
+    """Runs an operator on the local tensors.
+
+    Returns NotImplemented if a rank cannot compute its part of the result, or must write more than that. A *row* is
+    the operands of one result: a `_foreach_` operator has a row for each place in its lists, and any other has one.
+    """
+    lists = list(filter(_is_tensor_list, args)) if op.takes_lists else []
     written = op.written(args, kwargs)
     if lists:
         if any(len(tensors) != len(lists[0]) for tensors in lists):
             return NotImplemented
         rows: list[Sequence[Tensor]] = list(zip(*lists, strict=True))
-        targets = [written[at :: len(rows)] for at in range(len(rows))]
+        targets = [written[index :: len(rows)] for index in range(len(rows))]
     else:
         rows = [among(Tensor, args, kwargs)]
         targets = [written]
-    leads = [_lead(row, mine) for row, mine in zip(rows, targets, strict=True)]
-    if NotImplemented in leads or (not lists and _leaves_the_mesh(kwargs, leads[0])):
+    shardings = [_lead(row, row_targets) for row, row_targets in zip(rows, targets, strict=True)]
+    if NotImplemented in shardings or (not lists and _leaves_the_mesh(kwargs, shardings[0])):
         return NotImplemented
     if lists:
-        given = [_parts(arg, leads) for arg in args]
-        named = {key: _parts(arg, leads) for key, arg in kwargs.items()}
+        local_args = [_parts(arg, shardings) for arg in args]
+        local_kwargs = {key: _parts(arg, shardings) for key, arg in kwargs.items()}
     else:
-        given, named = swapped(lambda tensor: _part(tensor, leads[0]), args, kwargs)
+        local_args, local_kwargs = swapped(lambda tensor: _part(tensor, shardings[0]), args, kwargs)
     constants = unused.constants(op, rows, args, kwargs)
-    result = op.func(*given, **named)
-    for at, mine in enumerate(targets if written else ()):
-        for target in mine if leads[at] else ():
-            note_write(target)  # type: ignore[arg-type]
-            unused.keep_if_equal(target, constants.get(at))  # type: ignore[arg-type]
+    result = op.func(*local_args, **local_kwargs)
     if written:
-        return None if result is None else written[0] if isinstance(result, Tensor) else tuple(written)
+        for index, row_targets in enumerate(targets):
+            if shardings[index]:
+                for target in row_targets:
+                    note_write(target)  # type: ignore[arg-type]
+                    unused.keep_if_equal(target, constants.get(index))  # type: ignore[arg-type]
+        if result is None:
+            return None
+        return written[0] if isinstance(result, Tensor) else tuple(written)
     if isinstance(result, Tensor):
-        return _made(result, leads[0], constants.get(0))
-    return [_made(local, leads[at if lists else 0], constants.get(at)) for at, local in enumerate(result)]
+        return _made(result, shardings[0], constants.get(0))
+    return [_made(local, shardings[index if lists else 0], constants.get(index)) for index, local in enumerate(result)]
+
+
+def _is_tensor_list(arg: object) -> TypeGuard[list[Tensor]]:
+    return type(arg) is list and bool(arg) and isinstance(arg[0], Tensor)
 
 
 def _lead(operands: Sequence[Tensor], targets: Sequence[Tensor]) -> Any:
@@ -66,48 +77,48 @@ def _lead(operands: Sequence[Tensor], targets: Sequence[Tensor]) -> Any:
     if not known:
         return None
     if targets:
-        lead = getattr(targets[0], "_sharding", None)
-        is_aligned = all(getattr(target, "_sharding", None) is lead for target in targets)
-        return lead if lead and is_aligned and lead.is_regular and lead.shape == shape else NotImplemented
+        written = getattr(targets[0], "_sharding", None)
+        is_aligned = all(getattr(target, "_sharding", None) is written for target in targets)
+        return written if written and is_aligned and written.is_regular and written.shape == shape else NotImplemented
     if all(sharding.is_replicated for sharding in known):
         return known[0].replicated(shape)
     return next((sharding for sharding in known if sharding.is_split and sharding.shape == shape), NotImplemented)
 
 
-def _leaves_the_mesh(kwargs: Any, lead: Sharding) -> bool:
-    """As `.cpu()` does. The mesh's group could not gather such rows."""
+def _leaves_the_mesh(kwargs: Kwargs, sharding: Sharding) -> bool:
+    """Whether the result has a device or layout that the mesh's process group could not gather, as after `.cpu()`."""
     device = kwargs.get("device")
-    layout = kwargs.get("layout")
-    return (device is not None and device.type not in (lead.mesh.device_type, "meta")) or layout not in (
-        None,
-        torch.strided,
-    )
+    if device is not None and device.type not in (sharding.mesh.device_type, "meta"):
+        return True
+    return kwargs.get("layout") not in (None, torch.strided)
 
 
-def _parts(arg: Any, leads: list[Any]) -> Any:
-    if type(arg) is list and arg and isinstance(arg[0], Tensor):
-        return list(map(_part, arg, leads))
+def _parts(arg: object, shardings: list[Sharding | None]) -> object:
+    """An argument of a `_foreach_` operator, as this rank passes it."""
+    if _is_tensor_list(arg):
+        return list(map(_part, arg, shardings))
     return gathered(arg) if isinstance(arg, Tensor) else arg
 
 
-def _part(tensor: Tensor, lead: Sharding | None) -> Tensor:
-    if lead is None:
+def _part(tensor: Tensor, result: Sharding | None) -> Tensor:
+    """The elements of an operand that this rank's part of the result needs."""
+    if result is None:
         return tensor
-    if isinstance(tensor, Sharded) and (tensor._sharding is lead or _broadcasts_in_place(tensor._sharding, lead)):
+    if isinstance(tensor, Sharded) and (tensor._sharding is result or _broadcasts_in_place(tensor._sharding, result)):
         return current(tensor)
-    return lead.part(gathered(tensor))
+    return result.part(gathered(tensor))
 
 
-def _broadcasts_in_place(operand: Sharding, lead: Sharding) -> bool:
-    """As the norms of a weight's rows do against the weight."""
-    shift = len(lead.shape) - len(operand.shape)
-    if not (operand.is_split and operand.mesh == lead.mesh):
+def _broadcasts_in_place(operand: Sharding, result: Sharding) -> bool:
+    """Whether an operand's local tensor broadcasts to the result's, as a weight's row norms do to the weight."""
+    shift = len(result.shape) - len(operand.shape)
+    if not (operand.is_split and operand.mesh == result.mesh):
         return False
-    is_cut_alike = {axis: dim + shift for axis, dim in operand.dims.items()} == lead.dims
-    return is_cut_alike and all(operand.shape[dim] == lead.shape[dim + shift] for dim in operand.spans)
+    is_cut_alike = {axis: dim + shift for axis, dim in operand.dims.items()} == result.dims
+    return is_cut_alike and all(operand.shape[dim] == result.shape[dim + shift] for dim in operand.spans)
 
 
-def _made(local: Tensor, lead: Sharding | None, constant: complex | None) -> Tensor:
-    if lead is None:
+def _made(local: Tensor, sharding: Sharding | None, constant: complex | None) -> Tensor:
+    if sharding is None:
         return local
-    return unused.marked(make(local.contiguous() if lead.is_split else local, lead), constant)
+    return unused.marked(make(local.contiguous() if sharding.is_split else local, sharding), constant)

@@ -1,4 +1,7 @@
-"""Makes an operation's backward follow the rule too, and lay each gradient out as its operand is."""
+"""Makes the backward nodes of an operation on sharded tensors use `Sharded`'s dispatch too.
+
+Hooks on those nodes also give each gradient the sharding of its operand.
+"""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -6,22 +9,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import Node, get_gradient_edge
 from torch.distributed.tensor import DTensor
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.arguments import among
+from functional_fsdp._torch.arguments import Args, Func, Kwargs, among
 
 from .rule import Rule, in_force
 from .sharding import Sharding
 from .tensor import Sharded, claim, make
 
-Edges = dict[tuple[Any, int], Sharding | None]  # Where an operand's gradient goes. A plain one has no sharding.
+Edges = dict[tuple[Node | None, int], Sharding | None]  # Each operand's gradient edge, and its sharding if it has one.
 Grads = tuple[Tensor | None, ...]
 
 
-def recorded(func: Any, args: Any, kwargs: Any) -> Any:
-    """Runs a function that autograd records."""
+def recorded(func: Func, args: Args, kwargs: Kwargs) -> Any:
+    """Runs a function that autograd records, and hooks the nodes that it makes."""
     with in_force():
         operands = among(Tensor, args, kwargs)
         edges = _edges(operands)
@@ -33,7 +36,7 @@ def recorded(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _edges(operands: Iterable[Tensor]) -> Edges:
-    """A write to a view is recorded as one to its base."""
+    """Where the operands' gradients go. Bases count too, since a write to a view is recorded as one to its base."""
     bases = [base for tensor in operands if (base := _torch.view_base(tensor)) is not None]
     tensors = [tensor for tensor in (*operands, *bases) if tensor.requires_grad]
     pairs = ((get_gradient_edge(tensor), tensor) for tensor in tensors)
@@ -41,22 +44,21 @@ def _edges(operands: Iterable[Tensor]) -> Edges:
 
 
 def _follow(tensors: Sequence[Tensor], edges: Edges, first: int) -> None:
-    """Hooks the nodes under these tensors that were made since number `first`."""
+    """Hooks the nodes under these tensors that were made since sequence number `first`."""
     waiting = [tensor.grad_fn for tensor in tensors]  # A view's node is made when it is asked for.
-    made = range(first, _torch.next_node_number())
+    new_numbers = range(first, _torch.next_node_number())
     seen = set()
     while waiting:
         node = waiting.pop()
-        if node is None or node in seen or hasattr(node, "variable") or _torch.node_number(node) not in made:
+        if node is None or node in seen or hasattr(node, "variable") or _torch.node_number(node) not in new_numbers:
             continue
         seen.add(node)
         onward = node.next_functions
-        waiting += [found for found, number in onward if (found, number) not in edges]
-        starts: list[int] = []
+        waiting += [edge[0] for edge in onward if edge not in edges]
+        shardings = {index: edges[edge] for index, edge in enumerate(onward) if edge in edges}
+        starts: list[int] = []  # The next sequence number, as of when the node began to run.
         node.register_prehook(functools.partial(_enter, starts))
-        node.register_hook(
-            functools.partial(_leave, starts, {at: edges[e] for at, e in enumerate(onward) if e in edges})
-        )
+        node.register_hook(functools.partial(_leave, starts, shardings))
 
 
 def _enter(starts: list[int], grads: Grads) -> None:
@@ -70,12 +72,13 @@ def _enter(starts: list[int], grads: Grads) -> None:
 def _leave(starts: list[int], shardings: dict[int, Sharding | None], grads: Grads, _: Grads) -> Grads:
     with _torch.no_overrides():
         laid_out = tuple(g if g is None or at not in shardings else _as(g, shardings[at]) for at, g in enumerate(grads))
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled():  # Under `create_graph`, the node has made nodes of its own.
             _follow([grad for grad in laid_out if grad is not None], {}, starts[0])
     return laid_out
 
 
 def _as(grad: Tensor, sharding: Sharding | None) -> Tensor:
+    """A gradient with this sharding, or a plain one for None."""
     if sharding is None:
         return _plain(grad)
     if isinstance(grad, DTensor) and claim(grad)._sharding is sharding:

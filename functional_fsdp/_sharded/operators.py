@@ -3,14 +3,12 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.arguments import among, name_of, overloads_of
+from functional_fsdp._torch.arguments import Args, Kwargs, OpOverload, among, name_of, overloads_of
 
 # Element-wise, though PyTorch has no tag that says so.
 _UNTAGGED = frozenset(
@@ -23,7 +21,9 @@ _STATISTICS = "running_mean", "running_var"  # Batch norm's schemas do not say t
 
 
 class Kind(enum.Enum):
-    COMPOSITE = enum.auto()  # Autograd takes these apart, unless it is off.
+    """The classes of operator that a sharded tensor treats differently."""
+
+    COMPOSITE = enum.auto()  # Autograd decomposes these, unless it is off.
     ELEMENTWISE = enum.auto()
     VIEW = enum.auto()
     RESHAPE_IN_PLACE = enum.auto()
@@ -33,23 +33,26 @@ class Kind(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Operator:
-    func: Any
+    """What dispatch needs to know of one overload. `operator_of` makes one of each."""
+
+    func: OpOverload
     name: str
     kind: Kind
     is_random: bool
     takes_lists: bool
-    writes: tuple[tuple[int, str], ...]
+    writes: tuple[tuple[int, str], ...]  # The position and the name of each argument that it writes to.
 
-    def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    def written(self, args: Args, kwargs: Kwargs) -> list[Tensor]:
         return among(Tensor, [args[at] if at < len(args) else kwargs.get(name) for at, name in self.writes], None)
 
-    def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def named(self, args: Args, kwargs: Kwargs) -> Kwargs:
+        """All arguments by name, with the defaults filled in."""
         defaults = _torch.default_arguments(self.func)
         return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
 
 
 @functools.cache
-def operator_of(func: Any) -> Operator:
+def operator_of(func: OpOverload) -> Operator:
     name = name_of(func)
     writes = _torch.written_arguments(func)
     if func.namespace == "aten" and "batch_norm" in name and "backward" not in name:
@@ -59,7 +62,7 @@ def operator_of(func: Any) -> Operator:
     return Operator(func, name, _kind(func, name), is_random, name.startswith(_ELEMENTWISE_LISTS), tuple(writes))
 
 
-def _kind(func: Any, name: str) -> Kind:
+def _kind(func: OpOverload, name: str) -> Kind:
     if func.namespace == "c10d":
         return Kind.COLLECTIVE
     if _torch.is_composite(func):
@@ -74,7 +77,10 @@ def _kind(func: Any, name: str) -> Kind:
 
 
 def _is_elementwise(name: str) -> bool:
-    """The forms that write often lack the tag. `max` and `min` also reduce, and are composite where they do not."""
+    """Whether operators of this name work element by element.
+
+    The in-place forms often lack the tag. `max` and `min` also reduce, and are composite where they do not.
+    """
     tags = tags_of(name)
     is_odd = name in ("max", "min") or {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output} & tags
     return name in _UNTAGGED or (torch.Tag.pointwise in tags and not is_odd)
@@ -82,7 +88,7 @@ def _is_elementwise(name: str) -> bool:
 
 @functools.cache
 def tags_of(name: str) -> frozenset[torch.Tag]:
-    """Of all the operators that have this name, in place or not."""
+    """The tags of all the overloads that have this name, in place or not."""
     return frozenset(tag for form in {name, name.removesuffix("_")} for func in overloads_of(form) for tag in func.tags)
 
 

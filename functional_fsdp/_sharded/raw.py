@@ -5,15 +5,17 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.arguments import name_of, swapped
+from functional_fsdp._torch.arguments import Func, name_of, swapped
 
 from . import views
-from .memory import expose
+from .aliases import expose
 from .tensor import Sharded, base_of, claim, current, gathered, make
 from .whole import Operands
 
@@ -30,8 +32,8 @@ class SplitAddress:
     def __eq__(self, other: object) -> bool:
         return self._key == getattr(other, "_key", other)
 
-    def __lt__(self, other: Any) -> bool:
-        return bool(self._key < getattr(other, "_key", other))
+    def __lt__(self, other: "SplitAddress | int") -> bool:
+        return bool(self._key < (other._key if isinstance(other, SplitAddress) else other))
 
     def __hash__(self) -> int:
         return self._key
@@ -47,7 +49,10 @@ class SplitAddress:
 
 
 def assign(tensor: Sharded, value: Tensor) -> None:
-    """`tensor.data = value`. It shares the memory of an aligned value, and takes its rows from any other."""
+    """Does `tensor.data = value`.
+
+    It shares the memory of a value that is sharded alike, and copies its rows from any other.
+    """
     if not isinstance(value, Tensor):
         raise TypeError(f"a tensor's data must be a tensor, not {type(value).__name__}")
     if tensor.requires_grad and not (value.is_floating_point() or value.is_complex()):
@@ -60,7 +65,7 @@ def assign(tensor: Sharded, value: Tensor) -> None:
         views.refuse_for_a_leaf(tensor, "assigning to `.data` would change")
         sharding = sharding.replicated(value.shape)
     is_leaf = tensor._name is not None
-    copy_of = None
+    watched = None
     if isinstance(value, Sharded) and (not is_leaf or _can_be_leaf(value, tensor)):
         current(value)
     else:
@@ -68,41 +73,48 @@ def assign(tensor: Sharded, value: Tensor) -> None:
         with torch.no_grad(), torch.inference_mode(tensor.is_inference()):
             rows = sharding.part(gathered(value).detach())
             value = make(rows.to(tensor.device, copy=True, memory_format=torch.contiguous_format), sharding)
-        copy_of = _torch.version_only(source) if is_leaf and not source.is_inference() else None
+        watched = _torch.version_only(source) if is_leaf and not source.is_inference() else None
     views.become(tensor, value)
-    tensor._copy_of = None if copy_of is None else (copy_of, _torch.version(copy_of))
+    tensor._copy_of = None if watched is None else (watched, _torch.version(watched))
     if not tensor.is_inference():  # A backward pass that is still to come would gather the new values.
         torch.autograd.graph.increment_version(_torch.local_of(tensor))
 
 
 def _can_be_leaf(value: Sharded, leaf: Sharded) -> bool:
+    """Whether a leaf of Params can take over this value's memory as it is."""
     is_alike = value._sharding is leaf._sharding and (value.device, value.is_inference()) == (leaf.device, False)
     return is_alike and value._mirror is None and value.is_contiguous() and not (value.is_conj() or value.is_neg())
 
 
 def _is_in_one_piece(tensor: Sharded) -> bool:
+    """Whether the local tensor is the whole, and the only copy on this rank."""
     return not tensor._sharding.cut_axes and tensor._mirror is None
 
 
 def _lent(tensor: Sharded) -> Tensor:
-    expose(local := current(tensor))
+    """The local tensor, for code whose writes cannot be seen."""
+    local = current(tensor)
+    expose(local)
     return local.detach().requires_grad_(tensor.requires_grad)
 
 
-def _pointer(method: Callable[..., Any], tensor: Sharded) -> Any:
+def _pointer(method: Func, tensor: Sharded) -> object:
     if _is_in_one_piece(tensor):
         return method(_lent(tensor))
     return SplitAddress(_torch.local_of(tensor))
 
 
-def _exported(method: Callable[..., Any], tensor: Sharded, *args: Any, **kwargs: Any) -> Any:
+def _exported(method: Func, tensor: Sharded, *args: object, **kwargs: object) -> object:
     if not _is_in_one_piece(tensor):
         raise RuntimeError(f"a sharded tensor's memory is on several ranks, so no other library can share it. {_CURE}")
     return method(_lent(tensor), *args, **kwargs)
 
 
-def _array(method: Callable[..., Any], tensor: Sharded, *args: Any, **kwargs: Any) -> Any:
-    """A copy. It is read-only for as long as there are shards that a write would fail to reach."""
+def _array(method: Func, tensor: Sharded, *args: object, **kwargs: object) -> object:
+    """A NumPy array.
+
+    That of a split tensor is a copy, which is read-only while there are shards that a write would miss.
+    """
     if _is_in_one_piece(tensor):
         return method(_lent(tensor), *args, **kwargs)
     whole = gathered(tensor).detach().requires_grad_(tensor.requires_grad)
@@ -110,30 +122,32 @@ def _array(method: Callable[..., Any], tensor: Sharded, *args: Any, **kwargs: An
     if whole.is_cpu and array.itemsize == whole.element_size():  # Otherwise it is a copy for a plain tensor too.
         array.flags.writeable = False
         shards = base_of(tensor).local.untyped_storage()
-        held = weakref.ref(array)
-        weakref.finalize(array, weakref.finalize(shards, _allow_writes, held).detach)
+        array_ref = weakref.ref(array)
+        when_shards_are_freed = weakref.finalize(shards, _allow_writes, array_ref)
+        weakref.finalize(array, when_shards_are_freed.detach)
     return array
 
 
-def _allow_writes(held: Callable[[], Any]) -> None:
-    if (array := held()) is not None:
+def _allow_writes(array_ref: "Callable[[], NDArray[np.generic] | None]") -> None:
+    if (array := array_ref()) is not None:
         array.flags.writeable = True
 
 
-def _applied(method: Callable[..., Any], tensor: Tensor, *args: Any) -> Tensor:
+def _applied(method: Func, tensor: Tensor, *args: object) -> Tensor:
     """`apply_` and `map_`, which call a Python function on each element."""
     if tensor.requires_grad:
         raise RuntimeError(f"Can't call {name_of(method)}() on a tensor that requires grad. Use detach() first.")
     operands = Operands([tensor] if isinstance(tensor, Sharded) else [])
-    method(*swapped(operands.whole, [tensor, *args], {})[0])
+    wholes, _ = swapped(operands.whole, [tensor, *args], {})
+    method(*wholes)
     operands.write_back(name_of(method), may_differ=True)
     return tensor
 
 
-def _is_set_to(one: Tensor, other: Tensor) -> bool:
-    if not (isinstance(one, Sharded) and isinstance(other, Sharded) and one._sharding is other._sharding):
+def _is_set_to(tensor: Tensor, other: Tensor) -> bool:
+    if not (isinstance(tensor, Sharded) and isinstance(other, Sharded) and tensor._sharding is other._sharding):
         return False
-    return _torch.local_of(one).is_set_to(_torch.local_of(other))
+    return _torch.local_of(tensor).is_set_to(_torch.local_of(other))
 
 
 def _as_subclass(tensor: Sharded, cls: type[Tensor]) -> Tensor:
@@ -142,26 +156,27 @@ def _as_subclass(tensor: Sharded, cls: type[Tensor]) -> Tensor:
     raise RuntimeError(f"a sharded tensor cannot become a {cls.__name__}. {_CURE}")
 
 
-def _read(method: Callable[..., Any], tensor: Sharded) -> Any:
-    """`torch.tensor([...])` asks its items for their numbers with `__torch_dispatch__` turned off."""
+def _read(method: Func, tensor: Sharded) -> object:
+    """Reads values on the host. `torch.tensor([...])` does so for its items with `__torch_dispatch__` turned off."""
     return method(gathered(tensor).detach())
 
 
-def _of_local(method: Callable[..., Any], tensor: Sharded, *args: Any) -> Any:
+def _of_local(method: Func, tensor: Sharded, *args: object) -> object:
     local = current(tensor)
-    return tensor if (result := method(local, *args)) is local else result
+    result = method(local, *args)
+    return tensor if result is local else result
 
 
 def _refuse_as_data(target: Tensor, value: Tensor) -> None:
-    """PyTorch would give the plain tensor a null pointer."""
-    is_ours = isinstance(value, Sharded) or hasattr(type(value), "_stands_for_a_shard")
-    if is_ours and not (isinstance(target, DTensor) or hasattr(type(target), "_stands_for_a_shard")):
+    """Refuses `plain.data = sharded`, after which the plain tensor would have a null pointer."""
+    is_sharded = isinstance(value, Sharded) or hasattr(type(value), "_stands_for_a_shard")
+    if is_sharded and not (isinstance(target, DTensor) or hasattr(type(target), "_stands_for_a_shard")):
         raise RuntimeError(f"a plain tensor's `.data` cannot be a sharded tensor. {_CURE} Or use copy_.")
 
 
-_GUARD = _torch.before_data_is_set(_refuse_as_data)
+_GUARD = _torch.before_data_is_set(_refuse_as_data)  # The check stays registered while this is alive.
 _T: Any = Tensor
-_ROUTES: dict[Callable[..., Any], list[str]] = {
+_ROUTES: dict[Func, list[str]] = {
     _pointer: ["data_ptr", "const_data_ptr"],
     _read: ["tolist", "item", "__float__", "__int__", "__bool__", "__complex__", "__index__"],
     _exported: ["__dlpack__"],
@@ -169,12 +184,15 @@ _ROUTES: dict[Callable[..., Any], list[str]] = {
     _applied: ["apply_", "map_", "map2_"],
     _of_local: ["share_memory_", "is_shared", "is_pinned", "record_stream"],
 }
-OVERRIDES: dict[Any, Callable[..., Any]] = {
+OVERRIDES: dict[Func, Func] = {
     _T.data.__set__: assign,
     _T.is_set_to: _is_set_to,
     _T.as_subclass: _as_subclass,
     _T.__cuda_array_interface__.__get__: functools.partial(_exported, _T.__cuda_array_interface__.__get__),
     **{
-        m: functools.partial(route, m) for route, names in _ROUTES.items() for n in names if (m := getattr(_T, n, None))
+        method: functools.partial(override, method)
+        for override, names in _ROUTES.items()
+        for name in names
+        if (method := getattr(Tensor, name, None))
     },
 }

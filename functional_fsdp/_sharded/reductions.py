@@ -1,13 +1,19 @@
-"""A reduction is local work, one gather of the ranks' partial results, and the same sum of those on every rank."""
+"""Reductions of sharded tensors.
+
+Each rank reduces its own part, one collective gathers the partial results, and every rank combines those in the same
+order, which gives all ranks the same bits.
+"""
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard
 
+from functional_fsdp._torch.arguments import Args, Kwargs
 from functional_fsdp._torch.dtypes import wide
 
 from . import unused
@@ -17,14 +23,16 @@ from .tensor import Sharded, current, gathered, make, note_write
 
 
 class Reduction(NamedTuple):
+    """The two halves of one reduction: on a rank's local tensor, and across the ranks' partial results."""
+
     local: Callable[[Tensor, list[int]], Tensor]  # Keeps the dimensions.
     across: Callable[[Tensor], Tensor]  # Over the first dimension, which has a partial result for each rank.
     dtype: torch.dtype | None = None
-    neutral: Any = 0  # The partial result of a rank without rows.
+    neutral: float = 0  # The partial result of a rank without rows.
 
 
-def run(op: Operator, args: Any, kwargs: Any) -> Any:
-    """NotImplemented for any other operator."""
+def run(op: Operator, args: Args, kwargs: Kwargs) -> object:
+    """Runs a reduction over a split tensor. Returns NotImplemented for any other operator or operand."""
     if op.func.namespace != "aten":
         return NotImplemented
     if op.name == "_amp_foreach_non_finite_check_and_unscale_":
@@ -39,27 +47,29 @@ def run(op: Operator, args: Any, kwargs: Any) -> Any:
         return NotImplemented
     dim = named.get("dim")
     asked = [dim] if isinstance(dim, int) else list(dim or range(tensor.ndim))
-    dims = sorted({at % tensor.ndim for at in asked if -tensor.ndim <= at < tensor.ndim})
+    dims = sorted({axis % tensor.ndim for axis in asked if -tensor.ndim <= axis < tensor.ndim})
     if len(dims) < len(asked) or dim == []:  # An error, or a meaning that differs by operator.
         return NotImplemented
     sharding = tensor._sharding
     split = tensor._sharding.spans.keys()
-    kept = [at for at in range(tensor.ndim) if named.get("keepdim") or at not in dims]
-    shape = tuple(1 if at in dims else tensor.shape[at] for at in kept)
+    kept = [axis for axis in range(tensor.ndim) if named.get("keepdim") or axis not in dims]
+    shape = tuple(1 if axis in dims else tensor.shape[axis] for axis in kept)
     if split.isdisjoint(dims) and (tensor.shape[min(split)] > 1 or not sharding.cut_axes) and op.name not in _SPREADS:
-        return make(
-            op.func(current(tensor), *args[1:], **kwargs), sharding.moved({at: kept.index(at) for at in split}, shape)
-        )
-    reduction = _reduction(op.name, named, tensor.dtype, math.prod(tensor.shape[at] for at in dims))
+        local = op.func(
+            current(tensor), *args[1:], **kwargs
+        )  # No split dimension is reduced, so no rank needs another.
+        return make(local, sharding.moved({dim: kept.index(dim) for dim in split}, shape))
+    reduction = _reduction(op.name, named, tensor.dtype, math.prod(tensor.shape[axis] for axis in dims))
     if reduction is None or not split <= set(dims):
         return NotImplemented
     local = current(tensor)
     if local.numel():
         partial = reduction.local(local, dims)
     else:
-        nothing = local.new_zeros([1 if at in dims else size for at, size in enumerate(tensor.shape)])
-        partial = reduction.local(nothing, dims).fill_(reduction.neutral)
-    result = reduction.across(_from_each_rank(partial, sharding)).reshape(shape).to(reduction.dtype or partial.dtype)
+        placeholder = local.new_zeros([1 if axis in dims else size for axis, size in enumerate(tensor.shape)])
+        partial = reduction.local(placeholder, dims).fill_(reduction.neutral)
+    total = reduction.across(_from_each_rank(partial, sharding))
+    result = total.reshape(shape).to(reduction.dtype or partial.dtype)
     is_zero = unused.constant_of(tensor) == 0 and op.name != "all"
     return unused.marked(make(result, sharding.replicated(shape)), 0 if is_zero else None)
 
@@ -74,8 +84,11 @@ def _is_reducible(tensor: Tensor) -> bool:
     return isinstance(tensor, Sharded) and tensor._sharding.is_split and tensor.numel() > 0
 
 
-def _reduction(name: str, named: dict[str, Any], dtype: torch.dtype, count: int) -> Reduction | None:
-    """None for a dtype that is better left to the operator itself."""
+def _reduction(name: str, named: Kwargs, dtype: torch.dtype, count: int) -> Reduction | None:
+    """How to reduce `count` elements by the named operator.
+
+    None for a case that is better left to the operator itself.
+    """
     wanted = named.get("dtype") or dtype
     if name in ("any", "all") and dtype != torch.uint8:
         flags = getattr(torch, name)
@@ -92,7 +105,8 @@ def _reduction(name: str, named: dict[str, Any], dtype: torch.dtype, count: int)
         share = count if name == "mean" else 1
         return Reduction(lambda x, dims: total(x, dims, True, dtype=exact), lambda parts: parts.sum(0) / share, wanted)
     if name.endswith(("max", "min")):
-        pick, neutral = (torch.amax, -math.inf) if name.endswith("max") else (torch.amin, math.inf)
+        pick = torch.amax if name.endswith("max") else torch.amin
+        neutral = -math.inf if name.endswith("max") else math.inf
         return Reduction(lambda x, dims: pick(x, dims, True), lambda parts: pick(parts, 0), wanted, neutral)
     if name.endswith("norm"):
         order = next((named[key] for key in ("ord", "p") if named.get(key) is not None), 2)
@@ -112,63 +126,64 @@ def _reduction(name: str, named: dict[str, Any], dtype: torch.dtype, count: int)
 
 
 def _moments(values: Tensor, dims: list[int]) -> Tensor:
+    """The count, the mean and the variance, stacked."""
     variance, mean = torch.var_mean(values, dims, correction=0, keepdim=True)
     return torch.stack([torch.full_like(mean, values.numel() // mean.numel()), mean, variance])
 
 
 def _squares(parts: Tensor) -> Tensor:
-    """The sum of the squared distances from the mean of all."""
+    """The sum of the squared distances from the overall mean, from each rank's `_moments`."""
     counts, means, variances = parts.unbind(1)
     mean = (counts * means).sum(0) / counts.sum(0)
     return (counts * (variances + (means - mean).square())).sum(0)
 
 
-def _of_list(op: Operator, named: dict[str, Any]) -> Any:
-    """Tensors that the same axes of a mesh cut, and that have one dtype, share the collective."""
+def _of_list(op: Operator, named: Kwargs) -> object:
+    """Runs a `_foreach_` reduction. Tensors with the same dtype and split axes share one collective."""
     tensors = named["self"]
     results: dict[int, Tensor] = {}
-    groups: dict[Any, list[int]] = {}
-    for at, tensor in enumerate(tensors):
+    groups: dict[tuple[DeviceMesh, tuple[int, ...], torch.dtype], list[int]] = {}
+    for index, tensor in enumerate(tensors):
         if not isinstance(tensor, Sharded):
-            (results[at],) = op.func(**named | {"self": [tensor]})
+            (results[index],) = op.func(**{**named, "self": [tensor]})
             continue
         if not (tensor._sharding.is_regular and tensor.numel()):
             return NotImplemented
-        groups.setdefault((tensor._sharding.mesh, tensor._sharding.cut_axes, tensor.dtype), []).append(at)
+        groups.setdefault((tensor._sharding.mesh, tensor._sharding.cut_axes, tensor.dtype), []).append(index)
     reductions = {key: _reduction(op.name, named, key[2], 0) for key in groups}
     if None in reductions.values():
         return NotImplemented
-    for key, places in groups.items():
+    for key, indices in groups.items():
         reduction = reductions[key]
-        sharding = tensors[places[0]]._sharding
+        sharding = tensors[indices[0]]._sharding
         assert reduction is not None and reduction.dtype is not None
-        locals_ = [current(tensors[at]) for at in places]
+        locals_ = [current(tensors[index]) for index in indices]
         options = {"ord": named["ord"], "dtype": wide(reduction.dtype)} if "ord" in named else {}
         filled = [local for local in locals_ if local.numel()]
-        found = iter(op.func(filled, **options) if filled else ())
-        nothing = locals_[0].new_full((), reduction.neutral, dtype=options.get("dtype"))
-        partial = torch.stack([next(found) if local.numel() else nothing for local in locals_])
+        partials = iter(op.func(filled, **options) if filled else ())
+        neutral = locals_[0].new_full((), reduction.neutral, dtype=options.get("dtype"))
+        partial = torch.stack([next(partials) if local.numel() else neutral for local in locals_])
         totals = reduction.across(_from_each_rank(partial, sharding)).to(reduction.dtype)
         scalar = sharding.replicated(())
-        results |= {at: make(total.clone(), scalar) for at, total in zip(places, totals.unbind(), strict=True)}
-    return [results[at] for at in range(len(tensors))]
+        results |= {index: make(total.clone(), scalar) for index, total in zip(indices, totals.unbind(), strict=True)}
+    return [results[index] for index in range(len(tensors))]
 
 
-def _unscale(op: Operator, grads: list[Tensor], found: Tensor, factor: Tensor) -> Any:
-    """`GradScaler`'s. Every rank must hear of an overflow in any rank's rows."""
-    ours = [grad for grad in grads if isinstance(grad, Sharded)]
-    if isinstance(found, Sharded) or not all(grad._sharding.is_regular for grad in ours):
+def _unscale(op: Operator, grads: list[Tensor], found_inf: Tensor, factor: Tensor) -> object:
+    """Runs `GradScaler`'s unscaling. Every rank must hear of an overflow in any rank's rows."""
+    sharded = [grad for grad in grads if isinstance(grad, Sharded)]
+    if isinstance(found_inf, Sharded) or not all(grad._sharding.is_regular for grad in sharded):
         return NotImplemented
-    op.func([current(grad) if isinstance(grad, Sharded) else grad for grad in grads], found, gathered(factor))
-    for grad in ours:
+    op.func([current(grad) if isinstance(grad, Sharded) else grad for grad in grads], found_inf, gathered(factor))
+    for grad in sharded:
         note_write(grad)
-    for sharding in {(grad._sharding.mesh, grad._sharding.cut_axes): grad._sharding for grad in ours}.values():
-        found.copy_(_from_each_rank(found, sharding).amax(0))
+    for sharding in {(grad._sharding.mesh, grad._sharding.cut_axes): grad._sharding for grad in sharded}.values():
+        found_inf.copy_(_from_each_rank(found_inf, sharding).amax(0))
     return None
 
 
 def _from_each_rank(partial: Tensor, sharding: Sharding) -> Tensor:
-    """Stacked. Collective among the ranks that hold different parts."""
+    """The ranks' partial results, stacked. Collective among the ranks that hold different parts."""
     mesh = sharding.mesh
     axes = sharding.cut_axes
     placements = tuple(Shard(0) if axis in axes else Replicate() for axis in range(mesh.ndim))

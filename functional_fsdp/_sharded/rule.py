@@ -1,23 +1,24 @@
-"""The one rule by which a sharded tensor computes, below autograd. None of `DTensor`'s own rules is used.
+"""`Sharded.__torch_dispatch__`: how a sharded tensor computes, below autograd. None of `DTensor`'s rules is used.
 
-Element-wise work runs on the local tensors. A reduction is local work and one collective. Everything else goes
-through the whole tensor.
+Element-wise work runs on the local tensors. A reduction is local work and one collective. Everything else goes through
+the whole tensor.
 """
 
 import contextlib
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.arguments import among, swapped
+from functional_fsdp._torch.arguments import Args, Kwargs, OpOverload, Types, among, swapped
 
 from . import elementwise, raw, reductions, views, whole
 from .operators import Kind, operator_of
 from .tensor import Sharded, claim
 
+# Each returns NotImplemented for what needs the whole tensor.
 _ROUTES = {
     Kind.ELEMENTWISE: elementwise.run,
     Kind.VIEW: views.run,
@@ -29,7 +30,7 @@ _NOTHING = contextlib.nullcontext()
 
 
 @_torch.never_compiled
-def dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+def dispatch(cls: type, func: OpOverload, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> object:
     kwargs = kwargs or {}
     op = operator_of(func)
     if len(types) > 1 or types[0] is not Sharded:
@@ -56,20 +57,28 @@ Sharded.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[method-assign
 
 
 class Rule(_torch.TorchDispatchMode):
-    """For the releases in which `DTensor`'s own rules go before a subclass's."""
+    """Sends operators to `dispatch`, on the releases in which `DTensor`'s own rules go before a subclass's."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if Sharded in types and (result := dispatch(Sharded, func, types, args, kwargs)) is not NotImplemented:
-            return result
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Types, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        if Sharded in types:
+            result = dispatch(Sharded, func, types, args, kwargs)
+            if result is not NotImplemented:
+                return result
         return func(*args, **(kwargs or {}))
 
 
-def in_force() -> contextlib.AbstractContextManager[Any]:
+def in_force() -> contextlib.AbstractContextManager[object]:
+    """A context in which operators on sharded tensors reach `dispatch`, on every release."""
     return Rule() if _torch.DTENSOR_IGNORES_SUBCLASSES else _NOTHING
 
 
-def _without_a_function(func: Any, args: Any, kwargs: Any) -> Any:
-    """No mode is in force for what skips `__torch_function__`. `DTensor` has no rule of its own for these."""
+def _without_a_function(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
+    """Dispatches an operator that skips `__torch_function__`, and so runs with no mode.
+
+    `DTensor` has no rule for these.
+    """
     if not any(isinstance(leaf, Sharded) for leaf in _torch.pytree.tree_leaves(args)):
         raise NotImplementedError(f"{func} does not take a DTensor")
     return dispatch(Sharded, func, (Sharded, Tensor), args, kwargs)
@@ -83,14 +92,14 @@ def _as_sharded(tensor: Tensor) -> Tensor:
     return claim(_torch.alias_dtensor(tensor)) if type(tensor) is DTensor else tensor
 
 
-def _is_masking(target: Tensor, indices: Any, value: Tensor, accumulate: bool = False) -> bool:
-    """As in `weight[mask] = 0`."""
+def _is_masking(target: Tensor, indices: Sequence[Tensor | None], value: Tensor, accumulate: bool = False) -> bool:
+    """Whether an `index_put_` is a masked fill, as in `weight[mask] = 0`."""
     if accumulate or value.ndim or value.dtype != target.dtype or len(indices) != 1 or indices[0] is None:
         return False
-    return bool(
-        indices[0].dtype == torch.bool and (indices[0].shape, indices[0].device) == (target.shape, target.device)
-    )
+    mask = indices[0]
+    return mask.dtype == torch.bool and mask.shape == target.shape and mask.device == target.device
 
 
-def _may_have_lazy_bits(args: Any) -> bool:
+def _may_have_lazy_bits(args: Args) -> bool:
+    """Whether an operand may be a conjugate or negative view."""
     return any(tensor.is_complex() or tensor.is_neg() for tensor in among(Tensor, args, None))

@@ -16,7 +16,10 @@ _SENDABLE = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.
 
 
 class Sharding:
-    """`sharding_of` makes one of each, so that two tensors are aligned if they have the very same."""
+    """A mesh, placements and a whole shape, with what follows from them for this rank.
+
+    `sharding_of` makes one of each, so that two tensors are aligned if they have the very same object.
+    """
 
     def __init__(self, mesh: DeviceMesh, placements: tuple[Placement, ...], shape: tuple[int, ...]) -> None:
         self.mesh = mesh
@@ -27,18 +30,20 @@ class Sharding:
         self.is_regular = all(type(placement) in (Shard, Replicate) for placement in placements)
         self.is_split = self.is_regular and not self.is_replicated
         self.dims = {axis: p.dim for axis, p in enumerate(placements) if type(p) is Shard}  # By the mesh's axis.
+        # The mesh's axes along which ranks hold different parts, and those along which they hold copies.
         self.cut_axes = tuple(axis for axis, p in enumerate(placements) if not p.is_replicate() and mesh.size(axis) > 1)
         self.copied_axes = [axis for axis, p in enumerate(placements) if p.is_replicate() and mesh.size(axis) > 1]
-        self.spans = {dim: slice(0, shape[dim]) for dim in self.dims.values()}  # Of this rank.
+        self.spans = {dim: slice(0, shape[dim]) for dim in self.dims.values()}  # This rank's range, by dimension.
         for axis, dim in self.dims.items() if self.cut_axes else ():
             start = self.spans[dim].start
             stop = self.spans[dim].stop
             span = share(stop - start, mesh.get_local_rank(axis) if mesh.size(axis) > 1 else 0, mesh.size(axis))
             self.spans[dim] = slice(start + span.start, start + span.stop)
         self.strides = _contiguous_strides(self.shape)
-        self._specs: dict[Any, Any] = {}
+        self._specs: dict[tuple[torch.dtype, tuple[int, ...] | None], object] = {}
 
     def spec(self, dtype: torch.dtype, strides: tuple[int, ...] | None = None) -> Any:
+        """`DTensor`'s private description of such a tensor. It is slow to make, so each is kept."""
         if (spec := self._specs.get((dtype, strides))) is None:
             with _torch.no_dispatch():
                 like = torch.empty_strided(self.shape, strides or self.strides, dtype=dtype, device="meta")
@@ -49,23 +54,23 @@ class Sharding:
         return sharding_of(self.mesh, (Replicate(),) * len(self.placements), shape)
 
     def moved(self, dims: dict[int, int], shape: tuple[int, ...]) -> "Sharding":
-        """For a result in which each split dimension has a new place."""
+        """The sharding of a result of this shape, in which each split dimension has moved to `dims[dimension]`."""
         placements = (Shard(dims[self.dims[at]]) if at in self.dims else p for at, p in enumerate(self.placements))
         return sharding_of(self.mesh, tuple(placements), shape)
 
     def part(self, whole: Tensor) -> Tensor:
-        """This rank's. `whole` may be smaller, if it broadcasts."""
+        """This rank's part of a whole tensor, which may be smaller than `shape` if it broadcasts."""
         if not self.is_regular:
             shared = _torch.make_dtensor(whole, self.replicated(whole.shape).spec(whole.dtype, whole.stride()))
             return _torch.local_of(shared.redistribute(placements=self.placements))
         for dim, span in self.spans.items():
-            at = dim + whole.ndim - len(self.shape)
-            if at >= 0 and whole.shape[at] == self.shape[dim]:
-                whole = whole.narrow(at, span.start, span.stop - span.start)
+            whole_dim = dim + whole.ndim - len(self.shape)
+            if whole_dim >= 0 and whole.shape[whole_dim] == self.shape[dim]:
+                whole = whole.narrow(whole_dim, span.start, span.stop - span.start)
         return whole
 
     def gather(self, local: Tensor) -> Tensor:
-        """Collective. It is `local` itself if that is the whole."""
+        """The whole tensor. Collective. It is `local` itself if that is the whole."""
         if not self.cut_axes:
             return local
         if local.is_meta or not self.shape.numel():
@@ -80,7 +85,10 @@ class Sharding:
             return DTensor.full_tensor(parts).contiguous()  # 2.11 leaves the padding of uneven columns in it.
 
     def equalize(self, local: Tensor) -> None:
-        """In place. For copies that were computed apart, and may differ: all take the first one's bits."""
+        """Overwrites each copy of a part with the first copy.
+
+        Those that were computed apart may differ in their bits.
+        """
         for axis in self.copied_axes:  # A rank without rows takes part too, since all ranks meet before a collective.
             first = local.clone(memory_format=torch.contiguous_format)
             flat = first.as_strided((first.numel(),), (1,)).view(torch.uint8)

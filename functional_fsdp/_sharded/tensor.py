@@ -1,37 +1,50 @@
-"""The class, and how values get into it and out of it.
+"""The class `Sharded`, and how local tensors and leaves of Params get into it and out of it.
 
-A plain `DTensor` assumes that all ranks compute the same loss. Here each rank has its own, and the objective is
-their mean. So wherever a value leaves the sharded world, its gradient is averaged.
+A plain `DTensor` assumes that all ranks compute the same loss. Here each rank has its own, and the objective is their
+mean. So wherever a sharded value becomes a plain one, its gradient is averaged over the ranks.
 """
 
-from typing import Any, cast
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex, cast
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from functional_fsdp import _torch
+from functional_fsdp._layout.grid import Axis
+from functional_fsdp._layout.leaves import Leaf
+from functional_fsdp._torch.arguments import Args, Func, Kwargs
 
-from .aliases import Base, Mirror
+from .aliases import DONATED, Base, Mirror, expose, generation_of, note_edit
 from .averaging import averaging
-from .memory import DONATED, expose, generation_of, note_edit
 from .sharding import Sharding, sharding_of
+
+if TYPE_CHECKING:
+    from functional_fsdp._comm.world import World
+
+
+WriteHook = Callable[[Func, Args, Kwargs], tuple[Args, Kwargs]]
 
 
 class Sharded(DTensor):
+    """A `DTensor` that computes as the whole tensor would. `torch_function` and `torch_dispatch` add its overrides."""
+
     __slots__ = ()
     _sharding: Sharding
-    _generation = 0
-    _name: str | None = None  # Of a leaf, whose shape and placements must stay.
-    _is_own = False  # Replicated, with the averaging of its gradient behind it, so each rank may go its own way.
-    _viewed: Base | None = None
-    _mirror: Mirror | None = None  # What its local tensor is a view of.
-    _copy_of: tuple[Tensor, int] | None = None  # A tensor with the version of the last value of `.data`, and that one.
-    _unrounded: Any = staticmethod(lambda func, args, kwargs: (args, kwargs))  # Swaps the operands of a write.
+    _generation = 0  # Its memory's count of donations when it was made.
+    _name: str | None = None  # Set if it is a leaf of Params, whose shape and placements must stay.
+    _is_own = False  # It is replicated and its gradient gets averaged, so each rank may use it as it likes.
+    _viewed: Base | None = None  # Shared with its views. `base_of` makes it when it is first needed.
+    _mirror: Mirror | None = None  # Set if its local tensor is a view of a gathered copy.
+    # After `.data = whole`: a tensor that shares the version counter of `whole`, and the version that was copied.
+    _copy_of: tuple[Tensor, int] | None = None
+    _write_hook: ClassVar[WriteHook] = staticmethod(lambda func, args, kwargs: (args, kwargs))
 
     @property
     def _unused(self) -> bool:
-        """A gradient of zeros that no rank contributed to."""
+        """Whether this is a gradient of zeros that no rank contributed to."""
         return self._viewed is not None and self._viewed.constant == 0
 
     @_unused.setter
@@ -39,13 +52,16 @@ class Sharded(DTensor):
         if is_unused or self._viewed is not None:
             base_of(self).constant = 0 if is_unused else None
 
-    def to_local(self, *, grad_placements: Any = None) -> Tensor:
+    def _mark_as_leaf(self, name: str) -> None:
+        self._name = name
+
+    def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         expose(current(self))
         local = DTensor.to_local(self, grad_placements=grad_placements)
         is_shared = grad_placements is None and local.requires_grad and not self._is_own
         return averaging(local, self.device_mesh, self._sharding.copied_axes) if is_shared else local
 
-    def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
+    def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         local = current(self)
         if not (torch.is_grad_enabled() and self.requires_grad):
             whole = self._sharding.gather(local).detach()
@@ -63,27 +79,40 @@ class Sharded(DTensor):
         moved._is_own = self._is_own and moved._sharding.is_replicated
         return moved
 
-    def __tensor_flatten__(self) -> Any:
-        """The compiler would take this for a plain `DTensor`, and use the rules of that."""
+    def __tensor_flatten__(self) -> object:
+        """Stops the compiler, which would take this for a plain `DTensor` and use the rules of that."""
         _torch.leave_frame_uncompiled("it uses a sharded tensor")
         return DTensor.__tensor_flatten__(self)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.ndim == 0 else format(str(self), spec)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """Collective, so that `torch.save` writes whole weights and never one rank's rows."""
         return self.detach().full_tensor().cpu().clone().__reduce_ex__(protocol)  # type: ignore[attr-defined]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, Tensor]) -> Tensor:
         return memo.setdefault(id(self), self.detach().clone().requires_grad_(self.requires_grad))
 
 
 _torch.allow_foreach(Sharded)
 
 
+def set_write_hook(hook: WriteHook) -> None:
+    """Lets a higher layer replace the operands of a function that writes to a sharded tensor.
+
+    Mixed precision uses it to swap an operand that was rounded to the compute dtype for its exact values. There is
+    one hook for the process, since it is a part of the class's `__torch_function__`.
+    """
+    Sharded._write_hook = staticmethod(hook)
+
+
 def make(local: Tensor, sharding: Sharding, like: Tensor | None = None) -> Sharded:
-    """`like` has the whole's geometry. Without it a split tensor is contiguous, and a replicated one as `local` is."""
+    """Wraps a local tensor, outside autograd.
+
+    `like` has the whole's strides and offset. Without it a split tensor is contiguous, and a replicated one is as
+    `local` is.
+    """
     if like is None and sharding.is_replicated:
         like = local
     spec = sharding.spec(local.dtype, None if like is None else like.stride())
@@ -91,13 +120,14 @@ def make(local: Tensor, sharding: Sharding, like: Tensor | None = None) -> Shard
     tensor._sharding = sharding
     if generation := generation_of(local):
         tensor._generation = generation
-    if local.storage_offset() != (offset := 0 if like is None else int(like.storage_offset())):
+    offset = 0 if like is None else int(like.storage_offset())
+    if local.storage_offset() != offset:
         _torch.start_at(tensor, offset)  # It took the local tensor's, which differs by rank.
     return tensor
 
 
 def claim(tensor: DTensor) -> Sharded:
-    """Changes the class of a plain `DTensor`."""
+    """Turns a plain `DTensor` into a `Sharded`, in place, and returns it."""
     if type(tensor) is DTensor:
         sharding = sharding_of(tensor.device_mesh, tuple(tensor.placements), tensor.shape)
         vars(tensor).update(_sharding=sharding, _generation=generation_of(_torch.local_of(tensor)))
@@ -115,6 +145,7 @@ def base_of(tensor: Sharded) -> Base:
 
 
 def check_alive(tensor: DTensor) -> None:
+    """Raises if a tensor was donated, or if it is a copy of `.data` whose source has changed since."""
     if not isinstance(tensor, Sharded):
         return
     if tensor._generation != generation_of(_torch.local_of(tensor)):
@@ -127,7 +158,7 @@ def check_alive(tensor: DTensor) -> None:
 
 
 def current(tensor: Sharded) -> Tensor:
-    """The local tensor. Collective for a view of a mirror that is out of date."""
+    """The local tensor, checked and up to date. Collective for a view of a whole copy that is out of date."""
     check_alive(tensor)
     if tensor._mirror:
         tensor._mirror.refresh()
@@ -135,12 +166,41 @@ def current(tensor: Sharded) -> Tensor:
 
 
 def gathered(tensor: Tensor) -> Tensor:
-    """To read, and outside any graph. Collective for a split tensor."""
+    """The whole of any tensor, only to read, and outside any graph. Collective for a split tensor."""
     return tensor._sharding.gather(current(tensor)) if isinstance(tensor, Sharded) else tensor
 
 
 def note_write(tensor: Sharded) -> None:
-    """After one to the local tensor."""
+    """Records a write to the local tensor, and passes it on to the shards if that is a view of a whole copy."""
     note_edit(_torch.local_of(tensor))
     if tensor._mirror:
         tensor._mirror.write_back()
+
+
+def placement_of(leaf: Leaf, world: "World") -> tuple[Placement, ...]:
+    """The placements of a leaf on the world's mesh."""
+    return _placements(leaf.is_split, leaf.cut, world.axes)
+
+
+@functools.cache
+def _placements(is_split: bool, cut: int | None, axes: tuple[Axis, ...]) -> tuple[Placement, ...]:
+    dims = {Axis.REPLICA: None, Axis.SLICE: cut, Axis.SHARD: 0 if is_split else None}
+    return tuple(Replicate() if (dim := dims[axis]) is None else Shard(dim) for axis in axes)
+
+
+def leaf_of(tensor: DTensor, name: str, world: "World") -> Leaf:
+    """Describes a `DTensor` on the world's mesh as the weight that is sharded most like it."""
+    placement = dict(zip(world.axes, tensor.placements, strict=True)).get(Axis.SLICE)
+    cut = placement.dim if isinstance(placement, Shard) else None
+    return Leaf((name,), tuple(tensor.shape), is_weight=True, cut=cut)
+
+
+def wrap(local: Tensor, leaf: Leaf, world: "World") -> Sharded:
+    """This rank's part of a leaf as a sharded tensor. It stays in the graph if it requires a gradient."""
+    sharding = sharding_of(world.mesh, placement_of(leaf, world), leaf.shape)
+    if local.requires_grad:
+        with torch.inference_mode(False), torch.enable_grad():
+            whole = {"shape": sharding.shape, "stride": sharding.strides}
+            return claim(DTensor.from_local(local, world.mesh, sharding.placements, **whole))  # type: ignore[arg-type]
+    with torch.inference_mode(local.is_inference()):
+        return make(local, sharding)

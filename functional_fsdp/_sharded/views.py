@@ -1,13 +1,17 @@
-"""A view that leaves the split dimensions alone is one of the local tensor. Any other is one of the mirror."""
+"""Views of sharded tensors.
+
+A view that leaves the split dimensions alone is a view of the local tensor. Any other is a replicated view of a
+gathered copy, which `aliases` keeps in step with the shards.
+"""
 
 import contextlib
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from functional_fsdp import _torch
+from functional_fsdp._torch.arguments import Args, Kwargs
 
 from .operators import Operator
 from .sharding import Sharding
@@ -19,28 +23,29 @@ _BY_DIMENSION = frozenset(
 )
 
 
-def run(op: Operator, args: Any, kwargs: Any) -> Any:
+def run(op: Operator, args: Args, kwargs: Kwargs) -> object:
+    """Runs a view operator."""
     tensor = args[0]
     rest = args[1:]
     if not isinstance(tensor, Sharded):
         return NotImplemented
-    is_foreign = torch.is_inference_mode_enabled() != tensor.is_inference()
-    with torch.inference_mode(tensor.is_inference()) if is_foreign else contextlib.nullcontext():
+    other_mode = torch.is_inference_mode_enabled() != tensor.is_inference()
+    with torch.inference_mode(tensor.is_inference()) if other_mode else contextlib.nullcontext():
         sharding = tensor._sharding
         if op.name in ("detach", "alias"):
             return _alias(tensor, current(tensor).detach(), sharding, tensor)
         if not sharding.is_replicated:
-            if (result := _of_local(op, tensor, rest, kwargs)) is not None:
-                return result
+            if (local_view := _of_local(op, tensor, rest, kwargs)) is not None:
+                return local_view
             tensor = of_whole(tensor)
-        found = op.func(current(tensor), *rest, **kwargs)
-        if isinstance(found, Tensor):
-            return _alias(tensor, found, sharding.replicated(found.shape))
-        return [_alias(tensor, local, sharding.replicated(local.shape)) for local in found]
+        result = op.func(current(tensor), *rest, **kwargs)
+        if isinstance(result, Tensor):
+            return _alias(tensor, result, sharding.replicated(result.shape))
+        return [_alias(tensor, local, sharding.replicated(local.shape)) for local in result]
 
 
 def of_whole(tensor: Sharded) -> Sharded:
-    """A replicated view with the same geometry. Collective."""
+    """A replicated view with the same shape and strides. Collective."""
     replicated = tensor._sharding.replicated(tensor.shape)
     local = current(tensor)
     if not tensor._sharding.cut_axes:
@@ -51,8 +56,8 @@ def of_whole(tensor: Sharded) -> Sharded:
     return view
 
 
-def reshape_in_place(op: Operator, args: Any, kwargs: Any) -> Any:
-    """As `t_` and `resize_` do. A split tensor becomes a view of its mirror."""
+def reshape_in_place(op: Operator, args: Args, kwargs: Kwargs) -> object:
+    """Runs an operator such as `t_` or `resize_`. A split tensor becomes a view of its whole copy."""
     tensor = args[0]
     if not isinstance(tensor, Sharded):
         return NotImplemented
@@ -93,31 +98,37 @@ def become(tensor: Sharded, other: Sharded) -> None:
     tensor._mirror = other._mirror
 
 
-def _of_local(op: Operator, tensor: Sharded, rest: Any, kwargs: Any) -> Any:
-    """None if there is none. That depends on the geometry alone, so all ranks agree."""
+def _of_local(op: Operator, tensor: Sharded, rest: Args, kwargs: Kwargs) -> object:
+    """The result as views of the local tensor, or None if it cannot be.
+
+    That depends on geometry alone, so all ranks agree.
+    """
     sharding = tensor._sharding
     whole = _geometry(tensor)
-    found = op.func(whole, *rest, **kwargs)
-    if isinstance(found, Tensor) and _is_same(whole, found):
-        return _alias(tensor, current(tensor).detach(), sharding, found)
+    result = op.func(whole, *rest, **kwargs)
+    if isinstance(result, Tensor) and _is_same(whole, result):
+        return _alias(tensor, current(tensor).detach(), sharding, result)
     if not sharding.is_split or not tensor.numel():
         return None
-    if op.name in ("view", "_unsafe_view") and _keeps_rows_together(sharding, whole, found):
+    if op.name in ("view", "_unsafe_view") and _keeps_rows_together(sharding, whole, result):
         local = current(tensor)
-        rows = sharding.moved({0: 0}, found.shape)
-        local = local if found.dtype == local.dtype else local.view(found.dtype)
-        return _alias(tensor, local.view(rows.spans[0].stop - rows.spans[0].start, *found.shape[1:]), rows, found)
-    views = [found] if isinstance(found, Tensor) else found
-    moves: list[Any] = [_places(sharding, whole, view) for view in views] if op.name in _BY_DIMENSION else [None]
-    if None in moves or any(view.dtype != whole.dtype and not whole.is_contiguous() for view in views):
+        rows = sharding.moved({0: 0}, result.shape)
+        local = local if result.dtype == local.dtype else local.view(result.dtype)
+        return _alias(tensor, local.view(rows.spans[0].stop - rows.spans[0].start, *result.shape[1:]), rows, result)
+    views = [result] if isinstance(result, Tensor) else result
+    if op.name not in _BY_DIMENSION:
+        return None
+    moves = [move for view in views if (move := _places(sharding, whole, view)) is not None]
+    if len(moves) < len(views) or any(view.dtype != whole.dtype and not whole.is_contiguous() for view in views):
         return None
     locals_ = op.func(current(tensor), *rest, **kwargs)
     triples = zip([locals_] if isinstance(locals_, Tensor) else locals_, moves, views, strict=True)
     results = [_alias(tensor, local, sharding.moved(move, view.shape), view) for local, move, view in triples]
-    return results[0] if isinstance(found, Tensor) else results
+    return results[0] if isinstance(result, Tensor) else results
 
 
 def _keeps_rows_together(sharding: Sharding, whole: Tensor, view: Tensor) -> bool:
+    """Whether each rank's rows of a reshaped tensor are the very elements that it holds already."""
     if sharding.spans.keys() != {0} or not view.ndim or not whole.is_contiguous():
         return False
     if view.dtype != whole.dtype:
@@ -126,7 +137,7 @@ def _keeps_rows_together(sharding: Sharding, whole: Tensor, view: Tensor) -> boo
     return view.shape[0] == whole.shape[0] or view.shape[0] % parts == whole.shape[0] % parts == 0
 
 
-def _places(sharding: Sharding, whole: Tensor, view: Tensor) -> Any:
+def _places(sharding: Sharding, whole: Tensor, view: Tensor) -> dict[int, int] | None:
     """Where each split dimension is in the view, or None if one is not there as it was."""
     steps = [(size, stride * view.element_size()) for size, stride in zip(view.shape, view.stride(), strict=True)]
     wanted = {dim: (whole.shape[dim], whole.stride(dim) * whole.element_size()) for dim in sharding.spans}
@@ -136,22 +147,24 @@ def _places(sharding: Sharding, whole: Tensor, view: Tensor) -> Any:
 
 
 def _alias(tensor: Sharded, local: Tensor, sharding: Sharding, like: Tensor | None = None) -> Sharded:
+    """Wraps `local` as a view of `tensor`."""
     view = make(local, sharding, like)
     view._mirror = tensor._mirror
     view._is_own = tensor._is_own
-    if sharding.is_replicated or local.dtype == tensor.dtype:  # Otherwise it has a mirror of its own.
+    if sharding.is_replicated or local.dtype == tensor.dtype:  # Otherwise it needs a whole copy of its own.
         view._viewed = base_of(tensor)
     return view
 
 
 def _geometry(tensor: Tensor) -> Tensor:
+    """A meta tensor with the whole's shape, strides, offset and dtype."""
     like = torch.empty(0, dtype=tensor.dtype, device="meta")
     return like.set_(torch.UntypedStorage(0, device="meta"), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def _is_same(one: Tensor, other: Tensor) -> bool:
-    def described(tensor: Tensor) -> tuple[Any, ...]:
+def _is_same(first: Tensor, second: Tensor) -> bool:
+    def described(tensor: Tensor) -> tuple[object, ...]:
         steps = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
         return tensor.shape, steps, tensor.storage_offset(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
-    return described(one) == described(other)
+    return described(first) == described(second)

@@ -1,13 +1,11 @@
-"""Any other operator runs on whole tensors, on every rank, and each rank keeps its part of what was written."""
-
-from typing import Any
+"""The fallback for any operator: every rank runs it on whole tensors, and keeps its part of what was written."""
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.arguments import among, swapped
+from functional_fsdp._torch.arguments import Args, Kwargs, among, swapped
 
 from . import unused, views
 from .operators import Operator
@@ -18,27 +16,32 @@ from .tensor import Sharded, current, gathered, make, note_write
 _SYMMETRIC = "allreduce", "broadcast", "allgather", "_allgather"
 
 
-def run(op: Operator, args: Any, kwargs: Any) -> Any:
-    ours = among(Sharded, args, kwargs)
-    if op.name.startswith("new_") or (op.name.endswith("_like") and len(ours) == 1 and ours[0] is args[0]):
+def run(op: Operator, args: Args, kwargs: Kwargs) -> object:
+    sharded_operands = among(Sharded, args, kwargs)
+    if op.name.startswith("new_") or (
+        op.name.endswith("_like") and len(sharded_operands) == 1 and sharded_operands[0] is args[0]
+    ):
         return _fresh(op, args, kwargs)
     written = op.written(args, kwargs)
     operands = Operands([tensor for tensor in written if isinstance(tensor, Sharded)])
-    given, named = swapped(operands.whole, args, kwargs)
-    result = op.func(*given, **named)
+    whole_args, whole_kwargs = swapped(operands.whole, args, kwargs)
+    result = op.func(*whole_args, **whole_kwargs)
     # Ranks may have different seeds, and a kernel may add in any order.
-    operands.write_back(op.name, may_differ=op.is_random or not all(t._sharding.is_replicated for t in ours))
+    operands.write_back(
+        op.name, may_differ=op.is_random or not all(t._sharding.is_replicated for t in sharded_operands)
+    )
     originals = {id(operands.whole(tensor)): tensor for tensor in written}
-    shardings = [tensor._sharding for tensor in ours]
+    shardings = [tensor._sharding for tensor in sharded_operands]
 
-    def sharded(tensor: Tensor) -> Tensor:
+    def wrapped(tensor: Tensor) -> Tensor:
         return originals[id(tensor)] if id(tensor) in originals else _shared(tensor, shardings, op.is_random)
 
-    return swapped(sharded, [result], {})[0][0]
+    (result,), _ = swapped(wrapped, [result], {})
+    return result
 
 
-def run_collective(op: Operator, args: Any, kwargs: Any) -> Any:
-    """One of `torch.distributed`'s, whose first argument is what it writes to."""
+def run_collective(op: Operator, args: Args, kwargs: Kwargs) -> object:
+    """Runs one of `torch.distributed`'s collectives, whose first argument is what it writes to."""
     targets = [tensor for tensor in _torch.pytree.tree_leaves(args[0]) if isinstance(tensor, Sharded)]
     ranks = dist.ProcessGroup.unbox(op.named(args, kwargs)["process_group"]).size()
     for target in targets:
@@ -49,15 +52,18 @@ def run_collective(op: Operator, args: Any, kwargs: Any) -> Any:
                 "tensor. Pass `.full_tensor()`, taken on all ranks, or `.to_local()` for this rank's rows."
             )
     operands = Operands(targets)
-    given, named = swapped(operands.whole, args, kwargs)
-    result = op.func(*given, **named)
+    whole_args, whole_kwargs = swapped(operands.whole, args, kwargs)
+    result = op.func(*whole_args, **whole_kwargs)
     _torch.wait_for(result[-1] if isinstance(result, tuple) else result)
     operands.write_back(op.name, may_differ=False)
     return result
 
 
 class Operands:
-    """Each is gathered once. Those that are written to are views of their mirrors."""
+    """The whole tensors of one operation.
+
+    Each is gathered once, and those written to are views of their whole copies.
+    """
 
     def __init__(self, targets: list[Sharded]) -> None:
         self._targets = [(t, t if t._sharding.is_replicated else views.of_whole(t)) for t in targets]
@@ -69,6 +75,7 @@ class Operands:
         return self._wholes.get(id(tensor), tensor)
 
     def write_back(self, name: str, may_differ: bool) -> None:
+        """Passes the writes on to the shards. With `may_differ`, copies of a part are then made equal."""
         for target, view in self._targets:
             if (whole := self._wholes[id(target)]).shape != target.shape:  # As `out=` may have it.
                 views.refuse_for_a_leaf(target, f"{name} would change")
@@ -81,20 +88,23 @@ class Operands:
                 note_write(target)
 
 
-def _fresh(op: Operator, args: Any, kwargs: Any) -> Tensor:
-    """For an operator that takes only the dtype and perhaps the shape of its tensor."""
+def _fresh(op: Operator, args: Args, kwargs: Kwargs) -> Tensor:
+    """Runs an operator that takes only the dtype and perhaps the shape of its tensor, so nothing is gathered."""
     tensor = args[0]
     shape = tensor.shape if op.name.endswith("_like") else (0,)
     return _shared(op.func(current(tensor).new_empty(shape), *args[1:], **kwargs), [tensor._sharding], op.is_random)
 
 
 def _shared(whole: Tensor, shardings: list[Sharding], may_differ: bool) -> Tensor:
-    """A result with the shape of a split operand is split too, so that mapping over Params holds no whole model."""
+    """Wraps a whole result.
+
+    One with the shape of a split operand is split too, so that mapping over Params holds no whole model.
+    """
     if whole.layout != torch.strided or whole.is_quantized or whole.is_nested or not shardings:
         return whole
     if whole.device.type not in (shardings[0].mesh.device_type, "meta"):
         return whole
-    alike = (one for one in shardings if one.is_split and one.shape == whole.shape and whole.is_contiguous())
+    alike = (other for other in shardings if other.is_split and other.shape == whole.shape and whole.is_contiguous())
     if (sharding := next(alike, None)) is None:
         sharding = shardings[0].replicated(whole.shape)
     elif sharding.cut_axes:
