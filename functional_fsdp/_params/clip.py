@@ -14,6 +14,7 @@ from functional_fsdp._comm.world import World, latest_world, world_on
 from functional_fsdp._sharded import Sharded, check_alive, claim, placement_of
 from functional_fsdp._torch import pytree
 from functional_fsdp._torch.dtypes import wide
+from functional_fsdp._torch.pytree import PyTree
 from functional_fsdp._tracing import grad_tape
 
 from .local_shard import LocalShard
@@ -22,14 +23,14 @@ from .sums import SumOverRanks
 
 
 class Local(NamedTuple):
-    """This rank's part of a leaf."""
+    """This rank's part of one leaf of a tree."""
 
     tensor: Tensor
     copies: int  # How many ranks have that part.
-    placements: object = None  # If it is not the whole.
+    placements: object = None  # None if it is the whole.
 
 
-def global_norm(tree: Any) -> Tensor:
+def global_norm(tree: PyTree) -> Tensor:
     """The 2-norm of all the floating leaves together, as a plain tensor that is the same on all ranks. Collective.
 
     A plain tensor counts once, by the mean of its square over the ranks. The norm is differentiable.
@@ -50,7 +51,7 @@ def global_norm(tree: Any) -> Tensor:
     return norm.to(_result_dtype(parts))
 
 
-def clip_by_global_norm(grads: Any, limit: float | Tensor) -> tuple[Any, Tensor]:
+def clip_by_global_norm(grads: PyTree, limit: float | Tensor) -> tuple[PyTree, Tensor]:
     """Scales gradients so that their norm is at most `limit`, as `clip_grad_norm_` does. Collective.
 
     Returns the new gradients, and the norm before clipping.
@@ -67,39 +68,53 @@ def clip_by_global_norm(grads: Any, limit: float | Tensor) -> tuple[Any, Tensor]
     return scaled(grads, (limit / (norm + 1e-6)).clamp(max=1.0)), norm
 
 
-def inner_product(first: Any, second: Any) -> Tensor:
-    """For two trees whose leaves are alike in order and in sharding."""
+def inner_product(first: PyTree, second: PyTree) -> Tensor:
+    """The dot product of two trees whose leaves are alike in order and in sharding. Collective."""
     world = _world_of(first)
     with world.coordinator.together():
-        ours = _local_parts(first, world)
-        theirs = _local_parts(second, world)
-        if [(part.tensor.shape, *part[1:]) for part in ours] != [(part.tensor.shape, *part[1:]) for part in theirs]:
+        first_parts = _local_parts(first, world)
+        second_parts = _local_parts(second, world)
+        if [(part.tensor.shape, *part[1:]) for part in first_parts] != [
+            (part.tensor.shape, *part[1:]) for part in second_parts
+        ]:
             raise ValueError("the two trees' leaves differ in shape or in sharding")
-        others = _by_copies(theirs, world)
-        sums = {copies: _dot(alike, others[copies], world.device) for copies, alike in _by_copies(ours, world).items()}
-    return _total(world, f"the product of {len(ours)} leaves", sums).to(_result_dtype(ours + theirs))
-
-
-def scaled(tree: Any, factor: Tensor) -> Any:
-    """Each floating leaf times a scalar that is the same on all ranks. Dtypes stay, and so do marks of unused."""
-
-    def of_node(node: Any) -> Any:
-        if not isinstance(node, Params):
-            return node * moved_to(node.device, factor) if node is not None and is_inexact(node) else node
-        local_shards = {
-            name: p for name in node if not (p := node._local_shard(name)).is_unused and is_inexact(p.local)
+        others = _by_copies(second_parts, world)
+        sums = {
+            copies: _dot(alike, others[copies], world.device)
+            for copies, alike in _by_copies(first_parts, world).items()
         }
-        tensors = [local_shard.tracked() for local_shard in local_shards.values()]
-        if factor.requires_grad and torch.is_grad_enabled():
-            copies = [node._world.place.copies(node._layout.leaves[name]) for name in local_shards]
-            factors = _spread(node._world, factor, sorted({node._world.ranks, *copies}))
-            products = [tensor * factors[count] for tensor, count in zip(tensors, copies, strict=True)]
-        else:
-            products = list(_torch.foreach_mul(tensors, moved_to(node._world.device, factor))) if tensors else []
-        triples = zip(local_shards, tensors, products, strict=True)
-        return node._replace({name: LocalShard(product.to(old.dtype)) for name, old, product in triples})
+    return _total(world, f"the product of {len(first_parts)} leaves", sums).to(
+        _result_dtype(first_parts + second_parts)
+    )
 
-    return pytree.tree_map(of_node, tree, is_leaf=is_params)
+
+def scaled(tree: PyTree, factor: Tensor) -> PyTree:
+    """Each floating leaf times a scalar that is the same on all ranks.
+
+    Dtypes stay, and unused gradients stay unused.
+    """
+
+    def scale(node: Params | Tensor | None) -> Params | Tensor | None:
+        if isinstance(node, Params):
+            return _scaled_params(node, factor)
+        return node * moved_to(node.device, factor) if node is not None and is_inexact(node) else node
+
+    return pytree.tree_map(scale, tree, is_leaf=is_params)
+
+
+def _scaled_params(params: Params, factor: Tensor) -> Params:
+    world = params._world
+    local_shards = {name: params._local_shard(name) for name in params}
+    names = [name for name, shard in local_shards.items() if not shard.is_unused and is_inexact(shard.local)]
+    tensors = [local_shards[name].tracked() for name in names]
+    if factor.requires_grad and torch.is_grad_enabled():
+        copies = [world.place.copies(params._layout.leaves[name]) for name in names]
+        factors = _spread(world, factor, sorted({world.ranks, *copies}))
+        products = [tensor * factors[count] for tensor, count in zip(tensors, copies, strict=True)]
+    else:
+        products = list(_torch.foreach_mul(tensors, moved_to(world.device, factor))) if tensors else []
+    triples = zip(names, tensors, products, strict=True)
+    return params._replace({name: LocalShard(product.to(old.dtype)) for name, old, product in triples})
 
 
 def sum_over(world: World, tensor: Tensor) -> Tensor:
@@ -110,15 +125,20 @@ def sum_over(world: World, tensor: Tensor) -> Tensor:
 
 
 def on_any_rank(world: World, flag: Tensor | bool) -> Tensor:
-    """Unlike a sum, this hears every rank of a tensor-parallel group. It is on the host if every rank's flag is."""
-    count = (flag if isinstance(flag, Tensor) else torch.full((), flag, device="cpu")).reshape(()).bool().float()
+    """Whether a flag is set on any rank. Collective.
+
+    Unlike a sum, this hears every rank of a tensor-parallel group. The result is on the host if every rank's flag is.
+    """
+    flag = flag if isinstance(flag, Tensor) else torch.full((), flag, device="cpu")
+    count = flag.reshape(()).bool().float()
     if world.coordinator.check("a flag of any rank", {"device": int(not count.is_cpu)})["device"]:
         count = moved_to(world.device, count)
     world.transport_for(count).sum(count)
     return count > 0
 
 
-def _world_of(tree: Any) -> World:
+def _world_of(tree: PyTree) -> World:
+    """The ranks that a tree is sharded over, or else the latest. A running `grad` learns that they take part."""
     nodes = pytree.tree_leaves(tree, is_leaf=is_params)
     world = next((node._world for node in nodes if isinstance(node, Params)), None)
     world = world or next((world_on(node.device_mesh) for node in nodes if isinstance(node, Sharded)), None)
@@ -127,8 +147,8 @@ def _world_of(tree: Any) -> World:
     return world
 
 
-def _local_parts(tree: Any, world: World) -> list[Local]:
-    """Of the floating leaves."""
+def _local_parts(tree: PyTree, world: World) -> list[Local]:
+    """This rank's part of each floating leaf."""
     parts: list[Local] = []
     for node in pytree.tree_leaves(tree, is_leaf=is_params):
         if isinstance(node, Params):
@@ -160,6 +180,7 @@ def _part_of(tensor: DTensor, world: World) -> Local:
 
 
 def _by_copies(parts: list[Local], world: World) -> dict[int, list[Tensor]]:
+    """Groups the parts by how many ranks hold each, since a sum over ranks counts an element that often."""
     counts = sorted({world.ranks, *(part.copies for part in parts)})
     return {copies: [part.tensor.to_dense() for part in parts if part.copies == copies] for copies in counts}
 
@@ -170,6 +191,7 @@ def _result_dtype(parts: list[Local]) -> torch.dtype:
 
 
 def _square(tensors: list[Tensor], device: torch.device) -> Tensor:
+    """The sum of the squares of all elements, in float64."""
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return _dot(tensors, tensors, device)
     total = torch.zeros((), dtype=torch.float64, device=device)
@@ -182,8 +204,8 @@ def _square(tensors: list[Tensor], device: torch.device) -> Tensor:
 
 def _dot(first: list[Tensor], second: list[Tensor], device: torch.device) -> Tensor:
     total = torch.zeros((), dtype=torch.float64, device=device)
-    for one, other in zip(first, second, strict=True):
-        total = total + (one.to(wide(one.dtype)).conj() * other).sum().real
+    for left, right in zip(first, second, strict=True):
+        total = total + (left.to(wide(left.dtype)).conj() * right).sum().real
     return total
 
 
@@ -194,12 +216,16 @@ def _total(world: World, doing: str, sums: dict[int, Tensor]) -> Tensor:
 
 
 def _spread(world: World, scalar: Tensor, copies: list[int]) -> dict[int, Tensor]:
+    """A scalar once for each count of copies, with a gradient that all ranks share."""
     world.coordinator.meet("the gradient of a norm or of a product")
     return dict(zip(copies, _Spread.apply(world, copies, scalar), strict=True))
 
 
 class _Total(torch.autograd.Function):
-    """One number for all ranks. Each sum is over elements of which there are so many `copies`, and each counts once."""
+    """Adds local sums up to one number for all ranks.
+
+    Each is divided by its count of `copies`, so an element counts once.
+    """
 
     @staticmethod
     def forward(ctx: Any, world: World, copies: list[int], *sums: Tensor) -> Tensor:

@@ -1,6 +1,9 @@
-"""One leaf of Params on one rank. `DTensor` operations are slow, so the local tensor is what the library keeps."""
+"""One leaf of Params on one rank.
 
-from typing import TYPE_CHECKING, Any
+`DTensor` operations are slow, so the library keeps the local tensor, and wraps it only when the user asks for the leaf.
+"""
+
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
@@ -16,37 +19,43 @@ if TYPE_CHECKING:
 
 
 class LocalShard:
-    """Params that are made from one another share their pieces, and so show the same `DTensor` objects."""
+    """A leaf's local tensor, and its `DTensor` once one was asked for.
+
+    Params that are made from one another share these objects, and so give the user the same `DTensor`s.
+    """
 
     __slots__ = ("_generation", "_shown", "_unused", "local", "stamp")
 
-    def __init__(self, local: Tensor, stamp: int = 0, unused: bool = False, shown: Sharded | None = None) -> None:
+    def __init__(self, local: Tensor, stamp: int = 0, unused: bool = False, dtensor: Sharded | None = None) -> None:
         self.local = local
         self._unused = unused
-        self._shown = shown
-        self.stamp = stamp  # Follows the value's history, so that ranks can compare their Params cheaply.
+        self._shown = dtensor
+        self.stamp = stamp  # Counts the value's updates, so that ranks can compare their Params cheaply.
         self._generation = generation_of(local)
 
     @property
     def is_donated(self) -> bool:
-        return (self if self._shown is None else self._shown)._generation != generation_of(self.local)
+        generation = self._generation if self._shown is None else self._shown._generation
+        return generation != generation_of(self.local)
 
     def check_shown(self) -> None:
+        """Raises if a tensor that was assigned to the leaf's `.data` has been written to since."""
         if self._shown is not None and self._shown._copy_of:
             check_alive(self._shown)
 
     @property
     def is_unused(self) -> bool:
-        """A gradient of zeros that no rank contributed to."""
+        """Whether this is a gradient of zeros that no rank contributed to."""
         return self._unused if self._shown is None else self._shown._unused
 
     def shown(self, leaf: Leaf, world: "World") -> Tensor:
+        """The leaf as the user sees it: a `DTensor` for a weight, and a plain tensor for a buffer."""
         if not leaf.is_weight:
             return self.local
         if self._shown is None:
             self._shown = wrap(self.local, leaf, world)
             self._shown._unused = self._unused
-            self._shown._name = leaf.name
+            self._shown._mark_as_leaf(leaf.name)
         return self._shown
 
     def source(self) -> Tensor:
@@ -63,7 +72,7 @@ class LocalShard:
 
 
 def fits(value: object, leaf: Leaf, world: "World") -> bool:
-    """Whether a value can be a piece just as it is."""
+    """Whether a value can be this leaf just as it is, with no copy and no communication."""
     if not leaf.is_weight:
         return type(value) is Tensor and value.device == world.device and not _torch.is_transformed(value)
     if not isinstance(value, DTensor):
@@ -72,31 +81,34 @@ def fits(value: object, leaf: Leaf, world: "World") -> bool:
         return value.shape == leaf.shape and value.placements == placement_of(leaf, world) and _same_mesh(value, world)
 
 
-def adopted(value: Any, leaf: Leaf) -> LocalShard:
-    """For a value that `fits`."""
+def adopted(value: Tensor, leaf: Leaf) -> LocalShard:
+    """The local shard of a value that `fits` the leaf. It shares the value's memory."""
     if not leaf.is_weight:
         return LocalShard(value)
-    local = _torch.local_of(value)
-    if type(value) is DTensor:  # It was made from a tensor that the user may still have.
+    dtensor = cast(DTensor, value)
+    local = _torch.local_of(dtensor)
+    if type(dtensor) is DTensor:  # It was made from a tensor that the user may still have.
         expose(local)
-    claim(value)._name = leaf.name
+    sharded = claim(dtensor)
+    sharded._mark_as_leaf(leaf.name)
     # `from_local` keeps a view that says it requires a gradient, but is not in the graph. The DTensor is.
-    return LocalShard(local.detach() if local.requires_grad else local, shown=value)
+    return LocalShard(local.detach() if local.requires_grad else local, dtensor=sharded)
 
 
 def converted(value: object, leaf: Leaf, world: "World") -> LocalShard:
-    """From any tensor of the whole weight's shape. Of a plain one, each rank takes its own rows."""
-    if fits(value, leaf, world):
-        return adopted(value, leaf)
+    """A local shard from any tensor of the whole leaf's shape. Of a plain tensor, each rank takes its own rows."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{leaf.name} must be a tensor, not {type(value).__name__}")
+    if fits(value, leaf, world):
+        return adopted(value, leaf)
     if _torch.is_transformed(value):
         raise TypeError(
             f"{leaf.name} is under a torch.func transform, which cannot see through sharded weights. "
             "Use ff.grad, ff.vjp or ff.jvp."
         )
     if not leaf.is_weight:
-        return LocalShard((claim(value).full_tensor() if isinstance(value, DTensor) else value.data).to(world.device))
+        whole = claim(value).full_tensor() if isinstance(value, DTensor) else value.data
+        return LocalShard(whole.to(world.device))
     if value.shape != leaf.shape:
         raise ValueError(wrong_shape(leaf.name, value.shape, leaf.shape))
     if isinstance(value, DTensor) and _is_on_slices(value, world):  # As in the model's own state dict.
@@ -115,6 +127,7 @@ def converted(value: object, leaf: Leaf, world: "World") -> LocalShard:
 
 
 def _is_on_slices(value: DTensor, world: "World") -> bool:
+    """Whether a `DTensor` lies on the tensor-parallel dimension of the mesh alone."""
     if Axis.SLICE not in world.axes or value.device_mesh.ndim != 1:
         return False
     return tuple(value.device_mesh.mesh.tolist()) in world.grid.teams(Axis.SLICE)

@@ -1,4 +1,4 @@
-"""A model's state as a value."""
+"""`Params`: a model's weights and buffers as an immutable value."""
 
 import collections
 import dataclasses
@@ -25,9 +25,12 @@ SHOWN_ROWS = 12
 
 @dataclasses.dataclass(frozen=True)
 class Other:
-    """What a `tree_map` put in a leaf's place, such as its shape or its norm. It is checked when it is used."""
+    """A value that a `tree_map` put in a leaf's place and that is no such leaf, say a shape or a norm.
 
-    value: Any
+    It is converted, or refused, only when it is used as a leaf.
+    """
+
+    value: object
 
 
 class Params(Mapping[str, Tensor]):
@@ -55,8 +58,8 @@ class Params(Mapping[str, Tensor]):
         self._layout = layout
         self._local_shards = local_shards
         self._trainable = frozenset(trainable)
-        self._calls: collections.deque[object] = collections.deque(maxlen=16)  # That a backward pass may yet reach.
-        self._is_gradient = False  # It comes from one, so an optimizer suspects a slip if it is given as weights.
+        self._calls: collections.deque[object] = collections.deque(maxlen=16)  # See `_keep_alive`.
+        self._is_gradient = False  # Lets an optimizer notice that `params` and `grads` were swapped.
 
     def __getitem__(self, name: str) -> Tensor:
         local_shard = self._local_shards.get(name)
@@ -64,7 +67,7 @@ class Params(Mapping[str, Tensor]):
             first = self._layout.first_names.get(name, name)
             raise KeyError(name if first == name else f"{name} is tied to {first}, and is kept under that name")
         if isinstance(local_shard, Other):
-            return local_shard.value  # type: ignore[no-any-return]
+            return local_shard.value  # type: ignore[return-value]
         return self._local_shard(name).shown(self._layout.leaves[name], self._world)
 
     def __contains__(self, name: object) -> bool:
@@ -109,19 +112,19 @@ class Params(Mapping[str, Tensor]):
             return NotImplemented
         leaves = self._layout.leaves
         first = self._layout.first_names
-        ours = updates if isinstance(updates, Params) and updates._world is self._world else None
-        if ours is not None:
-            shapes = {name: ours._layout.leaves[name].shape for name in ours}
+        sibling = updates if isinstance(updates, Params) and updates._world is self._world else None
+        if sibling is not None:
+            shapes = {name: sibling._layout.leaves[name].shape for name in sibling}
         else:
             shapes = {name: getattr(value, "shape", None) for name, value in updates.items()}  # type: ignore[misc]
         known = {name: leaves[first[name]] for name in shapes if first.get(name) in self._local_shards}
-        odd = [
+        misshapen = [
             (name, leaf) for name, leaf in known.items() if leaf.is_weight and shapes[name] not in (None, leaf.shape)
         ]
-        wrong = [wrong_shape(name, shapes[name], leaf.shape) for name, leaf in odd]
+        wrong = [wrong_shape(name, shapes[name], leaf.shape) for name, leaf in misshapen]
         refuse_differences("the updates do not fit these Params", (), (n for n in shapes if n not in known), wrong)
-        if ours is not None and all(ours._layout.leaves[name].cut == leaf.cut for name, leaf in known.items()):
-            return self._replace({leaf.name: ours._local_shard(name) for name, leaf in known.items()})
+        if sibling is not None and all(sibling._layout.leaves[name].cut == leaf.cut for name, leaf in known.items()):
+            return self._replace({leaf.name: sibling._local_shard(name) for name, leaf in known.items()})
         local_shards = {}
         for name, leaf in known.items():
             value = updates[name]
@@ -152,6 +155,7 @@ class Params(Mapping[str, Tensor]):
         return self.copy()
 
     def _row(self, name: str) -> tuple[str, str, str, str]:
+        """One leaf's line of the `repr`: its name, shape, dtype and notes."""
         leaf = self._layout.leaves[name]
         local_shard = self._local_shards[name]
         if isinstance(local_shard, Other):
@@ -169,6 +173,7 @@ class Params(Mapping[str, Tensor]):
         return name, str(leaf.shape), dtype, ", ".join(note for note, holds in notes.items() if holds)
 
     def _local_shard(self, name: str) -> LocalShard:
+        """A leaf's local shard, ready for use. Raises if it was donated, or is no tensor of the right shape."""
         local_shard = self._local_shards[name]
         if isinstance(local_shard, Other):
             return converted(local_shard.value, self._layout.leaves[name], self._world)
@@ -178,7 +183,7 @@ class Params(Mapping[str, Tensor]):
         return local_shard
 
     def _cast(self, name: str, dtype: torch.dtype | None) -> torch.dtype:
-        """What a cast makes of a leaf. The data and scales of a quantised weight stay as they are."""
+        """The dtype that a cast gives a leaf. The data and scales of a quantised weight stay as they are."""
         return stored_as(self._local_shard(name).local, None if self._layout.leaves[name].part_of else dtype)
 
     def _replace(
@@ -189,30 +194,49 @@ class Params(Mapping[str, Tensor]):
         params._is_gradient = self._is_gradient
         return params
 
+    def _mark_as_gradient(self, is_gradient: bool = True) -> None:
+        self._is_gradient = is_gradient
+
+    def _keep_alive(self, call: object) -> None:
+        """Holds on to a recent call on these Params, which a backward pass may yet reach."""
+        self._calls.append(call)
+
     def _matching(self, patterns: tuple[str, ...]) -> set[str]:
+        """The first names of the weights that any pattern matches."""
         weights = [leaf for name in self._local_shards if (leaf := self._layout.leaves[name]).is_weight]
-        found: set[str] = set()
+        matched: set[str] = set()
         for pattern in patterns:
             if not isinstance(pattern, str):
                 raise TypeError(f"a pattern is a string, not {type(pattern).__name__}. Unpack a list with *patterns.")
             globs = pattern, f"{pattern}.*"
-            hits = {w.name for w in weights for name in w.names for glob in globs if fnmatch.fnmatchcase(name, glob)}
+            hits = {
+                weight.name
+                for weight in weights
+                for name in weight.names
+                for glob in globs
+                if fnmatch.fnmatchcase(name, glob)
+            }
             if not hits:
-                raise ValueError(f"{pattern!r} matches no weight. They are named {listed(w.name for w in weights)}")
-            found |= hits
-        return found
+                raise ValueError(
+                    f"{pattern!r} matches no weight. They are named {listed(weight.name for weight in weights)}"
+                )
+            matched |= hits
+        return matched
 
 
-def _flatten(params: Params) -> tuple[list[Any], Any]:
+_Structure = tuple["World", Layout, tuple[str, ...], frozenset[str]]  # With the leaves' names, and the trainable ones.
+
+
+def _flatten(params: Params) -> tuple[list[Tensor], _Structure]:
     return list(params.values()), (params._world, params._layout, tuple(params), params._trainable)
 
 
-def _flatten_with_keys(params: Params) -> tuple[list[Any], Any]:
+def _flatten_with_keys(params: Params) -> tuple[list[tuple[Any, Tensor]], _Structure]:
     values, structure = _flatten(params)
     return [(pytree.MappingKey(name), value) for name, value in zip(params, values, strict=True)], structure
 
 
-def _unflatten(values: Iterable[Any], structure: Any) -> Params:
+def _unflatten(values: Iterable[Tensor], structure: _Structure) -> Params:
     world, layout, names, trainable = structure
     pairs = ((layout.leaves[name], value) for name, value in zip(names, values, strict=True))
     local_shards = {
@@ -246,4 +270,5 @@ def check_dtype(what: str, dtype: object) -> None:
 
 
 def stored_as(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    """The dtype of a tensor after a cast that applies only to floating tensors."""
     return dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype

@@ -36,14 +36,14 @@ def full_state_dict(params: Params, *, rank0_only: bool = False, dtype: torch.dt
     with params._world.coordinator.together():
         params = as_of_now(params)
     layout = params._layout
-    keeps = not rank0_only or params._world.rank == 0
+    wants_result = not rank0_only or params._world.rank == 0
     state: dict[str, Any] = {}
     for name, whole in whole_leaves(params, dtype, "full_state_dict"):
-        if keeps:
+        if wants_result:
             is_padded = whole.untyped_storage().nbytes() != whole.nbytes
             state |= dict.fromkeys(layout.leaves[name].names, whole.to("cpu", copy=is_padded))
     params._world.watchdog.raise_if_lost()
-    if not keeps or len(params) < len(layout.leaves):  # Gradients, say, are only some of a state dict.
+    if not wants_result or len(params) < len(layout.leaves):  # Gradients, say, are only some of a state dict.
         return state
     state |= layout.extras(state)
     for name, weight in layout.quantised.items():
@@ -52,7 +52,7 @@ def full_state_dict(params: Params, *, rank0_only: bool = False, dtype: torch.dt
 
 
 def as_of_now(params: Params) -> Params:
-    """As the state of the live model, which may have changed. Raises if it has, in a way that they cannot follow."""
+    """The Params under the names that the model has now. Raises if it has changed in a way that they cannot follow."""
     if params._layout.origin is None or is_inside_a_call():  # In a call the model has handles.
         return params
     present: Params = params._layout.origin.present(params)
@@ -60,7 +60,10 @@ def as_of_now(params: Params) -> Params:
 
 
 def require_current(params: Params) -> None:
-    """For a checkpoint, which keeps the Params' own names, since `load` matches by those."""
+    """Raises if the model has changed since `shard`.
+
+    A checkpoint keeps the Params' own names, and `load` matches by those.
+    """
     if params._layout.origin is not None and not is_inside_a_call():
         params._layout.origin.require_current(params)
 
@@ -83,8 +86,8 @@ def whole_leaves(params: Params, dtype: torch.dtype | None, doing: str) -> Itera
     ]
     world.coordinator.meet(f"{doing} of Params #{checksum((list(local_shards), stamps)):08x}")
     buffers = {
-        name: [list(p.local.shape), str(stored_as(p.local, dtype))]
-        for name, p in local_shards.items()
+        name: [list(local_shard.local.shape), str(stored_as(local_shard.local, dtype))]
+        for name, local_shard in local_shards.items()
         if not leaves[name].is_weight
     }
     buffers = world.handshaker.collect(buffers if world.rank == 0 else None).get(0, buffers)  # A buffer may have grown.
@@ -93,7 +96,10 @@ def whole_leaves(params: Params, dtype: torch.dtype | None, doing: str) -> Itera
     def send() -> list[tuple[str, Tensor]]:
         with _torch.plain_mode():
             wholes = PendingCollective(MessagePlan(batch, world.topology).gather(shards)).wait()
-            done = [(w.leaf.name, _joined(wholes.pop(w.index), leaves[w.leaf.name], world)) for w in batch]
+            done = [
+                (weight.leaf.name, _joined(wholes.pop(weight.index), leaves[weight.leaf.name], world))
+                for weight in batch
+            ]
         batch.clear()
         return done
 
@@ -102,24 +108,24 @@ def whole_leaves(params: Params, dtype: torch.dtype | None, doing: str) -> Itera
             # By whole sizes, since ranks with slices of other sizes must send at the same points.
             if sum(metas[weight.index].nbytes for weight in batch) + meta.nbytes > BATCH_BYTES:
                 yield from send()
-            mine = world.place.sliced(leaves[name])
-            batch.append(Weight(index, 0, mine, meta.new_empty(mine.shape), meta.dtype))
+            sliced = world.place.sliced(leaves[name])
+            batch.append(Weight(index, 0, sliced, meta.new_empty(sliced.shape), meta.dtype))
             continue
-        shape, kind = buffers[name]
-        whole = torch.empty(shape, dtype=getattr(torch, kind.removeprefix("torch.")), device=world.device)
+        shape, dtype_name = buffers[name]
+        whole = torch.empty(shape, dtype=getattr(torch, dtype_name.removeprefix("torch.")), device=world.device)
         world.transport.broadcast(whole.copy_(shards[index]) if world.rank == 0 else whole)
         yield name, whole
     yield from send()
 
 
-def _joined(mine: Tensor, leaf: Leaf, world: World) -> Tensor:
-    """The whole of a weight that tensor parallelism splits."""
+def _joined(own_slice: Tensor, leaf: Leaf, world: World) -> Tensor:
+    """The whole of a weight, from this rank's tensor-parallel slice of it. Collective."""
     if leaf.cut is None:
-        return mine
-    whole = mine.new_empty(leaf.shape)
+        return own_slice
+    whole = own_slice.new_empty(leaf.shape)
     for owner in range(world.place.slices):
         target = dataclasses.replace(world.place, slice=owner).slice_of(leaf, whole)
-        part = mine if owner == world.place.slice else mine.new_empty(target.shape)
+        part = own_slice if owner == world.place.slice else own_slice.new_empty(target.shape)
         world.slices.broadcast(part, owner)
         target.copy_(part)
     return whole

@@ -15,9 +15,10 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 class SumOverRanks(torch.autograd.Function):
-    """One message for each dtype, widened so that counts do not wrap and halves do not overflow.
+    """Sums tensors over the ranks, in one message for each dtype.
 
-    What is on the host is summed there, so that reading the result does not wait for the device.
+    They are widened, so that counts do not wrap and halves do not overflow. What is on the host is summed there, so
+    that reading the result does not wait for the device.
     """
 
     @staticmethod
@@ -27,12 +28,12 @@ class SumOverRanks(torch.autograd.Function):
         with _torch.plain_mode():
             kinds = [(CPU if tensor.is_cpu else world.device, _wide(tensor.dtype)) for tensor in tensors]
             for kind in dict.fromkeys(kinds):
-                places = [place for place, other in enumerate(kinds) if other == kind]
-                flat = torch.cat([tensors[place].to(*kind).reshape(-1) for place in places])
+                indices = [index for index, other in enumerate(kinds) if other == kind]
+                flat = torch.cat([tensors[index].to(*kind).reshape(-1) for index in indices])
                 # One sum for all ranks, since a sum for each slice might not give them the same bits.
                 world.transport_for(flat).sum(flat.zero_() if world.place.slice else flat)
-                for place, part in zip(places, flat.split([tensors[place].numel() for place in places]), strict=True):
-                    totals[place] = part.view(tensors[place].shape).to(tensors[place].device, copy=True)
+                for index, part in zip(indices, flat.split([tensors[index].numel() for index in indices]), strict=True):
+                    totals[index] = part.view(tensors[index].shape).to(tensors[index].device, copy=True)
         ctx.mark_non_differentiable(*(total for total, t in zip(totals, tensors, strict=True) if not t.requires_grad))
         return tuple(totals)
 
