@@ -1,10 +1,10 @@
-"""Trial steps of an optimizer: how they are kept from the program around them, and what can be seen of them."""
+"""Tools for trial steps of an optimizer: keeping them from the program around them, and watching what they do."""
 
 import contextlib
 import random
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.arguments import among, name_of
+from functional_fsdp._torch.arguments import Args, Func, Kwargs, OpOverload, Types, among, name_of
 from functional_fsdp._tracing import jit_trace
 
 from .nested import found_in, is_wrapper
@@ -21,26 +21,41 @@ _T: Any = Tensor
 _SIZES = {_T.numel, _T.nelement, _T.size, _T.__len__, _T.shape.__get__, _T.nbytes.__get__, torch.numel}
 
 
-def is_from_torch(cls: Any) -> bool:
-    return bool(cls.__module__.startswith("torch.optim."))
+class OptimizerClass(Protocol):
+    """An optimizer's class, or anything that is called like one, with weights and options."""
+
+    __name__: str
+
+    def __call__(self, weights: list[nn.Parameter], /, **options: object) -> torch.optim.Optimizer: ...
 
 
-def switches_of(options: dict[str, Any]) -> Any:
-    """Numbers may follow a schedule, and only whether one is zero can switch a feature. A trial picks its own rate."""
+def is_from_torch(cls: object) -> bool:
+    return cls.__module__.startswith("torch.optim.")
+
+
+def switches_of(options: dict[str, object]) -> object:
+    """The options, reduced to what can switch a feature of an optimizer on or off.
+
+    A float may follow a schedule, so only whether it is zero counts. The rate is left out, since a trial picks its own.
+    """
     return _switch(options | {"lr": None})
 
 
-def _switch(value: Any) -> Any:
+def _switch(value: object) -> object:
     if isinstance(value, dict):
         return {name: _switch(item) for name, item in value.items()}
     if isinstance(value, tuple | list):
         return list(map(_switch, value))
-    return "a tensor" if isinstance(value, Tensor) else bool(value) if isinstance(value, float) else value
+    if isinstance(value, Tensor):
+        return "a tensor"
+    return bool(value) if isinstance(value, float) else value
 
 
 @contextlib.contextmanager
-def aside(cls: Any, device: torch.device, may_compile: bool = False) -> Iterator[None]:
-    """A step in the block leaves the generators alone, warns of nothing, and is not part of a capture."""
+def aside(cls: OptimizerClass, device: torch.device, may_compile: bool = False) -> Iterator[None]:
+    """A context for trial steps, which leave the random generators alone, warn of nothing, and stay out of a `jit`
+    capture.
+    """
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
@@ -56,7 +71,10 @@ def aside(cls: Any, device: torch.device, may_compile: bool = False) -> Iterator
 
 
 class Looks(TorchFunctionMode):
-    """Sees a step look beyond one element, even where that does not yet change the result, as under a threshold."""
+    """Notices a step that looks beyond single elements of a tensor with at least `elements` of them.
+
+    It does so even where that does not yet change the result, as with a norm that is under a threshold.
+    """
 
     def __init__(self, elements: int) -> None:
         super().__init__()
@@ -64,7 +82,7 @@ class Looks(TorchFunctionMode):
         self.reduces = False  # It takes a norm, a maximum or the like.
         self.measures = False  # It asks for a size.
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> object:
         result = func(*args, **(kwargs or {}))
         name = name_of(func)
         if any(tensor.numel() >= self._elements for tensor in among(Tensor, args[:1], None)):
@@ -75,7 +93,7 @@ class Looks(TorchFunctionMode):
         return result
 
 
-def is_opaque(cls: Any, options: dict[str, Any], weight: nn.Parameter) -> bool:
+def is_opaque(cls: OptimizerClass, options: dict[str, object], weight: nn.Parameter) -> bool:
     """Whether a step needs plain tensors: it has a kernel of its own, or keeps its state in a tensor subclass."""
     before = weight.detach().clone()
     memory = weight.untyped_storage()
@@ -87,14 +105,16 @@ def is_opaque(cls: Any, options: dict[str, Any], weight: nn.Parameter) -> bool:
 
 
 class _Writes(_torch.TorchDispatchMode):
-    """Sees one of PyTorch's own operators write to this memory."""
+    """Notices one of PyTorch's own operators writing to this memory."""
 
     def __init__(self, memory: torch.UntypedStorage) -> None:
         super().__init__()
         self._memory = memory
         self.seen = False
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Types, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if func.namespace == "aten":
             written = _torch.written_by_schema(func, args, kwargs)

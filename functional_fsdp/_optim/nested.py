@@ -4,8 +4,8 @@ import collections
 import copy
 import dataclasses
 import numbers
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar, overload
 
 import numpy as np
 import torch
@@ -14,9 +14,11 @@ from torch import Tensor
 from functional_fsdp._layout.leaves import Leaf
 from functional_fsdp._layout.quantised.flattened import Recipe
 from functional_fsdp._torch import pytree
+from functional_fsdp._torch.pytree import PyTree
 
-Path = tuple[Hashable, ...]
-State = dict[Any, Any]
+T = TypeVar("T")
+Path = tuple[Hashable, ...]  # The keys and indices that lead to a value in a weight's state.
+State = dict[Any, Any]  # One weight's entry of `Optimizer.state`.
 TABLE = 256  # The most values that a table of 8-bit codes has.
 
 
@@ -24,7 +26,8 @@ TABLE = 256  # The most values that a table of 8-bit codes has.
 class Parts:
     """The plain tensors of a tensor subclass, such as its codes and its scales. It names no class, so it can be saved.
 
-    It is no dict, since `Optimizer.load_state_dict` would cast what is in one to the weight's dtype.
+    It is no dict, since `Optimizer.load_state_dict` would cast what is in one to the weight's dtype. Checkpoints store
+    the name of this class.
     """
 
     tensors: dict[str, Tensor]
@@ -40,12 +43,18 @@ pytree.register_pytree_node(
     lambda parts: (list(parts.tensors.values()), tuple(parts.tensors)),
     lambda tensors, names: Parts(dict(zip(names, tensors, strict=True))),
     serialized_type_name="functional_fsdp.Parts",
-    flatten_with_keys_fn=lambda it: ([(pytree.MappingKey(n), t) for n, t in it.tensors.items()], tuple(it.tensors)),
+    flatten_with_keys_fn=lambda parts: (
+        [(pytree.MappingKey(name), part) for name, part in parts.tensors.items()],
+        tuple(parts.tensors),
+    ),
 )
 
 
-def mapped(change: Callable[[Path, Any], Any], node: Any, stop_at: Any = Tensor, path: Path = ()) -> Any:
-    """New containers, with `change` of each value that is a `stop_at`. A pytree's map would cost more than a step."""
+def mapped(change: Callable[[Path, Any], object], node: PyTree, stop_at: type = Tensor, path: Path = ()) -> PyTree:
+    """New containers, with `change(path, value)` for each value that is a `stop_at`.
+
+    A pytree's map would cost more than the step itself.
+    """
     if isinstance(node, stop_at):
         return change(path, node)
     if isinstance(node, dict):
@@ -63,21 +72,27 @@ def mapped(change: Callable[[Path, Any], Any], node: Any, stop_at: Any = Tensor,
     return node
 
 
-def found_in(node: Any, kind: Any = Tensor) -> dict[Path, Any]:
-    found: dict[Path, Any] = {}
-    mapped(found.setdefault, node, kind)
-    return found
+@overload
+def found_in(node: object) -> dict[Path, Tensor]: ...
+@overload
+def found_in(node: object, kind: type[T]) -> dict[Path, T]: ...
+def found_in(node: object, kind: type = Tensor) -> Mapping[Path, object]:
+    """Every value of this class in some state, by its path."""
+    by_path: dict[Path, object] = {}
+    mapped(by_path.setdefault, node, kind)
+    return by_path
 
 
-def strangers_in(node: Any) -> list[Any]:
+def strangers_in(node: PyTree) -> list[object]:
     """The objects that may hold tensors where `mapped` does not look."""
     if isinstance(node, dict) or type(node) in (list, tuple, set, frozenset, collections.deque):
         items = [*node, *node.values()] if isinstance(node, dict) else node
-        return [stranger for item in items for stranger in strangers_in(item)]
+        return [opaque for item in items for opaque in strangers_in(item)]
     return [] if isinstance(node, _PLAIN) else [node]
 
 
 def copied(state: State) -> State:
+    """A deep copy, in which tensors that were one object still are."""
     clones = {id(tensor): tensor.clone() for tensor in found_in(state).values()}
     is_flat = all(isinstance(value, Tensor) for value in state.values())
     return {key: clones[id(value)] for key, value in state.items()} if is_flat else copy.deepcopy(state, clones)
@@ -91,7 +106,10 @@ def name_at(path: Path) -> str:
 
 
 def is_wrapper(value: object) -> bool:
-    """Not a `DTensor`, nor the result of a collective, though they too wrap a tensor."""
+    """Whether a value is a tensor subclass that wraps plain tensors.
+
+    `DTensor`s and results of collectives do not count.
+    """
     if type(value) is Tensor or not (isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__")):
         return False
     is_distributed = any(cls.__module__.startswith("torch.distributed.") for cls in type(value).__mro__)
@@ -99,16 +117,19 @@ def is_wrapper(value: object) -> bool:
 
 
 def parts_of(wrapper: Any) -> Parts:
+    """The plain tensors in a subclass, however deep, by their dotted attribute paths."""
     tensors: dict[str, Tensor] = {}
     for name in wrapper.__tensor_flatten__()[0]:
         inner = getattr(wrapper, name)
-        deeper = parts_of(inner).tensors if is_wrapper(inner) else None
-        tensors |= {name: inner} if deeper is None else {f"{name}.{key}": part for key, part in deeper.items()}
+        if is_wrapper(inner):
+            tensors |= {f"{name}.{key}": part for key, part in parts_of(inner).tensors.items()}
+        else:
+            tensors[name] = inner
     return Parts(tensors)
 
 
 def opened(state: State) -> State:
-    """With `Parts` in place of each tensor subclass."""
+    """The state with `Parts` in place of each tensor subclass."""
     if all(type(value) is Tensor for value in state.values()):
         return state
     result: State = mapped(lambda _, tensor: parts_of(tensor) if is_wrapper(tensor) else tensor, state)
@@ -116,20 +137,20 @@ def opened(state: State) -> State:
 
 
 def recipe_of(wrapper: Any) -> Recipe:
-    """Unlike a weight's, this one's parts may be sharded."""
+    """How to make this subclass again. Unlike with `Recipe.of`, its parts may be sharded."""
     names, context = wrapper.__tensor_flatten__()
-    inner = {name: recipe_of(part) if is_wrapper(part := getattr(wrapper, name)) else None for name in names}
+    parts = {name: getattr(wrapper, name) for name in names}
+    inner = {name: recipe_of(part) if is_wrapper(part) else None for name, part in parts.items()}
     return Recipe(type(wrapper), inner, context, wrapper.shape, wrapper.stride())
 
 
-def made(recipe: Recipe, parts: Parts) -> Tensor:
-    tensors = [parts[path.removeprefix(".")] for path in recipe.paths()]
-    wrapper: Tensor = recipe.make(iter(tensors), tensors[0].device)
-    return wrapper
+def made(spec: Recipe, parts: Parts) -> Tensor:
+    tensors = [parts[path.removeprefix(".")] for path in spec.paths()]
+    return spec.make(iter(tensors), tensors[0].device)
 
 
-def through_parts(change: Callable[[Tensor], Tensor], node: Any) -> Any:
-    """`change` of each tensor. A subclass is made again, around what becomes of its parts."""
+def through_parts(change: Callable[[Tensor], Tensor], node: PyTree) -> PyTree:
+    """Maps `change` over the plain tensors in some state. A subclass is made again around its changed parts."""
 
     def changed(_: Path, tensor: Tensor) -> Tensor:
         return made(recipe_of(tensor), mapped(changed, parts_of(tensor))) if is_wrapper(tensor) else change(tensor)
@@ -141,11 +162,14 @@ def through_parts(change: Callable[[Tensor], Tensor], node: Any) -> Any:
 
 
 def leaf_like(weight: Leaf, shape: tuple[int, ...]) -> Leaf:
-    """State of the weight's shape is split as the weight is, and any other by its own rows."""
+    """How a tensor of state is split: as the weight is if it has the weight's shape, and else by its own rows."""
     return weight if shape == weight.shape else Leaf(weight.names, tuple(shape), is_weight=True)
 
 
 def is_worth_splitting(weight: Leaf, whole: Tensor) -> bool:
-    """A count, a table of codes, or a factor with a value for each row or column stays on every rank."""
+    """Whether to shard a tensor of state.
+
+    A count, a table of codes, or a factor with a value for each row or column stays whole on every rank.
+    """
     is_large = whole.numel() > TABLE and whole.numel() not in weight.shape
     return weight.is_split and (whole.shape == weight.shape or is_large)

@@ -1,6 +1,4 @@
-"""`optimizer`: its two functions, `init` and `step`."""
-
-from typing import Any
+"""`optimizer`, and the `Optimizer` that it returns."""
 
 import torch
 from torch import Tensor
@@ -11,6 +9,7 @@ from functional_fsdp._comm.world import latest_world
 from functional_fsdp._errors import listed
 from functional_fsdp._params.clip import on_any_rank
 from functional_fsdp._sharded import DONATED, generation_of, retire
+from functional_fsdp._torch.pytree import PyTree
 
 from .nested import copied
 from .recipes import Groups, Recipes, require_class
@@ -26,21 +25,21 @@ __all__ = ["OptState", "Optimizer", "optimizer"]
 class Optimizer:
     """Two pure functions, `init` and `step`. `optimizer` makes one."""
 
-    def __init__(self, cls: type, groups: Groups | None, options: dict[str, Any]) -> None:
-        self._recipes = Recipes(cls, groups, options)
+    def __init__(self, cls: type, groups: Groups | None, options: dict[str, object]) -> None:
+        self._configs = Recipes(cls, groups, options)
 
-    def init(self, params: Any) -> OptState:
+    def init(self, params: PyTree) -> OptState:
         """The state before the first step. `params` is Params, or a pytree of Params and plain tensors."""
         targets = targets_of(params)
         if not targets:
             raise ValueError("there is nothing to optimize: every weight is frozen")
-        self._recipes.at(Moment(0), targets)
+        self._configs.at(Moment(0), targets)
         regard_as_weights(params)
         return OptState(torch.zeros((), dtype=torch.int64, device="cpu"), {target.name: {} for target in targets})
 
     def step(
-        self, params: Any, grads: Any, state: OptState, *, donate: bool = False, skip: Tensor | bool | None = None
-    ) -> tuple[Any, OptState]:
+        self, params: PyTree, grads: PyTree, state: OptState, *, donate: bool = False, skip: Tensor | bool | None = None
+    ) -> tuple[PyTree, OptState]:
         """Returns new `(params, state)`. A leaf whose gradient is None, or was used by no rank, is left alone.
 
         `grads=None` takes each leaf's `.grad`. With `donate`, the step reuses the memory of `params` and `state`,
@@ -54,39 +53,43 @@ class Optimizer:
         if targets and state.leaves.keys().isdisjoint(target.name for target in targets):
             raise ValueError(f"the optimizer state is for other Params: it has {listed(state.leaves, 3)}")
         refuse_a_swap(params, grads)
-        found = gradients_of(params, grads, targets)
+        local_grads = gradients_of(params, grads, targets)
         flag = None if skip is None else _on_any_rank(skip, targets)
-        idle = [target for target in targets if target.name not in found]
-        targets = [target for target in targets if target.name in found]
-        moment = Moment.of(state.step)
-        recipes = self._recipes.at(moment, targets)
-        olds = [state.leaves.get(target.name, {}) for target in targets]
+        idle = [target for target in targets if target.name not in local_grads]
+        targets = [target for target in targets if target.name in local_grads]
+        step_number = Moment.of(state.step)
+        configs = self._configs.at(step_number, targets)
+        old_states = [state.leaves.get(target.name, {}) for target in targets]
         with _torch.plain_mode():
             tasks = []
-            for target, recipe, old in zip(targets, recipes, olds, strict=True):
+            for target, config, old in zip(targets, configs, old_states, strict=True):
                 value = target.local_shard.local.detach()
                 value = value if donate else empty_as(value).copy_(value)
-                tasks.append(task := task_for(target, recipe, value.contiguous(), found[target.name], old))
-                task.job.state = task.job.state if donate else copied(task.job.state)
+                task = task_for(target, config, value.contiguous(), local_grads[target.name], old)
+                if not donate:
+                    task.copy_state()
+                tasks.append(task)
             run = prepared(tasks, flag)
             if donate:  # Only now, when the input has passed every check.
                 retire(state.step)
                 for target in targets:
                     retire(target.local_shard.local)
             run()
-            leaves = {task.target.name: shown_state(task, old) for task, old in zip(tasks, olds, strict=True)}
+            leaves = {task.target.name: shown_state(task, old) for task, old in zip(tasks, old_states, strict=True)}
         if not donate:  # A later step may donate this state, and must not reach into the old one.
             leaves |= {name: copied(old) for name, old in state.leaves.items() if name not in leaves}
+        # A count that an optimizer keeps in its group also moves on for the leaves that had no gradient.
         if idle and any(carried_in(task.job.state) for task in tasks):
-            for target, (cls, options, _) in zip(idle, self._recipes.at(moment, idle), strict=True):
+            for target, (cls, options, _) in zip(idle, self._configs.at(step_number, idle), strict=True):
                 old = leaves.get(target.name, state.leaves.get(target.name, {}))
                 job = Job(target.local_shard.local.detach(), None, copied(carried_in(old)), options)
-                leaves[target.name] = old | carried_past(cls, job, [t.job for t in tasks if t.cls is cls], flag)
+                stepped = [task.job for task in tasks if task.cls is cls]
+                leaves[target.name] = old | carried_past(cls, job, stepped, flag)
         new_params = rebuilt(params, targets, [task.job.value for task in tasks])
-        return new_params, OptState(moment.after(state.step), state.leaves | leaves)
+        return new_params, OptState(step_number.after(state.step), state.leaves | leaves)
 
 
-def optimizer(cls: Any, *, groups: Groups | None = None, **options: Any) -> Optimizer:
+def optimizer(cls: type, *, groups: Groups | None = None, **options: object) -> Optimizer:
     """Any `torch.optim` class, or one like it, as `init(params)` and `step(params, grads, state)`.
 
     An option may be a function of the step number, which starts at 0. `groups(name, leaf)` returns a leaf's own
@@ -107,7 +110,7 @@ def optimizer(cls: Any, *, groups: Groups | None = None, **options: Any) -> Opti
 
 
 def _on_any_rank(skip: Tensor | bool, targets: list[Target]) -> Tensor:
-    """Ranks that disagreed would each keep their own rows of a different step."""
+    """Whether any rank skips the step. Ranks that disagreed would each keep their own rows of a different step."""
     world = next((target.world for target in targets if target.world), None) or latest_world()
     with world.coordinator.together():
         if not (isinstance(skip, bool) or (isinstance(skip, Tensor) and skip.numel() == 1)):

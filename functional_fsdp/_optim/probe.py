@@ -1,10 +1,14 @@
-"""Finds out by experiment whether an optimizer gives the unsharded result on shards, so that none does so wrongly."""
+"""Finds out by experiment whether an optimizer gives the unsharded result when each rank steps only its rows.
+
+No list of known classes is kept. `probe` compares steps on small tensors, whole and in parts, and `trial` does the same
+on a tensor of a real weight's shape, for the optimizers whose answer depends on that.
+"""
 
 import contextlib
 import dataclasses
 import enum
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -12,19 +16,23 @@ from torch import Tensor, nn
 from functional_fsdp._layout.grid import Place
 from functional_fsdp._layout.leaves import Leaf
 
-from .experiment import Looks, aside, is_from_torch, is_opaque
+from .experiment import Looks, OptimizerClass, aside, is_from_torch, is_opaque
 from .nested import Path, copied, found_in, leaf_like, mapped, opened
 from .update import Job, Update
 
 # Small first, since a preconditioner can take minutes on more. Then large, since some optimizers spare small tensors.
 SIDES = 10, 128
-PIECES, STEPS, MORE_STEPS = 3, 6, 24  # More for other people's classes, on the small tensors.
+PARTS = 3  # How many ranks a probe pretends to have.
+STEPS = 6
+MORE_STEPS = 24  # For classes from outside `torch.optim`, on the small tensors.
 LATER_COUNTS = 98, 998, 9_998, 999_998  # Where a warm-up may be over, and something periodic due.
 STEPS_AT_FULL_SIZE = 3
 MOST_UNCOMPILED = 2**22  # Above this, an optimizer that counts on being compiled would need too much memory without.
 
 
 class Needs(enum.Enum):
+    """How much of a weight an optimizer's step must see."""
+
     ROWS = enum.auto()  # Any rows will do.
     TRIAL = enum.auto()  # It depends on the weight's shape and on where that is cut, as with blocks of 8-bit state.
     WHOLE = enum.auto()  # It looks at a whole tensor, one at a time.
@@ -32,7 +40,10 @@ class Needs(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Where a leaf's step runs. The state means the same either way, so a run may resume with another plan."""
+    """Whether a leaf's step runs on each rank's rows or on the whole tensor, and how its state is split.
+
+    The state means the same either way, so a run may resume with another strategy.
+    """
 
     is_whole: bool
     split: Mapping[Path, tuple[int, ...]]  # The whole shapes of the state that is known to be split.
@@ -41,26 +52,27 @@ class Plan:
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """What holds for all weights with some number of dimensions."""
+    """What `probe` found, which holds for all weights with some number of dimensions."""
 
     needs: Needs
     alike: frozenset[Path]  # The state that has the weight's shape.
-    shared: frozenset[Path] = frozenset()
+    shared: frozenset[Path] = frozenset()  # As in `Plan`.
 
 
-def probe(cls: Any, options: dict[str, Any], ndim: int, device: torch.device) -> Finding:
-    """For weights of `ndim` dimensions. Raises if the optimizer cannot be sharded at all."""
+def probe(cls: OptimizerClass, options: dict[str, object], ndim: int, device: torch.device) -> Finding:
+    """Tries an optimizer on small weights of `ndim` dimensions. Raises if it cannot be sharded at all."""
     with aside(cls, device):
         cls([nn.Parameter(torch.zeros((2,) * ndim, device=device))], **options)  # It checks its own options.
-        findings = []
+        results = []
         for side in SIDES:
-            findings.append(finding := _probe(cls, _with_a_clear_rate(options), ndim, side, device))
-            if finding.needs is Needs.WHOLE:
+            result = _probe(cls, _with_a_clear_rate(options), ndim, side, device)
+            results.append(result)
+            if result.needs is Needs.WHOLE:
                 break
-    return max(findings, key=lambda finding: finding.needs.value)
+    return max(results, key=lambda result: result.needs.value)
 
 
-def trial(cls: Any, options: dict[str, Any], leaf: Leaf, like: Tensor, places: Sequence[Place]) -> Plan:
+def trial(cls: OptimizerClass, options: dict[str, object], leaf: Leaf, like: Tensor, places: Sequence[Place]) -> Plan:
     """Tries a tensor of this very shape and dtype, whole and as these ranks hold it. All ranks find the same."""
     options = _with_a_clear_rate(options)
     generator = torch.Generator(like.device).manual_seed(0)
@@ -82,7 +94,7 @@ def trial(cls: Any, options: dict[str, Any], leaf: Leaf, like: Tensor, places: S
 
 
 def uneven(rows: int, columns: int, ndim: int, generator: torch.Generator) -> Tensor:
-    """Rows of different sizes, so that a statistic of some rows is not that of all."""
+    """Random values whose rows differ in magnitude, so that a statistic of some rows is not that of all."""
     values = torch.randn(rows, columns, generator=generator, device="cpu", dtype=torch.float32)
     values *= torch.linspace(0.05, 10, rows, device="cpu")[:, None]
     if ndim > 2:
@@ -90,7 +102,8 @@ def uneven(rows: int, columns: int, ndim: int, generator: torch.Generator) -> Te
     return [values[-1, -1].clone(), values.view(-1), values][ndim]
 
 
-def needs_plain_tensors(cls: Any, options: dict[str, Any], ndim: int, device: torch.device) -> bool:
+def needs_plain_tensors(cls: OptimizerClass, options: dict[str, object], ndim: int, device: torch.device) -> bool:
+    """Whether an optimizer cannot step sharded tensors, as `is_opaque` finds on a sample weight."""
     generator = torch.Generator().manual_seed(0)
     with aside(cls, device):
         weight = nn.Parameter(uneven(SIDES[-1], SIDES[-1], ndim, generator).to(device))
@@ -98,46 +111,49 @@ def needs_plain_tensors(cls: Any, options: dict[str, Any], ndim: int, device: to
         return is_opaque(cls, _with_a_clear_rate(options), weight)
 
 
-def _with_a_clear_rate(options: dict[str, Any]) -> dict[str, Any]:
-    """A rate near zero, as in a warm-up, would hide any difference."""
-    return options if (rate := options.get("lr")) is None else options | {"lr": max(float(rate), 0.05)}
+def _with_a_clear_rate(options: dict[str, object]) -> dict[str, object]:
+    """The options with a large learning rate. One near zero, as in a warm-up, would hide any difference."""
+    rate = options.get("lr")
+    return options if rate is None else options | {"lr": max(float(cast(float, rate)), 0.05)}
 
 
-def _probe(cls: Any, options: dict[str, Any], ndim: int, side: int, device: torch.device) -> Finding:
+def _probe(cls: OptimizerClass, options: dict[str, object], ndim: int, side: int, device: torch.device) -> Finding:
+    """Steps two weights of about `side` by `side`: together, each alone, and the first in parts, and compares."""
     generator = torch.Generator().manual_seed(0)
-    is_ours = is_from_torch(cls)
+    is_builtin = is_from_torch(cls)
     is_small = side == SIDES[0]
-    count = MORE_STEPS if is_small and not is_ours else STEPS
+    count = MORE_STEPS if is_small and not is_builtin else STEPS
     starts, *steps = [
         [uneven(rows, side, ndim, generator).to(device) for rows in (side + 3, side)] for _ in range(1 + count)
     ]
     starts = [start.flip(0) / 10 if ndim else start for start in starts]  # Unlike the gradients, for a trust ratio.
     try:
-        with Looks(side * side) as looks:
-            optimizer = cls(weights := [nn.Parameter(start.clone()) for start in starts], **options)
+        with Looks(side * side) as detector:
+            weights = [nn.Parameter(start.clone()) for start in starts]
+            optimizer = cls(weights, **options)
             _take_steps(optimizer, weights, steps)
             wanted = [weight.detach().clone() for weight in weights]
-            for number in LATER_COUNTS if is_small and not is_ours and not looks.reduces else ():
+            for number in LATER_COUNTS if is_small and not is_builtin and not detector.reduces else ():
                 with contextlib.suppress(Exception):  # Such as past the end of a schedule of its own.
                     _set_counts(optimizer, number)
                     _take_steps(optimizer, weights, steps[:3])
         wholes = [_stepped(cls, options, start, [step[at] for step in steps]) for at, start in enumerate(starts)]
-        is_swayed = is_small and not is_ours and _is_swayed(cls, options, starts, steps)
+        is_coupled = is_small and not is_builtin and _is_swayed(cls, options, starts, steps)
     except Exception as error:
         raise ValueError(
             f"{cls.__name__} cannot be sharded: a trial step, with nothing but weights of {ndim} dimensions and their "
             f"gradients, raised {type(error).__name__}: {error}"
         ) from error
-    if is_swayed or not all(map(_agree, (whole.value for whole in wholes), wanted, starts)):
+    if is_coupled or not all(map(_agree, (whole.value for whole in wholes), wanted, starts)):
         raise ValueError(
             f"{cls.__name__} cannot be sharded: its step for one weight depends on other weights, on chance, or on "
             "state that it keeps outside `state`"
         )
     start = starts[0]
     whole = wholes[0]
-    may_vary = not is_ours and (looks.measures or needs_plain_tensors(cls, options, ndim, device))
+    may_vary = not is_builtin and (detector.measures or needs_plain_tensors(cls, options, ndim, device))
     alike = frozenset(path for path, t in found_in(whole.state).items() if t.shape == start.shape and not may_vary)
-    if ndim == 0 or looks.reduces:
+    if ndim == 0 or detector.reduces:
         return Finding(Needs.WHOLE, alike)
     if may_vary and not is_small:
         return Finding(Needs.TRIAL, alike)
@@ -145,7 +161,7 @@ def _probe(cls: Any, options: dict[str, Any], ndim: int, side: int, device: torc
     def stepped(part: Callable[[Tensor], Tensor]) -> Job:
         return _stepped(cls, options, part(start), [part(step[0]) for step in steps])
 
-    places = [Place(shard, PIECES) for shard in range(PIECES)]
+    places = [Place(shard, PARTS) for shard in range(PARTS)]
     plan = _plan_on_rows(Leaf((), tuple(start.shape), is_weight=True), start, whole, places, stepped)
     if plan and may_vary:
         return Finding(Needs.TRIAL, alike)
@@ -153,35 +169,41 @@ def _probe(cls: Any, options: dict[str, Any], ndim: int, side: int, device: torc
     return Finding(Needs.ROWS, alike, plan.shared) if plan and is_on_rows else Finding(Needs.WHOLE, alike)
 
 
-def _is_swayed(cls: Any, options: dict[str, Any], starts: list[Tensor], steps: list[list[Tensor]]) -> bool:
+def _is_swayed(
+    cls: OptimizerClass, options: dict[str, object], starts: list[Tensor], steps: list[list[Tensor]]
+) -> bool:
     """Whether one weight notices what another's gradients are, if only in its state.
 
     Huge ones that never change pass any threshold, and raise a rate that adapts to how far all weights have gone.
     """
     results = []
     for others in ([step[1] for step in steps], [1e9 * steps[0][1]] * len(steps)):
-        optimizer = cls(weights := [nn.Parameter(start.clone()) for start in starts], **options)
+        weights = [nn.Parameter(start.clone()) for start in starts]
+        optimizer = cls(weights, **options)
         _take_steps(optimizer, weights, [[step[0], other] for step, other in zip(steps, others, strict=True)])
         results.append(found_in([weights[0] - starts[0], opened(optimizer.state.get(weights[0], {}))]))
-    calm, stirred = results
-    return calm.keys() != stirred.keys() or not all(_is_close(stirred[path], calm[path]) for path in calm)
+    ordinary, with_huge = results
+    return ordinary.keys() != with_huge.keys() or not all(
+        _is_close(with_huge[path], ordinary[path]) for path in ordinary
+    )
 
 
-def _take_steps(optimizer: Any, weights: list[nn.Parameter], steps: list[list[Tensor]]) -> None:
+def _take_steps(optimizer: torch.optim.Optimizer, weights: list[nn.Parameter], steps: list[list[Tensor]]) -> None:
     for grads in steps:
         for weight, grad in zip(weights, grads, strict=True):
             weight.grad = grad.clone()
         optimizer.step()
 
 
-def _set_counts(optimizer: Any, number: int) -> None:
+def _set_counts(optimizer: torch.optim.Optimizer, number: int) -> None:
+    """Moves an optimizer on to a later step number."""
     for holder in (*optimizer.param_groups, *optimizer.state.values()):
         if isinstance(holder, dict) and "step" in holder:
             holder["step"] = holder["step"] * 0 + number
 
 
-def _stepped(cls: Any, options: dict[str, Any], start: Tensor, grads: Iterable[Tensor]) -> Job:
-    """As a sharded run does it: alone, by a new optimizer each time, on copies."""
+def _stepped(cls: OptimizerClass, options: dict[str, object], start: Tensor, grads: Iterable[Tensor]) -> Job:
+    """Steps one weight as a sharded run does: alone, by a new optimizer each time, and on copies."""
     job = Job(start, None, {}, options)
     for grad in grads:
         job = Job(job.value.clone(memory_format=torch.contiguous_format), grad, copied(job.state), options)
@@ -192,26 +214,28 @@ def _stepped(cls: Any, options: dict[str, Any], start: Tensor, grads: Iterable[T
 def _plan_on_rows(
     leaf: Leaf, start: Tensor, whole: Job, places: Sequence[Place], stepped: Callable[[Callable[..., Tensor]], Job]
 ) -> Plan | None:
-    """If each rank, stepping its rows alone, ends with its rows of the whole's result and of the whole's state."""
+    """The strategy of stepping rows, if that leaves each rank with its rows of the whole's result and state."""
     tensors = found_in(whole.state)
     shared = {path for path, tensor in tensors.items() if tensor.shape != leaf.shape}
     split = {path: leaf_like(leaf, tensor.shape) for path, tensor in tensors.items() if tensor.ndim}
     for place in places:
         try:
-            local_shard = stepped(lambda tensor, place=place: place.part(leaf, tensor))
+            job = stepped(lambda tensor, place=place: place.part(leaf, tensor))
         except Exception:  # Such as on no rows at all.
             return None
-        is_alike = repr(mapped(_dtype, local_shard.state)) == repr(mapped(_dtype, whole.state))
-        if not is_alike or not _agree(local_shard.value, place.part(leaf, whole.value), place.part(leaf, start)):
+        is_alike = repr(mapped(_dtype, job.state)) == repr(mapped(_dtype, whole.state))
+        if not is_alike or not _agree(job.value, place.part(leaf, whole.value), place.part(leaf, start)):
             return None
-        for path, tensor in found_in(local_shard.state).items():
+        for path, tensor in found_in(job.state).items():
             if not _is_close(tensor, tensors[path]):
                 shared.discard(path)
             if path in split and not _is_close(tensor, place.part(split[path], tensors[path])):
                 del split[path]
     if tensors.keys() - shared - split.keys():
         return None
-    return Plan(False, {path: it.shape for path, it in split.items() if path not in shared}, frozenset(shared))
+    return Plan(
+        False, {path: state_leaf.shape for path, state_leaf in split.items() if path not in shared}, frozenset(shared)
+    )
 
 
 def _dtype(_: Path, tensor: Tensor) -> torch.dtype:
@@ -219,7 +243,7 @@ def _dtype(_: Path, tensor: Tensor) -> torch.dtype:
 
 
 def _agree(got: Tensor, want: Tensor, start: Tensor) -> bool:
-    """To rounding, relative to how far the weights moved."""
+    """Whether two results are equal up to rounding, relative to how far the weights moved."""
     return bool(_norm(got - want) <= 1e-4 * _norm(want - start) + 3e-7 * _norm(want))
 
 
@@ -238,4 +262,5 @@ def _norm(tensor: Tensor) -> Tensor:
 
 
 def _generators(device: torch.device) -> list[Tensor]:
+    """The states of the default random generators."""
     return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]

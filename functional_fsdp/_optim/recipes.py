@@ -2,66 +2,75 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from .experiment import switches_of
+from .experiment import OptimizerClass, switches_of
 from .probe import Finding, Needs, Plan, probe, trial
 from .schedules import Moment
 from .targets import Target
 
-Groups = Callable[[str, Tensor], Mapping[str, Any] | None]
+Groups = Callable[[str, Tensor], Mapping[str, object] | None]
 UNIVERSAL = ("lr", "weight_decay")  # What a group with an optimizer of its own inherits.
 
 
 class Recipe(NamedTuple):
-    cls: Any  # A class, or what is called as one.
-    options: dict[str, Any]
+    """How one leaf takes one step."""
+
+    cls: OptimizerClass
+    options: dict[str, object]
     plan: Plan
 
 
 class Planner:
-    """Runs each experiment once."""
+    """Chooses between steps on rows and on whole tensors, and remembers the answers, so each experiment runs once."""
 
     def __init__(self) -> None:
-        self._findings: dict[Any, Finding] = {}
-        self._plans: dict[Any, Plan] = {}
+        self._probed: dict[tuple[object, ...], Finding] = {}
+        self._strategies: dict[tuple[object, ...], Plan] = {}
 
-    def recipe(self, cls: Any, options: dict[str, Any], switches: str, target: Target) -> Recipe:
-        """Options with the same `switches` are taken to behave alike."""
+    def recipe(self, cls: OptimizerClass, options: dict[str, object], switches: str, target: Target) -> Recipe:
+        """A leaf's configuration. Options with the same `switches`, from `switches_of`, are taken to behave alike."""
         leaf = target.leaf
         local = target.local_shard.local
-        key = cls, switches, leaf.shape, leaf.cut, local.dtype, local.device, target.world and target.world.grid.shape
-        if key not in self._plans:
-            self._plans[key] = self._plan(cls, options, switches, target)
-        return Recipe(cls, options, self._plans[key])
+        mesh_shape = target.world.grid.shape if target.world else None
+        key = cls, switches, leaf.shape, leaf.cut, local.dtype, local.device, mesh_shape
+        if key not in self._strategies:
+            self._strategies[key] = self._find_strategy(cls, options, switches, target)
+        return Recipe(cls, options, self._strategies[key])
 
-    def _plan(self, cls: Any, options: dict[str, Any], switches: str, target: Target) -> Plan:
+    def _find_strategy(self, cls: OptimizerClass, options: dict[str, object], switches: str, target: Target) -> Plan:
         leaf = target.leaf
         local = target.local_shard.local
         world = target.world
-        if (key := (cls, switches, len(leaf.shape), local.device)) not in self._findings:
+        key = cls, switches, len(leaf.shape), local.device
+        if key not in self._probed:
             _refuse_by_interface(cls)
-            self._findings[key] = probe(cls, options, len(leaf.shape), local.device)
-        finding = self._findings[key]
-        if finding.needs is Needs.TRIAL and world and target.is_spread:
+            self._probed[key] = probe(cls, options, len(leaf.shape), local.device)
+        probed = self._probed[key]
+        if probed.needs is Needs.TRIAL and world and target.is_spread:
             return trial(cls, options, leaf, local, [place for place in world.grid.places if place.supplies(leaf)])
-        return Plan(finding.needs is not Needs.ROWS, dict.fromkeys(finding.alike, leaf.shape), finding.shared)
+        return Plan(probed.needs is not Needs.ROWS, dict.fromkeys(probed.alike, leaf.shape), probed.shared)
 
 
 class Recipes:
-    def __init__(self, cls: type, groups: Groups | None, options: dict[str, Any]) -> None:
+    """The class, the options and the `groups` function that the user gave to `optimizer`."""
+
+    def __init__(self, cls: type, groups: Groups | None, options: dict[str, object]) -> None:
         self._cls = cls
         self._groups = groups
         self._options = options
         self._planner = Planner()
 
-    def at(self, moment: Moment, targets: list[Target]) -> list[Recipe]:
-        shared = moment.evaluated(self._options)
-        recipes = []
-        plain: dict[int, tuple[type, dict[str, Any], str]] = {}  # For the leaves without options of their own.
+    def at(self, step_number: Moment, targets: list[Target]) -> list[Recipe]:
+        """Each target's configuration at one step."""
+        shared = step_number.evaluated(self._options)
+        configs = []
+        plain: dict[
+            int, tuple[OptimizerClass, dict[str, object], str]
+        ] = {}  # For the leaves without options of their own.
         for target in targets:
             own = self._groups(target.name, target.shown()) if self._groups else None
             if own is not None and not isinstance(own, Mapping):
@@ -69,24 +78,28 @@ class Recipes:
             ndim = len(target.leaf.shape)
             if not own and ndim not in plain:
                 plain[ndim] = self._choice(shared, {}, ndim)
-            choice = self._choice(shared, moment.evaluated(own), ndim) if own else plain[ndim]
-            recipes.append(self._planner.recipe(*choice, target))
-        return recipes
+            choice = self._choice(shared, step_number.evaluated(own), ndim) if own else plain[ndim]
+            configs.append(self._planner.recipe(*choice, target))
+        return configs
 
-    def _choice(self, shared: dict[str, Any], own: dict[str, Any], ndim: int) -> tuple[type, dict[str, Any], str]:
-        is_spare = self._cls is torch.optim.Muon and ndim != 2
-        cls = own.pop("optimizer", torch.optim.AdamW if is_spare else self._cls)
-        require_class(cls)
+    def _choice(
+        self, shared: dict[str, object], own: dict[str, object], ndim: int
+    ) -> tuple[OptimizerClass, dict[str, object], str]:
+        """A leaf's class, options and switches. Muon takes only matrices, so other leaves fall back to AdamW."""
+        falls_back = self._cls is torch.optim.Muon and ndim != 2
+        cls = require_class(own.pop("optimizer", torch.optim.AdamW if falls_back else self._cls))
         options = {name: value for name, value in shared.items() if cls is self._cls or name in UNIVERSAL} | own
         return cls, options, repr(switches_of(options))
 
 
-def require_class(cls: object) -> None:
+def require_class(cls: object) -> OptimizerClass:
     if not (isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)):
         raise TypeError(f"optimizer takes a class such as torch.optim.AdamW, and its options by name, not {cls!r}")
+    return cast(OptimizerClass, cls)
 
 
-def _refuse_by_interface(cls: Any) -> None:
+def _refuse_by_interface(cls: object) -> None:
+    """Refuses the classes that no experiment is needed for, such as `LBFGS`."""
     if not isinstance(cls, type) or not issubclass(cls, torch.optim.Optimizer):
         return
     closure = inspect.signature(cls.step).parameters.get("closure")

@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from functional_fsdp._params.clip import global_norm, scaled
 from functional_fsdp._torch import pytree
+from functional_fsdp._torch.pytree import PyTree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,7 +23,7 @@ class LossScale:
         """The loss times the factor, in float32 at least."""
         return loss.to(torch.promote_types(loss.dtype, torch.float32)) * self.factor
 
-    def unscale(self, grads: Any) -> tuple[Any, Tensor, "LossScale"]:
+    def unscale(self, grads: PyTree) -> tuple[PyTree, Tensor, "LossScale"]:
         """Returns the true gradients, the `skip` flag for the optimizer's step, and the next scale. Collective.
 
         The flag is the same on all ranks, and is true if any gradient is not finite. Nothing waits for the device.

@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from functional_fsdp._tracing import jit_trace
 from functional_fsdp._tracing.jit_trace import Clock, Script
 
-Schedule = Callable[[int], Any]
+Schedule = Callable[[int], float]  # Or any other value that an option takes.
 
 
 class Moment(NamedTuple):
-    """A step's number. In a capture it also knows the number of each replay."""
+    """The number of an optimizer's step. While `jit` captures, it can also tell the number at each later replay."""
 
     number: int
     replayed: tuple[Script, Clock] | None = None
@@ -25,19 +25,21 @@ class Moment(NamedTuple):
         return Moment(int(step))
 
     def after(self, step: Tensor) -> Tensor:
+        """The step count for the next state."""
         following = step + 1
         if self.replayed:
             script, clock = self.replayed
             script.set_clock(following, clock._replace(offset=clock.offset + 1))
         return following
 
-    def evaluated(self, options: Mapping[str, Any]) -> dict[str, Any]:
+    def evaluated(self, options: Mapping[str, object]) -> dict[str, object]:
+        """The options, with each schedule replaced by its value at this step."""
         return {
             name: self._value(name, option) if callable(option) and not isinstance(option, type) else option
             for name, option in options.items()
         }
 
-    def _value(self, name: str, schedule: Schedule) -> Any:
+    def _value(self, name: str, schedule: Schedule) -> object:
         value = schedule(self.number)
         if self.replayed and name == "lr":
             return Rate(value, schedule, *self.replayed)
@@ -47,9 +49,9 @@ class Moment(NamedTuple):
 
 
 class Rate(float):
-    """A scheduled learning rate in a capture."""
+    """A scheduled learning rate while `jit` captures. It is this step's value, and remembers its schedule."""
 
-    def __new__(cls, value: float, *_: Any) -> "Rate":
+    def __new__(cls, value: float, *_: object) -> "Rate":
         return super().__new__(cls, value)
 
     def __init__(self, value: float, schedule: Schedule, script: Script, clock: Clock) -> None:
@@ -59,6 +61,9 @@ class Rate(float):
         self.key = id(schedule), clock  # Two schedules that agree now may differ later.
 
     def followed(self, can_be_a_tensor: bool) -> Tensor | float:
+        """The rate for the graph: a tensor that is refilled before each replay, or else a constant that must not
+        change.
+        """
         schedule = self._schedule
         clock = self._clock
         if can_be_a_tensor:
@@ -67,8 +72,8 @@ class Rate(float):
         return float(self)
 
 
-def _require(name: str, value: Any, schedule: Schedule, script: Script, clock: Clock) -> None:
-    """The kernels have this value built in, so the graph fits only the steps that have it."""
+def _require(name: str, value: object, schedule: Schedule, script: Script, clock: Clock) -> None:
+    """Limits a graph to the steps at which a schedule has this value, since the kernels have it built in."""
     script.conditions[id(schedule), clock] = (
         f"the optimizer's option {name}",
         lambda counts: bool(schedule(clock.read(counts)) == value),

@@ -1,7 +1,8 @@
 """An optimizer's state as a value, and a leaf's part of it as the plain tensors that a step works on."""
 
 import dataclasses
-from typing import Any, cast
+from collections.abc import Hashable
+from typing import cast
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -14,7 +15,8 @@ from functional_fsdp._params.local_shard import converted
 from functional_fsdp._sharded import check_alive, placement_of, wrap
 from functional_fsdp._torch import pytree
 
-from .nested import Path, State, found_in, is_worth_splitting, leaf_like, mapped, name_at
+from .experiment import OptimizerClass
+from .nested import Path, State, copied, found_in, is_worth_splitting, leaf_like, mapped, name_at
 from .probe import Plan
 from .recipes import Recipe
 from .targets import Target
@@ -44,20 +46,33 @@ pytree.register_pytree_node(
 
 @dataclasses.dataclass
 class Task:
-    """A leaf's step, on this rank's part of the leaf and of its state."""
+    """One leaf's step: the leaf, its optimizer, and this rank's part of its value, gradient and state."""
 
     target: Target
-    cls: Any
+    cls: OptimizerClass
     plan: Plan
     job: Job
     split: dict[Path, Leaf]  # The state that is split, and how.
 
+    def copy_state(self) -> None:
+        """Keeps the step from overwriting the caller's state."""
+        self.job.state = copied(self.job.state)
 
-def task_for(target: Target, recipe: Recipe, value: Tensor, grad: Tensor, state: State) -> Task:
-    """The state may be split otherwise than this step needs it, if it comes from a checkpoint."""
+    def take_result(self, value: Tensor, state: State, split: dict[Path, Leaf]) -> None:
+        """Takes this rank's part of a step that ran on the whole tensor."""
+        self.job.value.copy_(value)
+        self.job.state = state
+        self.split = split
+
+
+def task_for(target: Target, config: Recipe, value: Tensor, grad: Tensor, state: State) -> Task:
+    """Makes a leaf's task, with this rank's part of each tensor of its state.
+
+    State that comes from a checkpoint may be split otherwise than this step needs it.
+    """
     world = target.world
     weight = target.leaf
-    plan = recipe.plan
+    plan = config.plan
     split: dict[Path, Leaf] = {}
 
     def local(path: Path, tensor: Tensor) -> Tensor:
@@ -67,7 +82,7 @@ def task_for(target: Target, recipe: Recipe, value: Tensor, grad: Tensor, state:
         wanted = plan.split.get(path, tensor.shape if plan.is_whole or path in plan.shared else weight.shape)
         if tensor.shape != wanted or world is None:
             if world and not is_sharded and not plan.is_whole and tensor.shape == value.shape:
-                return tensor  # An earlier release saved the rows in a list as each rank's own.
+                return tensor  # Older checkpoints hold the rows of state in a list as each rank's plain tensors.
             wrong = wrong_shape(f"{target.name}'s {name_at(path)}", tensor.shape, wanted)
             refuse_differences("the optimizer state is for other Params", (), (), [wrong])
         if isinstance(tensor, DTensor):
@@ -79,7 +94,7 @@ def task_for(target: Target, recipe: Recipe, value: Tensor, grad: Tensor, state:
         split[path] = leaf_like(weight, wanted)
         return _local(tensor, split[path], cast(World, world))
 
-    return Task(target, recipe.cls, plan, Job(value, grad, mapped(local, state), recipe.options), split)
+    return Task(target, config.cls, plan, Job(value, grad, mapped(local, state), config.options), split)
 
 
 def _local(tensor: Tensor, leaf: Leaf, world: World) -> Tensor:
@@ -89,7 +104,7 @@ def _local(tensor: Tensor, leaf: Leaf, world: World) -> Tensor:
 
 
 def note_split(task: Task) -> None:
-    """After a step on this rank's rows, which may have made new state."""
+    """Records how the state is split after a step on this rank's rows, which may have made new state."""
     weight = task.target.leaf
     plan = task.plan
     if not weight.is_split or (not plan.is_whole and all(_is_noted(task, key) for key in task.job.state)):
@@ -105,21 +120,24 @@ def note_split(task: Task) -> None:
             task.split[path] = weight
 
 
-def _is_noted(task: Task, key: Any) -> bool:
+def _is_noted(task: Task, key: Hashable) -> bool:
     return (key,) in task.split or (key,) in task.plan.shared
 
 
 def shown_state(task: Task, old: State) -> State:
-    """The reverse of `task_for`. A `DTensor` is slow to make, so one that was updated in place is used again."""
+    """A task's state as the user sees it, with `DTensor`s for what is split: the reverse of `task_for`.
+
+    A `DTensor` is slow to make, so one of `old` that was updated in place is used again.
+    """
     world = task.target.world
     olds = found_in(old, DTensor)
 
-    def shown(path: Path, local: Tensor) -> Tensor:
+    def wrapped(path: Path, local: Tensor) -> Tensor:
         if world is None or path not in task.split:
             return local
         if path in olds and _torch.local_of(olds[path]) is local:
-            return cast(Tensor, olds[path])
+            return olds[path]
         return wrap(local.detach().to(world.device), task.split[path], world)
 
-    state: State = mapped(shown, task.job.state)
+    state: State = mapped(wrapped, task.job.state)
     return state

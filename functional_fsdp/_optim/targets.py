@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from functional_fsdp._layout.leaves import Leaf, refuse_differences, wrong_shape
 from functional_fsdp._params.local_shard import LocalShard, converted
 from functional_fsdp._params.params import Other, Params, is_inexact, is_params
 from functional_fsdp._torch import pytree
+from functional_fsdp._torch.pytree import PyTree
 from functional_fsdp._tracing import grad_tape
 
 FIRST_STAMP = 1 << 32  # Of weights from `init` or `load`, and of their copies and updates. Other values start at 0.
@@ -20,53 +20,56 @@ FIRST_STAMP = 1 << 32  # Of weights from `init` or `load`, and of their copies a
 
 @dataclasses.dataclass
 class Target:
-    """A plain tensor has no world."""
+    """One trainable leaf of the tree that is being optimized."""
 
-    node: int
+    node: int  # The index of its Params, or of the plain tensor itself, among the tree's nodes.
     name: str
     leaf: Leaf
     local_shard: LocalShard
-    world: World | None
+    world: World | None  # None for a plain tensor.
 
     @property
     def is_spread(self) -> bool:
+        """Whether several ranks hold different parts of it."""
         return self.leaf.is_split and self.world is not None and self.world.ranks > 1
 
     def shown(self) -> Tensor:
         return self.local_shard.shown(self.leaf, self.world) if self.world else self.local_shard.local
 
 
-def targets_of(tree: Any) -> list[Target]:
+def targets_of(tree: PyTree) -> list[Target]:
     targets = []
-    for at, (prefix, node) in enumerate(_nodes(tree)):
+    for index, (prefix, node) in enumerate(_nodes(tree)):
         if isinstance(node, Params):
             leaves = node._layout.leaves
-            targets += [Target(at, prefix + n, leaves[n], node._local_shard(n), node._world) for n in node.trainable()]
+            targets += [
+                Target(index, prefix + leaf_name, leaves[leaf_name], node._local_shard(leaf_name), node._world)
+                for leaf_name in node.trainable()
+            ]
         elif type(node) in (Tensor, torch.nn.Parameter) and is_inexact(node):
             name = prefix.removesuffix("/")
-            targets.append(Target(at, name, Leaf((name,), tuple(node.shape), is_weight=False), LocalShard(node), None))
+            targets.append(
+                Target(index, name, Leaf((name,), tuple(node.shape), is_weight=False), LocalShard(node), None)
+            )
         elif node is not None:
             kind = f"a tensor of {node.dtype}" if type(node) is Tensor else type(node).__name__
             raise TypeError(f"an optimizer takes Params, or a pytree of Params and plain floating tensors, not {kind}")
     return targets
 
 
-def regard_as_weights(tree: Any) -> None:
-    """A value that began as a gradient may be optimized too."""
+def regard_as_weights(tree: PyTree) -> None:
+    """Forgets that any Params in the tree came from `grad`, since such a value may be optimized too."""
     for _, node in _nodes(tree):
         if isinstance(node, Params):
-            node._is_gradient = False
+            node._mark_as_gradient(False)
 
 
-def refuse_a_swap(params: Any, grads: Any) -> None:
-    """Anything may serve as a gradient, and a gradient as weights. Only both at once is a slip."""
+def refuse_a_swap(params: PyTree, grads: PyTree) -> None:
+    """Raises if `params` are gradients and `grads` are weights. Either alone is allowed."""
     others = dict(_nodes(grads))
     for prefix, first in _nodes(params):
-        if (
-            isinstance(first, Params)
-            and isinstance(second := others.get(prefix), Params)
-            and _are_swapped(first, second)
-        ):
+        second = others.get(prefix)
+        if isinstance(first, Params) and isinstance(second, Params) and _are_swapped(first, second):
             raise ValueError(
                 "step got gradients as `params`, and weights as `grads`. Write optimizer.step(params, grads, state). "
                 "To optimize a value that came from grad, pass it to optimizer.init first."
@@ -75,44 +78,49 @@ def refuse_a_swap(params: Any, grads: Any) -> None:
 
 def _are_swapped(first: Params, second: Params) -> bool:
     name = next((name for name in first if name in first._trainable and name in second), None)
-    if name is None or not isinstance(local_shard := second._local_shards[name], LocalShard):
+    local_shard = None if name is None else second._local_shards[name]
+    if name is None or not isinstance(local_shard, LocalShard):
         return False
-    if isinstance(source := local_shard.source(), DTensor) and source.is_leaf and source.grad is first[name]:
+    source = local_shard.source()
+    if isinstance(source, DTensor) and source.is_leaf and source.grad is first[name]:
         return True
     return first._is_gradient and not second._is_gradient and local_shard.stamp >= FIRST_STAMP
 
 
-def gradients_of(params: Any, grads: Any, targets: list[Target]) -> dict[str, Tensor]:
+def gradients_of(params: PyTree, grads: PyTree, targets: list[Target]) -> dict[str, Tensor]:
     """This rank's part of each gradient that is not to be skipped, by the target's name."""
     given = _left_by_backward(targets) if grads is None else dict(_entries(grads))
     known = {name for name, _ in _entries(params)}
     shapes = {name: _shape(grad) for name, grad in given.items()}
-    odd = (target for target in targets if shapes.get(target.name) not in (None, target.leaf.shape))
+    misshapen = (target for target in targets if shapes.get(target.name) not in (None, target.leaf.shape))
     refuse_differences(
         "the gradients do not fit the Params",
         (target.name for target in targets if target.name not in given),
         (name for name, grad in given.items() if name not in known and grad is not None),
-        (wrong_shape(target.name, shapes[target.name] or (), target.leaf.shape) for target in odd),
+        (wrong_shape(target.name, shapes[target.name] or (), target.leaf.shape) for target in misshapen),
     )
-    found = {}
+    local_grads = {}
     for target in (target for target in targets if given[target.name] is not None):
-        local_shard = _piece_of(given[target.name], target)
+        local_shard = _local_gradient(given[target.name], target)
         if (
             grad_tape.running
             and torch.is_grad_enabled()
-            and any(p.source().requires_grad for p in (local_shard, target.local_shard))
+            and any(shard.source().requires_grad for shard in (local_shard, target.local_shard))
         ):
             raise RuntimeError(
                 "an optimizer step cannot be differentiated. Under grad, write the update with tree_map, or take the "
                 "step under torch.no_grad() to treat its result as a constant."
             )
         if not local_shard.is_unused:
-            found[target.name] = local_shard.local.detach()
-    return found
+            local_grads[target.name] = local_shard.local.detach()
+    return local_grads
 
 
-def rebuilt(params: Any, targets: list[Target], values: list[Tensor]) -> Any:
-    """Leaves that required gradients still do, so that a loop with `.backward()` goes on."""
+def rebuilt(params: PyTree, targets: list[Target], values: list[Tensor]) -> PyTree:
+    """The tree with the targets' new values.
+
+    Leaves that required gradients still do, so a loop with `.backward()` goes on.
+    """
     nodes, structure = pytree.tree_flatten(params, is_leaf=is_params)
     local_shards: dict[int, dict[str, LocalShard]] = {}
     for target, value in zip(targets, values, strict=True):
@@ -120,31 +128,32 @@ def rebuilt(params: Any, targets: list[Target], values: list[Tensor]) -> Any:
         if target.world is None:
             nodes[target.node] = value.requires_grad_(source.requires_grad)
             continue
-        local_shard = local_shards.setdefault(target.node, {})[target.leaf.name] = LocalShard(
-            value, target.local_shard.stamp + 1
-        )
+        local_shard = LocalShard(value, target.local_shard.stamp + 1)
+        local_shards.setdefault(target.node, {})[target.leaf.name] = local_shard
         if isinstance(source, DTensor):
             local_shard.shown(target.leaf, target.world).requires_grad_()
-    for at, replaced in local_shards.items():
-        nodes[at] = nodes[at]._replace(replaced)
-        nodes[at]._is_gradient = False
+    for index, replaced in local_shards.items():
+        nodes[index] = nodes[index]._replace(replaced)
+        nodes[index]._mark_as_gradient(False)
     return pytree.tree_unflatten(nodes, structure)
 
 
 @dataclasses.dataclass
 class _Within:
-    """A leaf of Params, which is not made into a `DTensor` since that is slow."""
+    """A reference to a leaf of Params, which saves making its `DTensor`, since that is slow."""
 
     params: Params
     name: str
 
 
-def _nodes(tree: Any) -> Iterator[tuple[str, Any]]:
+def _nodes(tree: PyTree) -> Iterator[tuple[str, PyTree]]:
+    """The Params and other leaves of a tree, each with its path as a prefix, such as "actor/"."""
     for path, node in pytree.tree_flatten_with_path(tree, is_leaf=is_params)[0]:
         yield "".join(f"{dataclasses.astuple(key)[0]}/" for key in path), node
 
 
-def _entries(tree: Any) -> Iterator[tuple[str, Any]]:
+def _entries(tree: PyTree) -> Iterator[tuple[str, object]]:
+    """Every leaf by its full name, including those inside Params."""
     for prefix, node in _nodes(tree):
         if isinstance(node, Params):
             for name, local_shard in node._local_shards.items():
@@ -153,18 +162,18 @@ def _entries(tree: Any) -> Iterator[tuple[str, Any]]:
             yield prefix.removesuffix("/"), node
 
 
-def _left_by_backward(targets: list[Target]) -> dict[str, Any]:
-    given = {target.name: target.local_shard.source().grad for target in targets}
+def _left_by_backward(targets: list[Target]) -> dict[str, object]:
+    given: dict[str, object] = {target.name: target.local_shard.source().grad for target in targets}
     if targets and all(grad is None for grad in given.values()):
         raise ValueError("grads is None, and no leaf has a .grad. Call requires_grad_() on the leaves first.")
     return given
 
 
-def _shape(grad: Any) -> tuple[int, ...] | None:
+def _shape(grad: object) -> tuple[int, ...] | None:
     return grad.params._layout.leaves[grad.name].shape if isinstance(grad, _Within) else getattr(grad, "shape", None)
 
 
-def _piece_of(grad: Any, target: Target) -> LocalShard:
+def _local_gradient(grad: object, target: Target) -> LocalShard:
     if isinstance(grad, _Within):
         if grad.params._world is target.world:
             return grad.params._local_shard(grad.name)

@@ -1,27 +1,29 @@
 """One step of many leaves, each on this rank's rows or whole on one rank. `ff.optimizer` and `adopt` share it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch import Tensor
 
 from functional_fsdp._comm.world import World
 
+from .experiment import OptimizerClass
 from .state import Task, note_split
 from .update import updates_for
 from .whole import step_whole
 
 
 def prepared(tasks: Sequence[Task], skip: Tensor | None = None) -> Callable[[], None]:
-    """Checks the options and changes nothing. The result takes the step."""
-    by_class: dict[Any, list[Task]] = {}
+    """Checks the options and changes nothing. Returns a function that takes the step."""
+    by_class: dict[OptimizerClass, list[Task]] = {}
     by_world: dict[World, list[Task]] = {}
     for task in tasks:
         if task.plan.is_whole and task.target.world and task.target.is_spread:
             by_world.setdefault(task.target.world, []).append(task)
         else:
             by_class.setdefault(task.cls, []).append(task)
-    updates = [one for cls, alike in by_class.items() for one in updates_for(cls, [t.job for t in alike], skip)]
+    updates = [
+        update for cls, alike in by_class.items() for update in updates_for(cls, [task.job for task in alike], skip)
+    ]
 
     def run() -> None:
         for update in updates:

@@ -1,57 +1,64 @@
-"""More optimizers like one that exists. Its constructor's arguments are not known, so its attributes are copied."""
+"""Makes new optimizers like one that exists, for `adopt` and `to_torch_state`, which get an instance and no class.
+
+The arguments of its constructor are not known, so its attributes are copied.
+"""
 
 import collections
 import copy
 import functools
 import types
 import weakref
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 
 class Twin:
-    """Called as an optimizer's class is, with weights and a group's options."""
+    """Stands for the class of an existing optimizer. Called with weights and a group's options, it returns a clone."""
 
-    def __init__(self, optimizer: Optimizer, overrides: dict[str, Any] | None = None) -> None:
+    def __init__(self, optimizer: Optimizer, overrides: dict[str, object] | None = None) -> None:
         """`overrides` are a weight's own settings, from `overrides_of`."""
         self._optimizer = weakref.ref(optimizer)
         self._overrides = overrides or {}
         self.__name__ = type(optimizer).__name__
 
-    def __call__(self, weights: list[Any], /, **options: Any) -> Any:
+    def __call__(self, weights: list[nn.Parameter], /, **options: object) -> Optimizer:
         optimizer: Any = self._optimizer()
-        twin = object.__new__(type(optimizer))
-        vars(twin).update(copy.deepcopy(_attributes(optimizer)))
+        clone = object.__new__(type(optimizer))
+        vars(clone).update(copy.deepcopy(_attributes(optimizer)))
         if _is_from_bitsandbytes(optimizer):  # Its manager is global, and knows weights by identity and by position.
             overrides = dict.fromkeys(map(id, weights), self._overrides)
-            twin.mng = types.SimpleNamespace(pid2config=overrides, index2config={}, module_weight_config_triple=[])
-            twin.is_paged = False  # Paged memory is never freed, and only rows of it would be kept.
-        Optimizer.__init__(twin, [options | {"params": weights}], dict(optimizer.defaults))
-        return twin
+            clone.mng = types.SimpleNamespace(pid2config=overrides, index2config={}, module_weight_config_triple=[])
+            clone.is_paged = False  # Paged memory is never freed, and only rows of it would be kept.
+        Optimizer.__init__(clone, [options | {"params": weights}], dict(optimizer.defaults))
+        return cast(Optimizer, clone)
 
 
-def options_of(group: dict[str, Any]) -> dict[str, Any]:
+def options_of(group: dict[str, object]) -> dict[str, object]:
+    """A parameter group without its weights."""
     return {name: value for name, value in group.items() if name not in ("params", "param_names")}
 
 
-def overrides_of(optimizer: Any) -> dict[tuple[int, int], dict[str, Any]]:
+def overrides_of(optimizer: Any) -> dict[tuple[int, int], dict[str, object]]:
     """What bitsandbytes' `GlobalOptimManager` sets for single weights, by the group and the place in it."""
     if not _is_from_bitsandbytes(optimizer):
         return {}
     optimizer.check_overrides()
     manager = optimizer.mng
     return {
-        (number, at): manager.index2config.get((number, at), {}) | manager.pid2config.get(id(weight), {})
+        (number, index): manager.index2config.get((number, index), {}) | manager.pid2config.get(id(weight), {})
         for number, group in enumerate(optimizer.param_groups)
-        for at, weight in enumerate(group["params"])
+        for index, weight in enumerate(group["params"])
     }
 
 
 def can_have_a_twin(optimizer: Optimizer) -> bool:
-    """Not if it has another way to the weights than its groups, as one that wraps another optimizer has."""
-    values = [_attributes(optimizer)]
+    """Whether a clone would be independent of the original.
+
+    It would not if the optimizer reaches the weights by another way than its groups, as one that wraps another does.
+    """
+    values: list[object] = [_attributes(optimizer)]
     seen = set()
     for value in values:
         if isinstance(value, Optimizer | nn.Module) or (isinstance(value, Tensor) and type(value) is not Tensor):
@@ -62,7 +69,7 @@ def can_have_a_twin(optimizer: Optimizer) -> bool:
     return True
 
 
-def _held_by(value: Any) -> list[Any]:
+def _held_by(value: object) -> list[object]:
     if isinstance(value, dict):
         return [*value, *value.values()]
     if isinstance(value, list | tuple | set | frozenset | collections.deque):
@@ -76,8 +83,8 @@ def _held_by(value: Any) -> list[Any]:
     return [] if isinstance(value, type | types.ModuleType) else list(getattr(value, "__dict__", {}).values())
 
 
-def _attributes(optimizer: Optimizer) -> dict[str, Any]:
-    """Those that the class added. A scheduler puts a `step` among them, which leads to the original."""
+def _attributes(optimizer: Optimizer) -> dict[str, object]:
+    """The attributes that the optimizer's own class added. A scheduler adds a `step`, which leads to the original."""
     left_out = {"step", *_of_every_optimizer(), *(("mng", "page_mng") if _is_from_bitsandbytes(optimizer) else ())}
     return {name: value for name, value in vars(optimizer).items() if name not in left_out}
 

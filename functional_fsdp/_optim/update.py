@@ -11,28 +11,31 @@ from functional_fsdp import _torch
 from functional_fsdp._comm.host_copier import moved_to
 from functional_fsdp._tracing import jit_trace
 
-from .experiment import is_from_torch
+from .experiment import OptimizerClass, is_from_torch
 from .nested import State, opened
 from .schedules import Rate
 from .wrappers import closed
 
-CARRIED = "param_group."  # Marks state that an optimizer keeps in its group, such as a step count.
+CARRIED = "param_group."  # Starts the key of state that an optimizer keeps in its group, such as a step count.
 
 
 @dataclasses.dataclass
 class Job:
-    """One leaf. The step overwrites `value` and the tensors of `state`."""
+    """The plain tensors and the options of one leaf's step, which overwrites `value` and the tensors of `state`."""
 
     value: Tensor
     grad: Tensor | None
     state: State
-    options: dict[str, Any]
+    options: dict[str, object]
 
 
 class Update:
-    """Making it checks the options and changes nothing. Calling it takes the step."""
+    """One optimizer over a batch of jobs.
 
-    def __init__(self, cls: Any, jobs: Sequence[Job], skip: Tensor | None = None) -> None:
+    Making it checks the options and changes nothing. Calling it takes the step.
+    """
+
+    def __init__(self, cls: OptimizerClass, jobs: Sequence[Job], skip: Tensor | None = None) -> None:
         """The jobs have equal options, and all have state or none has."""
         self._cls = cls
         self._jobs = jobs
@@ -42,7 +45,7 @@ class Update:
         self._weights = [nn.Parameter(job.value) for job in jobs]
         rate = options.get("lr")
         is_unreadable = isinstance(rate, Tensor) and jit_trace.script() is not None  # A class checks its rate's sign.
-        self._optimizer = cls(self._weights, **options | ({"lr": 1.0} if is_unreadable else {}))
+        self._optimizer: Any = cls(self._weights, **options | ({"lr": 1.0} if is_unreadable else {}))
         self._is_fused = bool(options.get("fused")) and is_from_torch(cls)
         self._on_device = bool(options.get("fused") or options.get("capturable"))
         if jit_trace.is_graphed():
@@ -58,12 +61,12 @@ class Update:
             elif self._skip.item():
                 return
         group = optimizer.param_groups[0]
-        fresh = dict(group)
+        initial = dict(group)
         group.update(in_the_group(first.state))
-        spares_grads = self._is_fused or type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+        leaves_grads_alone = self._is_fused or type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
         for weight, job in zip(self._weights, self._jobs, strict=True):
             if job.grad is not None:
-                weight.grad = job.grad.to(job.value.dtype, copy=not spares_grads).contiguous()
+                weight.grad = job.grad.to(job.value.dtype, copy=not leaves_grads_alone).contiguous()
             if state := {key: value for key, value in job.state.items() if not is_carried(key)}:
                 if self._on_device:  # Counts may come from a run on the CPU, or from steps outside `jit`.
                     state |= {key: item.to(job.value.device) for key, item in state.items() if isinstance(item, Tensor)}
@@ -71,17 +74,18 @@ class Update:
                     state = closed(state, self._cls, job.options, job.value, tuple(job.value.shape))
                 optimizer.state[weight] = state
         optimizer.step()
-        carried = {CARRIED + key: value for key, value in group.items() if value is not fresh.get(key, fresh)}
+        group_state = {CARRIED + key: value for key, value in group.items() if value is not initial.get(key, initial)}
         for weight, job in zip(self._weights, self._jobs, strict=True):
             job.value = weight.detach()
-            job.state = opened(optimizer.state.get(weight, {}) | carried)
+            job.state = opened(optimizer.state.get(weight, {}) | group_state)
 
-    def _prepare_for_a_graph(self, rate: Any) -> None:
-        """All that changes from step to step must be on the device."""
+    def _prepare_for_a_graph(self, rate: object) -> None:
+        """Sets the optimizer up for a CUDA graph, in which all that changes from step to step must be on the device."""
         group = self._optimizer.param_groups[0]
         first = self._jobs[0]
         if "capturable" in group:
-            group["capturable"] = self._on_device = True
+            group["capturable"] = True
+            self._on_device = True
             _torch.allow_uncaptured_steps(self._optimizer)
         counts = [value for key, value in first.state.items() if key in ("step", f"{CARRIED}step")]
         if not self._on_device and any(getattr(count, "device", None) != first.value.device for count in counts):
@@ -93,23 +97,31 @@ class Update:
             group["lr"] = rate.followed(self._on_device) if isinstance(rate, Rate) else rate
 
     def _can_skip_on_device(self) -> bool:
-        """If SGD's kernel skips its first step, it leaves the momentum unset. Without dampening, zeros will do."""
+        """Whether the fused kernel can skip the step by itself, so that the host need not read the flag.
+
+        If SGD's kernel skips its first step, it leaves the momentum unset. Without dampening, zeros will do.
+        """
         group = self._optimizer.param_groups[0]
         if not isinstance(self._optimizer, torch.optim.SGD) or self._jobs[0].state or not group["momentum"]:
             return True
-        for job in self._jobs if not group["dampening"] else ():
+        if group["dampening"]:
+            return False
+        for job in self._jobs:
             job.state = {"momentum_buffer": torch.zeros_like(job.value)}
-        return not group["dampening"]
+        return True
 
 
-def updates_for(cls: Any, jobs: Sequence[Job], skip: Tensor | None = None) -> list[Update]:
-    batches: list[tuple[Any, list[Job]]] = []
+def updates_for(cls: OptimizerClass, jobs: Sequence[Job], skip: Tensor | None = None) -> list[Update]:
+    """Batches the jobs that one optimizer can step together."""
+    batches: list[tuple[object, list[Job]]] = []
     shared = {id(job.options): job.options for job in jobs}  # Most leaves have the very same dict.
-    options = {number: _comparable(one) for number, one in shared.items()}
+    options = {number: _comparable(given) for number, given in shared.items()}
     for job in jobs:
         key = options[id(job.options)], _comparable(carried_in(job.state)), bool(job.state), job.value.is_complex()
-        if (batch := next((batch for known, batch in batches if known == key), None)) is None:
-            batches.append((key, batch := []))
+        batch = next((batch for known, batch in batches if known == key), None)
+        if batch is None:
+            batch = []
+            batches.append((key, batch))
         batch.append(job)
     return [Update(cls, batch, skip) for _, batch in batches]
 
@@ -118,24 +130,28 @@ def is_carried(key: object) -> bool:
     return isinstance(key, str) and key.startswith(CARRIED)
 
 
-def carried_in(state: State) -> dict[str, Any]:
+def carried_in(state: State) -> dict[str, object]:
+    """The entries of a leaf's state that belong in its parameter group, with their prefix."""
     return {key: value for key, value in state.items() if is_carried(key)}
 
 
-def in_the_group(state: State) -> dict[str, Any]:
+def in_the_group(state: State) -> dict[str, object]:
+    """The same entries without the prefix, as the parameter group has them."""
     return {key.removeprefix(CARRIED): value for key, value in carried_in(state).items()}
 
 
-def carried_past(cls: Any, idle: Job, stepped: Sequence[Job], skip: Tensor | None) -> dict[str, Any]:
+def carried_past(cls: OptimizerClass, idle: Job, stepped: Sequence[Job], skip: Tensor | None) -> dict[str, object]:
     """The group's state for a leaf without a gradient. A count that the group keeps goes on without that leaf."""
     options = _comparable(idle.options)
-    if (sibling := next((job for job in stepped if _comparable(job.options) == options), None)) is None:
+    sibling = next((job for job in stepped if _comparable(job.options) == options), None)
+    if sibling is None:
         sibling = Job(idle.value, None, carried_in(idle.state), idle.options)
         Update(cls, [sibling], skip)()
     return carried_in(sibling.state)
 
 
-def _comparable(value: Any) -> Any:
+def _comparable(value: object) -> object:
+    """Options in a form that `==` can compare without reading a tensor."""
     if isinstance(value, dict):
         return {key: _comparable(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
@@ -145,7 +161,8 @@ def _comparable(value: Any) -> Any:
     return id(value) if isinstance(value, Tensor) else value
 
 
-def _should_fuse(cls: Any, options: dict[str, Any], jobs: Sequence[Job]) -> bool:
+def _should_fuse(cls: object, options: dict[str, object], jobs: Sequence[Job]) -> bool:
+    """Whether to turn on PyTorch's fused kernel, where the user chose no implementation."""
     if any(options.get(name) is not None for name in ("fused", "foreach")) or options.get("differentiable"):
         return False
     kernels = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)

@@ -1,8 +1,11 @@
-"""Puts an optimizer's tensor subclasses together again. The optimizer says how, since a checkpoint names no code."""
+"""Puts the tensor subclasses in an optimizer's state together again from their `Parts`.
+
+A checkpoint names no code, so a trial step of the optimizer shows which classes to make.
+"""
 
 import contextlib
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,27 +13,33 @@ from torch import Tensor, nn
 from functional_fsdp._layout.leaves import refuse_differences, wrong_shape
 from functional_fsdp._layout.quantised.flattened import Recipe
 
-from .experiment import aside, switches_of
+from .experiment import OptimizerClass, aside, switches_of
 from .nested import Parts, Path, State, found_in, is_wrapper, made, mapped, name_at, parts_of, recipe_of
 
 
 class Sample(NamedTuple):
-    recipe: Recipe
+    """A tensor subclass as a trial step made it."""
+
+    spec: Recipe
     shapes: dict[str, torch.Size]  # Of its parts.
 
 
-_samples: weakref.WeakKeyDictionary[Any, dict[str, dict[Path, Sample]]] = weakref.WeakKeyDictionary()
+# A cache of `_sampled`, which depends only on its arguments. An entry goes when its optimizer class does.
+_samples: weakref.WeakKeyDictionary[OptimizerClass, dict[str, dict[Path, Sample]]] = weakref.WeakKeyDictionary()
 
 
-def closed(state: State, cls: Any, options: dict[str, Any], like: Tensor, shape: tuple[int, ...]) -> State:
-    """The reverse of `opened`, for a weight of this shape that is otherwise `like` that tensor."""
+def closed(
+    state: State, cls: OptimizerClass, options: dict[str, object], like: Tensor, shape: tuple[int, ...]
+) -> State:
+    """The reverse of `opened`, for a weight of this shape with the dtype and device of `like`."""
 
     def wrapper(path: Path, parts: Parts) -> Tensor:
         known = _samples.setdefault(cls, {})
         key = repr((switches_of(options), shape, like.dtype))
         if key not in known:
             known[key] = _sampled(cls, options, like, shape)
-        if (sample := known[key].get(path)) is None:
+        sample = known[key].get(path)
+        if sample is None:
             raise ValueError(f"the state is another optimizer's: {cls.__name__} does not quantise its {name_at(path)}")
         shapes = {name: part.shape for name, part in parts.tensors.items()}
         refuse_differences(
@@ -39,24 +48,29 @@ def closed(state: State, cls: Any, options: dict[str, Any], like: Tensor, shape:
             (name for name in shapes if name not in sample.shapes),
             (wrong_shape(n, shapes[n], want) for n, want in sample.shapes.items() if shapes.get(n, want) != want),
         )
-        return made(sample.recipe, mapped(lambda _, part: part.to(like.device), parts))
+        return made(sample.spec, mapped(lambda _, part: part.to(like.device), parts))
 
     result: State = mapped(wrapper, state, Parts)
     return result
 
 
-def _sampled(cls: Any, options: dict[str, Any], like: Tensor, shape: tuple[int, ...]) -> dict[Path, Sample]:
+def _sampled(
+    cls: OptimizerClass, options: dict[str, object], like: Tensor, shape: tuple[int, ...]
+) -> dict[Path, Sample]:
+    """The tensor subclasses that one step leaves in the state of such a weight."""
+
     def on(device: torch.device) -> dict[Path, Sample]:
         weight = nn.Parameter(torch.ones(shape, dtype=like.dtype, device=device))
         weight.grad = torch.ones_like(weight)
         with aside(cls, like.device):
-            (optimizer := cls([weight], **options)).step()
+            optimizer = cls([weight], **options)
+            optimizer.step()
         wrappers = {path: value for path, value in found_in(optimizer.state[weight]).items() if is_wrapper(value)}
         return {
             path: Sample(recipe_of(value), {name: part.shape for name, part in parts_of(value).tensors.items()})
             for path, value in wrappers.items()
         }
 
-    with contextlib.suppress(Exception):  # It takes no memory there, but not every step can run there.
+    with contextlib.suppress(Exception):  # The meta device takes no memory, but not every step can run on it.
         return on(torch.device("meta"))
     return on(like.device)
