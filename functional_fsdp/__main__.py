@@ -4,7 +4,6 @@ import argparse
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from functional_fsdp._check.run import check
 from functional_fsdp._errors import in_bytes, listed
@@ -27,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         run(Checkpoint(options.pop("checkpoint")), **options)
     except BrokenPipeError:  # As under `| head`.
         sys.stdout = None
-        return int(is_check)  # It has no verdict.
+        return int(is_check)  # A check that was cut short has not passed.
     except (OSError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -86,16 +85,18 @@ def verify(checkpoint: Checkpoint) -> None:
 
 def export(checkpoint: Checkpoint, output: Path, key: str | None, dtype: str | None) -> None:
     """Write a checkpoint's weights as safetensors."""
-    found = {path or ".": saved for path, saved in walk(checkpoint.tree()) if isinstance(saved, SavedParams)}
-    if not found:
+    by_path = {path or ".": saved for path, saved in walk(checkpoint.tree()) if isinstance(saved, SavedParams)}
+    if not by_path:
         raise ValueError("the checkpoint holds no Params")
-    if key not in found and (key is not None or len(found) > 1):
-        raise ValueError(f"choose the Params with --key: the checkpoint has {listed(found)}")
-    params = found[key or next(iter(found))]
+    if key not in by_path and (key is not None or len(by_path) > 1):
+        raise ValueError(f"choose the Params with --key: the checkpoint has {listed(by_path)}")
+    params = by_path[key or next(iter(by_path))]
     weights_folder.write(
         output,
         {name: leaf.stored for name, leaf in params.leaves.items()},
-        lambda name, it: stored_as(it.meta, dtype_named(dtype) if dtype and params.leaves[name].is_sharded else None),
+        lambda name, stored: stored_as(
+            stored.meta, dtype_named(dtype) if dtype and params.leaves[name].is_sharded else None
+        ),
         ties=params.ties,
         file_bytes=FILE_BYTES,
         progress=True,
@@ -104,18 +105,21 @@ def export(checkpoint: Checkpoint, output: Path, key: str | None, dtype: str | N
 
 def _summary(checkpoint: Checkpoint) -> str:
     size = sum(checkpoint.file(rank).path.stat().st_size for rank in range(checkpoint.ranks))
-    writers = f"{checkpoint.ranks} rank{'s' * (checkpoint.ranks > 1)}{checkpoint.grid.describe()}"
+    noun = "ranks" if checkpoint.ranks > 1 else "rank"
+    writers = f"{checkpoint.ranks} {noun}{checkpoint.grid.describe()}"
     return f"format {folder.format_for(checkpoint.grid)}, {in_bytes(size)}, written by {writers}"
 
 
-def _described(saved: Any) -> str:
+def _described(saved: object) -> str:
     if isinstance(saved, SavedParams):
         return f"Params, {sum(leaf.stored.meta.numel() for leaf in saved.leaves.values() if leaf.is_sharded):,} values"
     if isinstance(saved, SavedTensor):
-        return f"{saved.stored.shape} {dtype_name(saved.stored.dtype)}{', sharded' * saved.is_sharded}"
+        note = ", sharded" if saved.is_sharded else ""
+        return f"{saved.stored.shape} {dtype_name(saved.stored.dtype)}{note}"
     if isinstance(saved, PerRank | SavedGenerator):
         return "one for each rank"
-    return text if len(text := " ".join(repr(saved).split())) <= 60 else f"{text[:57]}..."
+    text = " ".join(repr(saved).split())
+    return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 if __name__ == "__main__":

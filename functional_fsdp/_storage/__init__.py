@@ -1,4 +1,4 @@
-"""Weights in and out: sources for `init`, exports, and checkpoints."""
+"""Weights on disk: `checkpoints` to save and resume, `sources` that `init` reads, and `exports` for other tools."""
 
 from .checkpoints.load import load
 from .checkpoints.save import PendingSave, save

@@ -1,63 +1,57 @@
-"""What this package needs from the private parts of PyTorch and transformers, each with its reason."""
+"""A copy of a model without values, on which its own code can run: to initialise it, or to merge adapters."""
 
 import copy
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
+from functional_fsdp import _torch
+
+
+class TensorSlot(NamedTuple):
+    """Where a module keeps a weight or a buffer."""
+
+    path: str  # Of the module.
+    table: dict[str, Tensor]
+    name: str
+
 
 def stand_in(model: nn.Module) -> nn.Module:
-    """The same module tree on tensors of the meta device, with ties kept. The model's own code can run on it.
+    """The same module tree with its tensors on the meta device. Ties are kept.
 
-    `deepcopy` would copy every attribute too, and fails on some. No public call copies a module's tables alone.
+    `deepcopy` would copy every attribute too, and fails on some.
     """
-    made: dict[int, Any] = {id(None): None}
+    copies: dict[int, object] = {id(None): None}
 
-    def twin(value: Any) -> Any:
-        if id(value) not in made and isinstance(value, Tensor):
-            made[id(value)] = holding(torch.empty(value.shape, dtype=value.dtype, device="meta"), like=value)
-        elif id(value) not in made:
-            module = made[id(value)] = object.__new__(type(value))
-            vars(module).update(
-                {k: copy.copy(v) if isinstance(v, list | dict | set) else v for k, v in vars(value).items()}
-            )
-            for table in (module._parameters, module._buffers, module._modules):
-                table.update({name: twin(item) for name, item in table.items()})
-        return made[id(value)]
+    def copy_of(value: nn.Module | Tensor | None) -> object:
+        if id(value) in copies:
+            return copies[id(value)]
+        if isinstance(value, Tensor):
+            copies[id(value)] = holding(torch.empty(value.shape, dtype=value.dtype, device="meta"), like=value)
+        elif value is not None:
+            module = object.__new__(type(value))
+            copies[id(value)] = module
+            for name, attribute in vars(value).items():
+                vars(module)[name] = copy.copy(attribute) if isinstance(attribute, list | dict | set) else attribute
+            for table in (*_torch.tables(module), _torch.children(module)):
+                table.update({name: copy_of(item) for name, item in table.items()})
+        return copies[id(value)]
 
-    return twin(model)  # type: ignore[no-any-return]
+    return cast(nn.Module, copy_of(model))
 
 
 def holding(values: Tensor, like: Tensor) -> Tensor:
+    """The values as a Parameter if `like` is one, so that they can take its place in a module."""
     return nn.Parameter(values, requires_grad=False) if isinstance(like, nn.Parameter) else values
 
 
-def slots_of(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """Each weight's and buffer's module path, table and name. `setattr` would run the module's own hooks."""
+def slots_of(model: nn.Module) -> Iterator[TensorSlot]:
+    """The slot of each weight and buffer.
+
+    Writing to a table avoids `setattr`, which would run the module's own hooks.
+    """
     for path, module in model.named_modules():
-        for table in (module._parameters, module._buffers):
-            yield from ((path, table, name) for name, tensor in table.items() if tensor is not None)
-
-
-def reset_rule(module: nn.Module) -> Callable[[], object] | None:
-    """`nn.MultiheadAttention` and `nn.Transformer` keep theirs private."""
-    rule = getattr(type(module), "reset_parameters", None) or getattr(type(module), "_reset_parameters", None)
-    return rule and rule.__get__(module)
-
-
-def rule_for_parts(module: nn.Module) -> Callable[[nn.Module], object] | None:
-    """`_init_weights(part)` is how transformers, timm and nanoGPT state their rules."""
-    rule = getattr(type(module), "_init_weights", None)
-    return rule and rule.__get__(module)
-
-
-def ignored_on_load(model: Any) -> tuple[list[str], list[str]]:
-    """Patterns of the missing and the unexpected keys that a transformers model expects. They have no public name."""
-    return list(model._keys_to_ignore_on_load_missing or ()), list(model._keys_to_ignore_on_load_unexpected or ())
-
-
-def conversions_used(model: Any) -> list[Any] | None:
-    """Those that `from_pretrained` applied, which `save_pretrained` undoes."""
-    return getattr(model, "_weight_conversions", None)
+        for table in _torch.tables(module):
+            yield from (TensorSlot(path, table, name) for name, tensor in table.items() if tensor is not None)

@@ -13,7 +13,10 @@ from functional_fsdp._layout.leaves import Leaf
 
 
 class Stored(abc.ABC):
-    """`rows` is a range of the first dimension, or None for the whole tensor."""
+    """A tensor in a file, in memory or yet to be computed.
+
+    `rows` is a range of its first dimension, or None for all.
+    """
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         self.shape = shape
@@ -21,12 +24,13 @@ class Stored(abc.ABC):
 
     @abc.abstractmethod
     def read(self, rows: slice | None = None) -> Tensor:
-        """The result may share memory with the source."""
+        """The values of some rows. The result may share memory with the source."""
 
     def read_into(self, out: Tensor, rows: slice | None = None) -> Tensor:
         return out.copy_(self.read(rows))
 
     def read_block(self, out: Tensor, block: Block) -> Tensor:
+        """Copies a range of each dimension into `out`."""
         rows = block[0] if block else None
         if out.shape[1:] == self.shape[1:] and out.is_contiguous():
             return self.read_into(out, rows)
@@ -46,6 +50,8 @@ class Stored(abc.ABC):
 
 
 class InMemory(Stored):
+    """A tensor that exists already."""
+
     def __init__(self, tensor: Tensor) -> None:
         super().__init__(tuple(tensor.shape), tensor.dtype)
         self.tensor = tensor
@@ -55,6 +61,8 @@ class InMemory(Stored):
 
 
 class Computed(Stored):
+    """A tensor that is computed anew each time that it is read."""
+
     def __init__(self, like: Tensor, compute: Callable[[], Tensor]) -> None:
         super().__init__(tuple(like.shape), like.dtype)
         self._compute = compute
@@ -64,7 +72,10 @@ class Computed(Stored):
 
 
 class Tiled(Stored):
-    """Made of other tensors, each with the index of its first element. Only those that are needed are read."""
+    """A tensor that is made of others, each with the index of its first element.
+
+    Only those that are needed are read.
+    """
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, tiles: Sequence[tuple[Sequence[int], Stored]]):
         super().__init__(shape, dtype)
@@ -81,13 +92,16 @@ class Tiled(Stored):
     def read_block(self, out: Tensor, block: Block) -> Tensor:
         for corner, tile in self._tiles:
             ranges = zip(block, corner, tile.shape, strict=True)
-            both = [slice(max(wanted.start, at), min(wanted.stop, at + size)) for wanted, at, size in ranges]
-            if all(span.start < span.stop for span in both):
-                tile.read_block(out[_from(both, [wanted.start for wanted in block])], _from(both, corner))
+            overlap = [
+                slice(max(wanted.start, start), min(wanted.stop, start + size)) for wanted, start, size in ranges
+            ]
+            if all(span.start < span.stop for span in overlap):
+                tile.read_block(out[_from(overlap, [wanted.start for wanted in block])], _from(overlap, corner))
         return out
 
 
 def _from(block: Sequence[slice], corner: Sequence[int]) -> Block:
+    """A block's ranges, counted from this corner."""
     return tuple(slice(span.start - at, span.stop - at) for span, at in zip(block, corner, strict=True))
 
 

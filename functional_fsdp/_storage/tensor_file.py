@@ -7,14 +7,15 @@ a range cannot be verified before it is used. So the bytes are moved here, and t
 import concurrent.futures
 import contextlib
 import dataclasses
+import io
 import json
 import math
 import os
 import struct
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
@@ -46,7 +47,7 @@ def damaged(path: Path, why: str) -> ValueError:
 
 @contextlib.contextmanager
 def parsing(path: Path) -> Iterator[None]:
-    """Whatever goes wrong while a file's description is taken apart is the file's fault, and must name it."""
+    """Turns any error in taking a file's description apart into one that says that the file is damaged."""
     try:
         yield
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
@@ -61,7 +62,8 @@ def size_of(path: Path) -> int:
     return path.stat().st_size
 
 
-def checked_shape(shape: Any) -> tuple[int, ...]:
+def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    """A shape that was read from a file, which may hold anything. Raises if it is no shape, or is absurdly large."""
     is_sane = len(shape) <= 64 and all(type(size) is int and size >= 0 for size in shape)
     if not is_sane or math.prod(max(size, 1) for size in shape) >= 2**56:
         raise ValueError(f"it claims the shape {str(shape)[:80]}")
@@ -69,7 +71,7 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
 
 
 def inside(folder: Path, name: str) -> Path:
-    """A file that an index names. It may be a link, as in the hub's cache."""
+    """The path of a file that an index names, which must be in the folder. It may be a link, as in the hub's cache."""
     if not name or os.path.isabs(name) or ".." in Path(name).parts:
         raise ValueError(f"it points outside its folder, to {name!r}")
     return folder / name
@@ -86,6 +88,7 @@ class Span:
     checksums: str | None  # Eight hexadecimal digits for each block.
 
     def read(self, out: memoryview, start: int) -> None:
+        """Fills `out` with the bytes from `start` on, and verifies every block that they touch."""
         stop = start + len(out)
         blocks = range(start // BLOCK, -(-stop // BLOCK))
 
@@ -118,7 +121,7 @@ class Span:
         for start in range(0, self.size, 16 * BLOCK):
             self.read(scratch[: self.size - start], start)
 
-    def _fill(self, file: Any, out: memoryview, start: int) -> None:
+    def _fill(self, file: io.FileIO, out: memoryview, start: int) -> None:
         file.seek(self.offset + start)
         while out:
             if not (count := file.readinto(out)):
@@ -127,7 +130,7 @@ class Span:
 
 
 class OnDisk(Stored):
-    """Its bytes are in consecutive spans, all of size `stride` but the last. `span(n)` finds one."""
+    """A tensor whose bytes are in consecutive spans, all of size `stride` but the last. `span(n)` finds one."""
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, span: Callable[[int], Span], stride: int) -> None:
         super().__init__(shape, dtype)
@@ -161,7 +164,10 @@ class OnDisk(Stored):
 
 
 class TensorFile:
-    """A validated header. With `checksum`, the header must have that one, and holds those of the tensors."""
+    """A safetensors file whose header has been validated. No tensor is read yet.
+
+    With `checksum`, the header must have that one, and holds those of the tensors.
+    """
 
     def __init__(self, path: Path, checksum: str | None = None) -> None:
         size = size_of(path)
@@ -179,7 +185,8 @@ class TensorFile:
             header = json.loads(text)
             self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
             checksums = json.loads(self.metadata["crc32"]) if checksum else {}
-            start = end = LENGTH.size + length
+            start = LENGTH.size + length
+            end = start
             for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
                 if entry["dtype"] not in DTYPES:
                     raise ValueError(f"{name} has the unknown dtype {entry['dtype']}")
@@ -188,7 +195,8 @@ class TensorFile:
                 count = math.prod(shape) * dtype.itemsize
                 if entry["data_offsets"] != [end - start, end - start + count]:
                     raise ValueError(f"{name} claims the shape {shape} and the bytes {entry['data_offsets']}")
-                span = self.spans[name] = Span(path, name, end, count, str(checksums[name]) if checksum else None)
+                span = Span(path, name, end, count, str(checksums[name]) if checksum else None)
+                self.spans[name] = span
                 self.tensors[name] = OnDisk(shape, dtype, [span].__getitem__, count)
                 end += count
             if end != size:
@@ -202,14 +210,20 @@ def write(
     metadata: Mapping[str, str],
     checksummed: bool = False,
 ) -> str:
-    """Asks for each value in turn and writes it, in the dtype of its like. Returns the header's checksum."""
+    """Asks for each value in turn and writes it, in the dtype of its entry in `likes`.
+
+    Returns the header's checksum.
+    """
     entries = {}
+    offsets = {}
     end = 0
     for name in sorted(likes, key=lambda name: -likes[name].element_size()):  # Keeps every tensor aligned.
         like = likes[name]
         code, shape = (CODES[like.dtype], list(like.shape)) if like.dtype in CODES else ("U8", [like.nbytes])
-        entries[name] = {"dtype": code, "shape": shape, "data_offsets": [end, end := end + like.nbytes]}
-    offsets = {name: entry["data_offsets"][0] for name, entry in entries.items()}
+        entries[name] = {"dtype": code, "shape": shape, "data_offsets": [end, end + like.nbytes]}
+        offsets[name] = end
+        end += like.nbytes
+    # The header is written last. Placeholders give it its final length now.
     checksums = {name: "0" * 8 * -(-like.nbytes // BLOCK) for name, like in likes.items()}
 
     def header() -> bytes:
@@ -218,15 +232,17 @@ def write(
         text += b" " * (-len(text) % 8)
         return LENGTH.pack(len(text)) + text
 
-    if (start := len(header())) > LARGEST_HEADER:
+    start = len(header())
+    if start > LARGEST_HEADER:
         raise ValueError(f"the Python values for {path} take {start:,} bytes. Put large ones in tensors.")
     try:
         with path.open("wb") as file:
             for name, like in likes.items():
-                file.seek(start + offsets[name])  # type: ignore[operator]
+                file.seek(start + offsets[name])
                 checksums[name] = _write_tensor(file, values(name), like.dtype, checksummed)
             file.seek(0)
-            file.write(text := header())
+            text = header()
+            file.write(text)
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:
@@ -235,7 +251,7 @@ def write(
     return f"{zlib.crc32(text):08x}"
 
 
-def _write_tensor(file: Any, tensor: Tensor, dtype: torch.dtype, checksummed: bool) -> str:
+def _write_tensor(file: BinaryIO, tensor: Tensor, dtype: torch.dtype, checksummed: bool) -> str:
     checksums = []
     for block in host_blocks(tensor, dtype):
         if checksummed:
@@ -245,6 +261,7 @@ def _write_tensor(file: Any, tensor: Tensor, dtype: torch.dtype, checksummed: bo
 
 
 def host_blocks(tensor: Tensor, dtype: torch.dtype) -> Iterator[memoryview]:
+    """A tensor's bytes in this dtype, block by block, with little of it copied to the host at a time."""
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
     for part in flat.split(STAGING_BYTES // dtype.itemsize):
         memory = memory_of(part.to("cpu", dtype))
@@ -252,7 +269,7 @@ def host_blocks(tensor: Tensor, dtype: torch.dtype) -> Iterator[memoryview]:
 
 
 def memory_of(tensor: Tensor) -> memoryview:
-    """Of a contiguous tensor on the CPU."""
+    """The bytes of a contiguous tensor on the CPU, without a copy."""
     if not tensor.numel():
         return memoryview(bytearray())
     # Unlike `numpy()`, this leaves the storage resizable.

@@ -1,4 +1,4 @@
-"""An open checkpoint. No process group is needed here."""
+"""Reads a folder that `save` wrote. No process group is needed here."""
 
 import dataclasses
 import functools
@@ -6,7 +6,6 @@ import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -16,10 +15,12 @@ from functional_fsdp._layout.leaves import Leaf
 from ..stored import Stored, Tiled, dtype_named
 from ..tensor_file import OnDisk, Span, TensorFile, checked_shape, damaged, parsing
 from . import folder
-from .tree import decode
+from .tree import TensorNode, decode
 
 
 class Checkpoint:
+    """An open checkpoint: its manifest, and each rank's file once that is asked for."""
+
     def __init__(self, path: Path) -> None:
         self.paths, self.grid = folder.read_manifest(path)
         self.ranks = len(self.paths)
@@ -30,8 +31,8 @@ class Checkpoint:
             self._files[rank] = TensorFile(self.paths[rank], folder.checksum_of(self.paths[rank]))
         return self._files[rank]
 
-    def tree(self, rank: int = 0) -> Any:
-        """What one rank saved. Its sharded tensors are whole."""
+    def tree(self, rank: int = 0) -> object:
+        """The tree that one rank saved. Its sharded tensors stand for the whole, and none is read yet."""
         file = self.file(rank)
         with parsing(file.path):
             return decode(json.loads(file.metadata["tree"]), functools.partial(self._find, rank))
@@ -49,7 +50,8 @@ class Checkpoint:
             if name not in skipped:
                 span.verify()
 
-    def _find(self, rank: int, node: dict[str, Any]) -> Stored:
+    def _find(self, rank: int, node: TensorNode) -> Stored:
+        """The tensor that a node of one rank's tree describes."""
         key = node["key"]
         dtype = dtype_named(node["dtype"])
         leaf = Leaf((key,), checked_shape(node["shape"]), is_weight=node["kind"] == "sharded")
@@ -62,9 +64,9 @@ class Checkpoint:
             raise ValueError(f"{key} claims to be in replica {replica}, and cut in dimension {cut}")
         leaf = dataclasses.replace(leaf, cut=cut)
         tiles = []
-        for at in range(1 if cut is None else slices):
-            place = Place(slice=at, slices=slices)
-            first = (replica * slices + at) * shards
+        for number in range(1 if cut is None else slices):
+            place = Place(slice=number, slices=slices)
+            first = (replica * slices + number) * shards
             rows = self._rows(place.sliced(leaf), dtype, self.grid.ranks[first : first + shards])
             tiles.append(([span.start for span in place.block(leaf)], rows))
         return tiles[0][1] if cut is None else Tiled(leaf.shape, dtype, tiles)

@@ -7,6 +7,7 @@ import functools
 import io
 import math
 import pickle
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +16,19 @@ from torch import Tensor
 
 from functional_fsdp._optim.optimizer import OptState
 from functional_fsdp._params.params import Params
+from functional_fsdp._torch.pytree import PyTree
 
 from ..stored import InMemory, Stored, Tiled
 from ..tensor_file import checked_shape, damaged, inside, parsing, size_of
-from . import folder as ours
+from .folder import MANIFEST
 from .tree import SavedNode, SavedParams, SavedTensor
 
 METADATA = ".metadata"
+Extent = tuple[Path, int, int]  # A file, an offset and a size.
 
 
 class Record:
-    """Stands for every class and function that the metadata may name."""
+    """Stands for every class and function that the metadata may name. It only keeps the pickled state."""
 
     state: Any = None
 
@@ -41,7 +44,9 @@ class Unreadable(str):
 
 
 class Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    """An unpickler that imports nothing, and calls nothing that the pickle names."""
+
+    def find_class(self, module: str, name: str) -> type | torch.dtype:
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
         if (module, name) == ("torch", "Size"):
@@ -53,9 +58,9 @@ class Unpickler(pickle.Unpickler):
 
 
 class Chunk(Stored):
-    """The bytes of a `torch.save`."""
+    """One block of a tensor, stored as the bytes of a `torch.save`."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, place: tuple[Path, int, int]) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, place: Extent) -> None:
         super().__init__(shape, dtype)
         self._place = place
 
@@ -65,11 +70,11 @@ class Chunk(Stored):
 
 
 def is_dcp(folder: Path) -> bool:
-    return (folder / METADATA).is_file() and not (folder / ours.MANIFEST).exists()
+    return (folder / METADATA).is_file() and not (folder / MANIFEST).exists()
 
 
-def read_tree(folder: Path) -> dict[Any, Any]:
-    """Nested dicts and lists, as they were saved."""
+def read_tree(folder: Path) -> dict[Hashable, object]:
+    """Nested dicts and lists, as they were saved. Tensors are not read yet."""
     path = folder / METADATA
     with parsing(path):
         try:
@@ -86,7 +91,7 @@ def read_tree(folder: Path) -> dict[Any, Any]:
             if not 0 <= offset <= offset + size <= size_of(file):
                 raise damaged(file, f"it is shorter than {path.name} claims")
             places[index.state["fqn"], index.state.get("offset")] = file, offset, size
-        tree: dict[Any, Any] = {}
+        tree: dict[Hashable, PyTree] = {}
         for key, entry in metadata["state_dict_metadata"].items():
             *parents, last = (metadata.get("planner_data") or {}).get(key, (key,))
             value = _tensor(key, entry.state, places) if entry.state else _item(places[key, None])
@@ -94,21 +99,28 @@ def read_tree(folder: Path) -> dict[Any, Any]:
     return {key: _with_lists(child) for key, child in tree.items()}
 
 
-def as_params(saved: dict[str, Any], like: Params) -> SavedParams:
-    """A state dict has tied weights under every name, and may hold extra state."""
+def as_params(saved: dict[str, object], like: Params) -> SavedParams:
+    """A model's state dict as saved Params. It has tied weights under every name, and may hold extra state."""
     first = like._layout.first_names
     keys = like._layout.keys
-    tensors = {k: v for k, v in saved.items() if isinstance(v, SavedTensor) and (k in first or k not in keys)}
+    tensors = {
+        key: value
+        for key, value in saved.items()
+        if isinstance(value, SavedTensor) and (key in first or key not in keys)
+    }
     return SavedParams({first.get(name, name): value for name, value in reversed(tensors.items())}, {})
 
 
-def as_opt_state(saved: dict[str, Any], like: OptState) -> SavedNode:
-    """From what `get_optimizer_state_dict` returns. Its options are left out, since they are not state here."""
+def as_opt_state(saved: dict[str, object], like: OptState) -> SavedNode:
+    """What `get_optimizer_state_dict` returned, as a saved `OptState`.
+
+    Options are left out, since they are not state here.
+    """
     if not isinstance(saved["state"], dict):
         raise ValueError("the optimizer's state is keyed by numbers. Save get_optimizer_state_dict(model, optimizer).")
     counts = [state["step"] for state in saved["state"].values() if "step" in state]
     step = max((int(count.stored.read() if isinstance(count, SavedTensor) else count) for count in counts), default=0)
-    leaves: dict[str, Any] = {name: {} for name in like.leaves} | saved["state"]
+    leaves: dict[str, dict[str, object]] = {name: {} for name in like.leaves} | saved["state"]
     for state in leaves.values():  # One rank writes one block, which does not show that it was sharded.
         for value in state.values():
             if isinstance(value, SavedTensor) and value.stored.shape:
@@ -117,7 +129,7 @@ def as_opt_state(saved: dict[str, Any], like: OptState) -> SavedNode:
     return SavedNode("OptState", {"step": count, "leaves": leaves})
 
 
-def _tensor(key: str, entry: dict[str, Any], places: dict[Any, Any]) -> SavedTensor:
+def _tensor(key: str, entry: dict[str, Any], places: dict[tuple[str, tuple[int, ...] | None], Extent]) -> SavedTensor:
     shape = checked_shape(entry["size"])
     dtype = entry["properties"].state[0]
     chunks = []
@@ -135,7 +147,8 @@ def _tensor(key: str, entry: dict[str, Any], places: dict[Any, Any]) -> SavedTen
     return SavedTensor(Tiled(shape, dtype, chunks), len(entry["chunks"]) > 1, None)
 
 
-def _item(place: tuple[Path, int, int], shape: tuple[int, ...] | None = None) -> Any:
+def _item(place: Extent, shape: tuple[int, ...] | None = None) -> Any:
+    """Loads one block of this shape, or with no shape one Python value."""
     path, offset, size = place
     with path.open("rb") as file:
         file.seek(offset)
@@ -150,7 +163,8 @@ def _item(place: tuple[Path, int, int], shape: tuple[int, ...] | None = None) ->
     return value
 
 
-def _with_lists(node: Any) -> Any:
+def _with_lists(node: object) -> object:
+    """Turns each dict whose keys are 0, 1, 2 and so on back into a list."""
     if not isinstance(node, dict):
         return node
     children = {key: _with_lists(child) for key, child in node.items()}

@@ -15,7 +15,6 @@ import threading
 import time
 import zlib
 from pathlib import Path
-from typing import Any
 
 from functional_fsdp._errors import ranks_named
 from functional_fsdp._layout.grid import Grid
@@ -32,7 +31,7 @@ POLL_S = 0.01
 
 
 def format_for(grid: Grid) -> int:
-    """The oldest that will do, so that older releases open what they can."""
+    """The oldest format that can describe this mesh, so that older releases open what they can."""
     return 1 if grid.is_flat else 2
 
 
@@ -52,11 +51,13 @@ def read_manifest(folder: Path) -> tuple[list[Path], Grid]:
             f"{path} has format {manifest['format']}, and this release reads up to {FORMAT}. Upgrade functional_fsdp."
         )
     with parsing(path):
-        if text != _sealed(text.partition(b"\n")[2]):
+        if text != _with_checksum(text.partition(b"\n")[2]):
             raise ValueError("it does not match its checksum")
         shards = manifest["folder"]
         names = manifest["files"]
-        if odd := [shards] * (not SHARDS.fullmatch(shards)) + [name for name in names if not FILE.fullmatch(name)]:
+        odd = [] if SHARDS.fullmatch(shards) else [shards]
+        odd += [name for name in names if not FILE.fullmatch(name)]
+        if odd:
             raise ValueError(f"it points outside its folder, or to a file that no save writes: {odd[0]!r}")
         if not names or list(map(_rank_of, names)) != list(range(len(names))):
             raise ValueError("it does not list one file for each rank")
@@ -66,7 +67,7 @@ def read_manifest(folder: Path) -> tuple[list[Path], Grid]:
     return [folder / shards / name for name in names], grid
 
 
-def _grid_of(mesh: Any, count: int) -> Grid:
+def _grid_of(mesh: dict[str, list[int]] | None, count: int) -> Grid:
     if mesh is None:
         return Grid((1, 1, count), tuple(range(count)))
     shape = tuple(mesh["shape"])
@@ -74,7 +75,8 @@ def _grid_of(mesh: Any, count: int) -> Grid:
     is_sane = all(type(number) is int for number in shape + ranks) and len(shape) == 3 and min(shape) > 0
     if not is_sane or math.prod(shape) != count or sorted(ranks) != list(range(count)):
         raise ValueError("its mesh does not have one place for each file")
-    return Grid(shape, ranks)
+    replicas, slices, shards = shape
+    return Grid((replicas, slices, shards), ranks)
 
 
 def checksum_of(file: Path) -> str:
@@ -86,13 +88,16 @@ def unfinished(shards: Path, rank: int) -> Path:
 
 
 def finish(shards: Path, rank: int, checksum: str) -> None:
-    """The new name tells rank 0 that the file is whole, with no message between ranks."""
+    """Renames a rank's finished file. The new name tells rank 0 that it is whole, with no message between ranks."""
     unfinished(shards, rank).rename(shards / f"{rank:05}-{checksum}.safetensors")
     sync(shards)
 
 
 def give_up(shards: Path, rank: int) -> None:
-    """Needs no free space. If this fails too, rank 0 hears of the first error at the next meeting."""
+    """Marks a rank's file as failed, which needs no free space.
+
+    If this fails too, rank 0 hears of the first error at the next handshake.
+    """
     with contextlib.suppress(OSError):
         os.truncate(unfinished(shards, rank), 0)
         unfinished(shards, rank).rename(shards / f"{rank:05}.failed")
@@ -119,6 +124,7 @@ class Transaction:
             raise
 
     def commit(self, cancelled: threading.Event, patience: float) -> None:
+        """Waits up to `patience` seconds for every rank's file, and then makes them the checkpoint."""
         deadline = time.monotonic() + patience
         while True:
             names = sorted(os.listdir(self.shards))
@@ -138,7 +144,7 @@ class Transaction:
         if not self._grid.is_flat:
             manifest["mesh"] = {"shape": self._grid.shape, "ranks": self._grid.ranks}
         with (self.shards / MANIFEST).open("wb") as file:
-            file.write(_sealed(json.dumps(manifest, indent=1)[2:].encode() + b"\n"))
+            file.write(_with_checksum(json.dumps(manifest, indent=1)[2:].encode() + b"\n"))
             file.flush()
             os.fsync(file.fileno())
         sync(self._root)
@@ -159,6 +165,7 @@ class Transaction:
             os.close(self._lock)
 
     def _sweep(self) -> None:
+        """Removes every subfolder of shards that the manifest does not name."""
         try:
             current = read_manifest(self._root)[0][0].parent
         except FileNotFoundError:
@@ -171,7 +178,10 @@ class Transaction:
 
 
 def lock(folder: Path) -> int:
-    """Two jobs that write one folder would sweep away each other's files. A process that dies frees its lock."""
+    """Locks a folder until the returned descriptor is closed, or the process dies.
+
+    Two jobs that wrote to one folder would remove each other's files.
+    """
     import fcntl
 
     descriptor = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
@@ -192,7 +202,8 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _sealed(rest: bytes) -> bytes:
+def _with_checksum(rest: bytes) -> bytes:
+    """A manifest's text: a first line with the checksum of the rest, and the rest."""
     return b'{"crc32": "%08x",\n' % zlib.crc32(rest) + rest
 
 

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from functional_fsdp._params.local_shard import LocalShard, adopted, fits
 from functional_fsdp._params.params import Params, is_params
 from functional_fsdp._sharded import leaf_of, retire, wrap
 from functional_fsdp._torch import pytree
+from functional_fsdp._torch.pytree import PyTree
 
 from ..stored import dtype_name
 from . import dcp
@@ -30,10 +31,10 @@ from .checkpoint import Checkpoint
 from .save import Location, finish_pending, located
 from .tree import PerRank, SavedGenerator, SavedNode, SavedParams, SavedTensor, children_of, joined, world_of
 
-Later = Callable[[], Any]
+Later = Callable[[], PyTree]  # Reads a part of the tree.
 
 
-def load(path: Location, like: Any, *, strict: bool = True, donate: bool = False) -> Any:
+def load(path: Location, like: PyTree, *, strict: bool = True, donate: bool = False) -> PyTree:
     """The tree that any number of ranks saved in `path`, with the structure and the sharding of `like`. Collective.
 
     `like` may be freshly initialised. In it, None and an empty list or dict stand for whatever was saved there.
@@ -57,7 +58,7 @@ def load(path: Location, like: Any, *, strict: bool = True, donate: bool = False
     with world.coordinator.together():
         folder = located(path)
         if dcp.is_dcp(folder):
-            saved = dcp.read_tree(folder)
+            saved: object = dcp.read_tree(folder)
             writers = ""
             version = "torch.distributed.checkpoint"
             same_ranks = True
@@ -67,25 +68,29 @@ def load(path: Location, like: Any, *, strict: bool = True, donate: bool = False
             same_ranks = checkpoint.has_ranks_of(world.grid)
             version = f"#{checksum([file.name for file in checkpoint.paths]):08x}"
             saved = checkpoint.tree(world.rank if same_ranks else 0)
-            for rank in () if same_ranks else range(world.rank, checkpoint.ranks, world.ranks):
-                checkpoint.verify(rank, shards=False)
-        plan = Plan(world, same_ranks, strict, donate)
-        finish = plan.restore(saved, like, "")
-        plan.refuse_differences(f"the checkpoint in {folder} does not fit `like`")
+            if not same_ranks:  # No rank reads the other writers' own values, so they would go unchecked.
+                for rank in range(world.rank, checkpoint.ranks, world.ranks):
+                    checkpoint.verify(rank, shards=False)
+        restorer = Plan(world, same_ranks, strict, donate)
+        read = restorer.restore(saved, like, "")
+        restorer.refuse_differences(f"the checkpoint in {folder} does not fit `like`")
     world.coordinator.meet(f"load of {folder.name} ({version})")
     world.inits += 1
     with world.coordinator.together(), torch.inference_mode(False), torch.no_grad():
-        tree = finish()
+        tree = read()
     world.coordinator.meet("the end of a load")
-    if plan.kept and world.rank == 0:
+    if restorer.kept and world.rank == 0:
         readers = f"{world.ranks}{world.grid.describe()}"
-        message = f"{writers} saved {folder}, and {readers} load it, so {listed(plan.kept)} stays as in `like`"
+        message = f"{writers} saved {folder}, and {readers} load it, so {listed(restorer.kept)} stays as in `like`"
         warnings.warn(message, stacklevel=2)
     return tree
 
 
 class Plan:
-    """Each method notes what does not fit, and returns a function that reads the value."""
+    """Walks a saved tree beside `like`.
+
+    Each method notes what does not fit, and returns a function that reads the value.
+    """
 
     def __init__(self, world: World, same_ranks: bool, strict: bool, donate: bool) -> None:
         self.world = world
@@ -95,26 +100,28 @@ class Plan:
         self.missing: list[str] = []
         self.unexpected: list[str] = []
         self.wrong: list[str] = []
-        self.unlike: list[str] = []
-        self.kept: list[str] = []
+        self.wrong_types: list[str] = []
+        self.kept: list[str] = []  # Per-rank values that stay as in `like`, since other ranks saved them.
         self._states: list[str] = []  # The paths of optimizers' states.
-        self._steps: list[Tensor] = []  # Of those that are donated.
-        self._spare: dict[str, Any] = {}
+        self._steps: list[Tensor] = []  # The step counts of the states that are donated.
+        self._spare: dict[str, Tensor] = {}  # Their tensors, by path.
         self._cuts: dict[tuple[str, tuple[int, ...]], int | None] = {}  # Of the weights, by name and shape.
 
     def refuse_differences(self, what: str) -> None:
         try:
             refuse_differences(what, self.missing, self.unexpected, self.wrong)
         except ValueError as error:
-            what = str(error) + "\n  (strict=False allows missing and unexpected parts)" * (not self.wrong)
-            if not self.unlike:
+            what = str(error)
+            if not self.wrong:
+                what += "\n  (strict=False allows missing and unexpected parts)"
+            if not self.wrong_types:
                 raise ValueError(what) from None
-        if self.unlike:
-            raise ValueError(f"{what}\n  wrong type: {listed(self.unlike)}")
+        if self.wrong_types:
+            raise ValueError(f"{what}\n  wrong type: {listed(self.wrong_types)}")
 
-    def restore(self, saved: Any, like: Any, path: str) -> Later:
+    def restore(self, saved: PyTree, like: PyTree, path: str) -> Later:
         if isinstance(saved, dcp.Unreadable):
-            return self._unlike(path, f"cannot be read: {saved}")
+            return self._wrong_type(path, f"cannot be read: {saved}")
         if isinstance(saved, PerRank | SavedGenerator) and not self.same_ranks:
             self.kept.append(path)
             return lambda: like
@@ -122,25 +129,28 @@ class Plan:
             own = self.restore(saved.value, like.value if _has_classes(getattr(like, "value", None)) else None, path)
             return lambda: PerRank(own())
         if isinstance(like, PerRank):
-            return self._unlike(path, "was not saved as PerRank")
+            return self._wrong_type(path, "was not saved as PerRank")
         if isinstance(like, Params) and isinstance(saved, SavedParams | dict):
             return self._params(saved if isinstance(saved, SavedParams) else dcp.as_params(saved, like), like, path)
         if isinstance(saved, SavedParams) or isinstance(like, Params):
-            return self._unlike(path, f"is Params only in {'`like`' if isinstance(like, Params) else 'the checkpoint'}")
+            return self._wrong_type(
+                path, f"is Params only in {'`like`' if isinstance(like, Params) else 'the checkpoint'}"
+            )
         if isinstance(like, OptState):
-            self._states.append(prefix := joined(path, "leaves/"))
+            prefix = joined(path, "leaves/")
+            self._states.append(prefix)
             if self.donate:
                 self._steps.append(like.step)
                 self._spare |= {prefix + "/".join(map(str, at)): old for at, old in found_in(like.leaves).items()}
             saved = dcp.as_opt_state(saved, like) if isinstance(saved, dict) and "state" in saved else saved
-            like = dataclasses.replace(like, leaves={name: {} for name in like.leaves})  # Each is made lazily.
+            like = dataclasses.replace(like, leaves={name: {} for name in like.leaves})  # State may not exist yet.
         if is_wrapper(like) and isinstance(saved, SavedNode):
             parts = self._container(saved, parts_of(like), path)
             return lambda: made(recipe_of(like), parts())
         if isinstance(saved, SavedNode | dict | list | tuple) and not isinstance(saved, torch.Size):
             return self._container(saved, like, path)
         if _has_sharded(like) and not (isinstance(saved, SavedTensor) and isinstance(like, Tensor)):
-            return self._unlike(path, "is sharded only in `like`")
+            return self._wrong_type(path, "is sharded only in `like`")
         if isinstance(saved, SavedTensor):
             return self._tensor(saved, like, path)
         if isinstance(saved, SavedGenerator):
@@ -148,20 +158,22 @@ class Plan:
             return lambda: torch.Generator(device).set_state(saved.state.read())
         return lambda: saved
 
-    def _container(self, saved: Any, like: Any, path: str) -> Later:
-        is_sequence = isinstance(saved, list | tuple)
-        items = dict(enumerate(saved)) if is_sequence else saved.children if isinstance(saved, SavedNode) else saved
-        opened = None if like is None else children_of(like)
-        if opened is None and like is not None:
-            return self._unlike(path, f"is a container in the checkpoint, and a {type(like).__name__} in `like`")
-        likes = opened[0] if opened else {}
+    def _container(self, saved: PyTree, like: PyTree, path: str) -> Later:
+        items = saved.children if isinstance(saved, SavedNode) else saved
+        if isinstance(saved, list | tuple):
+            items = dict(enumerate(saved))
+        level = None if like is None else children_of(like)
+        if level is None and like is not None:
+            return self._wrong_type(path, f"is a container in the checkpoint, and a {type(like).__name__} in `like`")
+        likes = level[0] if level else {}
         has_grown = isinstance(like, list | collections.deque) and len(likes) != len(items) and not _has_sharded(like)
-        if opened is None or not likes or has_grown:
+        if level is None or not likes or has_grown:
             parts = {key: self.restore(item, None, joined(path, key)) for key, item in items.items()}
             return lambda: _rebuilt(saved, like, {key: part() for key, part in parts.items()})
         self._compare(items, likes, path)
-        found = {key: self.restore(items[key], likes[key], joined(path, key)) for key in likes if key in items}
-        return lambda: opened[1]([found[key]() if key in found else child for key, child in likes.items()])
+        readers = {key: self.restore(items[key], likes[key], joined(path, key)) for key in likes if key in items}
+        rebuild = level[1]
+        return lambda: rebuild([readers[key]() if key in readers else child for key, child in likes.items()])
 
     def _params(self, saved: SavedParams, like: Params, path: str) -> Later:
         self._compare(saved.leaves, like, path)
@@ -174,7 +186,9 @@ class Plan:
             if leaf.is_weight and stored.shape != leaf.shape:
                 self.wrong.append(wrong_shape(joined(path, name), stored.shape, leaf.shape))
             elif leaf.is_weight and isinstance(old, LocalShard) and stored.dtype != old.local.dtype:
-                self._unlike(joined(path, name), f"is {dtype_name(stored.dtype)}, not {dtype_name(old.local.dtype)}")
+                self._wrong_type(
+                    joined(path, name), f"is {dtype_name(stored.dtype)}, not {dtype_name(old.local.dtype)}"
+                )
         return lambda: like._replace({name: self._local_shard(saved.leaves[name], like, name) for name in names})
 
     def _local_shard(self, saved: SavedTensor, like: Params, name: str) -> LocalShard:
@@ -194,7 +208,10 @@ class Plan:
         return local_shard
 
     def _donated(self, old: LocalShard) -> Tensor | None:
-        """Memory is reused only if it is this piece's alone, and only once: `like` may hold the same Params twice."""
+        """Invalidates a local shard and returns its memory for reuse, or None.
+
+        Memory is reused only if it is this shard's alone, and only once: `like` may hold the same Params twice.
+        """
         local = old.local
         storage = old.local.untyped_storage()
         is_own = local.is_contiguous() and storage.nbytes() == local.nbytes and not local.is_inference()
@@ -203,7 +220,7 @@ class Plan:
         retire(local)
         return local.detach()
 
-    def _tensor(self, saved: SavedTensor, like: Any, path: str) -> Later:
+    def _tensor(self, saved: SavedTensor, like: PyTree, path: str) -> Later:
         stored = saved.stored
         is_tensor = isinstance(like, Tensor)
         if is_tensor and like.numel() and like.shape != stored.shape:
@@ -215,7 +232,7 @@ class Plan:
                 old = self._spare.get(path)
                 out = None
                 leaf = self._leaf(saved, like, path)
-                if fits(old, leaf, self.world) and old.dtype == stored.dtype:  # type: ignore[union-attr]
+                if old is not None and fits(old, leaf, self.world) and old.dtype == stored.dtype:
                     while self._steps:
                         retire(self._steps.pop())
                     out = self._donated(adopted(old, leaf))
@@ -226,15 +243,19 @@ class Plan:
 
             return sharded
         # As `torch.optim` does, a CPU run's optimizer state moves to the weights' device, except for its step.
-        follows = path.startswith(tuple(self._states)) and not path.endswith("/step")
-        device = self._device(saved.device or (self.world.device.type if follows else "cpu"))
+        follows_weights = path.startswith(tuple(self._states)) and not path.endswith("/step")
+        device = self._device(saved.device or (self.world.device.type if follows_weights else "cpu"))
         read = functools.partial(_whole, saved, like.device if is_tensor and not like.is_meta else device)
         if isinstance(like, torch.nn.Parameter):
             return lambda: torch.nn.Parameter(read(), needs_grad)
         return lambda: read().requires_grad_(needs_grad)
 
-    def _leaf(self, saved: SavedTensor, like: Any, path: str) -> Leaf:
-        """A fresh optimizer state does not say how it will be cut, so it follows the weight that it is named after."""
+    def _leaf(self, saved: SavedTensor, like: PyTree, path: str) -> Leaf:
+        """How to shard a tensor outside Params.
+
+        A fresh optimizer state does not say how tensor parallelism will split it, so it follows the weight that it is
+        named after.
+        """
         shape = saved.stored.shape
         cut = None
         if isinstance(like, DTensor) and like.shape == shape:
@@ -246,13 +267,13 @@ class Plan:
     def _device(self, kind: str) -> torch.device:
         return torch.device("cpu") if kind == "cpu" else self.world.device
 
-    def _compare(self, saved: Mapping[Any, Any], like: Mapping[Any, Any], path: str) -> None:
+    def _compare(self, saved: Collection[object], like: Collection[object], path: str) -> None:
         if self.strict:
             self.missing += [joined(path, key) for key in like if key not in saved]
             self.unexpected += [joined(path, key) for key in saved if key not in like]
 
-    def _unlike(self, path: str, why: str) -> Later:
-        self.unlike.append(f"{path or 'the tree'} {why}")
+    def _wrong_type(self, path: str, why: str) -> Later:
+        self.wrong_types.append(f"{path or 'the tree'} {why}")
         return lambda: None
 
 
@@ -260,7 +281,7 @@ def _whole(saved: SavedTensor, device: torch.device) -> Tensor:
     return saved.stored.read_into(torch.empty(saved.stored.shape, dtype=saved.stored.dtype, device=device))
 
 
-def _rebuilt(saved: Any, like: Any, children: dict[Any, Any]) -> Any:
+def _rebuilt(saved: PyTree, like: PyTree, children: dict[Any, PyTree]) -> PyTree:
     """A container whose keys come from the checkpoint."""
     name = saved.name if isinstance(saved, SavedNode) else None
     if name == "deque" or isinstance(like, collections.deque):
@@ -276,11 +297,14 @@ def _rebuilt(saved: Any, like: Any, children: dict[Any, Any]) -> Any:
     return getattr(collections, name)(children) if name in ("OrderedDict", "Counter") else children
 
 
-def _has_sharded(like: Any) -> bool:
+def _has_sharded(like: PyTree) -> bool:
     return any(isinstance(leaf, Params | DTensor) for leaf in pytree.tree_leaves(like, is_leaf=is_params))
 
 
-def _has_classes(like: Any) -> bool:
-    """A rank's own state may change its keys and shapes as it runs, so `like` is followed only for its classes."""
-    opened = children_of(like)
-    return opened is not None and (type(like) not in (dict, list, tuple) or any(map(_has_classes, opened[0].values())))
+def _has_classes(like: PyTree) -> bool:
+    """Whether a tree has containers other than plain dicts, lists and tuples.
+
+    A rank's own state may change its keys and shapes as it runs, so `like` is followed only for such classes.
+    """
+    level = children_of(like)
+    return level is not None and (type(like) not in (dict, list, tuple) or any(map(_has_classes, level[0].values())))

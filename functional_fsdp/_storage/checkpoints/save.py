@@ -16,6 +16,7 @@ from torch import Tensor
 from functional_fsdp import _torch
 from functional_fsdp._comm.handshake import checksum
 from functional_fsdp._comm.world import World
+from functional_fsdp._torch.pytree import PyTree
 
 from .. import tensor_file
 from . import folder
@@ -79,7 +80,7 @@ class PendingSave:
         _pending.remove(self)
 
     def _run(self, tensors: dict[str, Tensor], metadata: dict[str, str], patience: float) -> None:
-        """May be in another thread, and so reaches the other ranks only through the folder."""
+        """Writes this rank's file, and on rank 0 commits. It may be in another thread, so it meets no other rank."""
         rank = self._world.rank
         likes = {key: tensor.to("meta") for key, tensor in tensors.items()}
         try:
@@ -101,16 +102,16 @@ class PendingSave:
         self._ended.set()
 
 
-_pending: list[PendingSave] = []
+_pending: list[PendingSave] = []  # The process's saves that nothing has waited for, which its exit must report.
 
 
 @overload
-def save(path: Location, tree: Any, *, background: Literal[False] = False) -> None: ...
+def save(path: Location, tree: PyTree, *, background: Literal[False] = False) -> None: ...
 @overload
-def save(path: Location, tree: Any, *, background: Literal[True]) -> PendingSave: ...
+def save(path: Location, tree: PyTree, *, background: Literal[True]) -> PendingSave: ...
 @overload
-def save(path: Location, tree: Any, *, background: bool) -> PendingSave | None: ...
-def save(path: Location, tree: Any, *, background: bool = False) -> PendingSave | None:
+def save(path: Location, tree: PyTree, *, background: bool) -> PendingSave | None: ...
+def save(path: Location, tree: PyTree, *, background: bool = False) -> PendingSave | None:
     """Writes a pytree of Params, optimizer state, tensors and Python values to the folder `path`. Collective.
 
     Whatever happens, the folder holds the old checkpoint or the new one. With `background`, this returns once the
@@ -141,8 +142,8 @@ def save(path: Location, tree: Any, *, background: bool = False) -> PendingSave 
         with coordinator.together():
             transaction = folder.Transaction(target, world.grid) if world.rank == 0 else None
         coordinator.meet("the start of a save")
-        first: Any = [os.path.relpath(transaction.shards, target.parent), digests] if transaction else None
-        name, digests_of_first = world.handshaker.collect(first).get(0, first)
+        message: Any = [os.path.relpath(transaction.shards, target.parent), digests] if transaction else None
+        name, digests_of_first = world.handshaker.collect(message).get(0, message)
         with coordinator.together(), _torch.plain_mode():
             shards = target.parent / name
             tensors = encoder.tensors
@@ -151,8 +152,7 @@ def save(path: Location, tree: Any, *, background: bool = False) -> PendingSave 
             folder.unfinished(shards, world.rank).touch()
             for key, digest in digests.items():
                 if world.rank and digests_of_first.get(key) == digest:
-                    encoder.plain[key]["as_rank_0"] = True
-                    del tensors[key]
+                    encoder.leave_to_rank_0(key)
             split = [key for key in encoder.shared if key not in encoder.plain]
             metadata = {"format": "pt", "tree": json.dumps(description), "split": json.dumps(split)}
             if background:
@@ -174,12 +174,13 @@ def save(path: Location, tree: Any, *, background: bool = False) -> PendingSave 
 
 
 def finish_pending(world: World) -> None:
+    """Waits for the background saves of these ranks, and raises if one failed. Collective."""
     for pending in [pending for pending in _pending if pending._world is world]:
         pending.wait()
 
 
 def located(path: object) -> Path:
-    """Absolute, since a background save outlives a change of directory."""
+    """A checked, absolute path, since a background save outlives a change of directory."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"the path must be a string or a Path, not {type(path).__name__}")
     if not os.fspath(path) or "://" in os.fspath(path):
@@ -196,7 +197,10 @@ def _digest(tensor: Tensor) -> str:
 
 @atexit.register
 def _report_at_exit() -> None:
-    """Python has joined the threads by now. An exception here would leave the exit status at 0."""
+    """Fails the process if a background save failed unnoticed.
+
+    Python has joined the threads by now. An exception here would leave the exit status at 0.
+    """
     for pending in _pending:
         if error := pending._write_error or pending._commit_error:
             error.add_note(f"The background save to {pending._path} failed, and nothing waited for it.")

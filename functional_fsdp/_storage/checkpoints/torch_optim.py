@@ -58,25 +58,25 @@ def to_torch_state(
             raise ValueError(f"the optimizer lacks {listed(lacking)}, whose state would be lost")
     layout = [(name, list(found_in(state.leaves.get(name)))) for name in names]
     world.coordinator.meet(f"to_torch_state (names #{checksum(layout):08x})")
-    keeps = not rank0_only or world.rank == 0
+    wants_result = not rank0_only or world.rank == 0
     result = dict[int, State]()
 
     def whole(_: Path, tensor: Tensor) -> Tensor:
         tensor = tensor.full_tensor().detach() if isinstance(tensor, DTensor) else tensor
-        return tensor.to("cpu" if keeps else "meta", copy=True)
+        return tensor.to("cpu" if wants_result else "meta", copy=True)
 
     groups = optimizer.state_dict()["param_groups"]
-    twin = Twin(optimizer)
-    places = [group for group in groups for _ in group["params"]]
-    for index, (name, weight, group) in enumerate(zip(names, weights, places, strict=True)):
+    cloner = Twin(optimizer)
+    group_of_each = [group for group in groups for _ in group["params"]]
+    for index, (name, weight, group) in enumerate(zip(names, weights, group_of_each, strict=True)):
         own = mapped(whole, state.leaves.get(name, {}))
-        if keeps and found_in(own, Parts):
+        if wants_result and found_in(own, Parts):
             like = torch.empty(0, dtype=weight.dtype, device="cpu")
-            own = closed(own, twin, options_of(group), like, tuple(weight.shape))
+            own = closed(own, cloner, options_of(group), like, tuple(weight.shape))
         group.update(in_the_group(own))
         if own := {key: value for key, value in own.items() if not is_carried(key)}:
             result[index] = copy.deepcopy(own, {id(tensor): tensor for tensor in found_in(own).values()})
-    return {"state": result, "param_groups": groups} if keeps else {}
+    return {"state": result, "param_groups": groups} if wants_result else {}
 
 
 def from_torch_state(
@@ -103,9 +103,9 @@ def from_torch_state(
     leaves: dict[str, State] = {name: {} for name in params.trainable()}
     with _torch.plain_mode():
         leaves |= {name: _sharded(own, params, name) for name, own in given.items()}
-    places = [group for group in state_dict["param_groups"] for _ in group["params"]]
-    counts = [int(own["step"]) for own in (*given.values(), *places) if "step" in own]
-    for name, group in zip(ordered, places, strict=True):
+    group_of_each = [group for group in state_dict["param_groups"] for _ in group["params"]]
+    counts = [int(own["step"]) for own in (*given.values(), *group_of_each) if "step" in own]
+    for name, group in zip(ordered, group_of_each, strict=True):
         if name in leaves and group.get("step"):
             leaves[name][f"{CARRIED}step"] = copy.deepcopy(group["step"])
     step = max(counts, default=0) if step is None else step
@@ -113,6 +113,7 @@ def from_torch_state(
 
 
 def _sharded(own: State, params: Params, name: str) -> State:
+    """One weight's whole state, as a copy in which each large tensor is sharded."""
     weight = params._layout.leaves[name]
     world = params._world
     dtype = params._local_shard(name).local.dtype
@@ -134,11 +135,12 @@ def _sharded(own: State, params: Params, name: str) -> State:
     return copy.deepcopy(state, {id(tensor): tensor for tensor in found_in(state).values()})
 
 
-def _names(groups: list[dict[str, Any]], keys: list[Any], params: Params) -> list[str]:
+def _names(groups: list[dict[str, Any]], keys: list[str | int], params: Params) -> list[str]:
+    """The weights' names in the optimizer's order, as far as the state dict tells them."""
     if all("param_names" in group for group in groups):
         return [name for group in groups for name in group["param_names"]]
     if all(isinstance(key, str) for key in keys):
-        return keys
+        return list(map(str, keys))
     if len(groups) > 1:
         raise ValueError("the optimizer has several groups and no names. Pass names, in the order of its weights.")
     weights = [name for name in params if params._layout.leaves[name].is_weight]
@@ -146,5 +148,8 @@ def _names(groups: list[dict[str, Any]], keys: list[Any], params: Params) -> lis
 
 
 def _fits(value: Tensor, shape: tuple[int, ...]) -> bool:
-    """Factored state has fewer or shorter dimensions. State of the weight's own order and other sizes is another's."""
+    """Whether a tensor can be state of a weight of this shape.
+
+    Factored state has fewer dimensions, or some of size 1.
+    """
     return value.ndim != len(shape) or all(size in (1, full) for size, full in zip(value.shape, shape, strict=True))

@@ -4,8 +4,8 @@ import base64
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Generic, NotRequired, TypedDict, TypeVar, cast
 
 import numpy as np
 import torch
@@ -21,11 +21,18 @@ from functional_fsdp._params.params import Params, is_params
 from functional_fsdp._params.state_dict import require_current
 from functional_fsdp._sharded import DONATED, check_alive, generation_of, leaf_of, placement_of
 from functional_fsdp._torch import pytree
+from functional_fsdp._torch.pytree import PyTree
 
 from ..stored import Stored, dtype_name, dtype_named
 
 T = TypeVar("T")
-SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
+SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
+PARSERS: dict[str, Callable[[str], object]] = {
+    "float": float,
+    "complex": complex,
+    "bytes": base64.b64decode,
+    "dtype": dtype_named,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +52,27 @@ class PerRank(Generic[T]):
     value: T
 
 
+class TensorNode(TypedDict):
+    """The description of one tensor in a checkpoint's JSON."""
+
+    kind: str  # "sharded" or "tensor".
+    key: str  # Its name in the ranks' files.
+    shape: list[int]  # Of the whole.
+    dtype: str
+    device: NotRequired[str]
+    cut: NotRequired[int]  # The dimension that tensor parallelism splits.
+    replica: NotRequired[int]  # Whose ranks wrote it, if not the first's.
+    unused: NotRequired[bool]
+    as_rank_0: NotRequired[bool]  # It equals rank 0's, and is only in that file.
+
+
+Json = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | TensorNode | None
+
+
 @dataclasses.dataclass
 class SavedTensor:
+    """A tensor of a decoded tree, not read yet."""
+
     stored: Stored
     is_sharded: bool
     device: str | None  # The type of the one that it was on, if that tells where it belongs.
@@ -56,6 +82,8 @@ class SavedTensor:
 
 @dataclasses.dataclass
 class SavedParams:
+    """The Params of a decoded tree."""
+
     leaves: dict[str, SavedTensor]
     ties: dict[str, str]  # From each other name to the first.
 
@@ -65,12 +93,14 @@ class SavedNode:
     """A container of a registered class. Only `like` can rebuild it, since a checkpoint names no code."""
 
     name: str
-    children: dict[Any, Any]
+    children: dict[object, object]
     maxlen: int | None = None  # Of a deque.
 
 
 @dataclasses.dataclass
 class SavedGenerator:
+    """A `torch.Generator` of a decoded tree."""
+
     state: Stored
     device: str
 
@@ -81,15 +111,15 @@ class Encoder:
     def __init__(self, world: World) -> None:
         self.world = world
         self.tensors: dict[str, Tensor] = {}
-        self.plain: dict[str, dict[str, Any]] = {}  # The description of each tensor that is not split.
-        self.shared: dict[str, Any] = {}  # What all ranks must agree on.
-        self._split: dict[str, tuple[Leaf, dict[str, Any]]] = {}
+        self.plain: dict[str, TensorNode] = {}  # The description of each tensor that is not split.
+        self.shared: dict[str, tuple[list[int], str, int | None]] = {}  # What all ranks must agree on.
+        self._split: dict[str, tuple[Leaf, TensorNode]] = {}
 
-    def encode(self, value: Any, path: str = "", is_own: bool = False) -> Any:
+    def encode(self, value: PyTree, path: str = "", is_per_rank: bool = False) -> Json:
         kind = type(value)
         if value is None or kind in (bool, str, int) or (kind is float and math.isfinite(value)):
-            return value
-        if isinstance(value, Params | DTensor) and is_own:
+            return cast(Json, value)
+        if isinstance(value, Params | DTensor) and is_per_rank:
             raise TypeError(f"{path} is sharded, so it cannot be inside PerRank")
         if isinstance(value, Params):
             return self._params(value, path)
@@ -100,13 +130,13 @@ class Encoder:
                 value = value.redistribute(placements=placement_of(leaf, self.world))
             return self._tensor(_torch.local_of(value), path, leaf)
         if is_wrapper(value):
-            return self.encode(parts_of(value), path, is_own)
+            return self.encode(parts_of(value), path, is_per_rank)
         if isinstance(value, Tensor):
             return self._tensor(value, path)
         if isinstance(value, OptState) and generation_of(value.step):
             raise RuntimeError(f"the optimizer state {path} {DONATED}")
         if isinstance(value, PerRank):
-            return {"kind": "per_rank", "value": self.encode(value.value, path, is_own=True)}
+            return {"kind": "per_rank", "value": self.encode(value.value, path, is_per_rank=True)}
         if isinstance(value, torch.Generator):
             return {"kind": "generator", "state": self._tensor(value.get_state(), path), "device": value.device.type}
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
@@ -119,20 +149,24 @@ class Encoder:
         if kind is torch.dtype:
             return {"kind": "dtype", "text": dtype_name(value)}
         if kind in SEQUENCES.values():
-            items = [self.encode(item, joined(path, at), is_own) for at, item in enumerate(value)]
+            items = [self.encode(item, joined(path, at), is_per_rank) for at, item in enumerate(value)]
             return {"kind": kind.__name__, "items": items}
-        if (opened := children_of(value)) is None:
+        level = children_of(value)
+        if level is None:
             raise TypeError(
                 f"{path or 'the tree'} is a {kind.__name__}, which a checkpoint cannot hold without pickling it. "
                 "Save its state_dict(), or its numbers, strings and tensors, or register its class as a pytree."
             )
         pairs = [
-            [self.encode(key, path), self.encode(item, joined(path, key), is_own)] for key, item in opened[0].items()
+            [self.encode(key, path), self.encode(item, joined(path, key), is_per_rank)]
+            for key, item in level[0].items()
         ]
         if kind is dict:
             return {"kind": "dict", "items": pairs}
-        limit = {"maxlen": value.maxlen} if kind is collections.deque and value.maxlen is not None else {}
-        return {"kind": "node", "name": kind.__name__, "items": pairs} | limit
+        node: dict[str, Json] = {"kind": "node", "name": kind.__name__, "items": pairs}
+        if kind is collections.deque and value.maxlen is not None:
+            node["maxlen"] = value.maxlen
+        return node
 
     def drop_copies(self) -> None:
         """Leaves each row to one rank. The replicas take whole tensors in turn, so that all of them write at once."""
@@ -145,7 +179,12 @@ class Encoder:
             if not place.supplies(leaf, replica):
                 del self.tensors[key]
 
-    def _params(self, params: Params, path: str) -> Any:
+    def leave_to_rank_0(self, key: str) -> None:
+        """Drops a plain tensor of which rank 0 writes an equal one."""
+        self.plain[key]["as_rank_0"] = True
+        del self.tensors[key]
+
+    def _params(self, params: Params, path: str) -> Json:
         require_current(params)
         leaves = {}
         ties = dict[str, str]()
@@ -158,7 +197,7 @@ class Encoder:
             ties |= dict.fromkeys(leaf.names[1:], name)
         return {"kind": "params", "leaves": leaves, "ties": ties}
 
-    def _tensor(self, local: Tensor, path: str, leaf: Leaf | None = None) -> dict[str, Any]:
+    def _tensor(self, local: Tensor, path: str, leaf: Leaf | None = None) -> TensorNode:
         if local.is_meta or local.layout != torch.strided or local.is_quantized or local.is_nested:
             raise TypeError(f"{path} is on the meta device, or is sparse, nested or quantized. Save a dense tensor.")
         key = path or "."
@@ -167,7 +206,7 @@ class Encoder:
         self.tensors[key] = local.detach()
         shape = list(leaf.shape if leaf else local.shape)
         kind = "sharded" if leaf else "tensor"
-        node: dict[str, Any] = {"kind": kind, "key": key, "shape": shape, "dtype": dtype_name(local.dtype)}
+        node: TensorNode = {"kind": kind, "key": key, "shape": shape, "dtype": dtype_name(local.dtype)}
         if leaf:
             self.shared[key] = shape, node["dtype"], leaf.cut
         elif self.world.device.type != "cpu" or not local.is_cpu:
@@ -181,14 +220,16 @@ class Encoder:
         return node
 
 
-def decode(node: Any, find: Callable[[dict[str, Any]], Stored]) -> Any:
-    """Python values are themselves again. Tensors are not read yet."""
+def decode(node: Any, find: Callable[[TensorNode], Stored]) -> PyTree:
+    """The tree that some JSON describes. Python values are themselves again, and tensors are not read yet."""
     if not isinstance(node, dict):
         return node
     match kind := node["kind"]:
         case "sharded" | "tensor":
             is_unused = node.get("unused", False)
-            return SavedTensor(find(node), kind == "sharded", node.get("device"), is_unused, node.get("cut"))
+            return SavedTensor(
+                find(cast(TensorNode, node)), kind == "sharded", node.get("device"), is_unused, node.get("cut")
+            )
         case "params":
             return SavedParams({name: decode(leaf, find) for name, leaf in node["leaves"].items()}, node["ties"])
         case "per_rank":
@@ -199,15 +240,14 @@ def decode(node: Any, find: Callable[[dict[str, Any]], Stored]) -> Any:
             array = find(node["array"]).read().numpy()
             return array[()] if node["scalar"] else array
         case "float" | "complex" | "bytes" | "dtype":
-            parse: Any = {"float": float, "complex": complex, "bytes": base64.b64decode, "dtype": dtype_named}[kind]
-            return parse(node["text"])
+            return PARSERS[kind](node["text"])
         case "dict" | "node":
             children = {decode(key, find): decode(item, find) for key, item in node["items"]}
             return children if kind == "dict" else SavedNode(node["name"], children, node.get("maxlen"))
     return SEQUENCES[kind]([decode(item, find) for item in node["items"]])
 
 
-def children_of(value: Any) -> tuple[dict[Any, Any], Callable[[list[Any]], Any]] | None:
+def children_of(value: PyTree) -> tuple[dict[object, PyTree], Callable[[list[PyTree]], PyTree]] | None:
     """One level of a registered container, and the way to put it together again."""
     pairs, structure = pytree.tree_flatten_with_path(value, is_leaf=lambda child: child is not value)
     if isinstance(value, collections.Counter):  # A scheduler's state dict may have one.
@@ -217,11 +257,11 @@ def children_of(value: Any) -> tuple[dict[Any, Any], Callable[[list[Any]], Any]]
     return {_plain_key(path[0]): child for path, child in pairs}, structure.unflatten
 
 
-def _plain_key(key: Any) -> Any:
+def _plain_key(key: object) -> object:
     return next((getattr(key, field) for field in ("key", "idx", "name") if hasattr(key, field)), str(key))
 
 
-def walk(saved: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def walk(saved: object, path: str = "") -> Iterator[tuple[str, object]]:
     """The leaves of a decoded tree. Params, PerRank and sequences of scalars count as leaves."""
     children = saved.children if isinstance(saved, SavedNode) else saved
     if isinstance(saved, list | tuple) and not all(isinstance(item, int | float | str) for item in saved):
@@ -237,7 +277,7 @@ def joined(path: str, key: object) -> str:
     return f"{path}/{key}" if path else str(key)
 
 
-def world_of(tree: Any) -> World:
+def world_of(tree: PyTree) -> World:
     """The ranks that a tree is sharded over."""
     leaves = pytree.tree_leaves(tree, is_leaf=is_params)
     leaves += [part for leaf in leaves if is_wrapper(leaf) for part in parts_of(leaf).tensors.values()]

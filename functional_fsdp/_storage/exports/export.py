@@ -29,6 +29,8 @@ FILE_BYTES = 5 * 10**9
 
 @dataclasses.dataclass
 class Contents:
+    """What an export writes: its tensors, the name of their file, and a function that adds the config files."""
+
     tensors: dict[str, Stored]
     stem: str = "model"
     has_index: bool = True
@@ -95,9 +97,9 @@ def export(
 
 
 class Gatherer:
-    """Rank 0 asks for one weight at a time, in any order, and the others send their rows.
+    """Brings whole weights to rank 0, which asks for one at a time, in any order, while the others `serve`.
 
-    Each request is a meeting, which is also where they hear that rank 0 has failed.
+    Each request is a handshake, which is also where they hear that rank 0 has failed.
     """
 
     def __init__(self, params: Params, dtype: torch.dtype | None) -> None:
@@ -105,9 +107,10 @@ class Gatherer:
         self._dtype = dtype
         leaves = (params._layout.leaves[name] for name in params)
         self._weights = [(leaf, params._local_shard(leaf.name)) for leaf in leaves if leaf.is_split]
-        self.checksum = checksum([(leaf, stored_as(p.local, dtype), p.stamp) for leaf, p in self._weights])
+        self.checksum = checksum([(leaf, stored_as(shard.local, dtype), shard.stamp) for leaf, shard in self._weights])
 
     def tensors(self) -> dict[str, Stored]:
+        """Each split weight, as a tensor that is gathered when it is read."""
         return {
             leaf.name: Computed(
                 torch.empty(leaf.shape, dtype=stored_as(local_shard.local, self._dtype), device="meta"),
@@ -130,6 +133,7 @@ class Gatherer:
         return self._send(index)
 
     def _send(self, index: int) -> Tensor:
+        """Sends this rank's rows of a weight to rank 0, where the result is the whole. Collective."""
         (leaf, local_shard) = self._weights[index]
         world = self._world
         with _torch.plain_mode():
@@ -150,10 +154,11 @@ class Gatherer:
             if leaf.cut is None:  # The rows came in order.
                 return flat.view(rows.dtype).view(leaf.shape)
             parts = flat.view(rows.dtype).split([math.prod(shape) for shape in shapes.values()])
-            return assembled(leaf, {at: part.view(shapes[at]) for at, part in zip(shapes, parts, strict=True)})
+            return assembled(leaf, {place: part.view(shapes[place]) for place, part in zip(shapes, parts, strict=True)})
 
 
 def _state_dict(params: Params, gatherer: Gatherer) -> dict[str, Stored]:
+    """The model's state dict, with tensors that are gathered or copied only when they are read."""
     layout = params._layout
     split = gatherer.tensors()
     tensors = dict[str, Stored]()
@@ -165,13 +170,18 @@ def _state_dict(params: Params, gatherer: Gatherer) -> dict[str, Stored]:
     extras = layout.extras()
     if odd := [name for name, value in extras.items() if not isinstance(value, Tensor)]:
         warnings.warn(f"the export leaves out {listed(odd)}, since safetensors holds only tensors", stacklevel=3)
-    tensors |= {name: InMemory(value) for name, value in extras.items() if name not in odd}
+    tensors |= {name: InMemory(value) for name, value in extras.items() if isinstance(value, Tensor)}
     return {name: tensors[name] for name in layout.keys if name in tensors}
 
 
 def _contents(
-    params: Params, tensors: dict[str, Stored], dtype: torch.dtype | None, merge: bool, rename: Callable[[str], Any]
+    params: Params,
+    tensors: dict[str, Stored],
+    dtype: torch.dtype | None,
+    merge: bool,
+    rename: Callable[[str], str | None],
 ) -> Contents:
+    """Chooses the tensors, names and files that the model's own library would save."""
     model: Any = params._layout.model()
     if model is None:
         warnings.warn("the model of these Params no longer exists, so the export has no config", stacklevel=3)
@@ -198,7 +208,7 @@ def _contents(
     if is_whole and huggingface.is_transformers(model):
         sizes = collections.Counter[torch.dtype]()
         for stored in tensors.values():
-            sizes[stored_as(stored.meta, dtype)] += stored.meta.numel() * stored.dtype.is_floating_point
+            sizes[stored_as(stored.meta, dtype)] += stored.meta.numel() if stored.dtype.is_floating_point else 0
         tensors, is_untied = huggingface.without_declared_ties(model, tensors)
         common = max(sizes, key=sizes.__getitem__, default=None)
         add_files = functools.partial(huggingface.write_config, model, dtype=common, is_untied=is_untied)

@@ -22,7 +22,9 @@ STAGING = ".export.partial"
 def once_each(tensors: Mapping[str, Stored]) -> tuple[dict[str, Stored], dict[str, str]]:
     """Tied tensors under their first name, and the other names as `safetensors.torch.save_model` notes them."""
     first: dict[int, str] = {}
-    ties = {name: first[id(it)] for name, it in tensors.items() if first.setdefault(id(it), name) != name}
+    for name, stored in tensors.items():
+        first.setdefault(id(stored), name)
+    ties = {name: first[id(stored)] for name, stored in tensors.items() if first[id(stored)] != name}
     return {name: stored for name, stored in tensors.items() if name not in ties}, ties
 
 
@@ -47,7 +49,8 @@ def write(
     is_file = path.suffix == ".safetensors"
     if path.exists() and path.is_dir() == is_file:
         raise FileExistsError(f"{path} is a {'folder' if is_file else 'file'}, and the export is not")
-    root, stem = (path.parent, path.stem) if is_file else (path, stem)
+    root = path.parent if is_file else path
+    stem = path.stem if is_file else stem
     files = _files(likes, stem, None if is_file else file_bytes)
     staging = root / f".{stem}{STAGING}"
     total = sum(like.nbytes for like in likes.values())
@@ -75,6 +78,7 @@ def write(
 
 
 def _files(likes: Mapping[str, Tensor], stem: str, most: float | None) -> dict[str, dict[str, Tensor]]:
+    """Divides the tensors, in order, among files of at most `most` bytes."""
     groups: list[dict[str, Tensor]] = [{}]
     size = 0
     for name, like in likes.items():
@@ -89,7 +93,10 @@ def _files(likes: Mapping[str, Tensor], stem: str, most: float | None) -> dict[s
 
 
 def _move_in(staging: Path, root: Path, stem: str | None) -> None:
-    """The old index goes first and the new one comes last, so that no reader ever mixes two exports."""
+    """Moves the new files into place.
+
+    The old index goes first and the new one comes last, so no reader mixes two exports.
+    """
     new = sorted(staging.glob("[!.]*" if stem else "*.safetensors"), key=lambda file: file.name.endswith(".index.json"))
     for file in new:
         folder.sync(file)

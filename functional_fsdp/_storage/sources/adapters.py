@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _internals
+from .._internals import holding, slots_of, stand_in
 from ..stored import Computed, Stored
 from .huggingface import is_a
 
@@ -32,8 +32,8 @@ def names_in_base(model: Any, names: Iterable[str]) -> dict[str, str]:
     return {name: ADDED.sub("", name.removeprefix(prefix)) for name in names}
 
 
-def reset_adapters(layer: Any, styles: Mapping[str, Any]) -> None:
-    """A LoRA layer's rule. Without it, B would get the random values of any `nn.Linear`."""
+def reset_adapters(layer: Any, styles: Mapping[str, object]) -> None:
+    """Initialises a LoRA layer as peft does. Otherwise B would get the random values of any `nn.Linear`."""
     for name in layer.r:
         layer.reset_lora_parameters(name, styles.get(name, True))
 
@@ -57,6 +57,7 @@ def adapter_of(model: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
 
 
 def write_config(model: Any, folder: Path) -> None:
+    """Writes the active adapter's config, as peft's `save_pretrained` does."""
     config = copy.deepcopy(model.active_peft_config)
     base = model.get_base_model()
     config.inference_mode = True
@@ -69,37 +70,40 @@ def merged(model: Any, tensors: Mapping[str, Stored]) -> tuple[nn.Module, dict[s
     """The base model without its adapters, on the meta device, and its tensors with the active adapters merged in."""
     if model.active_peft_config.is_prompt_learning:
         raise ValueError("a learnt prompt cannot be merged into weights")
-    twin = _internals.stand_in(model)
-    metas = twin.state_dict(keep_vars=True)
+    meta_model = stand_in(model)
+    metas = meta_model.state_dict(keep_vars=True)
     origins = {id(meta): tensors[name] for name, meta in metas.items() if name in tensors}
     layers: dict[int, nn.Module] = {}
-    for module in twin.modules():
+    for module in meta_model.modules():
         if is_adapted(module):  # The outermost comes first.
             layers.setdefault(id(module.get_base_layer()), module)  # type: ignore[operator]
-    kept = {key: (_internals.stand_in(layer), _origins_of(layer, origins)) for key, layer in layers.items()}
-    for module in filter(is_adapted, twin.modules()):  # Only the structure is wanted now. `_merge` makes the values.
+    to_merge = {key: (stand_in(layer), _origins_of(layer, origins)) for key, layer in layers.items()}
+    for module in filter(
+        is_adapted, meta_model.modules()
+    ):  # Only the structure is wanted now. `_merge` makes the values.
         vars(module)["merge"] = lambda *arguments, **options: None
-    base = twin.merge_and_unload()  # type: ignore[operator]
+    base = meta_model.merge_and_unload()  # type: ignore[operator]
     result = {name: origins[id(meta)] for name, meta in base.state_dict(keep_vars=True).items() if id(meta) in origins}
     for path, module in reversed(list(base.named_modules())):
-        for name, meta in module.state_dict().items() if id(module) in kept else ():
+        if id(module) not in to_merge:
+            continue
+        for name, meta in module.state_dict().items():
             full = f"{path}.{name}".lstrip(".")
-            result[full] = Computed(
-                result[full].meta if full in result else meta, functools.partial(_merge, *kept[id(module)], name)
-            )
+            like = result[full].meta if full in result else meta
+            result[full] = Computed(like, functools.partial(_merge, *to_merge[id(module)], name))
     return base, result
 
 
 def _origins_of(layer: nn.Module, origins: Mapping[int, Stored]) -> list[Stored | None]:
-    return [origins.get(id(table[name])) for _, table, name in _internals.slots_of(layer)]
+    return [origins.get(id(table[name])) for _, table, name in slots_of(layer)]
 
 
 def _merge(layer: nn.Module, origins: list[Stored | None], name: str) -> Tensor:
-    """By peft's own code, on one layer that is whole for the moment."""
-    whole: Any = _internals.stand_in(layer)
-    for (_, table, key), stored in zip(list(_internals.slots_of(whole)), origins, strict=True):
+    """One tensor of a layer with its adapters merged in, by peft's own code, on a whole copy of that layer."""
+    whole: Any = stand_in(layer)
+    for (_, table, key), stored in zip(list(slots_of(whole)), origins, strict=True):
         if stored is not None:
-            table[key] = _internals.holding(stored.read(), like=table[key])
+            table[key] = holding(stored.read(), like=table[key])
     with torch.no_grad():
         for module in list(whole.modules()):
             if is_adapted(module) and not module.merged:

@@ -8,7 +8,6 @@ import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,6 +30,8 @@ HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(?P<folder>(/\w[\w.-]*)*
 
 @dataclasses.dataclass
 class Found:
+    """The tensors of a source by key, and what kind of source it is."""
+
     tensors: dict[str, Stored]
     is_published: bool = False  # Its names may be those that transformers converts.
     is_training_state: bool = False  # The model is only a part of it.
@@ -49,7 +50,8 @@ def open_source(source: str | os.PathLike[str]) -> Found:
     return _open_file(_weights_in(path) if path.is_dir() else path)
 
 
-def _of_tree(tree: Any) -> dict[str, Stored]:
+def _of_tree(tree: object) -> dict[str, Stored]:
+    """The tensors of a checkpoint by dotted path: those of its Params if it has any, and else all."""
     leaves = {path.replace("/", "."): leaf for path, leaf in walk(tree)}
     if models := {path: leaf for path, leaf in leaves.items() if isinstance(leaf, SavedParams)}:
         return {
@@ -61,14 +63,15 @@ def _of_tree(tree: Any) -> dict[str, Stored]:
 
 
 def _weights_in(folder: Path) -> Path:
+    """The file of weights, or the index, in a folder."""
     for name in (name + suffix for name in NAMES for suffix in ("", INDEX)):
         if (folder / name).exists():
             return folder / name
-    found = sorted(folder.glob(f"*.safetensors{INDEX}")) or sorted(folder.glob("*.safetensors"))
-    if len(found) != 1:
+    candidates = sorted(folder.glob(f"*.safetensors{INDEX}")) or sorted(folder.glob("*.safetensors"))
+    if len(candidates) != 1:
         holds = listed(sorted(entry.name for entry in folder.iterdir())) or "nothing"
         raise FileNotFoundError(f"{folder} has no {NAMES[0]} and no index. It holds {holds}. Pass the file to load.")
-    return found[0]
+    return candidates[0]
 
 
 def _open_file(path: Path) -> Found:
@@ -97,14 +100,14 @@ def _open_index(path: Path) -> dict[str, Stored]:
         files = {name: inside(path.parent, file) for name, file in json.loads(path.read_bytes())["weight_map"].items()}
         if any(file.name.endswith(INDEX) for file in files.values()):
             raise ValueError("it points to an index")
-    opened = {file: _open_file(file).tensors for file in dict.fromkeys(files.values())}
+    contents = {file: _open_file(file).tensors for file in dict.fromkeys(files.values())}
     for name, file in files.items():
-        if name not in opened[file]:
+        if name not in contents[file]:
             raise damaged(file, f"it lacks {name}, which {path.name} says is there")
-    return {name: opened[file][name] for name, file in files.items()}
+    return {name: contents[file][name] for name, file in files.items()}
 
 
-def _flattened(state: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Stored]]:
+def _flattened(state: Mapping[object, object], prefix: str) -> Iterator[tuple[str, Stored]]:
     for key, value in state.items():
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}.")
@@ -113,13 +116,16 @@ def _flattened(state: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Sto
 
 
 def _hub_name(source: str) -> re.Match[str] | None:
-    """A mistyped path should not be sent to the network."""
+    """The parts of a hub repository's name. None for what may be a mistyped path, which must stay off the network."""
     is_local = source.endswith((".safetensors", ".json", *TORCH_SUFFIXES)) or os.path.isdir(source.partition("/")[0])
     return None if is_local else HUB_NAME.fullmatch(source)
 
 
 def _download(name: re.Match[str]) -> Path:
-    """Every rank asks, since nodes may not share a cache. The hub's locks leave one download for each cache."""
+    """Fetches a repository's weights.
+
+    Every rank asks, since hosts may not share a cache. The hub's locks leave one download for each cache.
+    """
     try:
         from huggingface_hub import snapshot_download
     except ImportError:

@@ -3,21 +3,27 @@
 import copy
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from .. import _internals
 from ..stored import Computed, Stored, computed_together
 
+if TYPE_CHECKING:
+    from transformers.core_model_loading import WeightConverter, WeightRenaming
+
 Members = list[tuple[str, str, Stored]]  # A key, the converter's pattern that it matched, and its tensor.
+Convert = Callable[[Members], dict[str, Tensor]]
 
 
 def is_a(value: object, module: str, name: str) -> bool:
-    """Imports nothing: if a library is not loaded, no object is of its classes."""
+    """`isinstance`, by the class's name.
+
+    It imports nothing: if a library is not loaded, no object is of its classes.
+    """
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
@@ -27,6 +33,11 @@ def is_transformers(model: object) -> bool:
 
 def is_diffusers(model: object) -> bool:
     return is_a(model, "diffusers.models.modeling_utils", "ModelMixin")
+
+
+def ignored_on_load(model: Any) -> tuple[list[str], list[str]]:
+    """Patterns of the missing and the unexpected keys that a transformers model expects. They have no public name."""
+    return list(model._keys_to_ignore_on_load_missing or ()), list(model._keys_to_ignore_on_load_unexpected or ())
 
 
 def as_loaded(model: Any, tensors: Mapping[str, Stored], names: Mapping[str, object]) -> dict[str, Stored]:
@@ -44,21 +55,24 @@ def as_loaded(model: Any, tensors: Mapping[str, Stored], names: Mapping[str, obj
 
     result, groups = _grouped(tensors, route, converters)
     for name, converter, members in groups:
-        likes = _convert(model, converter, name, members, is_dry=True)
+        convert = functools.partial(_convert, model, converter, name)
+        likes = convert(members, is_dry=True)
         for output, like in likes.items():
             if len(likes) == 1 and _stacks_rows(converter):
-                result[output] = Stacked(like, functools.partial(_convert, model, converter, name), members)
+                result[output] = Stacked(like, convert, members)
             else:
-                result[output] = Computed(like, functools.partial(_output, output, model, converter, name, members))
+                result[output] = Computed(like, functools.partial(_output, output, convert, members))
     return result
 
 
 def as_published(model: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
-    """The way back, as `save_pretrained` takes it. Other readers, such as vLLM, know only these names."""
+    """The reverse of `as_loaded`, as `save_pretrained` does it. Other readers, such as vLLM, know only these names."""
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    if (forward := _internals.conversions_used(model)) is None:
+    # What `from_pretrained` applied, which `save_pretrained` undoes. It has no public name.
+    forward = getattr(model, "_weight_conversions", None)
+    if forward is None:
         forward = get_model_conversion_mapping(model, add_legacy=False)
         forward = [step for step in forward if not isinstance(step, loading.PrefixChange)]
     renamings, converters = _by_kind([step.reverse_transform() for step in reversed(forward)])
@@ -79,6 +93,7 @@ def without_declared_ties(model: Any, tensors: Mapping[str, Stored]) -> tuple[di
 
 
 def write_config(model: Any, folder: Path, dtype: torch.dtype | None, is_untied: bool) -> None:
+    """Writes the config files that `save_pretrained` would."""
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     config.dtype = dtype
@@ -99,9 +114,12 @@ def write_config(model: Any, folder: Path, dtype: torch.dtype | None, is_untied:
 
 
 class Stacked(Stored):
-    """A mixture's experts, which are published one by one. A rank reads only those that it holds."""
+    """The stacked weights of a mixture's experts, which are published one by one.
 
-    def __init__(self, like: Tensor, convert: Any, members: Members) -> None:
+    A rank reads only those that it holds.
+    """
+
+    def __init__(self, like: Tensor, convert: Convert, members: Members) -> None:
         super().__init__(tuple(like.shape), like.dtype)
         self._convert = convert
         self._members = members
@@ -110,18 +128,18 @@ class Stacked(Stored):
         patterns = dict.fromkeys(pattern for _, pattern, _ in self._members)
         lists = [[member for member in self._members if member[1] == pattern] for pattern in patterns]
         (tensor,) = self._convert([member for members in lists for member in members[rows or slice(None)]]).values()
-        return tensor  # type: ignore[no-any-return]
+        return tensor
 
 
-def _by_kind(steps: list[Any]) -> tuple[list[Any], list[Any]]:
+def _by_kind(steps: Sequence[object]) -> tuple[list["WeightRenaming"], list["WeightConverter"]]:
     from transformers.core_model_loading import WeightConverter, WeightRenaming
 
     return [s for s in steps if isinstance(s, WeightRenaming)], [s for s in steps if isinstance(s, WeightConverter)]
 
 
 def _grouped(
-    tensors: Mapping[str, Stored], route: Callable[[str], tuple[str, str | None]], converters: list[Any]
-) -> tuple[dict[str, Stored], list[tuple[str, Any, Members]]]:
+    tensors: Mapping[str, Stored], route: Callable[[str], tuple[str, str | None]], converters: list["WeightConverter"]
+) -> tuple[dict[str, Stored], list[tuple[str, "WeightConverter", Members]]]:
     """The tensors that need no converter, and the rest by the name that they make. `route` gives name and pattern."""
     from transformers.core_model_loading import dot_natural_key
 
@@ -139,12 +157,14 @@ def _grouped(
     ]
 
 
-def _stacks_rows(converter: Any) -> bool:
+def _stacks_rows(converter: "WeightConverter") -> bool:
+    """Whether a converter makes each row of its result from one member of each list."""
     steps = [(type(op).__name__, getattr(op, "dim", None)) for op in converter.operations]
     return steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 
 
 def _convert(model: Any, converter: Any, name: str, members: Members, is_dry: bool = False) -> dict[str, Tensor]:
+    """Runs one of transformers' converters. With `is_dry`, it runs on meta tensors and reads nothing."""
     converter = copy.deepcopy(converter)
     for key, pattern, stored in members:
         converter.add_tensor(name, key, pattern, stored.meta if is_dry else stored.read)
@@ -159,5 +179,5 @@ def _convert(model: Any, converter: Any, name: str, members: Members, is_dry: bo
     return {key: value[0] if isinstance(value, list) else value for key, value in outputs.items()}
 
 
-def _output(output: str, *arguments: Any) -> Tensor:
-    return _convert(*arguments)[output]
+def _output(output: str, convert: Convert, members: Members) -> Tensor:
+    return convert(members)[output]

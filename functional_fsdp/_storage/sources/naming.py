@@ -18,7 +18,10 @@ WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wra
 
 
 def renamer(rename: Rename) -> Callable[[str], str | None]:
-    """A mapping holds regular expressions and their replacements, which are applied in order."""
+    """`rename` as a function.
+
+    A mapping holds regular expressions and their replacements, which are applied in order.
+    """
     if rename is None or isinstance(rename, Mapping):
         try:
             rules = [(re.compile(old), new) for old, new in (rename or {}).items()]
@@ -37,7 +40,7 @@ def renamer(rename: Rename) -> Callable[[str], str | None]:
 
 
 def renamed(values: Mapping[str, T], rename: Callable[[str], str | None]) -> dict[str, T]:
-    """A key whose new name is None is dropped."""
+    """The values under their new names. A key whose new name is None is dropped."""
     origins: dict[str, str] = {}
     for old in values:
         if (new := rename(old)) is None:
@@ -50,7 +53,7 @@ def renamed(values: Mapping[str, T], rename: Callable[[str], str | None]) -> dic
 
 
 def matcher(what: str, patterns: Patterns, expressions: Iterable[str] = ()) -> Callable[[str], bool]:
-    """As for `Params.freeze`, a pattern is a module's path or a glob."""
+    """A test of whether a key matches any pattern or regular expression. A pattern is a module's path or a glob."""
     given = list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
     if odd := [pattern for pattern in given if not isinstance(pattern, str)]:
         raise TypeError(f"{what} takes patterns of keys, such as 'head' or '*', not {odd[0]!r}")
@@ -60,24 +63,24 @@ def matcher(what: str, patterns: Patterns, expressions: Iterable[str] = ()) -> C
 
 
 def unwrapped(name: str) -> str:
-    """Without what `torch.compile` and checkpoint wrappers add."""
+    """A name without what `torch.compile` and checkpoint wrappers add to it."""
     return WRAPPERS.sub("", name)
 
 
 def with_fitting_prefix(tensors: dict[str, Stored], names: Collection[str], drop_rest: bool) -> dict[str, Stored]:
     """Removes or adds the one prefix that makes the most keys match. With `drop_rest`, keys without it go."""
-    votes = collections.Counter((prefix, "") for key in tensors for prefix, rest in _splits(key) if rest in names)
-    votes.update(("", prefix) for name in names for prefix, rest in _splits(name) if rest in tensors)
-    most = max(votes.values(), default=0)
+    matches = collections.Counter((prefix, "") for key in tensors for prefix, rest in _splits(key) if rest in names)
+    matches.update(("", prefix) for name in names for prefix, rest in _splits(name) if rest in tensors)
+    most = max(matches.values(), default=0)
     if most <= sum(key in names for key in tensors):
         return tensors
-    (old, new), *rivals = [change for change, count in votes.items() if count == most]
-    if rivals and old:
-        prefixes = listed(repr(a or b) for a, b in [(old, new), *rivals])
+    (old, new), *ties = [change for change, count in matches.items() if count == most]
+    if ties and old:
+        prefixes = listed(repr(a or b) for a, b in [(old, new), *ties])
         raise ValueError(
             f"the source has the model's keys under each of {prefixes}. Choose with rename={{'^{old}': ''}}."
         )
-    if rivals:
+    if ties:
         return tensors
 
     def change(key: str) -> str | None:
@@ -96,17 +99,22 @@ def match(
     what: str,
 ) -> dict[str, dict[str, Stored]]:
     """For each leaf that the source has, what it has under each of the leaf's names."""
-    found = {}
+    by_leaf = {}
     missing = []
     wrong = []
     for name, leaf in layout.leaves.items():
         given = {alias: tensors[alias] for alias in leaf.names if alias in tensors}
-        odd = [wrong_shape(alias, it.shape, leaf.shape) for alias, it in given.items() if it.shape != leaf.shape]
-        if given and not odd:
-            found[name] = given
+        misshapen = [
+            wrong_shape(alias, stored.shape, leaf.shape)
+            for alias, stored in given.items()
+            if stored.shape != leaf.shape
+        ]
+        if given and not misshapen:
+            by_leaf[name] = given
         elif not any(map(may_lack, leaf.names)):
-            wrong += odd
-            missing += [name] * (not odd)
+            wrong += misshapen
+            if not misshapen:
+                missing.append(name)
     known = layout.first_names.keys() | layout.keys
     unexpected = [key for key in tensors if key not in known and not may_have(key)]
     try:
@@ -116,8 +124,9 @@ def match(
             "rename= changes keys, missing=[patterns] takes weights from the model, unexpected=[patterns] skips keys."
         )
         raise ValueError(f"{error}\n{advice}") from None
-    return found
+    return by_leaf
 
 
 def _splits(key: str) -> Iterator[tuple[str, str]]:
+    """Each way to cut a dotted key into a prefix and the rest."""
     return ((key[: dot.end()], key[dot.end() :]) for dot in re.finditer(r"\.", key))

@@ -1,22 +1,23 @@
-"""Values for tensors on the meta device, by the model's own rules, one unit at a time.
+"""Values for tensors on the meta device, by the model's own initialisers, one unit at a time.
 
-The rules run on a stand-in for the model, in which only that unit has memory. A unit's seed depends on its name
-alone, so any rank can compute it and the number of ranks does not matter.
+The initialisers run on a copy of the model in which only that unit has memory. A unit's seed depends on its name alone,
+so any rank can compute it and the number of ranks does not matter.
 """
 
 import functools
 import hashlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from functional_fsdp._errors import listed
 from functional_fsdp._params.params import is_inexact
+from functional_fsdp._torch.initializers import reset_method
 
-from .. import _internals
+from .._internals import TensorSlot, holding, slots_of, stand_in
 from .adapters import is_adapted, is_peft, reset_adapters
 from .huggingface import is_transformers
 
@@ -24,16 +25,18 @@ Rule = Callable[[], object]
 
 
 class Rules:
+    """Runs a model's `reset_parameters`, `_init_weights` and `init_weights` methods for some of its tensors."""
+
     def __init__(self, model: nn.Module, seed: int) -> None:
         self._seed = seed
-        self._twin = _internals.stand_in(model)
-        self._modules = dict(self._twin.named_modules())
-        self._places: dict[int, list[tuple[str, dict[str, Any], str]]] = {}  # By the id of the model's own tensor.
-        for (_, table, name), place in zip(_internals.slots_of(model), _internals.slots_of(self._twin), strict=True):
+        meta_model = stand_in(model)
+        self._modules = dict(meta_model.named_modules())
+        self._places: dict[int, list[TensorSlot]] = {}  # In the copy, by the id of the model's own tensor.
+        for (_, table, name), place in zip(slots_of(model), slots_of(meta_model), strict=True):
             self._places.setdefault(id(table[name]), []).append(place)
 
     def values(self, unit: Sequence[Tensor]) -> list[Tensor]:
-        """On the CPU, for some of the model's tensors. Whatever the rules leave unwritten is refused."""
+        """Values on the CPU for some of the model's tensors. Raises if the initialisers leave an element unwritten."""
         places = [self._places[id(tensor)] for tensor in unit]
         values = self._run(unit, places, 0)
         # Integers have no NaN. One that nothing writes shows by following what it was filled with.
@@ -42,19 +45,21 @@ class Rules:
             value.is_meta or value.shape != tensor.shape or (value != other).any()
             for tensor, value, other in zip(unit, values, again, strict=True)
         ]
-        if unset := [f"{p[0][0]}.{p[0][2]}".lstrip(".") for p, is_it in zip(places, is_unset, strict=True) if is_it]:
-            owner = type(self._modules[places[is_unset.index(True)][0][0]]).__name__
+        if unset := [slots[0] for slots, flag in zip(places, is_unset, strict=True) if flag]:
+            names = [f"{slot.path}.{slot.name}".lstrip(".") for slot in unset]
+            owner = type(self._modules[unset[0].path]).__name__
             raise ValueError(
-                f"{listed(unset, 3)}: on the meta device, with no value in the source and no rule that gives it one. "
+                f"{listed(names, 3)}: on the meta device, with no value in the source and no rule that gives it one. "
                 f"Give {owner} a reset_parameters() that fills it, build that module on the CPU, or assign it values."
             )
         return values
 
-    def _run(self, unit: Sequence[Tensor], places: list[list[Any]], filler: int) -> list[Tensor]:
+    def _run(self, unit: Sequence[Tensor], places: list[list[TensorSlot]], filler: int) -> list[Tensor]:
+        """Gives the unit memory that is filled with NaN, or with `filler` for integers, and runs its initialisers."""
         before = [(table, name, table[name]) for slots in places for _, table, name in slots]
         for tensor, slots in zip(unit, places, strict=True):
             fill = torch.nan if is_inexact(tensor) else filler
-            value = _internals.holding(torch.full(tensor.shape, fill, dtype=tensor.dtype, device="cpu"), like=tensor)
+            value = holding(torch.full(tensor.shape, fill, dtype=tensor.dtype, device="cpu"), like=tensor)
             for _, table, name in slots:
                 table[name] = value
         first_path, _, first_name = places[0][0]
@@ -62,9 +67,9 @@ class Rules:
         try:
             with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
                 torch.default_generator.manual_seed(int.from_bytes(digest[:8]))
-                for rule in self._rules([slots[0][0] for slots in places]):
+                for rule in self._rules([slots[0].path for slots in places]):
                     rule()
-            return [slots[0][1][slots[0][2]].detach() for slots in places]
+            return [slots[0].table[slots[0].name].detach() for slots in places]
         except Exception as error:
             error.add_note(f"The model's rules were initialising {first_path}, with all else on the meta device.")
             raise
@@ -73,7 +78,10 @@ class Rules:
                 table[name] = meta
 
     def _rules(self, owners: list[str]) -> Iterator[Rule]:
-        """In the order of construction: a module's parts come before it, and it may overrule them."""
+        """The initialisers of these modules and of all above them.
+
+        They come in the order of construction: a module's parts before it, so that it may overrule them.
+        """
         above = {".".join(path.split(".")[:depth]) for path in owners for depth in range(path.count(".") + 2)}
         paths = sorted(above, key=lambda path: (-len(path.split(".")) if path else 0, path))
         claimed: set[str] = set()  # A transformers model leaves alone the models inside it, and adapters come later.
@@ -85,9 +93,9 @@ class Rules:
                 if added or path in owners:
                     yield self._adapter_rule(path, module)
                 claimed.update(added, [path])
-            elif _takes(reset := _internals.reset_rule(module), 0):
-                yield reset  # type: ignore[misc]
-            for_parts: Any = _internals.rule_for_parts(module)
+            elif _takes(reset := reset_method(module), 0):
+                yield reset
+            for_parts = _init_weights_of(module)
             if _takes(for_parts, 1):
                 yield from (functools.partial(for_parts, self._modules[p]) for p in below if p not in claimed)
             elif _takes(for_parts, 0):
@@ -97,7 +105,7 @@ class Rules:
             elif hasattr(type(module), "init_weights") and _takes(module.init_weights, 0):
                 yield module.init_weights
 
-    def _adapter_rule(self, path: str, layer: Any) -> Rule:
+    def _adapter_rule(self, path: str, layer: nn.Module) -> Rule:
         configs: Any = next(
             (m.peft_config for m in self._modules.values() if is_peft(m) or "peft_config" in vars(m)), {}
         )
@@ -108,7 +116,14 @@ class Rules:
         return functools.partial(reset_adapters, layer, styles)
 
 
-def _takes(rule: Any, count: int) -> bool:
+def _init_weights_of(module: nn.Module) -> object:
+    """`_init_weights(part)` is how transformers, timm and nanoGPT initialise a module's parts."""
+    method = getattr(type(module), "_init_weights", None)
+    return method and method.__get__(module)
+
+
+def _takes(rule: object, count: int) -> TypeGuard[Callable[..., object]]:
+    """Whether `rule` can be called with this many arguments."""
     if not callable(rule):
         return False
     try:
