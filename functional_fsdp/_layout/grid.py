@@ -67,7 +67,7 @@ class Place:
         """How many ranks store each element."""
         return self.replicas * (self.slices if leaf.cut is None else 1) * (1 if leaf.is_split else self.shards)
 
-    def supplies(self, leaf: Leaf, replica: int = 0) -> bool:
+    def holds_primary_copy(self, leaf: Leaf, replica: int = 0) -> bool:
         """Whether this rank is the one that saves or sends its rows, among those in `replica` that store the same."""
         return self.replica == replica and (leaf.cut is not None or self.slice == 0)
 

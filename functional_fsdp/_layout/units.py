@@ -14,7 +14,7 @@ LARGEST = 2**29  # Elements. A larger block is split into its children.
 SMALL = 2**16  # The message for a smaller unit costs more than its bytes do, so it shares one with its neighbours.
 
 
-class Crumbs(list[Tensor]):
+class _SmallWeights(list[Tensor]):
     """A unit of the norms, biases and the like of a block that was split into several units.
 
     They are used all through the block, so they stay apart from its large parts.
@@ -30,7 +30,7 @@ def find_units(model: nn.Module) -> list[list[Tensor]]:
         seen.update(map(id, fresh))
         if fresh:
             units.append(fresh)
-    return _merge_small(_merge_crumbs(units))
+    return _merge_small(_merge_tiny(units))
 
 
 def find_blocks(module: nn.Module, total: int | None = None) -> Iterator[nn.Module]:
@@ -60,7 +60,7 @@ def _split(module: nn.Module, total: int, in_list: bool, is_root: bool = False) 
         return
     if in_list and _size(module) > LARGEST and _is_block(module, total):
         parts = list(_split(module, total, in_list=False, is_root=True))
-        yield Crumbs(weight for part in parts if _count(part) < LARGEST // 512 for weight in part)
+        yield _SmallWeights(weight for part in parts if _count(part) < LARGEST // 512 for weight in part)
         yield from (part for part in parts if _count(part) >= LARGEST // 512)
         return
     own: list[Tensor] = list(module.parameters(recurse=False))
@@ -94,14 +94,14 @@ def _is_stack(members: list[nn.Module]) -> bool:
     return any(count > 1 for count in kinds.values())
 
 
-def _merge_crumbs(units: list[list[Tensor]]) -> list[list[Tensor]]:
+def _merge_tiny(units: list[list[Tensor]]) -> list[list[Tensor]]:
     """Joins a unit that is tiny beside the others, such as a final norm, to a neighbour. It is not worth a message."""
     if not units:
         return units
     tiny = statistics.median_high(map(_count, units)) / 16
     merged = [units[0]]
     for unit in units[1:]:
-        if isinstance(merged[-1], Crumbs):
+        if isinstance(merged[-1], _SmallWeights):
             merged.append(unit)
         elif _count(merged[-1]) < tiny or (unit is units[-1] and _count(unit) < tiny):
             merged[-1] = merged[-1] + unit

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.arguments import Args, Func, Kwargs, OpOverload, Types, among, name_of
+from functional_fsdp._torch.arguments import among, name_of
+from functional_fsdp._torch.typedefs import Args, Func, Kwargs, OpOverload, Types
 from functional_fsdp._tracing import jit_trace
 
 from .nested import found_in, is_wrapper
@@ -52,7 +53,7 @@ def _switch(value: object) -> object:
 
 
 @contextlib.contextmanager
-def aside(cls: OptimizerClass, device: torch.device, may_compile: bool = False) -> Iterator[None]:
+def isolated(cls: OptimizerClass, device: torch.device, may_compile: bool = False) -> Iterator[None]:
     """A context for trial steps, which leave the random generators alone, warn of nothing, and stay out of a `jit`
     capture.
     """
@@ -70,7 +71,7 @@ def aside(cls: OptimizerClass, device: torch.device, may_compile: bool = False) 
         yield
 
 
-class Looks(TorchFunctionMode):
+class WholeTensorUseMode(TorchFunctionMode):
     """Notices a step that looks beyond single elements of a tensor with at least `elements` of them.
 
     It does so even where that does not yet change the result, as with a norm that is under a threshold.
@@ -98,13 +99,13 @@ def is_opaque(cls: OptimizerClass, options: dict[str, object], weight: nn.Parame
     before = weight.detach().clone()
     memory = weight.untyped_storage()
     optimizer = cls([weight], **options)
-    with _Writes(memory) as writes:
+    with _StorageWriteMode(memory) as writes:
         optimizer.step()
     is_written_unseen = not writes.seen and weight.untyped_storage() is memory and not torch.equal(weight, before)
     return is_written_unseen or any(map(is_wrapper, found_in(optimizer.state.get(weight)).values()))
 
 
-class _Writes(_torch.TorchDispatchMode):
+class _StorageWriteMode(_torch.TorchDispatchMode):
     """Notices one of PyTorch's own operators writing to this memory."""
 
     def __init__(self, memory: torch.UntypedStorage) -> None:

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from functional_fsdp._layout.leaves import Leaf
-from functional_fsdp._layout.quantised.flattened import Recipe
+from functional_fsdp._layout.quantised.flattened import SubclassSpec
 from functional_fsdp._torch import pytree
 from functional_fsdp._torch.pytree import PyTree
 
 T = TypeVar("T")
 Path = tuple[Hashable, ...]  # The keys and indices that lead to a value in a weight's state.
 State = dict[Any, Any]  # One weight's entry of `Optimizer.state`.
-TABLE = 256  # The most values that a table of 8-bit codes has.
+LARGEST_CODE_TABLE = 256  # The most values that a table of 8-bit codes has.
 
 
 @dataclasses.dataclass(eq=False)
@@ -83,15 +83,15 @@ def found_in(node: object, kind: type = Tensor) -> Mapping[Path, object]:
     return by_path
 
 
-def strangers_in(node: PyTree) -> list[object]:
+def opaque_objects_in(node: PyTree) -> list[object]:
     """The objects that may hold tensors where `mapped` does not look."""
     if isinstance(node, dict) or type(node) in (list, tuple, set, frozenset, collections.deque):
         items = [*node, *node.values()] if isinstance(node, dict) else node
-        return [opaque for item in items for opaque in strangers_in(item)]
+        return [opaque for item in items for opaque in opaque_objects_in(item)]
     return [] if isinstance(node, _PLAIN) else [node]
 
 
-def copied(state: State) -> State:
+def copy_state(state: State) -> State:
     """A deep copy, in which tensors that were one object still are."""
     clones = {id(tensor): tensor.clone() for tensor in found_in(state).values()}
     is_flat = all(isinstance(value, Tensor) for value in state.values())
@@ -136,15 +136,15 @@ def opened(state: State) -> State:
     return result
 
 
-def recipe_of(wrapper: Any) -> Recipe:
-    """How to make this subclass again. Unlike with `Recipe.of`, its parts may be sharded."""
+def subclass_spec_of(wrapper: Any) -> SubclassSpec:
+    """How to make this subclass again. Unlike with `SubclassSpec.of`, its parts may be sharded."""
     names, context = wrapper.__tensor_flatten__()
     parts = {name: getattr(wrapper, name) for name in names}
-    inner = {name: recipe_of(part) if is_wrapper(part) else None for name, part in parts.items()}
-    return Recipe(type(wrapper), inner, context, wrapper.shape, wrapper.stride())
+    inner = {name: subclass_spec_of(part) if is_wrapper(part) else None for name, part in parts.items()}
+    return SubclassSpec(type(wrapper), inner, context, wrapper.shape, wrapper.stride())
 
 
-def made(spec: Recipe, parts: Parts) -> Tensor:
+def build_subclass(spec: SubclassSpec, parts: Parts) -> Tensor:
     tensors = [parts[path.removeprefix(".")] for path in spec.paths()]
     return spec.make(iter(tensors), tensors[0].device)
 
@@ -153,7 +153,11 @@ def through_parts(change: Callable[[Tensor], Tensor], node: PyTree) -> PyTree:
     """Maps `change` over the plain tensors in some state. A subclass is made again around its changed parts."""
 
     def changed(_: Path, tensor: Tensor) -> Tensor:
-        return made(recipe_of(tensor), mapped(changed, parts_of(tensor))) if is_wrapper(tensor) else change(tensor)
+        return (
+            build_subclass(subclass_spec_of(tensor), mapped(changed, parts_of(tensor)))
+            if is_wrapper(tensor)
+            else change(tensor)
+        )
 
     return mapped(changed, node)
 
@@ -171,5 +175,5 @@ def is_worth_splitting(weight: Leaf, whole: Tensor) -> bool:
 
     A count, a table of codes, or a factor with a value for each row or column stays whole on every rank.
     """
-    is_large = whole.numel() > TABLE and whole.numel() not in weight.shape
+    is_large = whole.numel() > LARGEST_CODE_TABLE and whole.numel() not in weight.shape
     return weight.is_split and (whole.shape == weight.shape or is_large)

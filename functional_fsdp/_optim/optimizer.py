@@ -11,13 +11,13 @@ from functional_fsdp._params.clip import on_any_rank
 from functional_fsdp._sharded import DONATED, generation_of, retire
 from functional_fsdp._torch.pytree import PyTree
 
-from .nested import copied
-from .recipes import Groups, Recipes, require_class
-from .schedules import Moment
+from .nested import copy_state
+from .recipes import Groups, StepConfigs, require_class
+from .schedules import StepNumber
 from .state import OptState, shown_state, task_for
-from .targets import Target, gradients_of, rebuilt, refuse_a_swap, regard_as_weights, targets_of
+from .targets import Target, gradients_of, mark_as_weights, rebuilt, refuse_swapped_arguments, targets_of
 from .tasks import prepared
-from .update import Job, carried_in, carried_past
+from .update import Job, carried_past, group_state_in
 
 __all__ = ["OptState", "Optimizer", "optimizer"]
 
@@ -26,15 +26,15 @@ class Optimizer:
     """Two pure functions, `init` and `step`. `optimizer` makes one."""
 
     def __init__(self, cls: type, groups: Groups | None, options: dict[str, object]) -> None:
-        self._configs = Recipes(cls, groups, options)
+        self._configs = StepConfigs(cls, groups, options)
 
     def init(self, params: PyTree) -> OptState:
         """The state before the first step. `params` is Params, or a pytree of Params and plain tensors."""
         targets = targets_of(params)
         if not targets:
             raise ValueError("there is nothing to optimize: every weight is frozen")
-        self._configs.at(Moment(0), targets)
-        regard_as_weights(params)
+        self._configs.at(StepNumber(0), targets)
+        mark_as_weights(params)
         return OptState(torch.zeros((), dtype=torch.int64, device="cpu"), {target.name: {} for target in targets})
 
     def step(
@@ -52,12 +52,12 @@ class Optimizer:
         targets = targets_of(params)
         if targets and state.leaves.keys().isdisjoint(target.name for target in targets):
             raise ValueError(f"the optimizer state is for other Params: it has {listed(state.leaves, 3)}")
-        refuse_a_swap(params, grads)
+        refuse_swapped_arguments(params, grads)
         local_grads = gradients_of(params, grads, targets)
         flag = None if skip is None else _on_any_rank(skip, targets)
         idle = [target for target in targets if target.name not in local_grads]
         targets = [target for target in targets if target.name in local_grads]
-        step_number = Moment.of(state.step)
+        step_number = StepNumber.of(state.step)
         configs = self._configs.at(step_number, targets)
         old_states = [state.leaves.get(target.name, {}) for target in targets]
         with _torch.plain_mode():
@@ -77,12 +77,12 @@ class Optimizer:
             run()
             leaves = {task.target.name: shown_state(task, old) for task, old in zip(tasks, old_states, strict=True)}
         if not donate:  # A later step may donate this state, and must not reach into the old one.
-            leaves |= {name: copied(old) for name, old in state.leaves.items() if name not in leaves}
+            leaves |= {name: copy_state(old) for name, old in state.leaves.items() if name not in leaves}
         # A count that an optimizer keeps in its group also moves on for the leaves that had no gradient.
-        if idle and any(carried_in(task.job.state) for task in tasks):
+        if idle and any(group_state_in(task.job.state) for task in tasks):
             for target, (cls, options, _) in zip(idle, self._configs.at(step_number, idle), strict=True):
                 old = leaves.get(target.name, state.leaves.get(target.name, {}))
-                job = Job(target.local_shard.local.detach(), None, copied(carried_in(old)), options)
+                job = Job(target.local_shard.local.detach(), None, copy_state(group_state_in(old)), options)
                 stepped = [task.job for task in tasks if task.cls is cls]
                 leaves[target.name] = old | carried_past(cls, job, stepped, flag)
         new_params = rebuilt(params, targets, [task.job.value for task in tasks])

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from functional_fsdp._layout.grid import Place
 from functional_fsdp._layout.leaves import Leaf
 
-from .experiment import Looks, OptimizerClass, aside, is_from_torch, is_opaque
-from .nested import Path, copied, found_in, leaf_like, mapped, opened
+from .experiment import OptimizerClass, WholeTensorUseMode, is_from_torch, is_opaque, isolated
+from .nested import Path, copy_state, found_in, leaf_like, mapped, opened
 from .update import Job, Update
 
 # Small first, since a preconditioner can take minutes on more. Then large, since some optimizers spare small tensors.
@@ -30,7 +30,7 @@ STEPS_AT_FULL_SIZE = 3
 MOST_UNCOMPILED = 2**22  # Above this, an optimizer that counts on being compiled would need too much memory without.
 
 
-class Needs(enum.Enum):
+class StepNeeds(enum.Enum):
     """How much of a weight an optimizer's step must see."""
 
     ROWS = enum.auto()  # Any rows will do.
@@ -39,7 +39,7 @@ class Needs(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class StepStrategy:
     """Whether a leaf's step runs on each rank's rows or on the whole tensor, and how its state is split.
 
     The state means the same either way, so a run may resume with another strategy.
@@ -51,30 +51,32 @@ class Plan:
 
 
 @dataclasses.dataclass(frozen=True)
-class Finding:
+class ProbeResult:
     """What `probe` found, which holds for all weights with some number of dimensions."""
 
-    needs: Needs
+    needs: StepNeeds
     alike: frozenset[Path]  # The state that has the weight's shape.
-    shared: frozenset[Path] = frozenset()  # As in `Plan`.
+    shared: frozenset[Path] = frozenset()  # As in `StepStrategy`.
 
 
-def probe(cls: OptimizerClass, options: dict[str, object], ndim: int, device: torch.device) -> Finding:
+def probe(cls: OptimizerClass, options: dict[str, object], ndim: int, device: torch.device) -> ProbeResult:
     """Tries an optimizer on small weights of `ndim` dimensions. Raises if it cannot be sharded at all."""
-    with aside(cls, device):
+    with isolated(cls, device):
         cls([nn.Parameter(torch.zeros((2,) * ndim, device=device))], **options)  # It checks its own options.
         results = []
         for side in SIDES:
-            result = _probe(cls, _with_a_clear_rate(options), ndim, side, device)
+            result = _probe(cls, _with_large_rate(options), ndim, side, device)
             results.append(result)
-            if result.needs is Needs.WHOLE:
+            if result.needs is StepNeeds.WHOLE:
                 break
     return max(results, key=lambda result: result.needs.value)
 
 
-def trial(cls: OptimizerClass, options: dict[str, object], leaf: Leaf, like: Tensor, places: Sequence[Place]) -> Plan:
+def trial(
+    cls: OptimizerClass, options: dict[str, object], leaf: Leaf, like: Tensor, places: Sequence[Place]
+) -> StepStrategy:
     """Tries a tensor of this very shape and dtype, whole and as these ranks hold it. All ranks find the same."""
-    options = _with_a_clear_rate(options)
+    options = _with_large_rate(options)
     generator = torch.Generator(like.device).manual_seed(0)
     start = torch.randn(leaf.shape, generator=generator, dtype=like.dtype, device=like.device)
     start *= torch.linspace(0.01, 1, leaf.shape[0], device=like.device).view(-1, *[1] * (start.ndim - 1))
@@ -83,14 +85,16 @@ def trial(cls: OptimizerClass, options: dict[str, object], leaf: Leaf, like: Ten
         grads = (part(start).add(step).mul_(99).sin_().mul_(part(start)) for step in range(STEPS_AT_FULL_SIZE))
         return _stepped(cls, options, part(start), grads)
 
-    with aside(cls, like.device, may_compile=leaf.numel > MOST_UNCOMPILED):
+    with isolated(cls, like.device, may_compile=leaf.numel > MOST_UNCOMPILED):
         before = _generators(like.device)
         whole = stepped(lambda tensor: tensor)
         if places[0].replicas > 1 and not all(map(torch.equal, before, _generators(like.device))):
             raise ValueError(f"{cls.__name__} draws random numbers, so replicas would drift apart. Use no replicas.")
-        if plan := _plan_on_rows(leaf, start, whole, places, stepped):
-            return plan
-    return Plan(True, {path: tuple(tensor.shape) for path, tensor in found_in(whole.state).items() if tensor.ndim})
+        if strategy := _strategy_on_rows(leaf, start, whole, places, stepped):
+            return strategy
+    return StepStrategy(
+        True, {path: tuple(tensor.shape) for path, tensor in found_in(whole.state).items() if tensor.ndim}
+    )
 
 
 def uneven(rows: int, columns: int, ndim: int, generator: torch.Generator) -> Tensor:
@@ -105,19 +109,19 @@ def uneven(rows: int, columns: int, ndim: int, generator: torch.Generator) -> Te
 def needs_plain_tensors(cls: OptimizerClass, options: dict[str, object], ndim: int, device: torch.device) -> bool:
     """Whether an optimizer cannot step sharded tensors, as `is_opaque` finds on a sample weight."""
     generator = torch.Generator().manual_seed(0)
-    with aside(cls, device):
+    with isolated(cls, device):
         weight = nn.Parameter(uneven(SIDES[-1], SIDES[-1], ndim, generator).to(device))
         weight.grad = uneven(SIDES[-1], SIDES[-1], ndim, generator).to(device)
-        return is_opaque(cls, _with_a_clear_rate(options), weight)
+        return is_opaque(cls, _with_large_rate(options), weight)
 
 
-def _with_a_clear_rate(options: dict[str, object]) -> dict[str, object]:
+def _with_large_rate(options: dict[str, object]) -> dict[str, object]:
     """The options with a large learning rate. One near zero, as in a warm-up, would hide any difference."""
     rate = options.get("lr")
     return options if rate is None else options | {"lr": max(float(cast(float, rate)), 0.05)}
 
 
-def _probe(cls: OptimizerClass, options: dict[str, object], ndim: int, side: int, device: torch.device) -> Finding:
+def _probe(cls: OptimizerClass, options: dict[str, object], ndim: int, side: int, device: torch.device) -> ProbeResult:
     """Steps two weights of about `side` by `side`: together, each alone, and the first in parts, and compares."""
     generator = torch.Generator().manual_seed(0)
     is_builtin = is_from_torch(cls)
@@ -128,7 +132,7 @@ def _probe(cls: OptimizerClass, options: dict[str, object], ndim: int, side: int
     ]
     starts = [start.flip(0) / 10 if ndim else start for start in starts]  # Unlike the gradients, for a trust ratio.
     try:
-        with Looks(side * side) as detector:
+        with WholeTensorUseMode(side * side) as detector:
             weights = [nn.Parameter(start.clone()) for start in starts]
             optimizer = cls(weights, **options)
             _take_steps(optimizer, weights, steps)
@@ -138,7 +142,7 @@ def _probe(cls: OptimizerClass, options: dict[str, object], ndim: int, side: int
                     _set_counts(optimizer, number)
                     _take_steps(optimizer, weights, steps[:3])
         wholes = [_stepped(cls, options, start, [step[at] for step in steps]) for at, start in enumerate(starts)]
-        is_coupled = is_small and not is_builtin and _is_swayed(cls, options, starts, steps)
+        is_coupled = is_small and not is_builtin and _couples_weights(cls, options, starts, steps)
     except Exception as error:
         raise ValueError(
             f"{cls.__name__} cannot be sharded: a trial step, with nothing but weights of {ndim} dimensions and their "
@@ -154,22 +158,26 @@ def _probe(cls: OptimizerClass, options: dict[str, object], ndim: int, side: int
     may_vary = not is_builtin and (detector.measures or needs_plain_tensors(cls, options, ndim, device))
     alike = frozenset(path for path, t in found_in(whole.state).items() if t.shape == start.shape and not may_vary)
     if ndim == 0 or detector.reduces:
-        return Finding(Needs.WHOLE, alike)
+        return ProbeResult(StepNeeds.WHOLE, alike)
     if may_vary and not is_small:
-        return Finding(Needs.TRIAL, alike)
+        return ProbeResult(StepNeeds.TRIAL, alike)
 
     def stepped(part: Callable[[Tensor], Tensor]) -> Job:
         return _stepped(cls, options, part(start), [part(step[0]) for step in steps])
 
     places = [Place(shard, PARTS) for shard in range(PARTS)]
-    plan = _plan_on_rows(Leaf((), tuple(start.shape), is_weight=True), start, whole, places, stepped)
-    if plan and may_vary:
-        return Finding(Needs.TRIAL, alike)
-    is_on_rows = plan and alike == plan.split.keys()
-    return Finding(Needs.ROWS, alike, plan.shared) if plan and is_on_rows else Finding(Needs.WHOLE, alike)
+    strategy = _strategy_on_rows(Leaf((), tuple(start.shape), is_weight=True), start, whole, places, stepped)
+    if strategy and may_vary:
+        return ProbeResult(StepNeeds.TRIAL, alike)
+    is_on_rows = strategy and alike == strategy.split.keys()
+    return (
+        ProbeResult(StepNeeds.ROWS, alike, strategy.shared)
+        if strategy and is_on_rows
+        else ProbeResult(StepNeeds.WHOLE, alike)
+    )
 
 
-def _is_swayed(
+def _couples_weights(
     cls: OptimizerClass, options: dict[str, object], starts: list[Tensor], steps: list[list[Tensor]]
 ) -> bool:
     """Whether one weight notices what another's gradients are, if only in its state.
@@ -206,14 +214,14 @@ def _stepped(cls: OptimizerClass, options: dict[str, object], start: Tensor, gra
     """Steps one weight as a sharded run does: alone, by a new optimizer each time, and on copies."""
     job = Job(start, None, {}, options)
     for grad in grads:
-        job = Job(job.value.clone(memory_format=torch.contiguous_format), grad, copied(job.state), options)
+        job = Job(job.value.clone(memory_format=torch.contiguous_format), grad, copy_state(job.state), options)
         Update(cls, [job])()
     return dataclasses.replace(job, grad=None)
 
 
-def _plan_on_rows(
+def _strategy_on_rows(
     leaf: Leaf, start: Tensor, whole: Job, places: Sequence[Place], stepped: Callable[[Callable[..., Tensor]], Job]
-) -> Plan | None:
+) -> StepStrategy | None:
     """The strategy of stepping rows, if that leaves each rank with its rows of the whole's result and state."""
     tensors = found_in(whole.state)
     shared = {path for path, tensor in tensors.items() if tensor.shape != leaf.shape}
@@ -233,7 +241,7 @@ def _plan_on_rows(
                 del split[path]
     if tensors.keys() - shared - split.keys():
         return None
-    return Plan(
+    return StepStrategy(
         False, {path: state_leaf.shape for path, state_leaf in split.items() if path not in shared}, frozenset(shared)
     )
 

@@ -8,30 +8,30 @@ import torch
 from torch import Tensor
 
 from .experiment import OptimizerClass, switches_of
-from .probe import Finding, Needs, Plan, probe, trial
-from .schedules import Moment
+from .probe import ProbeResult, StepNeeds, StepStrategy, probe, trial
+from .schedules import StepNumber
 from .targets import Target
 
 Groups = Callable[[str, Tensor], Mapping[str, object] | None]
-UNIVERSAL = ("lr", "weight_decay")  # What a group with an optimizer of its own inherits.
+INHERITED_OPTIONS = ("lr", "weight_decay")  # What a group with an optimizer of its own inherits.
 
 
-class Recipe(NamedTuple):
+class StepConfig(NamedTuple):
     """How one leaf takes one step."""
 
     cls: OptimizerClass
     options: dict[str, object]
-    plan: Plan
+    strategy: StepStrategy
 
 
 class Planner:
     """Chooses between steps on rows and on whole tensors, and remembers the answers, so each experiment runs once."""
 
     def __init__(self) -> None:
-        self._probed: dict[tuple[object, ...], Finding] = {}
-        self._strategies: dict[tuple[object, ...], Plan] = {}
+        self._probed: dict[tuple[object, ...], ProbeResult] = {}
+        self._strategies: dict[tuple[object, ...], StepStrategy] = {}
 
-    def recipe(self, cls: OptimizerClass, options: dict[str, object], switches: str, target: Target) -> Recipe:
+    def recipe(self, cls: OptimizerClass, options: dict[str, object], switches: str, target: Target) -> StepConfig:
         """A leaf's configuration. Options with the same `switches`, from `switches_of`, are taken to behave alike."""
         leaf = target.leaf
         local = target.local_shard.local
@@ -39,9 +39,11 @@ class Planner:
         key = cls, switches, leaf.shape, leaf.cut, local.dtype, local.device, mesh_shape
         if key not in self._strategies:
             self._strategies[key] = self._find_strategy(cls, options, switches, target)
-        return Recipe(cls, options, self._strategies[key])
+        return StepConfig(cls, options, self._strategies[key])
 
-    def _find_strategy(self, cls: OptimizerClass, options: dict[str, object], switches: str, target: Target) -> Plan:
+    def _find_strategy(
+        self, cls: OptimizerClass, options: dict[str, object], switches: str, target: Target
+    ) -> StepStrategy:
         leaf = target.leaf
         local = target.local_shard.local
         world = target.world
@@ -50,12 +52,14 @@ class Planner:
             _refuse_by_interface(cls)
             self._probed[key] = probe(cls, options, len(leaf.shape), local.device)
         probed = self._probed[key]
-        if probed.needs is Needs.TRIAL and world and target.is_spread:
-            return trial(cls, options, leaf, local, [place for place in world.grid.places if place.supplies(leaf)])
-        return Plan(probed.needs is not Needs.ROWS, dict.fromkeys(probed.alike, leaf.shape), probed.shared)
+        if probed.needs is StepNeeds.TRIAL and world and target.is_distributed:
+            return trial(
+                cls, options, leaf, local, [place for place in world.grid.places if place.holds_primary_copy(leaf)]
+            )
+        return StepStrategy(probed.needs is not StepNeeds.ROWS, dict.fromkeys(probed.alike, leaf.shape), probed.shared)
 
 
-class Recipes:
+class StepConfigs:
     """The class, the options and the `groups` function that the user gave to `optimizer`."""
 
     def __init__(self, cls: type, groups: Groups | None, options: dict[str, object]) -> None:
@@ -64,7 +68,7 @@ class Recipes:
         self._options = options
         self._planner = Planner()
 
-    def at(self, step_number: Moment, targets: list[Target]) -> list[Recipe]:
+    def at(self, step_number: StepNumber, targets: list[Target]) -> list[StepConfig]:
         """Each target's configuration at one step."""
         shared = step_number.evaluated(self._options)
         configs = []
@@ -88,7 +92,7 @@ class Recipes:
         """A leaf's class, options and switches. Muon takes only matrices, so other leaves fall back to AdamW."""
         falls_back = self._cls is torch.optim.Muon and ndim != 2
         cls = require_class(own.pop("optimizer", torch.optim.AdamW if falls_back else self._cls))
-        options = {name: value for name, value in shared.items() if cls is self._cls or name in UNIVERSAL} | own
+        options = {name: value for name, value in shared.items() if cls is self._cls or name in INHERITED_OPTIONS} | own
         return cls, options, repr(switches_of(options))
 
 

@@ -12,17 +12,17 @@ from functional_fsdp._tracing.jit_trace import Clock, Script
 Schedule = Callable[[int], float]  # Or any other value that an option takes.
 
 
-class Moment(NamedTuple):
+class StepNumber(NamedTuple):
     """The number of an optimizer's step. While `jit` captures, it can also tell the number at each later replay."""
 
     number: int
     replayed: tuple[Script, Clock] | None = None
 
     @staticmethod
-    def of(step: Tensor) -> "Moment":
+    def of(step: Tensor) -> "StepNumber":
         if (script := jit_trace.script()) and (clock := script.clock_of(step)):
-            return Moment(clock.read(script.counts), (script, clock))
-        return Moment(int(step))
+            return StepNumber(clock.read(script.counts), (script, clock))
+        return StepNumber(int(step))
 
     def after(self, step: Tensor) -> Tensor:
         """The step count for the next state."""
@@ -42,16 +42,16 @@ class Moment(NamedTuple):
     def _value(self, name: str, schedule: Schedule) -> object:
         value = schedule(self.number)
         if self.replayed and name == "lr":
-            return Rate(value, schedule, *self.replayed)
+            return ScheduledRate(value, schedule, *self.replayed)
         if self.replayed:
             _require(name, value, schedule, *self.replayed)
         return value
 
 
-class Rate(float):
+class ScheduledRate(float):
     """A scheduled learning rate while `jit` captures. It is this step's value, and remembers its schedule."""
 
-    def __new__(cls, value: float, *_: object) -> "Rate":
+    def __new__(cls, value: float, *_: object) -> "ScheduledRate":
         return super().__new__(cls, value)
 
     def __init__(self, value: float, schedule: Schedule, script: Script, clock: Clock) -> None:
@@ -60,7 +60,7 @@ class Rate(float):
         self._clock = clock
         self.key = id(schedule), clock  # Two schedules that agree now may differ later.
 
-    def followed(self, can_be_a_tensor: bool) -> Tensor | float:
+    def for_graph(self, can_be_a_tensor: bool) -> Tensor | float:
         """The rate for the graph: a tensor that is refilled before each replay, or else a constant that must not
         change.
         """

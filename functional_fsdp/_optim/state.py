@@ -16,9 +16,9 @@ from functional_fsdp._sharded import check_alive, placement_of, wrap
 from functional_fsdp._torch import pytree
 
 from .experiment import OptimizerClass
-from .nested import Path, State, copied, found_in, is_worth_splitting, leaf_like, mapped, name_at
-from .probe import Plan
-from .recipes import Recipe
+from .nested import Path, State, copy_state, found_in, is_worth_splitting, leaf_like, mapped, name_at
+from .probe import StepStrategy
+from .recipes import StepConfig
 from .targets import Target
 from .update import Job
 
@@ -50,13 +50,13 @@ class Task:
 
     target: Target
     cls: OptimizerClass
-    plan: Plan
+    strategy: StepStrategy
     job: Job
     split: dict[Path, Leaf]  # The state that is split, and how.
 
     def copy_state(self) -> None:
         """Keeps the step from overwriting the caller's state."""
-        self.job.state = copied(self.job.state)
+        self.job.state = copy_state(self.job.state)
 
     def take_result(self, value: Tensor, state: State, split: dict[Path, Leaf]) -> None:
         """Takes this rank's part of a step that ran on the whole tensor."""
@@ -65,36 +65,38 @@ class Task:
         self.split = split
 
 
-def task_for(target: Target, config: Recipe, value: Tensor, grad: Tensor, state: State) -> Task:
+def task_for(target: Target, config: StepConfig, value: Tensor, grad: Tensor, state: State) -> Task:
     """Makes a leaf's task, with this rank's part of each tensor of its state.
 
     State that comes from a checkpoint may be split otherwise than this step needs it.
     """
     world = target.world
     weight = target.leaf
-    plan = config.plan
+    strategy = config.strategy
     split: dict[Path, Leaf] = {}
 
     def local(path: Path, tensor: Tensor) -> Tensor:
         is_sharded = isinstance(tensor, DTensor)
-        if not is_sharded and (path not in plan.split or not weight.is_split):
+        if not is_sharded and (path not in strategy.split or not weight.is_split):
             return tensor
-        wanted = plan.split.get(path, tensor.shape if plan.is_whole or path in plan.shared else weight.shape)
+        wanted = strategy.split.get(
+            path, tensor.shape if strategy.is_whole or path in strategy.shared else weight.shape
+        )
         if tensor.shape != wanted or world is None:
-            if world and not is_sharded and not plan.is_whole and tensor.shape == value.shape:
+            if world and not is_sharded and not strategy.is_whole and tensor.shape == value.shape:
                 return tensor  # Older checkpoints hold the rows of state in a list as each rank's plain tensors.
             wrong = wrong_shape(f"{target.name}'s {name_at(path)}", tensor.shape, wanted)
             refuse_differences("the optimizer state is for other Params", (), (), [wrong])
         if isinstance(tensor, DTensor):
             check_alive(tensor)
-            if path in plan.shared:
+            if path in strategy.shared:
                 return tensor.full_tensor().clone()
-        elif plan.is_whole and not is_worth_splitting(weight, tensor):
+        elif strategy.is_whole and not is_worth_splitting(weight, tensor):
             return tensor
         split[path] = leaf_like(weight, wanted)
         return _local(tensor, split[path], cast(World, world))
 
-    return Task(target, config.cls, plan, Job(value, grad, mapped(local, state), config.options), split)
+    return Task(target, config.cls, strategy, Job(value, grad, mapped(local, state), config.options), split)
 
 
 def _local(tensor: Tensor, leaf: Leaf, world: World) -> Tensor:
@@ -106,22 +108,22 @@ def _local(tensor: Tensor, leaf: Leaf, world: World) -> Tensor:
 def note_split(task: Task) -> None:
     """Records how the state is split after a step on this rank's rows, which may have made new state."""
     weight = task.target.leaf
-    plan = task.plan
-    if not weight.is_split or (not plan.is_whole and all(_is_noted(task, key) for key in task.job.state)):
+    strategy = task.strategy
+    if not weight.is_split or (not strategy.is_whole and all(_is_noted(task, key) for key in task.job.state)):
         return
     for path, tensor in found_in(task.job.state).items():
-        if plan.is_whole:  # The rows are all that there is.
+        if strategy.is_whole:  # The rows are all that there is.
             task.split.pop(path, None)
             if is_worth_splitting(weight, tensor):
                 task.split[path] = leaf_like(weight, tensor.shape)
-        elif path in plan.split:
-            task.split[path] = leaf_like(weight, plan.split[path])
-        elif path not in plan.shared and tensor.shape == task.job.value.shape:
+        elif path in strategy.split:
+            task.split[path] = leaf_like(weight, strategy.split[path])
+        elif path not in strategy.shared and tensor.shape == task.job.value.shape:
             task.split[path] = weight
 
 
 def _is_noted(task: Task, key: Hashable) -> bool:
-    return (key,) in task.split or (key,) in task.plan.shared
+    return (key,) in task.split or (key,) in task.strategy.shared
 
 
 def shown_state(task: Task, old: State) -> State:

@@ -15,7 +15,7 @@ from functional_fsdp._torch import pytree
 from functional_fsdp._torch.pytree import PyTree
 from functional_fsdp._tracing import grad_tape
 
-FIRST_STAMP = 1 << 32  # Of weights from `init` or `load`, and of their copies and updates. Other values start at 0.
+FIRST_REVISION = 1 << 32  # Of weights from `init` or `load`, and of their copies and updates. Other values start at 0.
 
 
 @dataclasses.dataclass
@@ -29,7 +29,7 @@ class Target:
     world: World | None  # None for a plain tensor.
 
     @property
-    def is_spread(self) -> bool:
+    def is_distributed(self) -> bool:
         """Whether several ranks hold different parts of it."""
         return self.leaf.is_split and self.world is not None and self.world.ranks > 1
 
@@ -57,14 +57,14 @@ def targets_of(tree: PyTree) -> list[Target]:
     return targets
 
 
-def regard_as_weights(tree: PyTree) -> None:
+def mark_as_weights(tree: PyTree) -> None:
     """Forgets that any Params in the tree came from `grad`, since such a value may be optimized too."""
     for _, node in _nodes(tree):
         if isinstance(node, Params):
             node._mark_as_gradient(False)
 
 
-def refuse_a_swap(params: PyTree, grads: PyTree) -> None:
+def refuse_swapped_arguments(params: PyTree, grads: PyTree) -> None:
     """Raises if `params` are gradients and `grads` are weights. Either alone is allowed."""
     others = dict(_nodes(grads))
     for prefix, first in _nodes(params):
@@ -84,7 +84,7 @@ def _are_swapped(first: Params, second: Params) -> bool:
     source = local_shard.source()
     if isinstance(source, DTensor) and source.is_leaf and source.grad is first[name]:
         return True
-    return first._is_gradient and not second._is_gradient and local_shard.stamp >= FIRST_STAMP
+    return first._is_gradient and not second._is_gradient and local_shard.stamp >= FIRST_REVISION
 
 
 def gradients_of(params: PyTree, grads: PyTree, targets: list[Target]) -> dict[str, Tensor]:
@@ -139,7 +139,7 @@ def rebuilt(params: PyTree, targets: list[Target], values: list[Tensor]) -> PyTr
 
 
 @dataclasses.dataclass
-class _Within:
+class _LeafReference:
     """A reference to a leaf of Params, which saves making its `DTensor`, since that is slow."""
 
     params: Params
@@ -157,7 +157,7 @@ def _entries(tree: PyTree) -> Iterator[tuple[str, object]]:
     for prefix, node in _nodes(tree):
         if isinstance(node, Params):
             for name, local_shard in node._local_shards.items():
-                yield prefix + name, local_shard.value if isinstance(local_shard, Other) else _Within(node, name)
+                yield prefix + name, local_shard.value if isinstance(local_shard, Other) else _LeafReference(node, name)
         else:
             yield prefix.removesuffix("/"), node
 
@@ -170,11 +170,15 @@ def _left_by_backward(targets: list[Target]) -> dict[str, object]:
 
 
 def _shape(grad: object) -> tuple[int, ...] | None:
-    return grad.params._layout.leaves[grad.name].shape if isinstance(grad, _Within) else getattr(grad, "shape", None)
+    return (
+        grad.params._layout.leaves[grad.name].shape
+        if isinstance(grad, _LeafReference)
+        else getattr(grad, "shape", None)
+    )
 
 
 def _local_gradient(grad: object, target: Target) -> LocalShard:
-    if isinstance(grad, _Within):
+    if isinstance(grad, _LeafReference):
         if grad.params._world is target.world:
             return grad.params._local_shard(grad.name)
         grad = grad.params[grad.name]

@@ -17,7 +17,7 @@ def prepared(tasks: Sequence[Task], skip: Tensor | None = None) -> Callable[[], 
     by_class: dict[OptimizerClass, list[Task]] = {}
     by_world: dict[World, list[Task]] = {}
     for task in tasks:
-        if task.plan.is_whole and task.target.world and task.target.is_spread:
+        if task.strategy.is_whole and task.target.world and task.target.is_distributed:
             by_world.setdefault(task.target.world, []).append(task)
         else:
             by_class.setdefault(task.cls, []).append(task)

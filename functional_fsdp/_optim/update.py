@@ -13,10 +13,10 @@ from functional_fsdp._tracing import jit_trace
 
 from .experiment import OptimizerClass, is_from_torch
 from .nested import State, opened
-from .schedules import Rate
+from .schedules import ScheduledRate
 from .wrappers import closed
 
-CARRIED = "param_group."  # Starts the key of state that an optimizer keeps in its group, such as a step count.
+GROUP_PREFIX = "param_group."  # Starts the key of state that an optimizer keeps in its group, such as a step count.
 
 
 @dataclasses.dataclass
@@ -74,7 +74,9 @@ class Update:
                     state = closed(state, self._cls, job.options, job.value, tuple(job.value.shape))
                 optimizer.state[weight] = state
         optimizer.step()
-        group_state = {CARRIED + key: value for key, value in group.items() if value is not initial.get(key, initial)}
+        group_state = {
+            GROUP_PREFIX + key: value for key, value in group.items() if value is not initial.get(key, initial)
+        }
         for weight, job in zip(self._weights, self._jobs, strict=True):
             job.value = weight.detach()
             job.state = opened(optimizer.state.get(weight, {}) | group_state)
@@ -87,14 +89,14 @@ class Update:
             group["capturable"] = True
             self._on_device = True
             _torch.allow_uncaptured_steps(self._optimizer)
-        counts = [value for key, value in first.state.items() if key in ("step", f"{CARRIED}step")]
+        counts = [value for key, value in first.state.items() if key in ("step", f"{GROUP_PREFIX}step")]
         if not self._on_device and any(getattr(count, "device", None) != first.value.device for count in counts):
             raise NotImplementedError(
                 f"jit cannot capture {type(self._optimizer).__name__}, which counts its steps on the host and has no "
                 "capturable option. Take the optimizer's step outside jit."
             )
-        if isinstance(rate, Rate | Tensor):
-            group["lr"] = rate.followed(self._on_device) if isinstance(rate, Rate) else rate
+        if isinstance(rate, ScheduledRate | Tensor):
+            group["lr"] = rate.for_graph(self._on_device) if isinstance(rate, ScheduledRate) else rate
 
     def _can_skip_on_device(self) -> bool:
         """Whether the fused kernel can skip the step by itself, so that the host need not read the flag.
@@ -117,7 +119,7 @@ def updates_for(cls: OptimizerClass, jobs: Sequence[Job], skip: Tensor | None = 
     shared = {id(job.options): job.options for job in jobs}  # Most leaves have the very same dict.
     options = {number: _comparable(given) for number, given in shared.items()}
     for job in jobs:
-        key = options[id(job.options)], _comparable(carried_in(job.state)), bool(job.state), job.value.is_complex()
+        key = options[id(job.options)], _comparable(group_state_in(job.state)), bool(job.state), job.value.is_complex()
         batch = next((batch for known, batch in batches if known == key), None)
         if batch is None:
             batch = []
@@ -127,17 +129,17 @@ def updates_for(cls: OptimizerClass, jobs: Sequence[Job], skip: Tensor | None = 
 
 
 def is_carried(key: object) -> bool:
-    return isinstance(key, str) and key.startswith(CARRIED)
+    return isinstance(key, str) and key.startswith(GROUP_PREFIX)
 
 
-def carried_in(state: State) -> dict[str, object]:
+def group_state_in(state: State) -> dict[str, object]:
     """The entries of a leaf's state that belong in its parameter group, with their prefix."""
     return {key: value for key, value in state.items() if is_carried(key)}
 
 
 def in_the_group(state: State) -> dict[str, object]:
     """The same entries without the prefix, as the parameter group has them."""
-    return {key.removeprefix(CARRIED): value for key, value in carried_in(state).items()}
+    return {key.removeprefix(GROUP_PREFIX): value for key, value in group_state_in(state).items()}
 
 
 def carried_past(cls: OptimizerClass, idle: Job, stepped: Sequence[Job], skip: Tensor | None) -> dict[str, object]:
@@ -145,9 +147,9 @@ def carried_past(cls: OptimizerClass, idle: Job, stepped: Sequence[Job], skip: T
     options = _comparable(idle.options)
     sibling = next((job for job in stepped if _comparable(job.options) == options), None)
     if sibling is None:
-        sibling = Job(idle.value, None, carried_in(idle.state), idle.options)
+        sibling = Job(idle.value, None, group_state_in(idle.state), idle.options)
         Update(cls, [sibling], skip)()
-    return carried_in(sibling.state)
+    return group_state_in(sibling.state)
 
 
 def _comparable(value: object) -> object:
@@ -156,7 +158,7 @@ def _comparable(value: object) -> object:
         return {key: _comparable(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
         return list(map(_comparable, value))
-    if isinstance(value, Rate):
+    if isinstance(value, ScheduledRate):
         return value.key
     return id(value) if isinstance(value, Tensor) else value
 

@@ -18,7 +18,7 @@ from functional_fsdp._comm.world import World
 from functional_fsdp._layout.grid import Axis, Place, assembled
 from functional_fsdp._layout.leaves import Leaf
 
-from .nested import Path, State, found_in, is_worth_splitting, leaf_like, mapped, strangers_in
+from .nested import Path, State, found_in, is_worth_splitting, leaf_like, mapped, opaque_objects_in
 from .state import Task
 from .update import Job, Update
 
@@ -26,7 +26,7 @@ ByRank = dict[int, list[Tensor]]
 
 
 @dataclasses.dataclass
-class Slot:
+class _TensorSpec:
     """Stands for a tensor in the description of the new state, which an owner sends to all ranks."""
 
     leaf: Leaf  # `is_weight` is false if every rank gets all of it.
@@ -52,9 +52,9 @@ def _round(world: World, places: dict[int, Place], owned: dict[int, Task]) -> No
     names = ", ".join(task.target.leaf.name for task in owned.values())
     world.coordinator.meet(f"an optimizer step on the whole of {names}")
     own_task = owned.get(world.rank)
-    sent = {rank: [tensor for _, tensor in _supplied(task, world.place).values()] for rank, task in owned.items()}
+    sent = {rank: [tensor for _, tensor in _sent_from(task, world.place).values()] for rank, task in owned.items()}
     expected = {
-        rank: [(place.local_shape(leaf), tensor.dtype) for leaf, tensor in _supplied(own_task, place).values()]
+        rank: [(place.local_shape(leaf), tensor.dtype) for leaf, tensor in _sent_from(own_task, place).values()]
         for rank, place in places.items()
         if own_task
     }
@@ -69,20 +69,20 @@ def _round(world: World, places: dict[int, Place], owned: dict[int, Task]) -> No
     for owner, task in owned.items():
         expected[owner] = [(tuple(task.job.value.shape), task.job.value.dtype)]
         expected[owner] += [
-            (world.place.local_shape(spec.leaf), spec.dtype) for spec in found_in(states[owner], Slot).values()
+            (world.place.local_shape(spec.leaf), spec.dtype) for spec in found_in(states[owner], _TensorSpec).values()
         ]
     received = _exchange(world, places, replies, expected)
     for owner, task in owned.items():
         _take(task, states[owner], *received[owner])
 
 
-def _supplied(task: Task, place: Place) -> dict[Path, tuple[Leaf, Tensor]]:
+def _sent_from(task: Task, place: Place) -> dict[Path, tuple[Leaf, Tensor]]:
     """What the rank at `place` sends to the owner, each with this rank's part of it."""
     weight = task.target.leaf
     job = task.job
     tensors = {("value",): (weight, job.value), ("grad",): (weight, cast(Tensor, job.grad))}
     state = {("state", *path): (task.split[path], t) for path, t in found_in(job.state).items() if path in task.split}
-    return {path: pair for path, pair in (tensors | state).items() if place.supplies(pair[0], place.replica)}
+    return {path: pair for path, pair in (tensors | state).items() if place.holds_primary_copy(pair[0], place.replica)}
 
 
 def _step(places: dict[int, Place], task: Task, received: ByRank, replies: ByRank) -> str:
@@ -93,27 +93,27 @@ def _step(places: dict[int, Place], task: Task, received: ByRank, replies: ByRan
     weight = task.target.leaf
     parts: dict[tuple[Path, Leaf], dict[Place, Tensor]] = {}
     for rank, place in places.items():
-        for (path, (leaf, _)), part in zip(_supplied(task, place).items(), received.pop(rank), strict=True):
+        for (path, (leaf, _)), part in zip(_sent_from(task, place).items(), received.pop(rank), strict=True):
             parts.setdefault((path, leaf), {})[place] = part
     wholes = {path: assembled(leaf, parts.pop((path, leaf))) for path, leaf in list(parts)}
     state = mapped(lambda path, tensor: wholes.get(("state", *path), tensor), task.job.state)
     job = Job(wholes["value",], wholes["grad",], state, task.job.options)
     Update(task.cls, [job])()
-    if opaque := strangers_in(job.state):
+    if opaque := opaque_objects_in(job.state):
         raise ValueError(
             f"{task.cls.__name__} cannot be sharded: it needs whole tensors, and its state has a "
             f"{type(opaque[0]).__name__}. Only tensors, numbers, and lists or dicts of them can move between ranks."
         )
 
-    def spec_of(_: Path, whole: Tensor) -> Slot:
+    def spec_of(_: Path, whole: Tensor) -> _TensorSpec:
         is_split = is_worth_splitting(weight, whole)
         leaf = leaf_like(weight, whole.shape) if is_split else Leaf(weight.names, tuple(whole.shape), is_weight=False)
-        return Slot(leaf, whole.dtype, whole.is_cpu and not is_split)
+        return _TensorSpec(leaf, whole.dtype, whole.is_cpu and not is_split)
 
     described = mapped(spec_of, job.state)
     pairs = [
         (spec.leaf, tensor)
-        for spec, tensor in zip(found_in(described, Slot).values(), found_in(job.state).values(), strict=True)
+        for spec, tensor in zip(found_in(described, _TensorSpec).values(), found_in(job.state).values(), strict=True)
     ]
     for rank, place in places.items():
         replies[rank] = [place.part(leaf, whole) for leaf, whole in [(weight, job.value), *pairs]]
@@ -123,8 +123,8 @@ def _step(places: dict[int, Place], task: Task, received: ByRank, replies: ByRan
 def _take(task: Task, described: State, value: Tensor, *tensors: Tensor) -> None:
     """Puts an owner's reply into the task. `tensors` are the state's, in the order of `described`."""
     rest = iter(tensors)
-    state = mapped(lambda _, spec: next(rest).cpu() if spec.is_cpu else next(rest), described, Slot)
-    split = {path: spec.leaf for path, spec in found_in(described, Slot).items() if spec.leaf.is_weight}
+    state = mapped(lambda _, spec: next(rest).cpu() if spec.is_cpu else next(rest), described, _TensorSpec)
+    split = {path: spec.leaf for path, spec in found_in(described, _TensorSpec).items() if spec.leaf.is_weight}
     task.take_result(value, state, split)
 
 

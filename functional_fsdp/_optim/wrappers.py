@@ -11,21 +11,34 @@ import torch
 from torch import Tensor, nn
 
 from functional_fsdp._layout.leaves import refuse_differences, wrong_shape
-from functional_fsdp._layout.quantised.flattened import Recipe
+from functional_fsdp._layout.quantised.flattened import SubclassSpec
 
-from .experiment import OptimizerClass, aside, switches_of
-from .nested import Parts, Path, State, found_in, is_wrapper, made, mapped, name_at, parts_of, recipe_of
+from .experiment import OptimizerClass, isolated, switches_of
+from .nested import (
+    Parts,
+    Path,
+    State,
+    build_subclass,
+    found_in,
+    is_wrapper,
+    mapped,
+    name_at,
+    parts_of,
+    subclass_spec_of,
+)
 
 
-class Sample(NamedTuple):
+class _SubclassSample(NamedTuple):
     """A tensor subclass as a trial step made it."""
 
-    spec: Recipe
+    spec: SubclassSpec
     shapes: dict[str, torch.Size]  # Of its parts.
 
 
 # A cache of `_sampled`, which depends only on its arguments. An entry goes when its optimizer class does.
-_samples: weakref.WeakKeyDictionary[OptimizerClass, dict[str, dict[Path, Sample]]] = weakref.WeakKeyDictionary()
+_samples: weakref.WeakKeyDictionary[OptimizerClass, dict[str, dict[Path, _SubclassSample]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def closed(
@@ -48,7 +61,7 @@ def closed(
             (name for name in shapes if name not in sample.shapes),
             (wrong_shape(n, shapes[n], want) for n, want in sample.shapes.items() if shapes.get(n, want) != want),
         )
-        return made(sample.spec, mapped(lambda _, part: part.to(like.device), parts))
+        return build_subclass(sample.spec, mapped(lambda _, part: part.to(like.device), parts))
 
     result: State = mapped(wrapper, state, Parts)
     return result
@@ -56,18 +69,20 @@ def closed(
 
 def _sampled(
     cls: OptimizerClass, options: dict[str, object], like: Tensor, shape: tuple[int, ...]
-) -> dict[Path, Sample]:
+) -> dict[Path, _SubclassSample]:
     """The tensor subclasses that one step leaves in the state of such a weight."""
 
-    def on(device: torch.device) -> dict[Path, Sample]:
+    def on(device: torch.device) -> dict[Path, _SubclassSample]:
         weight = nn.Parameter(torch.ones(shape, dtype=like.dtype, device=device))
         weight.grad = torch.ones_like(weight)
-        with aside(cls, like.device):
+        with isolated(cls, like.device):
             optimizer = cls([weight], **options)
             optimizer.step()
         wrappers = {path: value for path, value in found_in(optimizer.state[weight]).items() if is_wrapper(value)}
         return {
-            path: Sample(recipe_of(value), {name: part.shape for name, part in parts_of(value).tensors.items()})
+            path: _SubclassSample(
+                subclass_spec_of(value), {name: part.shape for name, part in parts_of(value).tensors.items()}
+            )
             for path, value in wrappers.items()
         }
 

@@ -22,7 +22,7 @@ from .params import Params, is_inexact, is_params
 from .sums import SumOverRanks
 
 
-class Local(NamedTuple):
+class _LocalPart(NamedTuple):
     """This rank's part of one leaf of a tree."""
 
     tensor: Tensor
@@ -147,9 +147,9 @@ def _world_of(tree: PyTree) -> World:
     return world
 
 
-def _local_parts(tree: PyTree, world: World) -> list[Local]:
+def _local_parts(tree: PyTree, world: World) -> list[_LocalPart]:
     """This rank's part of each floating leaf."""
-    parts: list[Local] = []
+    parts: list[_LocalPart] = []
     for node in pytree.tree_leaves(tree, is_leaf=is_params):
         if isinstance(node, Params):
             if node._world is not world:
@@ -157,35 +157,35 @@ def _local_parts(tree: PyTree, world: World) -> list[Local]:
             for name in node:
                 leaf = node._layout.leaves[name]
                 placements = placement_of(leaf, world) if leaf.is_split else None
-                parts.append(Local(node._local_shard(name).tracked(), world.place.copies(leaf), placements))
+                parts.append(_LocalPart(node._local_shard(name).tracked(), world.place.copies(leaf), placements))
         elif isinstance(node, DTensor):
             parts.append(_part_of(node, world))
         elif isinstance(node, Tensor):
-            parts.append(Local(moved_to(world.device, node), world.ranks))
+            parts.append(_LocalPart(moved_to(world.device, node), world.ranks))
         elif node is not None:
             raise TypeError(f"the tree must hold Params and tensors, not {type(node).__name__}")
     return [part for part in parts if is_inexact(part.tensor)]
 
 
-def _part_of(tensor: DTensor, world: World) -> Local:
+def _part_of(tensor: DTensor, world: World) -> _LocalPart:
     mesh = tensor.device_mesh
     placements = tensor.placements
     if mesh is not world.mesh and not set(mesh.mesh.flatten().tolist()) <= set(world.grid.ranks):
         raise ValueError("these tensors are sharded over different ranks, so take them one at a time")
     if any(placement.is_partial() for placement in placements) or all(p.is_replicate() for p in placements):
-        return Local(claim(tensor).full_tensor(), world.ranks)
+        return _LocalPart(claim(tensor).full_tensor(), world.ranks)
     check_alive(tensor)
     parts = math.prod(mesh.size(axis) for axis, placement in enumerate(placements) if not placement.is_replicate())
-    return Local(DTensor.to_local(tensor), world.ranks // parts, placements)
+    return _LocalPart(DTensor.to_local(tensor), world.ranks // parts, placements)
 
 
-def _by_copies(parts: list[Local], world: World) -> dict[int, list[Tensor]]:
+def _by_copies(parts: list[_LocalPart], world: World) -> dict[int, list[Tensor]]:
     """Groups the parts by how many ranks hold each, since a sum over ranks counts an element that often."""
     counts = sorted({world.ranks, *(part.copies for part in parts)})
     return {copies: [part.tensor.to_dense() for part in parts if part.copies == copies] for copies in counts}
 
 
-def _result_dtype(parts: list[Local]) -> torch.dtype:
+def _result_dtype(parts: list[_LocalPart]) -> torch.dtype:
     is_double = any(part.tensor.dtype in (torch.float64, torch.complex128) for part in parts)
     return torch.float64 if is_double else torch.float32
 

@@ -24,46 +24,46 @@ class LocalShard:
     Params that are made from one another share these objects, and so give the user the same `DTensor`s.
     """
 
-    __slots__ = ("_generation", "_shown", "_unused", "local", "stamp")
+    __slots__ = ("_dtensor", "_generation", "_unused", "local", "stamp")
 
     def __init__(self, local: Tensor, stamp: int = 0, unused: bool = False, dtensor: Sharded | None = None) -> None:
         self.local = local
         self._unused = unused
-        self._shown = dtensor
+        self._dtensor = dtensor
         self.stamp = stamp  # Counts the value's updates, so that ranks can compare their Params cheaply.
         self._generation = generation_of(local)
 
     @property
     def is_donated(self) -> bool:
-        generation = self._generation if self._shown is None else self._shown._generation
+        generation = self._generation if self._dtensor is None else self._dtensor._generation
         return generation != generation_of(self.local)
 
-    def check_shown(self) -> None:
+    def check_assigned_data(self) -> None:
         """Raises if a tensor that was assigned to the leaf's `.data` has been written to since."""
-        if self._shown is not None and self._shown._copy_of:
-            check_alive(self._shown)
+        if self._dtensor is not None and self._dtensor._assigned_from:
+            check_alive(self._dtensor)
 
     @property
     def is_unused(self) -> bool:
         """Whether this is a gradient of zeros that no rank contributed to."""
-        return self._unused if self._shown is None else self._shown._unused
+        return self._unused if self._dtensor is None else self._dtensor._unused
 
     def shown(self, leaf: Leaf, world: "World") -> Tensor:
         """The leaf as the user sees it: a `DTensor` for a weight, and a plain tensor for a buffer."""
         if not leaf.is_weight:
             return self.local
-        if self._shown is None:
-            self._shown = wrap(self.local, leaf, world)
-            self._shown._unused = self._unused
-            self._shown._mark_as_leaf(leaf.name)
-        return self._shown
+        if self._dtensor is None:
+            self._dtensor = wrap(self.local, leaf, world)
+            self._dtensor._unused = self._unused
+            self._dtensor._mark_as_leaf(leaf.name)
+        return self._dtensor
 
     def source(self) -> Tensor:
         """What autograd differentiates: the `DTensor`, if the user asked for its gradient."""
-        if self._shown is None or self.local.requires_grad:
+        if self._dtensor is None or self.local.requires_grad:
             return self.local
         with _torch.no_overrides():
-            return self._shown if self._shown.requires_grad else self.local
+            return self._dtensor if self._dtensor.requires_grad else self.local
 
     def tracked(self) -> Tensor:
         """The local tensor, with its place in the graph."""

@@ -179,7 +179,7 @@ class Params(Mapping[str, Tensor]):
             return converted(local_shard.value, self._layout.leaves[name], self._world)
         if local_shard.is_donated:
             raise RuntimeError(f"{name} of these Params {DONATED} To keep an old value, take params.copy() first.")
-        local_shard.check_shown()
+        local_shard.check_assigned_data()
         return local_shard
 
     def _cast(self, name: str, dtype: torch.dtype | None) -> torch.dtype:

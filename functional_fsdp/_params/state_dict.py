@@ -34,7 +34,7 @@ def full_state_dict(params: Params, *, rank0_only: bool = False, dtype: torch.dt
     require_params(params, "full_state_dict's argument")
     check_dtype("dtype", dtype)
     with params._world.coordinator.together():
-        params = as_of_now(params)
+        params = follow_model_changes(params)
     layout = params._layout
     wants_result = not rank0_only or params._world.rank == 0
     state: dict[str, Any] = {}
@@ -51,7 +51,7 @@ def full_state_dict(params: Params, *, rank0_only: bool = False, dtype: torch.dt
     return {name: state[name] for name in layout.keys if name in state}
 
 
-def as_of_now(params: Params) -> Params:
+def follow_model_changes(params: Params) -> Params:
     """The Params under the names that the model has now. Raises if it has changed in a way that they cannot follow."""
     if params._layout.origin is None or is_inside_a_call():  # In a call the model has handles.
         return params

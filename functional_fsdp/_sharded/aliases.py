@@ -50,10 +50,10 @@ def is_exposed(local: Tensor) -> bool:
     return hasattr(local.untyped_storage(), "_is_exposed")
 
 
-class Base:
+class ViewBase:
     """A sharded tensor that views were taken of. It and all its views point to this one object."""
 
-    __slots__ = ("_generation", "_mirror", "constant", "local", "sharding", "strides")
+    __slots__ = ("_generation", "_whole_copy", "constant", "local", "sharding", "strides")
 
     def __init__(self, local: Tensor, sharding: Sharding, strides: tuple[int, ...], generation: int) -> None:
         self.local = local
@@ -61,43 +61,43 @@ class Base:
         self.strides = strides
         self._generation = generation
         self.constant: complex | None = None  # The value of every element, if it is known. See `unused`.
-        self._mirror: Callable[[], Mirror | None] = lambda: None  # A weak reference.
+        self._whole_copy: Callable[[], WholeCopy | None] = lambda: None  # A weak reference.
 
-    def mirror(self) -> "Mirror":
+    def whole_copy(self) -> "WholeCopy":
         """The shared whole copy. Collective, and it always gathers, since only some ranks may have freed theirs."""
-        mirror = self._mirror() or Mirror(self)
-        self._mirror = weakref.ref(mirror)
-        mirror.gather()
-        return mirror
+        whole_copy = self._whole_copy() or WholeCopy(self)
+        self._whole_copy = weakref.ref(whole_copy)
+        whole_copy.gather()
+        return whole_copy
 
-    def stamp(self) -> tuple[int, int]:
+    def version(self) -> tuple[int, int]:
         """A value that changes with every write to the local tensor. Raises if that was donated."""
         if generation_of(self.local) != self._generation:
             raise RuntimeError(f"the tensor that this is a view of {DONATED}")
         return edits_of(self.local), _torch.version(self.local)
 
 
-class Mirror:
+class WholeCopy:
     """A gathered copy of a sharded tensor, for views that cut across ranks.
 
     It is gathered again after a write to the shards, and a write to it is copied back to them.
     """
 
-    __slots__ = ("__weakref__", "_base", "_stamp", "whole")
+    __slots__ = ("__weakref__", "_base", "_version", "whole")
 
-    def __init__(self, base: Base) -> None:
+    def __init__(self, base: ViewBase) -> None:
         self._base = base
-        self._stamp = (-1, -1)
+        self._version = (-1, -1)
         with torch.inference_mode(False):
             self.whole = base.local.new_empty_strided(base.sharding.shape, base.strides)
 
     def gather(self) -> None:
-        self._stamp = self._base.stamp()
+        self._version = self._base.version()
         with torch.no_grad():
             self.whole.copy_(self._base.sharding.gather(self._base.local))
 
     def refresh(self) -> None:
-        if self._stamp != self._base.stamp():
+        if self._version != self._base.version():
             self.gather()
 
     def write_back(self) -> None:
@@ -105,4 +105,4 @@ class Mirror:
         with torch.no_grad():
             base.local.copy_(base.sharding.part(self.whole))
         note_edit(base.local)
-        self._stamp = base.stamp()
+        self._version = base.version()

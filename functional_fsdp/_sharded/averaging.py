@@ -13,7 +13,7 @@ from functional_fsdp import _torch
 from functional_fsdp._torch.dtypes import wide
 
 
-def averaging(tensor: Tensor, mesh: DeviceMesh, axes: Sequence[int] | None = None) -> Tensor:
+def with_averaged_gradient(tensor: Tensor, mesh: DeviceMesh, axes: Sequence[int] | None = None) -> Tensor:
     """The same values, with a gradient that is averaged along `axes` of the mesh, or along all of them.
 
     `tensor` is plain, or a replicated `DTensor`.

@@ -6,15 +6,16 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from functional_fsdp._torch.arguments import Args, Kwargs, among, swapped
+from functional_fsdp._torch.arguments import among, swapped
+from functional_fsdp._torch.typedefs import Args, Kwargs
 
 from . import unused
-from .operators import Operator
+from .operators import OperatorInfo
 from .sharding import Sharding
-from .tensor import Sharded, current, gathered, make, note_write
+from .tensor import Sharded, current_local, gathered, make_sharded, note_write
 
 
-def run(op: Operator, args: Args, kwargs: Kwargs) -> object:
+def run(op: OperatorInfo, args: Args, kwargs: Kwargs) -> object:
     """Runs an operator on the local tensors.
 
     Returns NotImplemented if a rank cannot compute its part of the result, or must write more than that. A *row* is
@@ -30,7 +31,7 @@ def run(op: Operator, args: Args, kwargs: Kwargs) -> object:
     else:
         rows = [among(Tensor, args, kwargs)]
         targets = [written]
-    shardings = [_lead(row, row_targets) for row, row_targets in zip(rows, targets, strict=True)]
+    shardings = [_result_sharding(row, row_targets) for row, row_targets in zip(rows, targets, strict=True)]
     if NotImplemented in shardings or (not lists and _leaves_the_mesh(kwargs, shardings[0])):
         return NotImplemented
     if lists:
@@ -50,15 +51,18 @@ def run(op: Operator, args: Args, kwargs: Kwargs) -> object:
             return None
         return written[0] if isinstance(result, Tensor) else tuple(written)
     if isinstance(result, Tensor):
-        return _made(result, shardings[0], constants.get(0))
-    return [_made(local, shardings[index if lists else 0], constants.get(index)) for index, local in enumerate(result)]
+        return _wrap_result(result, shardings[0], constants.get(0))
+    return [
+        _wrap_result(local, shardings[index if lists else 0], constants.get(index))
+        for index, local in enumerate(result)
+    ]
 
 
 def _is_tensor_list(arg: object) -> TypeGuard[list[Tensor]]:
     return type(arg) is list and bool(arg) and isinstance(arg[0], Tensor)
 
 
-def _lead(operands: Sequence[Tensor], targets: Sequence[Tensor]) -> Any:
+def _result_sharding(operands: Sequence[Tensor], targets: Sequence[Tensor]) -> Any:
     """The result's sharding, which is that of an operand. None if all are plain, and NotImplemented if none fits."""
     shardings = [tensor._sharding if isinstance(tensor, Sharded) else None for tensor in operands]
     first = shardings[0]
@@ -105,7 +109,7 @@ def _part(tensor: Tensor, result: Sharding | None) -> Tensor:
     if result is None:
         return tensor
     if isinstance(tensor, Sharded) and (tensor._sharding is result or _broadcasts_in_place(tensor._sharding, result)):
-        return current(tensor)
+        return current_local(tensor)
     return result.part(gathered(tensor))
 
 
@@ -118,7 +122,7 @@ def _broadcasts_in_place(operand: Sharding, result: Sharding) -> bool:
     return is_cut_alike and all(operand.shape[dim] == result.shape[dim + shift] for dim in operand.spans)
 
 
-def _made(local: Tensor, sharding: Sharding | None, constant: complex | None) -> Tensor:
+def _wrap_result(local: Tensor, sharding: Sharding | None, constant: complex | None) -> Tensor:
     if sharding is None:
         return local
-    return unused.marked(make(local.contiguous() if sharding.is_split else local, sharding), constant)
+    return unused.with_constant(make_sharded(local.contiguous() if sharding.is_split else local, sharding), constant)

@@ -12,28 +12,18 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.arguments import (
-    DIFFERENTIATE,
-    Args,
-    Func,
-    Kwargs,
-    Types,
-    among,
-    differentiate,
-    name_of,
-    swapped,
-    written_by,
-)
+from functional_fsdp._torch.arguments import DIFFERENTIATE, among, differentiate, name_of, swapped, written_by
+from functional_fsdp._torch.typedefs import Args, Func, Kwargs, Types
 
 from . import gradients, unused
-from .averaging import averaging
+from .averaging import with_averaged_gradient
 from .operators import may_be_view, tags_of
 from .raw import OVERRIDES
-from .rule import in_force
+from .rule import sharded_dispatch
 from .tensor import Sharded, claim
 
 # Functions that take only metadata from their other operand.
-_UNMIXED = frozenset(
+_METADATA_ONLY = frozenset(
     "to type_as expand_as view_as reshape_as __set__ _has_compatible_shallow_copy_type is_same_size result_type".split()
 )
 # Functions that act on the very object that they are given, which must not be replaced by an averaged one.
@@ -52,7 +42,7 @@ def intercept(cls: type, func: Func, types: Types, args: Args = (), kwargs: Kwar
     kwargs = kwargs or {}
     name = name_of(func)
     if func in DIFFERENTIATE:
-        return _claim_all(differentiate(func, _whole, args, kwargs))
+        return _convert_all(differentiate(func, _whole, args, kwargs))
     with _torch.no_overrides():
         if name in _QUERIES and func not in _VIEW_PROPERTIES:  # An optimizer makes several for each weight.
             result = func(*args, **kwargs)
@@ -63,7 +53,7 @@ def intercept(cls: type, func: Func, types: Types, args: Args = (), kwargs: Kwar
         dtensors = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
         is_tracked = torch.is_grad_enabled() and name not in _UNTRACKED and any(t.requires_grad for t in tensors)
         if not (is_tracked or len(dtensors) < len(tensors)):
-            with in_force():
+            with sharded_dispatch():
                 result = func(*args, **kwargs)
             if (
                 name == "where"
@@ -72,7 +62,7 @@ def intercept(cls: type, func: Func, types: Types, args: Args = (), kwargs: Kwar
                 and any(getattr(t, "_unused", False) for t in dtensors)
             ):
                 # Below autograd its scalar operand is a tensor on the device, which cannot be read without a wait.
-                unused.marked(result, unused.sampled(func, args, {}))
+                unused.with_constant(result, unused.sampled(func, args, {}))
             return result
         targets = [tensor for tensor in _written(func, args, kwargs) if isinstance(tensor, DTensor)]
         if targets:
@@ -81,10 +71,10 @@ def intercept(cls: type, func: Func, types: Types, args: Args = (), kwargs: Kwar
             tensors = _without_plain_rows(args, tensors)
         if targets or not _may_differ_by_rank(name, tensors, dtensors, is_tracked):
             if is_tracked:
-                return _tracked(func, name, args, kwargs, dtensors, targets)
-            with in_force():
+                return _run_recorded(func, name, args, kwargs, dtensors, targets)
+            with sharded_dispatch():
                 return func(*args, **kwargs)
-    return _on_wholes(func, name, args, kwargs)
+    return _run_on_wholes(func, name, args, kwargs)
 
 
 Sharded.__torch_function__ = classmethod(intercept)  # type: ignore[method-assign, assignment]
@@ -112,13 +102,13 @@ def _may_differ_by_rank(name: str, tensors: list[Tensor], dtensors: list[DTensor
     Plain operands may differ, unless they are scalars that merely scale a shard. So may noise in a loss, such as
     dropout.
     """
-    others = [] if name in _UNMIXED else [tensor for tensor in tensors if not isinstance(tensor, DTensor)]
+    others = [] if name in _METADATA_ONLY else [tensor for tensor in tensors if not isinstance(tensor, DTensor)]
     if others and not (any(t.ndim for t in dtensors) and not any(t.ndim or t.requires_grad for t in others)):
         return True
     return is_tracked and torch.Tag.nondeterministic_seeded in tags_of(name) and not name.endswith("_like")
 
 
-def _on_wholes(func: Func, name: str, args: Args, kwargs: Kwargs) -> object:
+def _run_on_wholes(func: Func, name: str, args: Args, kwargs: Kwargs) -> object:
     """Runs a function on gathered operands, with a plain result.
 
     A write that the function's name does not announce, as with an embedding's `max_norm`, is copied to the shards.
@@ -142,7 +132,7 @@ def _on_wholes(func: Func, name: str, args: Args, kwargs: Kwargs) -> object:
     return result
 
 
-def _tracked(
+def _run_recorded(
     func: Func, name: str, args: Args, kwargs: Kwargs, dtensors: list[DTensor], targets: list[DTensor]
 ) -> object:
     """Runs a function that autograd records, with the averaging of gradients before or after it.
@@ -152,34 +142,34 @@ def _tracked(
     """
     is_view = not targets and may_be_view(name)
     averages_operands = all(map(_is_replicated, targets or dtensors)) and all(
-        claim(target)._is_own for target in targets
+        claim(target)._is_averaged for target in targets
     )
     if averages_operands and not is_view:
         spared = set(map(id, targets))
-        args, kwargs = swapped(lambda tensor: tensor if id(tensor) in spared else _as_own(tensor), args, kwargs)
+        args, kwargs = swapped(lambda tensor: tensor if id(tensor) in spared else _averaged(tensor), args, kwargs)
     result = gradients.recorded(func, args, kwargs)
     if targets or (is_view and type(result) is not Tensor):  # `.cpu()` may be a view, too.
         for view in among(Sharded, [result], None) if is_view else ():
-            view._is_own = all(claim(tensor)._is_own for tensor in dtensors)
+            view._is_averaged = all(claim(tensor)._is_averaged for tensor in dtensors)
         return result
     if not averages_operands or is_view:
-        return _map_results(lambda tensor: _as_own(tensor, dtensors[0]) if _is_whole(tensor) else tensor, result)
+        return _map_results(lambda tensor: _averaged(tensor, dtensors[0]) if _is_whole(tensor) else tensor, result)
     for tensor in among(Sharded, [result], None):
-        tensor._is_own = True
+        tensor._is_averaged = True
     return result
 
 
-def _as_own(tensor: Tensor, like: DTensor | None = None) -> Tensor:
+def _averaged(tensor: Tensor, like: DTensor | None = None) -> Tensor:
     """The same values, replicated, with a gradient that is averaged. A plain tensor takes its mesh from `like`."""
-    if not tensor.requires_grad or getattr(tensor, "_is_own", False):
+    if not tensor.requires_grad or getattr(tensor, "_is_averaged", False):
         return tensor
     if not isinstance(tensor, DTensor):
-        return tensor if like is None else averaging(tensor, like.device_mesh)
+        return tensor if like is None else with_averaged_gradient(tensor, like.device_mesh)
     if not _is_replicated(tensor):
         tensor = gradients.recorded(_replicate, [tensor], {})
-    with in_force():
-        averaged = claim(cast(DTensor, averaging(tensor, tensor.device_mesh)))
-    averaged._is_own = averaged is not tensor or averaged.device_mesh.size() == 1
+    with sharded_dispatch():
+        averaged = claim(cast(DTensor, with_averaged_gradient(tensor, tensor.device_mesh)))
+    averaged._is_averaged = averaged is not tensor or averaged.device_mesh.size() == 1
     return averaged
 
 
@@ -207,7 +197,7 @@ def _whole(tensor: Tensor) -> Tensor:
     return claim(tensor).full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def _claim_all(result: object) -> object:
+def _convert_all(result: object) -> object:
     for tensor in among(DTensor, [result], None):
         claim(tensor)
     return result

@@ -13,11 +13,12 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.distributed.tensor import DTensor
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.arguments import Args, Func, Kwargs, among
+from functional_fsdp._torch.arguments import among
+from functional_fsdp._torch.typedefs import Args, Func, Kwargs
 
-from .rule import Rule, in_force
+from .rule import ShardedDispatchMode, sharded_dispatch
 from .sharding import Sharding
-from .tensor import Sharded, claim, make
+from .tensor import Sharded, claim, make_sharded
 
 Edges = dict[tuple[Node | None, int], Sharding | None]  # Each operand's gradient edge, and its sharding if it has one.
 Grads = tuple[Tensor | None, ...]
@@ -25,13 +26,13 @@ Grads = tuple[Tensor | None, ...]
 
 def recorded(func: Func, args: Args, kwargs: Kwargs) -> Any:
     """Runs a function that autograd records, and hooks the nodes that it makes."""
-    with in_force():
+    with sharded_dispatch():
         operands = among(Tensor, args, kwargs)
         edges = _edges(operands)
         first = _torch.next_node_number()
         result = func(*args, **kwargs)
         outputs = among(Tensor, [list(result) if isinstance(result, tuple) else result], None)
-        _follow([*outputs, *operands], edges, first)
+        _hook_nodes([*outputs, *operands], edges, first)
     return result
 
 
@@ -43,7 +44,7 @@ def _edges(operands: Iterable[Tensor]) -> Edges:
     return {(edge.node, edge.output_nr): claim(t)._sharding if isinstance(t, DTensor) else None for edge, t in pairs}
 
 
-def _follow(tensors: Sequence[Tensor], edges: Edges, first: int) -> None:
+def _hook_nodes(tensors: Sequence[Tensor], edges: Edges, first: int) -> None:
     """Hooks the nodes under these tensors that were made since sequence number `first`."""
     waiting = [tensor.grad_fn for tensor in tensors]  # A view's node is made when it is asked for.
     new_numbers = range(first, _torch.next_node_number())
@@ -57,27 +58,29 @@ def _follow(tensors: Sequence[Tensor], edges: Edges, first: int) -> None:
         waiting += [edge[0] for edge in onward if edge not in edges]
         shardings = {index: edges[edge] for index, edge in enumerate(onward) if edge in edges}
         starts: list[int] = []  # The next sequence number, as of when the node began to run.
-        node.register_prehook(functools.partial(_enter, starts))
-        node.register_hook(functools.partial(_leave, starts, shardings))
+        node.register_prehook(functools.partial(_before_node, starts))
+        node.register_hook(functools.partial(_after_node, starts, shardings))
 
 
-def _enter(starts: list[int], grads: Grads) -> None:
+def _before_node(starts: list[int], grads: Grads) -> None:
     for grad in among(DTensor, grads, None):
         claim(grad)
     starts[:] = [_torch.next_node_number()]
     if _torch.DTENSOR_IGNORES_SUBCLASSES:
-        _torch.push_for_this_node(Rule())
+        _torch.push_for_this_node(ShardedDispatchMode())
 
 
-def _leave(starts: list[int], shardings: dict[int, Sharding | None], grads: Grads, _: Grads) -> Grads:
+def _after_node(starts: list[int], shardings: dict[int, Sharding | None], grads: Grads, _: Grads) -> Grads:
     with _torch.no_overrides():
-        laid_out = tuple(g if g is None or at not in shardings else _as(g, shardings[at]) for at, g in enumerate(grads))
+        laid_out = tuple(
+            g if g is None or at not in shardings else _with_sharding(g, shardings[at]) for at, g in enumerate(grads)
+        )
         if torch.is_grad_enabled():  # Under `create_graph`, the node has made nodes of its own.
-            _follow([grad for grad in laid_out if grad is not None], {}, starts[0])
+            _hook_nodes([grad for grad in laid_out if grad is not None], {}, starts[0])
     return laid_out
 
 
-def _as(grad: Tensor, sharding: Sharding | None) -> Tensor:
+def _with_sharding(grad: Tensor, sharding: Sharding | None) -> Tensor:
     """A gradient with this sharding, or a plain one for None."""
     if sharding is None:
         return _plain(grad)
@@ -85,7 +88,7 @@ def _as(grad: Tensor, sharding: Sharding | None) -> Tensor:
         return grad
     like = _torch.local_of(grad) if isinstance(grad, DTensor) else grad
     local = sharding.part(torch.empty((), device="meta").expand(sharding.shape))
-    return make(torch.empty(local.shape, dtype=like.dtype, device=like.device), sharding).copy_(grad.to_dense())
+    return make_sharded(torch.empty(local.shape, dtype=like.dtype, device=like.device), sharding).copy_(grad.to_dense())
 
 
 def _plain(grad: Tensor) -> Tensor:

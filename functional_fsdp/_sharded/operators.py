@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.arguments import Args, Kwargs, OpOverload, among, name_of, overloads_of
+from functional_fsdp._torch.arguments import among, name_of, overloads_of
+from functional_fsdp._torch.typedefs import Args, Kwargs, OpOverload
 
 # Element-wise, though PyTorch has no tag that says so.
 _UNTAGGED = frozenset(
@@ -20,7 +21,7 @@ _ELEMENTWISE_LISTS = "_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad"
 _STATISTICS = "running_mean", "running_var"  # Batch norm's schemas do not say that it writes to them.
 
 
-class Kind(enum.Enum):
+class OperatorKind(enum.Enum):
     """The classes of operator that a sharded tensor treats differently."""
 
     COMPOSITE = enum.auto()  # Autograd decomposes these, unless it is off.
@@ -32,12 +33,12 @@ class Kind(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Operator:
+class OperatorInfo:
     """What dispatch needs to know of one overload. `operator_of` makes one of each."""
 
     func: OpOverload
     name: str
-    kind: Kind
+    kind: OperatorKind
     is_random: bool
     takes_lists: bool
     writes: tuple[tuple[int, str], ...]  # The position and the name of each argument that it writes to.
@@ -52,28 +53,28 @@ class Operator:
 
 
 @functools.cache
-def operator_of(func: OpOverload) -> Operator:
+def operator_of(func: OpOverload) -> OperatorInfo:
     name = name_of(func)
     writes = _torch.written_arguments(func)
     if func.namespace == "aten" and "batch_norm" in name and "backward" not in name:
         writes += [(at, key) for at, key in enumerate(_torch.default_arguments(func)) if key in _STATISTICS]
     writes = [(at, key) for at, key in writes if key != "state_steps"]  # Plain counts, which each rank keeps.
     is_random = torch.Tag.nondeterministic_seeded in func.tags
-    return Operator(func, name, _kind(func, name), is_random, name.startswith(_ELEMENTWISE_LISTS), tuple(writes))
+    return OperatorInfo(func, name, _kind(func, name), is_random, name.startswith(_ELEMENTWISE_LISTS), tuple(writes))
 
 
-def _kind(func: OpOverload, name: str) -> Kind:
+def _kind(func: OpOverload, name: str) -> OperatorKind:
     if func.namespace == "c10d":
-        return Kind.COLLECTIVE
+        return OperatorKind.COLLECTIVE
     if _torch.is_composite(func):
-        return Kind.COMPOSITE
+        return OperatorKind.COMPOSITE
     if func.is_view or name == "_unsafe_view":
-        return Kind.VIEW
+        return OperatorKind.VIEW
     if torch.Tag.inplace_view in func.tags:
-        return Kind.RESHAPE_IN_PLACE
+        return OperatorKind.RESHAPE_IN_PLACE
     if func.namespace == "aten" and _is_elementwise(name.removeprefix("_foreach_").removesuffix("_")):
-        return Kind.ELEMENTWISE
-    return Kind.OTHER
+        return OperatorKind.ELEMENTWISE
+    return OperatorKind.OTHER
 
 
 def _is_elementwise(name: str) -> bool:

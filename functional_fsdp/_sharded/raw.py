@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.arguments import Func, name_of, swapped
+from functional_fsdp._torch.arguments import name_of, swapped
+from functional_fsdp._torch.typedefs import Func
 
 from . import views
 from .aliases import expose
-from .tensor import Sharded, base_of, claim, current, gathered, make
-from .whole import Operands
+from .tensor import Sharded, base_of, claim, current_local, gathered, make_sharded
+from .whole import WholeOperands
 
 _CURE = "Use `.to_local()` for this rank's rows, or `.full_tensor()`, on all ranks, for a whole copy."
 
@@ -67,15 +68,15 @@ def assign(tensor: Sharded, value: Tensor) -> None:
     is_leaf = tensor._name is not None
     watched = None
     if isinstance(value, Sharded) and (not is_leaf or _can_be_leaf(value, tensor)):
-        current(value)
+        current_local(value)
     else:
         source = _torch.local_of(value) if isinstance(value, Sharded) else value
         with torch.no_grad(), torch.inference_mode(tensor.is_inference()):
             rows = sharding.part(gathered(value).detach())
-            value = make(rows.to(tensor.device, copy=True, memory_format=torch.contiguous_format), sharding)
+            value = make_sharded(rows.to(tensor.device, copy=True, memory_format=torch.contiguous_format), sharding)
         watched = _torch.version_only(source) if is_leaf and not source.is_inference() else None
     views.become(tensor, value)
-    tensor._copy_of = None if watched is None else (watched, _torch.version(watched))
+    tensor._assigned_from = None if watched is None else (watched, _torch.version(watched))
     if not tensor.is_inference():  # A backward pass that is still to come would gather the new values.
         torch.autograd.graph.increment_version(_torch.local_of(tensor))
 
@@ -83,31 +84,31 @@ def assign(tensor: Sharded, value: Tensor) -> None:
 def _can_be_leaf(value: Sharded, leaf: Sharded) -> bool:
     """Whether a leaf of Params can take over this value's memory as it is."""
     is_alike = value._sharding is leaf._sharding and (value.device, value.is_inference()) == (leaf.device, False)
-    return is_alike and value._mirror is None and value.is_contiguous() and not (value.is_conj() or value.is_neg())
+    return is_alike and value._whole_copy is None and value.is_contiguous() and not (value.is_conj() or value.is_neg())
 
 
-def _is_in_one_piece(tensor: Sharded) -> bool:
+def _is_all_local(tensor: Sharded) -> bool:
     """Whether the local tensor is the whole, and the only copy on this rank."""
-    return not tensor._sharding.cut_axes and tensor._mirror is None
+    return not tensor._sharding.split_axes and tensor._whole_copy is None
 
 
-def _lent(tensor: Sharded) -> Tensor:
+def _exposed_local(tensor: Sharded) -> Tensor:
     """The local tensor, for code whose writes cannot be seen."""
-    local = current(tensor)
+    local = current_local(tensor)
     expose(local)
     return local.detach().requires_grad_(tensor.requires_grad)
 
 
 def _pointer(method: Func, tensor: Sharded) -> object:
-    if _is_in_one_piece(tensor):
-        return method(_lent(tensor))
+    if _is_all_local(tensor):
+        return method(_exposed_local(tensor))
     return SplitAddress(_torch.local_of(tensor))
 
 
 def _exported(method: Func, tensor: Sharded, *args: object, **kwargs: object) -> object:
-    if not _is_in_one_piece(tensor):
+    if not _is_all_local(tensor):
         raise RuntimeError(f"a sharded tensor's memory is on several ranks, so no other library can share it. {_CURE}")
-    return method(_lent(tensor), *args, **kwargs)
+    return method(_exposed_local(tensor), *args, **kwargs)
 
 
 def _array(method: Func, tensor: Sharded, *args: object, **kwargs: object) -> object:
@@ -115,8 +116,8 @@ def _array(method: Func, tensor: Sharded, *args: object, **kwargs: object) -> ob
 
     That of a split tensor is a copy, which is read-only while there are shards that a write would miss.
     """
-    if _is_in_one_piece(tensor):
-        return method(_lent(tensor), *args, **kwargs)
+    if _is_all_local(tensor):
+        return method(_exposed_local(tensor), *args, **kwargs)
     whole = gathered(tensor).detach().requires_grad_(tensor.requires_grad)
     array = method(whole, *args, **kwargs).copy()
     if whole.is_cpu and array.itemsize == whole.element_size():  # Otherwise it is a copy for a plain tensor too.
@@ -137,7 +138,7 @@ def _applied(method: Func, tensor: Tensor, *args: object) -> Tensor:
     """`apply_` and `map_`, which call a Python function on each element."""
     if tensor.requires_grad:
         raise RuntimeError(f"Can't call {name_of(method)}() on a tensor that requires grad. Use detach() first.")
-    operands = Operands([tensor] if isinstance(tensor, Sharded) else [])
+    operands = WholeOperands([tensor] if isinstance(tensor, Sharded) else [])
     wholes, _ = swapped(operands.whole, [tensor, *args], {})
     method(*wholes)
     operands.write_back(name_of(method), may_differ=True)
@@ -162,7 +163,7 @@ def _read(method: Func, tensor: Sharded) -> object:
 
 
 def _of_local(method: Func, tensor: Sharded, *args: object) -> object:
-    local = current(tensor)
+    local = current_local(tensor)
     result = method(local, *args)
     return tensor if result is local else result
 
@@ -176,7 +177,7 @@ def _refuse_as_data(target: Tensor, value: Tensor) -> None:
 
 _GUARD = _torch.before_data_is_set(_refuse_as_data)  # The check stays registered while this is alive.
 _T: Any = Tensor
-_ROUTES: dict[Func, list[str]] = {
+_HANDLERS: dict[Func, list[str]] = {
     _pointer: ["data_ptr", "const_data_ptr"],
     _read: ["tolist", "item", "__float__", "__int__", "__bool__", "__complex__", "__index__"],
     _exported: ["__dlpack__"],
@@ -191,7 +192,7 @@ OVERRIDES: dict[Func, Func] = {
     _T.__cuda_array_interface__.__get__: functools.partial(_exported, _T.__cuda_array_interface__.__get__),
     **{
         method: functools.partial(override, method)
-        for override, names in _ROUTES.items()
+        for override, names in _HANDLERS.items()
         for name in names
         if (method := getattr(Tensor, name, None))
     },

@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard
 
-from functional_fsdp._torch.arguments import Args, Kwargs
 from functional_fsdp._torch.dtypes import wide
+from functional_fsdp._torch.typedefs import Args, Kwargs
 
 from . import unused
-from .operators import Operator
+from .operators import OperatorInfo
 from .sharding import Sharding, sharding_of
-from .tensor import Sharded, current, gathered, make, note_write
+from .tensor import Sharded, current_local, gathered, make_sharded, note_write
 
 
 class Reduction(NamedTuple):
@@ -31,7 +31,7 @@ class Reduction(NamedTuple):
     neutral: float = 0  # The partial result of a rank without rows.
 
 
-def run(op: Operator, args: Args, kwargs: Kwargs) -> object:
+def run(op: OperatorInfo, args: Args, kwargs: Kwargs) -> object:
     """Runs a reduction over a split tensor. Returns NotImplemented for any other operator or operand."""
     if op.func.namespace != "aten":
         return NotImplemented
@@ -54,15 +54,19 @@ def run(op: Operator, args: Args, kwargs: Kwargs) -> object:
     split = tensor._sharding.spans.keys()
     kept = [axis for axis in range(tensor.ndim) if named.get("keepdim") or axis not in dims]
     shape = tuple(1 if axis in dims else tensor.shape[axis] for axis in kept)
-    if split.isdisjoint(dims) and (tensor.shape[min(split)] > 1 or not sharding.cut_axes) and op.name not in _SPREADS:
+    if (
+        split.isdisjoint(dims)
+        and (tensor.shape[min(split)] > 1 or not sharding.split_axes)
+        and op.name not in _VARIANCES
+    ):
         local = op.func(
-            current(tensor), *args[1:], **kwargs
+            current_local(tensor), *args[1:], **kwargs
         )  # No split dimension is reduced, so no rank needs another.
-        return make(local, sharding.moved({dim: kept.index(dim) for dim in split}, shape))
+        return make_sharded(local, sharding.moved({dim: kept.index(dim) for dim in split}, shape))
     reduction = _reduction(op.name, named, tensor.dtype, math.prod(tensor.shape[axis] for axis in dims))
     if reduction is None or not split <= set(dims):
         return NotImplemented
-    local = current(tensor)
+    local = current_local(tensor)
     if local.numel():
         partial = reduction.local(local, dims)
     else:
@@ -71,11 +75,11 @@ def run(op: Operator, args: Args, kwargs: Kwargs) -> object:
     total = reduction.across(_from_each_rank(partial, sharding))
     result = total.reshape(shape).to(reduction.dtype or partial.dtype)
     is_zero = unused.constant_of(tensor) == 0 and op.name != "all"
-    return unused.marked(make(result, sharding.replicated(shape)), 0 if is_zero else None)
+    return unused.with_constant(make_sharded(result, sharding.replicated(shape)), 0 if is_zero else None)
 
 
-_SPREADS = frozenset({"var", "std"})
-_NAMES = _SPREADS | frozenset(
+_VARIANCES = frozenset({"var", "std"})
+_NAMES = _VARIANCES | frozenset(
     "sum nansum mean amax amin max min any all count_nonzero linalg_vector_norm norm _foreach_norm _foreach_max".split()
 )
 
@@ -117,7 +121,7 @@ def _reduction(name: str, named: Kwargs, dtype: torch.dtype, count: int) -> Redu
             math.inf if order < 0 else 0,
         )
     freedom = count - (1 if named.get("correction") is None else named["correction"])
-    if name in _SPREADS and freedom > 0:
+    if name in _VARIANCES and freedom > 0:
         power = 0.5 if name == "std" else 1
         return Reduction(
             lambda x, dims: _moments(x.to(exact), dims), lambda parts: (_squares(parts) / freedom) ** power, wanted
@@ -138,7 +142,7 @@ def _squares(parts: Tensor) -> Tensor:
     return (counts * (variances + (means - mean).square())).sum(0)
 
 
-def _of_list(op: Operator, named: Kwargs) -> object:
+def _of_list(op: OperatorInfo, named: Kwargs) -> object:
     """Runs a `_foreach_` reduction. Tensors with the same dtype and split axes share one collective."""
     tensors = named["self"]
     results: dict[int, Tensor] = {}
@@ -149,7 +153,7 @@ def _of_list(op: Operator, named: Kwargs) -> object:
             continue
         if not (tensor._sharding.is_regular and tensor.numel()):
             return NotImplemented
-        groups.setdefault((tensor._sharding.mesh, tensor._sharding.cut_axes, tensor.dtype), []).append(index)
+        groups.setdefault((tensor._sharding.mesh, tensor._sharding.split_axes, tensor.dtype), []).append(index)
     reductions = {key: _reduction(op.name, named, key[2], 0) for key in groups}
     if None in reductions.values():
         return NotImplemented
@@ -157,7 +161,7 @@ def _of_list(op: Operator, named: Kwargs) -> object:
         reduction = reductions[key]
         sharding = tensors[indices[0]]._sharding
         assert reduction is not None and reduction.dtype is not None
-        locals_ = [current(tensors[index]) for index in indices]
+        locals_ = [current_local(tensors[index]) for index in indices]
         options = {"ord": named["ord"], "dtype": wide(reduction.dtype)} if "ord" in named else {}
         filled = [local for local in locals_ if local.numel()]
         partials = iter(op.func(filled, **options) if filled else ())
@@ -165,19 +169,21 @@ def _of_list(op: Operator, named: Kwargs) -> object:
         partial = torch.stack([next(partials) if local.numel() else neutral for local in locals_])
         totals = reduction.across(_from_each_rank(partial, sharding)).to(reduction.dtype)
         scalar = sharding.replicated(())
-        results |= {index: make(total.clone(), scalar) for index, total in zip(indices, totals.unbind(), strict=True)}
+        results |= {
+            index: make_sharded(total.clone(), scalar) for index, total in zip(indices, totals.unbind(), strict=True)
+        }
     return [results[index] for index in range(len(tensors))]
 
 
-def _unscale(op: Operator, grads: list[Tensor], found_inf: Tensor, factor: Tensor) -> object:
+def _unscale(op: OperatorInfo, grads: list[Tensor], found_inf: Tensor, factor: Tensor) -> object:
     """Runs `GradScaler`'s unscaling. Every rank must hear of an overflow in any rank's rows."""
     sharded = [grad for grad in grads if isinstance(grad, Sharded)]
     if isinstance(found_inf, Sharded) or not all(grad._sharding.is_regular for grad in sharded):
         return NotImplemented
-    op.func([current(grad) if isinstance(grad, Sharded) else grad for grad in grads], found_inf, gathered(factor))
+    op.func([current_local(grad) if isinstance(grad, Sharded) else grad for grad in grads], found_inf, gathered(factor))
     for grad in sharded:
         note_write(grad)
-    for sharding in {(grad._sharding.mesh, grad._sharding.cut_axes): grad._sharding for grad in sharded}.values():
+    for sharding in {(grad._sharding.mesh, grad._sharding.split_axes): grad._sharding for grad in sharded}.values():
         found_inf.copy_(_from_each_rank(found_inf, sharding).amax(0))
     return None
 
@@ -185,6 +191,6 @@ def _unscale(op: Operator, grads: list[Tensor], found_inf: Tensor, factor: Tenso
 def _from_each_rank(partial: Tensor, sharding: Sharding) -> Tensor:
     """The ranks' partial results, stacked. Collective among the ranks that hold different parts."""
     mesh = sharding.mesh
-    axes = sharding.cut_axes
+    axes = sharding.split_axes
     placements = tuple(Shard(0) if axis in axes else Replicate() for axis in range(mesh.ndim))
     return sharding_of(mesh, placements, (math.prod(map(mesh.size, axes)), *partial.shape)).gather(partial[None])

@@ -12,19 +12,20 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.arguments import Args, Kwargs, OpOverload, Types, among, swapped
+from functional_fsdp._torch.arguments import among, swapped
+from functional_fsdp._torch.typedefs import Args, Kwargs, OpOverload, Types
 
 from . import elementwise, raw, reductions, views, whole
-from .operators import Kind, operator_of
+from .operators import OperatorKind, operator_of
 from .tensor import Sharded, claim
 
 # Each returns NotImplemented for what needs the whole tensor.
-_ROUTES = {
-    Kind.ELEMENTWISE: elementwise.run,
-    Kind.VIEW: views.run,
-    Kind.RESHAPE_IN_PLACE: views.reshape_in_place,
-    Kind.COLLECTIVE: whole.run_collective,
-    Kind.OTHER: reductions.run,
+_HANDLERS = {
+    OperatorKind.ELEMENTWISE: elementwise.run,
+    OperatorKind.VIEW: views.run,
+    OperatorKind.RESHAPE_IN_PLACE: views.reshape_in_place,
+    OperatorKind.COLLECTIVE: whole.run_collective,
+    OperatorKind.OTHER: reductions.run,
 }
 _NOTHING = contextlib.nullcontext()
 
@@ -36,10 +37,10 @@ def dispatch(cls: type, func: OpOverload, types: Types, args: Args = (), kwargs:
     if len(types) > 1 or types[0] is not Sharded:
         if any(hasattr(kind, "_redirects") for kind in types):
             return NotImplemented
-        args, kwargs = swapped(_as_sharded, args, kwargs)
+        args, kwargs = swapped(_sharded_alias, args, kwargs)
     with _torch.no_overrides():
-        if op.kind is Kind.COMPOSITE:
-            with in_force():
+        if op.kind is OperatorKind.COMPOSITE:
+            with sharded_dispatch():
                 return _torch.decompose(func, args, kwargs)
         if func is torch.ops.aten.set_.source_Tensor and isinstance(args[0], Sharded):
             raw.assign(*args)
@@ -49,14 +50,14 @@ def dispatch(cls: type, func: OpOverload, types: Types, args: Args = (), kwargs:
             args = (args[0], args[1][0], args[2])
             kwargs = {}
         with _torch.lazy_bits_resolved() if _may_have_lazy_bits(args) else _NOTHING:
-            result = _ROUTES[op.kind](op, args, kwargs)
+            result = _HANDLERS[op.kind](op, args, kwargs)
             return whole.run(op, args, kwargs) if result is NotImplemented else result
 
 
 Sharded.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[method-assign, assignment]
 
 
-class Rule(_torch.TorchDispatchMode):
+class ShardedDispatchMode(_torch.TorchDispatchMode):
     """Sends operators to `dispatch`, on the releases in which `DTensor`'s own rules go before a subclass's."""
 
     def __torch_dispatch__(
@@ -69,12 +70,12 @@ class Rule(_torch.TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def in_force() -> contextlib.AbstractContextManager[object]:
+def sharded_dispatch() -> contextlib.AbstractContextManager[object]:
     """A context in which operators on sharded tensors reach `dispatch`, on every release."""
-    return Rule() if _torch.DTENSOR_IGNORES_SUBCLASSES else _NOTHING
+    return ShardedDispatchMode() if _torch.DTENSOR_IGNORES_SUBCLASSES else _NOTHING
 
 
-def _without_a_function(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
+def _dispatch_without_mode(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
     """Dispatches an operator that skips `__torch_function__`, and so runs with no mode.
 
     `DTensor` has no rule for these.
@@ -85,10 +86,10 @@ def _without_a_function(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
 
 
 if _torch.DTENSOR_IGNORES_SUBCLASSES:
-    _torch.handle_for_dtensors(("c10d::", "aten::set_."), _without_a_function)
+    _torch.handle_for_dtensors(("c10d::", "aten::set_."), _dispatch_without_mode)
 
 
-def _as_sharded(tensor: Tensor) -> Tensor:
+def _sharded_alias(tensor: Tensor) -> Tensor:
     return claim(_torch.alias_dtensor(tensor)) if type(tensor) is DTensor else tensor
 
 

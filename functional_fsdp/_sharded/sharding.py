@@ -31,10 +31,12 @@ class Sharding:
         self.is_split = self.is_regular and not self.is_replicated
         self.dims = {axis: p.dim for axis, p in enumerate(placements) if type(p) is Shard}  # By the mesh's axis.
         # The mesh's axes along which ranks hold different parts, and those along which they hold copies.
-        self.cut_axes = tuple(axis for axis, p in enumerate(placements) if not p.is_replicate() and mesh.size(axis) > 1)
+        self.split_axes = tuple(
+            axis for axis, p in enumerate(placements) if not p.is_replicate() and mesh.size(axis) > 1
+        )
         self.copied_axes = [axis for axis, p in enumerate(placements) if p.is_replicate() and mesh.size(axis) > 1]
         self.spans = {dim: slice(0, shape[dim]) for dim in self.dims.values()}  # This rank's range, by dimension.
-        for axis, dim in self.dims.items() if self.cut_axes else ():
+        for axis, dim in self.dims.items() if self.split_axes else ():
             start = self.spans[dim].start
             stop = self.spans[dim].stop
             span = share(stop - start, mesh.get_local_rank(axis) if mesh.size(axis) > 1 else 0, mesh.size(axis))
@@ -71,7 +73,7 @@ class Sharding:
 
     def gather(self, local: Tensor) -> Tensor:
         """The whole tensor. Collective. It is `local` itself if that is the whole."""
-        if not self.cut_axes:
+        if not self.split_axes:
             return local
         if local.is_meta or not self.shape.numel():
             return local.new_empty(self.shape)

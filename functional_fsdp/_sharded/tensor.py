@@ -15,10 +15,10 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from functional_fsdp import _torch
 from functional_fsdp._layout.grid import Axis
 from functional_fsdp._layout.leaves import Leaf
-from functional_fsdp._torch.arguments import Args, Func, Kwargs
+from functional_fsdp._torch.typedefs import Args, Func, Kwargs
 
-from .aliases import DONATED, Base, Mirror, expose, generation_of, note_edit
-from .averaging import averaging
+from .aliases import DONATED, ViewBase, WholeCopy, expose, generation_of, note_edit
+from .averaging import with_averaged_gradient
 from .sharding import Sharding, sharding_of
 
 if TYPE_CHECKING:
@@ -35,48 +35,48 @@ class Sharded(DTensor):
     _sharding: Sharding
     _generation = 0  # Its memory's count of donations when it was made.
     _name: str | None = None  # Set if it is a leaf of Params, whose shape and placements must stay.
-    _is_own = False  # It is replicated and its gradient gets averaged, so each rank may use it as it likes.
-    _viewed: Base | None = None  # Shared with its views. `base_of` makes it when it is first needed.
-    _mirror: Mirror | None = None  # Set if its local tensor is a view of a gathered copy.
+    _is_averaged = False  # It is replicated and its gradient gets averaged, so each rank may use it as it likes.
+    _view_base: ViewBase | None = None  # Shared with its views. `base_of` makes it when it is first needed.
+    _whole_copy: WholeCopy | None = None  # Set if its local tensor is a view of a gathered copy.
     # After `.data = whole`: a tensor that shares the version counter of `whole`, and the version that was copied.
-    _copy_of: tuple[Tensor, int] | None = None
+    _assigned_from: tuple[Tensor, int] | None = None
     _write_hook: ClassVar[WriteHook] = staticmethod(lambda func, args, kwargs: (args, kwargs))
 
     @property
     def _unused(self) -> bool:
         """Whether this is a gradient of zeros that no rank contributed to."""
-        return self._viewed is not None and self._viewed.constant == 0
+        return self._view_base is not None and self._view_base.constant == 0
 
     @_unused.setter
     def _unused(self, is_unused: bool) -> None:
-        if is_unused or self._viewed is not None:
+        if is_unused or self._view_base is not None:
             base_of(self).constant = 0 if is_unused else None
 
     def _mark_as_leaf(self, name: str) -> None:
         self._name = name
 
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
-        expose(current(self))
+        expose(current_local(self))
         local = DTensor.to_local(self, grad_placements=grad_placements)
-        is_shared = grad_placements is None and local.requires_grad and not self._is_own
-        return averaging(local, self.device_mesh, self._sharding.copied_axes) if is_shared else local
+        is_shared = grad_placements is None and local.requires_grad and not self._is_averaged
+        return with_averaged_gradient(local, self.device_mesh, self._sharding.copied_axes) if is_shared else local
 
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
-        local = current(self)
+        local = current_local(self)
         if not (torch.is_grad_enabled() and self.requires_grad):
             whole = self._sharding.gather(local).detach()
-        elif grad_placements is None and not self._is_own:
-            whole = averaging(DTensor.full_tensor(self), self.device_mesh)
+        elif grad_placements is None and not self._is_averaged:
+            whole = with_averaged_gradient(DTensor.full_tensor(self), self.device_mesh)
         else:
             whole = DTensor.full_tensor(self, grad_placements=grad_placements)
-        if not self._sharding.cut_axes:  # Then it is the local tensor.
+        if not self._sharding.split_axes:  # Then it is the local tensor.
             expose(local)
         return whole
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
-        current(self)
+        current_local(self)
         moved = claim(DTensor.redistribute(self, *args, **kwargs))
-        moved._is_own = self._is_own and moved._sharding.is_replicated
+        moved._is_averaged = self._is_averaged and moved._sharding.is_replicated
         return moved
 
     def __tensor_flatten__(self) -> object:
@@ -107,7 +107,7 @@ def set_write_hook(hook: WriteHook) -> None:
     Sharded._write_hook = staticmethod(hook)
 
 
-def make(local: Tensor, sharding: Sharding, like: Tensor | None = None) -> Sharded:
+def make_sharded(local: Tensor, sharding: Sharding, like: Tensor | None = None) -> Sharded:
     """Wraps a local tensor, outside autograd.
 
     `like` has the whole's strides and offset. Without it a split tensor is contiguous, and a replicated one is as
@@ -137,11 +137,11 @@ def claim(tensor: DTensor) -> Sharded:
     return cast(Sharded, tensor)
 
 
-def base_of(tensor: Sharded) -> Base:
-    if tensor._viewed is None:
+def base_of(tensor: Sharded) -> ViewBase:
+    if tensor._view_base is None:
         with _torch.no_overrides():
-            tensor._viewed = Base(_torch.local_of(tensor), tensor._sharding, tensor.stride(), tensor._generation)
-    return tensor._viewed
+            tensor._view_base = ViewBase(_torch.local_of(tensor), tensor._sharding, tensor.stride(), tensor._generation)
+    return tensor._view_base
 
 
 def check_alive(tensor: DTensor) -> None:
@@ -150,31 +150,31 @@ def check_alive(tensor: DTensor) -> None:
         return
     if tensor._generation != generation_of(_torch.local_of(tensor)):
         raise RuntimeError(f"this tensor {DONATED}")
-    if tensor._copy_of and _torch.version(tensor._copy_of[0]) != tensor._copy_of[1]:
+    if tensor._assigned_from and _torch.version(tensor._assigned_from[0]) != tensor._assigned_from[1]:
         raise RuntimeError(
             f"the whole tensor that was assigned to the `.data` of {tensor._name} was written to afterwards. A sharded "
             "weight holds a copy of its rows, and cannot follow. Assign it again after each change, or assign a clone."
         )
 
 
-def current(tensor: Sharded) -> Tensor:
+def current_local(tensor: Sharded) -> Tensor:
     """The local tensor, checked and up to date. Collective for a view of a whole copy that is out of date."""
     check_alive(tensor)
-    if tensor._mirror:
-        tensor._mirror.refresh()
+    if tensor._whole_copy:
+        tensor._whole_copy.refresh()
     return _torch.local_of(tensor)
 
 
 def gathered(tensor: Tensor) -> Tensor:
     """The whole of any tensor, only to read, and outside any graph. Collective for a split tensor."""
-    return tensor._sharding.gather(current(tensor)) if isinstance(tensor, Sharded) else tensor
+    return tensor._sharding.gather(current_local(tensor)) if isinstance(tensor, Sharded) else tensor
 
 
 def note_write(tensor: Sharded) -> None:
     """Records a write to the local tensor, and passes it on to the shards if that is a view of a whole copy."""
     note_edit(_torch.local_of(tensor))
-    if tensor._mirror:
-        tensor._mirror.write_back()
+    if tensor._whole_copy:
+        tensor._whole_copy.write_back()
 
 
 def placement_of(leaf: Leaf, world: "World") -> tuple[Placement, ...]:
@@ -203,4 +203,4 @@ def wrap(local: Tensor, leaf: Leaf, world: "World") -> Sharded:
             whole = {"shape": sharding.shape, "stride": sharding.strides}
             return claim(DTensor.from_local(local, world.mesh, sharding.placements, **whole))  # type: ignore[arg-type]
     with torch.inference_mode(local.is_inference()):
-        return make(local, sharding)
+        return make_sharded(local, sharding)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.arguments import Args, Func, Kwargs
+from functional_fsdp._torch.typedefs import Args, Func, Kwargs
 
-from .operators import Operator
+from .operators import OperatorInfo
 from .tensor import Sharded, base_of
 
 # How many leading operands keep the result at zero if one is zero, whatever the others are: a norm, a bound or a mask.
@@ -21,10 +21,10 @@ _ABSORBING = {"mul": 2, "div": 1, "clamp": 1, "clamp_min": 1, "clamp_max": 1, "c
 
 def constant_of(tensor: Tensor) -> complex | None:
     """The value of every element, if the tensor stems from unused gradients alone."""
-    return tensor._viewed.constant if isinstance(tensor, Sharded) and tensor._viewed else None
+    return tensor._view_base.constant if isinstance(tensor, Sharded) and tensor._view_base else None
 
 
-def marked(tensor: Sharded, constant: complex | None) -> Sharded:
+def with_constant(tensor: Sharded, constant: complex | None) -> Sharded:
     if constant is not None:
         base_of(tensor).constant = constant
     return tensor
@@ -32,11 +32,11 @@ def marked(tensor: Sharded, constant: complex | None) -> Sharded:
 
 def keep_if_equal(target: Sharded, constant: complex | None) -> None:
     """After a write of `constant`, which may have reached only some elements, forgets any other constant."""
-    if target._viewed and target._viewed.constant != constant:
-        target._viewed.constant = None
+    if target._view_base and target._view_base.constant != constant:
+        target._view_base.constant = None
 
 
-def constants(op: Operator, rows: list[Sequence[Tensor]], args: Args, kwargs: Kwargs) -> dict[int, complex]:
+def constants(op: OperatorInfo, rows: list[Sequence[Tensor]], args: Args, kwargs: Kwargs) -> dict[int, complex]:
     """The results of an element-wise operator that are known constants, by index. `rows` has each one's operands."""
     indices = [index for index, row in enumerate(rows) if any(constant_of(tensor) is not None for tensor in row)]
     if not indices or op.name.endswith("_like") or op.name.startswith("_fused_"):
@@ -49,7 +49,7 @@ def _item(arg: object, index: int) -> object:
     return [arg[index]] if type(arg) is list else arg
 
 
-def _constant(op: Operator, row: Sequence[Tensor], args: Args, kwargs: Kwargs) -> complex | None:
+def _constant(op: OperatorInfo, row: Sequence[Tensor], args: Args, kwargs: Kwargs) -> complex | None:
     name = op.name.removeprefix("_foreach_").removesuffix("_")
     bounds = [arg for arg in args[1:] if name.startswith("clamp") and arg is not None]
     is_computable = bounds and not any(isinstance(bound, Tensor) for bound in _torch.pytree.tree_leaves(bounds))

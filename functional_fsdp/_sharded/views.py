@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.arguments import Args, Kwargs
+from functional_fsdp._torch.typedefs import Args, Kwargs
 
-from .operators import Operator
+from .operators import OperatorInfo
 from .sharding import Sharding
-from .tensor import Sharded, base_of, current, make
+from .tensor import Sharded, base_of, current_local, make_sharded
 
 # Their arguments do not mention the size of a dimension that they leave alone, so they suit a local tensor too.
 _BY_DIMENSION = frozenset(
@@ -23,7 +23,7 @@ _BY_DIMENSION = frozenset(
 )
 
 
-def run(op: Operator, args: Args, kwargs: Kwargs) -> object:
+def run(op: OperatorInfo, args: Args, kwargs: Kwargs) -> object:
     """Runs a view operator."""
     tensor = args[0]
     rest = args[1:]
@@ -33,30 +33,32 @@ def run(op: Operator, args: Args, kwargs: Kwargs) -> object:
     with torch.inference_mode(tensor.is_inference()) if other_mode else contextlib.nullcontext():
         sharding = tensor._sharding
         if op.name in ("detach", "alias"):
-            return _alias(tensor, current(tensor).detach(), sharding, tensor)
+            return _alias(tensor, current_local(tensor).detach(), sharding, tensor)
         if not sharding.is_replicated:
             if (local_view := _of_local(op, tensor, rest, kwargs)) is not None:
                 return local_view
-            tensor = of_whole(tensor)
-        result = op.func(current(tensor), *rest, **kwargs)
+            tensor = replicated_view(tensor)
+        result = op.func(current_local(tensor), *rest, **kwargs)
         if isinstance(result, Tensor):
             return _alias(tensor, result, sharding.replicated(result.shape))
         return [_alias(tensor, local, sharding.replicated(local.shape)) for local in result]
 
 
-def of_whole(tensor: Sharded) -> Sharded:
+def replicated_view(tensor: Sharded) -> Sharded:
     """A replicated view with the same shape and strides. Collective."""
     replicated = tensor._sharding.replicated(tensor.shape)
-    local = current(tensor)
-    if not tensor._sharding.cut_axes:
+    local = current_local(tensor)
+    if not tensor._sharding.split_axes:
         return _alias(tensor, local.detach(), replicated)
-    mirror = base_of(tensor).mirror()
-    view = _alias(tensor, mirror.whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()), replicated)
-    view._mirror = mirror
+    whole_copy = base_of(tensor).whole_copy()
+    view = _alias(
+        tensor, whole_copy.whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()), replicated
+    )
+    view._whole_copy = whole_copy
     return view
 
 
-def reshape_in_place(op: Operator, args: Args, kwargs: Kwargs) -> object:
+def reshape_in_place(op: OperatorInfo, args: Args, kwargs: Kwargs) -> object:
     """Runs an operator such as `t_` or `resize_`. A split tensor becomes a view of its whole copy."""
     tensor = args[0]
     if not isinstance(tensor, Sharded):
@@ -69,8 +71,8 @@ def reshape_in_place(op: Operator, args: Args, kwargs: Kwargs) -> object:
     op.func(after, *rest, **kwargs)
     if not _is_same(before, after):
         refuse_for_a_leaf(tensor, f"{op.name} would change")
-        view = tensor if tensor._sharding.is_replicated else of_whole(tensor)
-        local = current(view).detach()
+        view = tensor if tensor._sharding.is_replicated else replicated_view(tensor)
+        local = current_local(view).detach()
         op.func(local, *rest, **kwargs)
         become(tensor, _alias(view, local, view._sharding.replicated(local.shape)))
     return tensor
@@ -88,17 +90,17 @@ def become(tensor: Sharded, other: Sharded) -> None:
     """Makes `tensor` an alias of `other`. Its local tensor stays the same object, since Params hold that."""
     local = _torch.local_of(tensor)
     new = _torch.local_of(other)
-    if tensor._viewed and tensor._viewed.local is local:
-        tensor._viewed.local = local.data
+    if tensor._view_base and tensor._view_base.local is local:
+        tensor._view_base.local = local.data
     local.data = new
     _torch.describe_as(tensor, other)
     tensor._sharding = other._sharding
     tensor._generation = other._generation
-    tensor._viewed = base_of(other)
-    tensor._mirror = other._mirror
+    tensor._view_base = base_of(other)
+    tensor._whole_copy = other._whole_copy
 
 
-def _of_local(op: Operator, tensor: Sharded, rest: Args, kwargs: Kwargs) -> object:
+def _of_local(op: OperatorInfo, tensor: Sharded, rest: Args, kwargs: Kwargs) -> object:
     """The result as views of the local tensor, or None if it cannot be.
 
     That depends on geometry alone, so all ranks agree.
@@ -107,21 +109,21 @@ def _of_local(op: Operator, tensor: Sharded, rest: Args, kwargs: Kwargs) -> obje
     whole = _geometry(tensor)
     result = op.func(whole, *rest, **kwargs)
     if isinstance(result, Tensor) and _is_same(whole, result):
-        return _alias(tensor, current(tensor).detach(), sharding, result)
+        return _alias(tensor, current_local(tensor).detach(), sharding, result)
     if not sharding.is_split or not tensor.numel():
         return None
     if op.name in ("view", "_unsafe_view") and _keeps_rows_together(sharding, whole, result):
-        local = current(tensor)
+        local = current_local(tensor)
         rows = sharding.moved({0: 0}, result.shape)
         local = local if result.dtype == local.dtype else local.view(result.dtype)
         return _alias(tensor, local.view(rows.spans[0].stop - rows.spans[0].start, *result.shape[1:]), rows, result)
     views = [result] if isinstance(result, Tensor) else result
     if op.name not in _BY_DIMENSION:
         return None
-    moves = [move for view in views if (move := _places(sharding, whole, view)) is not None]
+    moves = [move for view in views if (move := _moved_dims(sharding, whole, view)) is not None]
     if len(moves) < len(views) or any(view.dtype != whole.dtype and not whole.is_contiguous() for view in views):
         return None
-    locals_ = op.func(current(tensor), *rest, **kwargs)
+    locals_ = op.func(current_local(tensor), *rest, **kwargs)
     triples = zip([locals_] if isinstance(locals_, Tensor) else locals_, moves, views, strict=True)
     results = [_alias(tensor, local, sharding.moved(move, view.shape), view) for local, move, view in triples]
     return results[0] if isinstance(result, Tensor) else results
@@ -137,7 +139,7 @@ def _keeps_rows_together(sharding: Sharding, whole: Tensor, view: Tensor) -> boo
     return view.shape[0] == whole.shape[0] or view.shape[0] % parts == whole.shape[0] % parts == 0
 
 
-def _places(sharding: Sharding, whole: Tensor, view: Tensor) -> dict[int, int] | None:
+def _moved_dims(sharding: Sharding, whole: Tensor, view: Tensor) -> dict[int, int] | None:
     """Where each split dimension is in the view, or None if one is not there as it was."""
     steps = [(size, stride * view.element_size()) for size, stride in zip(view.shape, view.stride(), strict=True)]
     wanted = {dim: (whole.shape[dim], whole.stride(dim) * whole.element_size()) for dim in sharding.spans}
@@ -148,11 +150,11 @@ def _places(sharding: Sharding, whole: Tensor, view: Tensor) -> dict[int, int] |
 
 def _alias(tensor: Sharded, local: Tensor, sharding: Sharding, like: Tensor | None = None) -> Sharded:
     """Wraps `local` as a view of `tensor`."""
-    view = make(local, sharding, like)
-    view._mirror = tensor._mirror
-    view._is_own = tensor._is_own
+    view = make_sharded(local, sharding, like)
+    view._whole_copy = tensor._whole_copy
+    view._is_averaged = tensor._is_averaged
     if sharding.is_replicated or local.dtype == tensor.dtype:  # Otherwise it needs a whole copy of its own.
-        view._viewed = base_of(tensor)
+        view._view_base = base_of(tensor)
     return view
 
 

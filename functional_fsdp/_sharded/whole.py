@@ -5,25 +5,26 @@ import torch.distributed as dist
 from torch import Tensor
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.arguments import Args, Kwargs, among, swapped
+from functional_fsdp._torch.arguments import among, swapped
+from functional_fsdp._torch.typedefs import Args, Kwargs
 
 from . import unused, views
-from .operators import Operator
+from .operators import OperatorInfo
 from .sharding import Sharding
-from .tensor import Sharded, current, gathered, make, note_write
+from .tensor import Sharded, current_local, gathered, make_sharded, note_write
 
 # After these, every rank has the same values.
 _SYMMETRIC = "allreduce", "broadcast", "allgather", "_allgather"
 
 
-def run(op: Operator, args: Args, kwargs: Kwargs) -> object:
+def run(op: OperatorInfo, args: Args, kwargs: Kwargs) -> object:
     sharded_operands = among(Sharded, args, kwargs)
     if op.name.startswith("new_") or (
         op.name.endswith("_like") and len(sharded_operands) == 1 and sharded_operands[0] is args[0]
     ):
-        return _fresh(op, args, kwargs)
+        return _run_factory(op, args, kwargs)
     written = op.written(args, kwargs)
-    operands = Operands([tensor for tensor in written if isinstance(tensor, Sharded)])
+    operands = WholeOperands([tensor for tensor in written if isinstance(tensor, Sharded)])
     whole_args, whole_kwargs = swapped(operands.whole, args, kwargs)
     result = op.func(*whole_args, **whole_kwargs)
     # Ranks may have different seeds, and a kernel may add in any order.
@@ -34,24 +35,24 @@ def run(op: Operator, args: Args, kwargs: Kwargs) -> object:
     shardings = [tensor._sharding for tensor in sharded_operands]
 
     def wrapped(tensor: Tensor) -> Tensor:
-        return originals[id(tensor)] if id(tensor) in originals else _shared(tensor, shardings, op.is_random)
+        return originals[id(tensor)] if id(tensor) in originals else _wrap_whole(tensor, shardings, op.is_random)
 
     (result,), _ = swapped(wrapped, [result], {})
     return result
 
 
-def run_collective(op: Operator, args: Args, kwargs: Kwargs) -> object:
+def run_collective(op: OperatorInfo, args: Args, kwargs: Kwargs) -> object:
     """Runs one of `torch.distributed`'s collectives, whose first argument is what it writes to."""
     targets = [tensor for tensor in _torch.pytree.tree_leaves(args[0]) if isinstance(tensor, Sharded)]
     ranks = dist.ProcessGroup.unbox(op.named(args, kwargs)["process_group"]).size()
     for target in targets:
-        is_shared = target._sharding.cut_axes or target._mirror
+        is_shared = target._sharding.split_axes or target._whole_copy
         if is_shared and (not op.name.startswith(_SYMMETRIC) or ranks < target.device_mesh.size()):
             raise RuntimeError(
                 f"torch.distributed's {op.name.strip('_')} would leave the ranks with different values of one sharded "
                 "tensor. Pass `.full_tensor()`, taken on all ranks, or `.to_local()` for this rank's rows."
             )
-    operands = Operands(targets)
+    operands = WholeOperands(targets)
     whole_args, whole_kwargs = swapped(operands.whole, args, kwargs)
     result = op.func(*whole_args, **whole_kwargs)
     _torch.wait_for(result[-1] if isinstance(result, tuple) else result)
@@ -59,15 +60,15 @@ def run_collective(op: Operator, args: Args, kwargs: Kwargs) -> object:
     return result
 
 
-class Operands:
+class WholeOperands:
     """The whole tensors of one operation.
 
     Each is gathered once, and those written to are views of their whole copies.
     """
 
     def __init__(self, targets: list[Sharded]) -> None:
-        self._targets = [(t, t if t._sharding.is_replicated else views.of_whole(t)) for t in targets]
-        self._wholes = {id(target): current(view).detach() for target, view in self._targets}
+        self._targets = [(t, t if t._sharding.is_replicated else views.replicated_view(t)) for t in targets]
+        self._wholes = {id(target): current_local(view).detach() for target, view in self._targets}
 
     def whole(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, Sharded) and id(tensor) not in self._wholes:
@@ -79,7 +80,7 @@ class Operands:
         for target, view in self._targets:
             if (whole := self._wholes[id(target)]).shape != target.shape:  # As `out=` may have it.
                 views.refuse_for_a_leaf(target, f"{name} would change")
-                views.become(target, make(whole, target._sharding.replicated(whole.shape)))
+                views.become(target, make_sharded(whole, target._sharding.replicated(whole.shape)))
                 continue
             note_write(view)
             unused.keep_if_equal(target, None)
@@ -88,14 +89,16 @@ class Operands:
                 note_write(target)
 
 
-def _fresh(op: Operator, args: Args, kwargs: Kwargs) -> Tensor:
+def _run_factory(op: OperatorInfo, args: Args, kwargs: Kwargs) -> Tensor:
     """Runs an operator that takes only the dtype and perhaps the shape of its tensor, so nothing is gathered."""
     tensor = args[0]
     shape = tensor.shape if op.name.endswith("_like") else (0,)
-    return _shared(op.func(current(tensor).new_empty(shape), *args[1:], **kwargs), [tensor._sharding], op.is_random)
+    return _wrap_whole(
+        op.func(current_local(tensor).new_empty(shape), *args[1:], **kwargs), [tensor._sharding], op.is_random
+    )
 
 
-def _shared(whole: Tensor, shardings: list[Sharding], may_differ: bool) -> Tensor:
+def _wrap_whole(whole: Tensor, shardings: list[Sharding], may_differ: bool) -> Tensor:
     """Wraps a whole result.
 
     One with the shape of a split operand is split too, so that mapping over Params holds no whole model.
@@ -107,8 +110,8 @@ def _shared(whole: Tensor, shardings: list[Sharding], may_differ: bool) -> Tenso
     alike = (other for other in shardings if other.is_split and other.shape == whole.shape and whole.is_contiguous())
     if (sharding := next(alike, None)) is None:
         sharding = shardings[0].replicated(whole.shape)
-    elif sharding.cut_axes:
+    elif sharding.split_axes:
         whole = sharding.part(whole).clone(memory_format=torch.contiguous_format)
     if may_differ:
         sharding.equalize(whole)
-    return make(whole, sharding)
+    return make_sharded(whole, sharding)

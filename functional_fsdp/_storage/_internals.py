@@ -29,7 +29,7 @@ def stand_in(model: nn.Module) -> nn.Module:
         if id(value) in copies:
             return copies[id(value)]
         if isinstance(value, Tensor):
-            copies[id(value)] = holding(torch.empty(value.shape, dtype=value.dtype, device="meta"), like=value)
+            copies[id(value)] = parameter_like(torch.empty(value.shape, dtype=value.dtype, device="meta"), like=value)
         elif value is not None:
             module = object.__new__(type(value))
             copies[id(value)] = module
@@ -42,7 +42,7 @@ def stand_in(model: nn.Module) -> nn.Module:
     return cast(nn.Module, copy_of(model))
 
 
-def holding(values: Tensor, like: Tensor) -> Tensor:
+def parameter_like(values: Tensor, like: Tensor) -> Tensor:
     """The values as a Parameter if `like` is one, so that they can take its place in a module."""
     return nn.Parameter(values, requires_grad=False) if isinstance(like, nn.Parameter) else values
 

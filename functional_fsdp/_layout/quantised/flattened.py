@@ -19,24 +19,24 @@ META = torch.device("meta")
 
 
 @dataclasses.dataclass
-class Recipe:
+class SubclassSpec:
     """How to make a tensor subclass out of plain tensors. It holds no tensor itself."""
 
     cls: Any
-    inner: dict[str, "Recipe | None"]  # By attribute. None stands for a plain tensor.
+    inner: dict[str, "SubclassSpec | None"]  # By attribute. None stands for a plain tensor.
     context: object
     shape: torch.Size
     strides: tuple[int, ...]
 
     @staticmethod
-    def of(tensor: Tensor, name: str) -> "Recipe | None":
+    def of(tensor: Tensor, name: str) -> "SubclassSpec | None":
         if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
             return None
         if isinstance(tensor, DTensor) or not hasattr(tensor, "__tensor_flatten__"):
             raise ValueError(f"{name} is a {type(tensor).__name__}, and the parts of a weight must be plain tensors")
         keys, context = tensor.__tensor_flatten__()
-        inner = {key: Recipe.of(getattr(tensor, key), f"{name}.{key}") for key in keys}
-        return Recipe(type(tensor), inner, _moved(context, META), tensor.shape, tensor.stride())
+        inner = {key: SubclassSpec.of(getattr(tensor, key), f"{name}.{key}") for key in keys}
+        return SubclassSpec(type(tensor), inner, _moved(context, META), tensor.shape, tensor.stride())
 
     def paths(self) -> list[str]:
         """The attribute path of each plain tensor, such as ".inner.scale", in the order of `parts`."""
@@ -61,7 +61,7 @@ class Flattened(Quantised):
 
     def __init__(self, own: Tensor, name: str) -> None:
         super().__init__(own, name)
-        spec = Recipe.of(own, name)
+        spec = SubclassSpec.of(own, name)
         if spec is None or not spec.paths():
             raise ValueError(f"{name} is a {type(own).__name__}, which wraps no tensors. Make it a plain Parameter.")
         self._subclass = spec
@@ -93,7 +93,7 @@ class Flattened(Quantised):
 
     def leaves_in(self, name: str, entries: Sequence[Tensor]) -> dict[str, Tensor]:
         (value,) = entries
-        self.check_settings(Recipe.of(value, name) or f"a plain {value.dtype} tensor")
+        self.check_settings(SubclassSpec.of(value, name) or f"a plain {value.dtype} tensor")
         return dict(zip(self.names(name), self._subclass.parts(value), strict=True))
 
     def _made(self, values: Sequence[Tensor]) -> Tensor:

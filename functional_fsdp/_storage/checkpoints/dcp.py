@@ -27,7 +27,7 @@ METADATA = ".metadata"
 Extent = tuple[Path, int, int]  # A file, an offset and a size.
 
 
-class Record:
+class InertRecord:
     """Stands for every class and function that the metadata may name. It only keeps the pickled state."""
 
     state: Any = None
@@ -54,7 +54,7 @@ class Unpickler(pickle.Unpickler):
         is_inert = module.startswith(("torch.distributed.checkpoint.", "pathlib")) or name == "_get_layout"
         if not is_inert:
             raise ValueError(f"it is a pickle that asks for {module}.{name}, and loading never runs code")
-        return Record
+        return InertRecord
 
 
 class Chunk(Stored):

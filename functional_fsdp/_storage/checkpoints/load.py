@@ -17,7 +17,7 @@ from functional_fsdp._comm.world import World
 from functional_fsdp._errors import listed
 from functional_fsdp._layout.grid import Axis
 from functional_fsdp._layout.leaves import Leaf, refuse_differences, wrong_shape
-from functional_fsdp._optim.nested import Parts, found_in, is_wrapper, made, parts_of, recipe_of
+from functional_fsdp._optim.nested import Parts, build_subclass, found_in, is_wrapper, parts_of, subclass_spec_of
 from functional_fsdp._optim.optimizer import OptState
 from functional_fsdp._params.local_shard import LocalShard, adopted, fits
 from functional_fsdp._params.params import Params, is_params
@@ -28,10 +28,10 @@ from functional_fsdp._torch.pytree import PyTree
 from ..stored import dtype_name
 from . import dcp
 from .checkpoint import Checkpoint
-from .save import Location, finish_pending, located
+from .save import Location, checked_path, finish_pending
 from .tree import PerRank, SavedGenerator, SavedNode, SavedParams, SavedTensor, children_of, joined, world_of
 
-Later = Callable[[], PyTree]  # Reads a part of the tree.
+Reader = Callable[[], PyTree]  # Reads a part of the tree.
 
 
 def load(path: Location, like: PyTree, *, strict: bool = True, donate: bool = False) -> PyTree:
@@ -56,7 +56,7 @@ def load(path: Location, like: PyTree, *, strict: bool = True, donate: bool = Fa
     world = world_of(like)
     finish_pending(world)
     with world.coordinator.together():
-        folder = located(path)
+        folder = checked_path(path)
         if dcp.is_dcp(folder):
             saved: object = dcp.read_tree(folder)
             writers = ""
@@ -71,7 +71,7 @@ def load(path: Location, like: PyTree, *, strict: bool = True, donate: bool = Fa
             if not same_ranks:  # No rank reads the other writers' own values, so they would go unchecked.
                 for rank in range(world.rank, checkpoint.ranks, world.ranks):
                     checkpoint.verify(rank, shards=False)
-        restorer = Plan(world, same_ranks, strict, donate)
+        restorer = Restorer(world, same_ranks, strict, donate)
         read = restorer.restore(saved, like, "")
         restorer.refuse_differences(f"the checkpoint in {folder} does not fit `like`")
     world.coordinator.meet(f"load of {folder.name} ({version})")
@@ -86,7 +86,7 @@ def load(path: Location, like: PyTree, *, strict: bool = True, donate: bool = Fa
     return tree
 
 
-class Plan:
+class Restorer:
     """Walks a saved tree beside `like`.
 
     Each method notes what does not fit, and returns a function that reads the value.
@@ -119,7 +119,7 @@ class Plan:
         if self.wrong_types:
             raise ValueError(f"{what}\n  wrong type: {listed(self.wrong_types)}")
 
-    def restore(self, saved: PyTree, like: PyTree, path: str) -> Later:
+    def restore(self, saved: PyTree, like: PyTree, path: str) -> Reader:
         if isinstance(saved, dcp.Unreadable):
             return self._wrong_type(path, f"cannot be read: {saved}")
         if isinstance(saved, PerRank | SavedGenerator) and not self.same_ranks:
@@ -146,7 +146,7 @@ class Plan:
             like = dataclasses.replace(like, leaves={name: {} for name in like.leaves})  # State may not exist yet.
         if is_wrapper(like) and isinstance(saved, SavedNode):
             parts = self._container(saved, parts_of(like), path)
-            return lambda: made(recipe_of(like), parts())
+            return lambda: build_subclass(subclass_spec_of(like), parts())
         if isinstance(saved, SavedNode | dict | list | tuple) and not isinstance(saved, torch.Size):
             return self._container(saved, like, path)
         if _has_sharded(like) and not (isinstance(saved, SavedTensor) and isinstance(like, Tensor)):
@@ -158,7 +158,7 @@ class Plan:
             return lambda: torch.Generator(device).set_state(saved.state.read())
         return lambda: saved
 
-    def _container(self, saved: PyTree, like: PyTree, path: str) -> Later:
+    def _container(self, saved: PyTree, like: PyTree, path: str) -> Reader:
         items = saved.children if isinstance(saved, SavedNode) else saved
         if isinstance(saved, list | tuple):
             items = dict(enumerate(saved))
@@ -175,7 +175,7 @@ class Plan:
         rebuild = level[1]
         return lambda: rebuild([readers[key]() if key in readers else child for key, child in likes.items()])
 
-    def _params(self, saved: SavedParams, like: Params, path: str) -> Later:
+    def _params(self, saved: SavedParams, like: Params, path: str) -> Reader:
         self._compare(saved.leaves, like, path)
         self._cuts |= {(name, leaf.shape): leaf.cut for name, leaf in like._layout.leaves.items()}
         names = [name for name in like if name in saved.leaves]
@@ -220,7 +220,7 @@ class Plan:
         retire(local)
         return local.detach()
 
-    def _tensor(self, saved: SavedTensor, like: PyTree, path: str) -> Later:
+    def _tensor(self, saved: SavedTensor, like: PyTree, path: str) -> Reader:
         stored = saved.stored
         is_tensor = isinstance(like, Tensor)
         if is_tensor and like.numel() and like.shape != stored.shape:
@@ -272,7 +272,7 @@ class Plan:
             self.missing += [joined(path, key) for key in like if key not in saved]
             self.unexpected += [joined(path, key) for key in saved if key not in like]
 
-    def _wrong_type(self, path: str, why: str) -> Later:
+    def _wrong_type(self, path: str, why: str) -> Reader:
         self.wrong_types.append(f"{path or 'the tree'} {why}")
         return lambda: None
 

@@ -129,7 +129,7 @@ def save(path: Location, tree: PyTree, *, background: bool = False) -> PendingSa
     coordinator = world.coordinator
     encoder = Encoder(world)
     with coordinator.together():
-        target = located(path)
+        target = checked_path(path)
         description = encoder.encode(tree)
         encoder.drop_copies()
         large = {key: encoder.tensors[key] for key in encoder.plain if encoder.tensors[key].nbytes >= COMPARED_BYTES}
@@ -179,7 +179,7 @@ def finish_pending(world: World) -> None:
         pending.wait()
 
 
-def located(path: object) -> Path:
+def checked_path(path: object) -> Path:
     """A checked, absolute path, since a background save outlives a change of directory."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"the path must be a string or a Path, not {type(path).__name__}")

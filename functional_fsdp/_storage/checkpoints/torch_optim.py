@@ -15,7 +15,7 @@ from functional_fsdp._layout.leaves import refuse_differences
 from functional_fsdp._optim.nested import Parts, Path, State, found_in, is_worth_splitting, leaf_like, mapped, opened
 from functional_fsdp._optim.optimizer import OptState
 from functional_fsdp._optim.twin import Twin, options_of
-from functional_fsdp._optim.update import CARRIED, in_the_group, is_carried
+from functional_fsdp._optim.update import GROUP_PREFIX, in_the_group, is_carried
 from functional_fsdp._optim.wrappers import closed
 from functional_fsdp._params.local_shard import converted
 from functional_fsdp._params.params import Params, require_params
@@ -107,7 +107,7 @@ def from_torch_state(
     counts = [int(own["step"]) for own in (*given.values(), *group_of_each) if "step" in own]
     for name, group in zip(ordered, group_of_each, strict=True):
         if name in leaves and group.get("step"):
-            leaves[name][f"{CARRIED}step"] = copy.deepcopy(group["step"])
+            leaves[name][f"{GROUP_PREFIX}step"] = copy.deepcopy(group["step"])
     step = max(counts, default=0) if step is None else step
     return OptState(torch.tensor(step, dtype=torch.int64, device="cpu"), leaves)
 

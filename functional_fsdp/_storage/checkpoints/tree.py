@@ -176,7 +176,7 @@ class Encoder:
             leaf, node = self._split[key]
             if replica := turn % place.replicas:
                 node["replica"] = replica
-            if not place.supplies(leaf, replica):
+            if not place.holds_primary_copy(leaf, replica):
                 del self.tensors[key]
 
     def leave_to_rank_0(self, key: str) -> None:

@@ -17,9 +17,9 @@ from functional_fsdp._comm.handshake import checksum
 from functional_fsdp._errors import listed
 from functional_fsdp._layout.grid import assembled
 from functional_fsdp._params.params import Params, check_dtype, require_params, stored_as
-from functional_fsdp._params.state_dict import as_of_now
+from functional_fsdp._params.state_dict import follow_model_changes
 
-from ..checkpoints.save import Location, located
+from ..checkpoints.save import Location, checked_path
 from ..sources import adapters, huggingface, naming
 from ..stored import Computed, InMemory, Stored
 from . import weights_folder
@@ -28,7 +28,7 @@ FILE_BYTES = 5 * 10**9
 
 
 @dataclasses.dataclass
-class Contents:
+class ExportContents:
     """What an export writes: its tensors, the name of their file, and a function that adds the config files."""
 
     tensors: dict[str, Stored]
@@ -72,10 +72,10 @@ def export(
         check_dtype("dtype", dtype)
         if not isinstance(max_file_bytes, int | float) or not max_file_bytes > 0:
             raise ValueError(f"max_file_bytes must be a positive number, not {max_file_bytes!r}")
-        target = located(path)
+        target = checked_path(path)
         new_name = naming.renamer(rename)
-        params = as_of_now(params)
-        gatherer = Gatherer(params, None if merge else dtype)  # A small update would be lost in a rounded weight.
+        params = follow_model_changes(params)
+        gatherer = WeightGatherer(params, None if merge else dtype)  # A small update would be lost in a rounded weight.
     coordinator.meet(f"export to {target.name} of Params #{gatherer.checksum:08x}")
     if world.rank:
         return gatherer.serve()
@@ -96,7 +96,7 @@ def export(
     gatherer.ask(None)
 
 
-class Gatherer:
+class WeightGatherer:
     """Brings whole weights to rank 0, which asks for one at a time, in any order, while the others `serve`.
 
     Each request is a handshake, which is also where they hear that rank 0 has failed.
@@ -143,7 +143,7 @@ class Gatherer:
             )
             if world.ranks == 1 or not leaf.numel:
                 return rows if world.ranks == 1 else rows.new_empty(leaf.shape)
-            shapes = {place: place.local_shape(leaf) for place in world.grid.places if place.supplies(leaf)}
+            shapes = {place: place.local_shape(leaf) for place in world.grid.places if place.holds_primary_copy(leaf)}
             sizes = [math.prod(shapes.get(place, [0])) * rows.element_size() for place in world.grid.places]
             nothing = [0] * world.ranks
             flat = rows.as_strided((rows.numel(),), (1,)).view(torch.uint8)
@@ -157,7 +157,7 @@ class Gatherer:
             return assembled(leaf, {place: part.view(shapes[place]) for place, part in zip(shapes, parts, strict=True)})
 
 
-def _state_dict(params: Params, gatherer: Gatherer) -> dict[str, Stored]:
+def _state_dict(params: Params, gatherer: WeightGatherer) -> dict[str, Stored]:
     """The model's state dict, with tensors that are gathered or copied only when they are read."""
     layout = params._layout
     split = gatherer.tensors()
@@ -180,7 +180,7 @@ def _contents(
     dtype: torch.dtype | None,
     merge: bool,
     rename: Callable[[str], str | None],
-) -> Contents:
+) -> ExportContents:
     """Chooses the tensors, names and files that the model's own library would save."""
     model: Any = params._layout.model()
     if model is None:
@@ -204,7 +204,7 @@ def _contents(
                 f"{listed(lost, 3)} can be trained and is not in the adapter. merge=True exports it.", stacklevel=3
             )
         add_files = functools.partial(adapters.write_config, model)
-        return Contents(naming.renamed(adapter, rename), "adapter_model", has_index=False, add_files=add_files)
+        return ExportContents(naming.renamed(adapter, rename), "adapter_model", has_index=False, add_files=add_files)
     if is_whole and huggingface.is_transformers(model):
         sizes = collections.Counter[torch.dtype]()
         for stored in tensors.values():
@@ -212,8 +212,8 @@ def _contents(
         tensors, is_untied = huggingface.without_declared_ties(model, tensors)
         common = max(sizes, key=sizes.__getitem__, default=None)
         add_files = functools.partial(huggingface.write_config, model, dtype=common, is_untied=is_untied)
-        return Contents(naming.renamed(huggingface.as_published(model, tensors), rename), add_files=add_files)
+        return ExportContents(naming.renamed(huggingface.as_published(model, tensors), rename), add_files=add_files)
     if is_whole and huggingface.is_diffusers(model):
-        return Contents(naming.renamed(tensors, rename), "diffusion_pytorch_model", add_files=model.save_config)
-    tensors, ties = weights_folder.once_each(naming.renamed(tensors, rename))
-    return Contents(tensors, ties=ties)
+        return ExportContents(naming.renamed(tensors, rename), "diffusion_pytorch_model", add_files=model.save_config)
+    tensors, ties = weights_folder.without_ties(naming.renamed(tensors, rename))
+    return ExportContents(tensors, ties=ties)

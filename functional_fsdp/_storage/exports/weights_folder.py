@@ -19,7 +19,7 @@ from ..stored import Stored
 STAGING = ".export.partial"
 
 
-def once_each(tensors: Mapping[str, Stored]) -> tuple[dict[str, Stored], dict[str, str]]:
+def without_ties(tensors: Mapping[str, Stored]) -> tuple[dict[str, Stored], dict[str, str]]:
     """Tied tensors under their first name, and the other names as `safetensors.torch.save_model` notes them."""
     first: dict[int, str] = {}
     for name, stored in tensors.items():

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._internals import holding, slots_of, stand_in
+from .._internals import parameter_like, slots_of, stand_in
 from ..stored import Computed, Stored
 from .huggingface import is_a
 
@@ -103,7 +103,7 @@ def _merge(layer: nn.Module, origins: list[Stored | None], name: str) -> Tensor:
     whole: Any = stand_in(layer)
     for (_, table, key), stored in zip(list(slots_of(whole)), origins, strict=True):
         if stored is not None:
-            table[key] = holding(stored.read(), like=table[key])
+            table[key] = parameter_like(stored.read(), like=table[key])
     with torch.no_grad():
         for module in list(whole.modules()):
             if is_adapted(module) and not module.merged:

@@ -59,7 +59,7 @@ def as_loaded(model: Any, tensors: Mapping[str, Stored], names: Mapping[str, obj
         likes = convert(members, is_dry=True)
         for output, like in likes.items():
             if len(likes) == 1 and _stacks_rows(converter):
-                result[output] = Stacked(like, convert, members)
+                result[output] = StackedExperts(like, convert, members)
             else:
                 result[output] = Computed(like, functools.partial(_output, output, convert, members))
     return result
@@ -113,7 +113,7 @@ def write_config(model: Any, folder: Path, dtype: torch.dtype | None, is_untied:
         config.save_pretrained(folder)
 
 
-class Stacked(Stored):
+class StackedExperts(Stored):
     """The stacked weights of a mixture's experts, which are published one by one.
 
     A rank reads only those that it holds.

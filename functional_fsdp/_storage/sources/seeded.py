@@ -17,11 +17,11 @@ from functional_fsdp._errors import listed
 from functional_fsdp._params.params import is_inexact
 from functional_fsdp._torch.initializers import reset_method
 
-from .._internals import TensorSlot, holding, slots_of, stand_in
+from .._internals import TensorSlot, parameter_like, slots_of, stand_in
 from .adapters import is_adapted, is_peft, reset_adapters
 from .huggingface import is_transformers
 
-Rule = Callable[[], object]
+Initializer = Callable[[], object]
 
 
 class Rules:
@@ -59,7 +59,7 @@ class Rules:
         before = [(table, name, table[name]) for slots in places for _, table, name in slots]
         for tensor, slots in zip(unit, places, strict=True):
             fill = torch.nan if is_inexact(tensor) else filler
-            value = holding(torch.full(tensor.shape, fill, dtype=tensor.dtype, device="cpu"), like=tensor)
+            value = parameter_like(torch.full(tensor.shape, fill, dtype=tensor.dtype, device="cpu"), like=tensor)
             for _, table, name in slots:
                 table[name] = value
         first_path, _, first_name = places[0][0]
@@ -77,7 +77,7 @@ class Rules:
             for table, name, meta in before:
                 table[name] = meta
 
-    def _rules(self, owners: list[str]) -> Iterator[Rule]:
+    def _rules(self, owners: list[str]) -> Iterator[Initializer]:
         """The initialisers of these modules and of all above them.
 
         They come in the order of construction: a module's parts before it, so that it may overrule them.
@@ -105,7 +105,7 @@ class Rules:
             elif hasattr(type(module), "init_weights") and _takes(module.init_weights, 0):
                 yield module.init_weights
 
-    def _adapter_rule(self, path: str, layer: nn.Module) -> Rule:
+    def _adapter_rule(self, path: str, layer: nn.Module) -> Initializer:
         configs: Any = next(
             (m.peft_config for m in self._modules.values() if is_peft(m) or "peft_config" in vars(m)), {}
         )
