@@ -3,7 +3,7 @@
 Start with `tensor`, which has the class, and `torch_dispatch`, which says how it computes.
 """
 
-from . import functions, rule  # noqa: F401  Importing them installs `Sharded`'s two overrides.
+from . import torch_dispatch, torch_function  # noqa: F401  Importing them installs `Sharded`'s two overrides.
 from .aliases import DONATED, edits_of, expose, generation_of, is_exposed, note_edit, retire
 from .tensor import Sharded, check_alive, claim, leaf_of, placement_of, set_write_hook, wrap
 

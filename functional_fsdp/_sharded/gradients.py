@@ -16,9 +16,9 @@ from functional_fsdp import _torch
 from functional_fsdp._torch.arguments import among
 from functional_fsdp._torch.typedefs import Args, Func, Kwargs
 
-from .rule import ShardedDispatchMode, sharded_dispatch
 from .sharding import Sharding
 from .tensor import Sharded, claim, make_sharded
+from .torch_dispatch import ShardedDispatchMode, sharded_dispatch
 
 Edges = dict[tuple[Node | None, int], Sharding | None]  # Each operand's gradient edge, and its sharding if it has one.
 Grads = tuple[Tensor | None, ...]

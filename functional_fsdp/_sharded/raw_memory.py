@@ -17,8 +17,8 @@ from functional_fsdp._torch.typedefs import Func
 
 from . import views
 from .aliases import expose
+from .fallback import WholeOperands
 from .tensor import Sharded, base_of, claim, current_local, gathered, make_sharded
-from .whole import WholeOperands
 
 _CURE = "Use `.to_local()` for this rank's rows, or `.full_tensor()`, on all ranks, for a whole copy."
 

@@ -15,7 +15,7 @@ from functional_fsdp import _torch
 from functional_fsdp._torch.arguments import among, swapped
 from functional_fsdp._torch.typedefs import Args, Kwargs, OpOverload, Types
 
-from . import elementwise, raw, reductions, views, whole
+from . import elementwise, fallback, raw_memory, reductions, views
 from .operators import OperatorKind, operator_of
 from .tensor import Sharded, claim
 
@@ -24,7 +24,7 @@ _HANDLERS = {
     OperatorKind.ELEMENTWISE: elementwise.run,
     OperatorKind.VIEW: views.run,
     OperatorKind.RESHAPE_IN_PLACE: views.reshape_in_place,
-    OperatorKind.COLLECTIVE: whole.run_collective,
+    OperatorKind.COLLECTIVE: fallback.run_collective,
     OperatorKind.OTHER: reductions.run,
 }
 _NOTHING = contextlib.nullcontext()
@@ -43,7 +43,7 @@ def dispatch(cls: type, func: OpOverload, types: Types, args: Args = (), kwargs:
             with sharded_dispatch():
                 return _torch.decompose(func, args, kwargs)
         if func is torch.ops.aten.set_.source_Tensor and isinstance(args[0], Sharded):
-            raw.assign(*args)
+            raw_memory.assign(*args)
             return args[0]
         if func is torch.ops.aten.index_put_.default and _is_masking(*args, **kwargs):
             op = operator_of(torch.ops.aten.masked_fill_.Tensor)
@@ -51,7 +51,7 @@ def dispatch(cls: type, func: OpOverload, types: Types, args: Args = (), kwargs:
             kwargs = {}
         with _torch.lazy_bits_resolved() if _may_have_lazy_bits(args) else _NOTHING:
             result = _HANDLERS[op.kind](op, args, kwargs)
-            return whole.run(op, args, kwargs) if result is NotImplemented else result
+            return fallback.run(op, args, kwargs) if result is NotImplemented else result
 
 
 Sharded.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[method-assign, assignment]

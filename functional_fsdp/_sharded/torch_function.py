@@ -18,9 +18,9 @@ from functional_fsdp._torch.typedefs import Args, Func, Kwargs, Types
 from . import gradients, unused
 from .averaging import with_averaged_gradient
 from .operators import may_be_view, tags_of
-from .raw import OVERRIDES
-from .rule import sharded_dispatch
+from .raw_memory import OVERRIDES
 from .tensor import Sharded, claim
+from .torch_dispatch import sharded_dispatch
 
 # Functions that take only metadata from their other operand.
 _METADATA_ONLY = frozenset(
