@@ -192,6 +192,7 @@ def _cut_of(name: str, tensor: Tensor, is_weight: bool) -> int | None:
 
 
 def _refuse_unsupported(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Raises for a model that is sharded already, or has a weight that cannot be split by rows."""
     if any(base.__name__ == "FSDPModule" for cls in set(map(type, model.modules())) for base in cls.__mro__):
         raise ValueError("fully_shard has sharded this model. Shard the plain model: one that is not already sharded.")
     weights = {name: _torch.local_of(w) if type(w) is DTensor else w for name, w in weights.items()}

@@ -137,7 +137,8 @@ def _probe(cls: OptimizerClass, options: dict[str, object], ndim: int, side: int
             optimizer = cls(weights, **options)
             _take_steps(optimizer, weights, steps)
             wanted = [weight.detach().clone() for weight in weights]
-            for number in LATER_COUNTS if is_small and not is_builtin and not detector.reduces else ():
+            later_counts = LATER_COUNTS if is_small and not is_builtin and not detector.reduces else ()
+            for number in later_counts:
                 with contextlib.suppress(Exception):  # Such as past the end of a schedule of its own.
                     _set_counts(optimizer, number)
                     _take_steps(optimizer, weights, steps[:3])

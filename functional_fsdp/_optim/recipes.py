@@ -14,6 +14,7 @@ from .targets import Target
 
 Groups = Callable[[str, Tensor], Mapping[str, object] | None]
 INHERITED_OPTIONS = ("lr", "weight_decay")  # What a group with an optimizer of its own inherits.
+_Choice = tuple[OptimizerClass, dict[str, object], str]  # A class, its options, and their switches.
 
 
 class StepConfig(NamedTuple):
@@ -53,28 +54,25 @@ class Planner:
             self._probed[key] = probe(cls, options, len(leaf.shape), local.device)
         probed = self._probed[key]
         if probed.needs is StepNeeds.TRIAL and world and target.is_distributed:
-            return trial(
-                cls, options, leaf, local, [place for place in world.grid.places if place.holds_primary_copy(leaf)]
-            )
+            places = [place for place in world.grid.places if place.holds_primary_copy(leaf)]
+            return trial(cls, options, leaf, local, places)
         return StepStrategy(probed.needs is not StepNeeds.ROWS, dict.fromkeys(probed.alike, leaf.shape), probed.shared)
 
 
 class StepConfigs:
     """The class, the options and the `groups` function that the user gave to `optimizer`."""
 
-    def __init__(self, cls: type, groups: Groups | None, options: dict[str, object]) -> None:
+    def __init__(self, cls: object, groups: Groups | None, options: dict[str, object]) -> None:
         self._cls = cls
         self._groups = groups
         self._options = options
-        self._planner = Planner()
+        self._strategies = Planner()
 
     def at(self, step_number: StepNumber, targets: list[Target]) -> list[StepConfig]:
         """Each target's configuration at one step."""
         shared = step_number.evaluated(self._options)
         configs = []
-        plain: dict[
-            int, tuple[OptimizerClass, dict[str, object], str]
-        ] = {}  # For the leaves without options of their own.
+        plain: dict[int, _Choice] = {}  # By `ndim`, for the leaves without options of their own.
         for target in targets:
             own = self._groups(target.name, target.shown()) if self._groups else None
             if own is not None and not isinstance(own, Mapping):
@@ -83,12 +81,10 @@ class StepConfigs:
             if not own and ndim not in plain:
                 plain[ndim] = self._choice(shared, {}, ndim)
             choice = self._choice(shared, step_number.evaluated(own), ndim) if own else plain[ndim]
-            configs.append(self._planner.recipe(*choice, target))
+            configs.append(self._strategies.recipe(*choice, target))
         return configs
 
-    def _choice(
-        self, shared: dict[str, object], own: dict[str, object], ndim: int
-    ) -> tuple[OptimizerClass, dict[str, object], str]:
+    def _choice(self, shared: dict[str, object], own: dict[str, object], ndim: int) -> _Choice:
         """A leaf's class, options and switches. Muon takes only matrices, so other leaves fall back to AdamW."""
         falls_back = self._cls is torch.optim.Muon and ndim != 2
         cls = require_class(own.pop("optimizer", torch.optim.AdamW if falls_back else self._cls))

@@ -32,7 +32,8 @@ class OptState:
 
     def __repr__(self) -> str:
         keys = listed(dict.fromkeys(str(key) for state in self.leaves.values() for key in state))
-        return f"OptState(step={int(self.step)}, {len(self.leaves)} leaves{' with ' * bool(keys)}{keys})"
+        contents = f" with {keys}" if keys else ""
+        return f"OptState(step={int(self.step)}, {len(self.leaves)} leaves{contents})"
 
 
 pytree.register_pytree_node(
@@ -79,9 +80,8 @@ def task_for(target: Target, config: StepConfig, value: Tensor, grad: Tensor, st
         is_sharded = isinstance(tensor, DTensor)
         if not is_sharded and (path not in strategy.split or not weight.is_split):
             return tensor
-        wanted = strategy.split.get(
-            path, tensor.shape if strategy.is_whole or path in strategy.shared else weight.shape
-        )
+        has_any_shape = strategy.is_whole or path in strategy.shared
+        wanted = strategy.split.get(path, tensor.shape if has_any_shape else weight.shape)
         if tensor.shape != wanted or world is None:
             if world and not is_sharded and not strategy.is_whole and tensor.shape == value.shape:
                 return tensor  # Older checkpoints hold the rows of state in a list as each rank's plain tensors.

@@ -38,6 +38,7 @@ class Target:
 
 
 def targets_of(tree: PyTree) -> list[Target]:
+    """The trainable leaves of Params, or of a pytree of Params and plain tensors."""
     targets = []
     for index, (prefix, node) in enumerate(_nodes(tree)):
         if isinstance(node, Params):

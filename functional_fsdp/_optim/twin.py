@@ -70,6 +70,7 @@ def can_have_a_twin(optimizer: Optimizer) -> bool:
 
 
 def _held_by(value: object) -> list[object]:
+    """The objects that a value refers to directly."""
     if isinstance(value, dict):
         return [*value, *value.values()]
     if isinstance(value, list | tuple | set | frozenset | collections.deque):

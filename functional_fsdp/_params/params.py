@@ -144,8 +144,9 @@ class Params(Mapping[str, Tensor]):
         trainable = sum(leaves[name].numel for name in self._trainable)
         size = in_bytes(sum(local_shard.local.nbytes for local_shard in local_shards.values()))
         rows = [self._row(name) for name in self._local_shards]
-        if hidden := rows[SHOWN_ROWS // 2 : -SHOWN_ROWS // 2][1:]:
-            rows[SHOWN_ROWS // 2 + 1 : -SHOWN_ROWS // 2] = [(f"... {len(hidden)} more", "", "", "")]
+        middle = slice(SHOWN_ROWS // 2 + 1, -SHOWN_ROWS // 2)
+        if hidden := rows[middle]:
+            rows[middle] = [(f"... {len(hidden)} more", "", "", "")]
         widths = [max((len(row[column]) for row in rows), default=0) for column in range(4)]
         lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         where = f"on rank {world.rank} of {world.ranks}{world.grid.describe()}, {world.device}"

@@ -18,6 +18,7 @@ _SYMMETRIC = "allreduce", "broadcast", "allgather", "_allgather"
 
 
 def run(op: OperatorInfo, args: Args, kwargs: Kwargs) -> object:
+    """Runs any operator on gathered operands, and wraps its results."""
     sharded_operands = among(Sharded, args, kwargs)
     if op.name.startswith("new_") or (
         op.name.endswith("_like") and len(sharded_operands) == 1 and sharded_operands[0] is args[0]

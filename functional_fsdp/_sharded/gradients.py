@@ -73,7 +73,8 @@ def _before_node(starts: list[int], grads: Grads) -> None:
 def _after_node(starts: list[int], shardings: dict[int, Sharding | None], grads: Grads, _: Grads) -> Grads:
     with _torch.no_overrides():
         laid_out = tuple(
-            g if g is None or at not in shardings else _with_sharding(g, shardings[at]) for at, g in enumerate(grads)
+            grad if grad is None or index not in shardings else _with_sharding(grad, shardings[index])
+            for index, grad in enumerate(grads)
         )
         if torch.is_grad_enabled():  # Under `create_graph`, the node has made nodes of its own.
             _hook_nodes([grad for grad in laid_out if grad is not None], {}, starts[0])

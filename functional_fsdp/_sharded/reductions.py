@@ -59,9 +59,8 @@ def run(op: OperatorInfo, args: Args, kwargs: Kwargs) -> object:
         and (tensor.shape[min(split)] > 1 or not sharding.split_axes)
         and op.name not in _VARIANCES
     ):
-        local = op.func(
-            current_local(tensor), *args[1:], **kwargs
-        )  # No split dimension is reduced, so no rank needs another.
+        # No split dimension is reduced, so no rank needs another.
+        local = op.func(current_local(tensor), *args[1:], **kwargs)
         return make_sharded(local, sharding.moved({dim: kept.index(dim) for dim in split}, shape))
     reduction = _reduction(op.name, named, tensor.dtype, math.prod(tensor.shape[axis] for axis in dims))
     if reduction is None or not split <= set(dims):

@@ -36,7 +36,8 @@ class Sharding:
         )
         self.copied_axes = [axis for axis, p in enumerate(placements) if p.is_replicate() and mesh.size(axis) > 1]
         self.spans = {dim: slice(0, shape[dim]) for dim in self.dims.values()}  # This rank's range, by dimension.
-        for axis, dim in self.dims.items() if self.split_axes else ():
+        dims_to_split = self.dims if self.split_axes else {}
+        for axis, dim in dims_to_split.items():
             start = self.spans[dim].start
             stop = self.spans[dim].stop
             span = share(stop - start, mesh.get_local_rank(axis) if mesh.size(axis) > 1 else 0, mesh.size(axis))

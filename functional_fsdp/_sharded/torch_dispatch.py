@@ -32,6 +32,7 @@ _NOTHING = contextlib.nullcontext()
 
 @_torch.never_compiled
 def dispatch(cls: type, func: OpOverload, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> object:
+    """Sends an operator to the handler of its kind, and to the fallback if that cannot run it."""
     kwargs = kwargs or {}
     op = operator_of(func)
     if len(types) > 1 or types[0] is not Sharded:

@@ -37,6 +37,7 @@ _VIEW_PROPERTIES = {getattr(Tensor, name).__get__ for name in ("data", "T", "mT"
 
 @_torch.never_compiled
 def intercept(cls: type, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> object:
+    """Runs a function on sharded tensors, or on their wholes if its result may differ by rank."""
     if len(types) > 1 and any(hasattr(kind, "_redirects") for kind in types):
         return NotImplemented  # A model's own Parameter goes first, and puts its handle or shard in its place.
     kwargs = kwargs or {}
@@ -55,12 +56,8 @@ def intercept(cls: type, func: Func, types: Types, args: Args = (), kwargs: Kwar
         if not (is_tracked or len(dtensors) < len(tensors)):
             with sharded_dispatch():
                 result = func(*args, **kwargs)
-            if (
-                name == "where"
-                and len(args) == 3
-                and not kwargs
-                and any(getattr(t, "_unused", False) for t in dtensors)
-            ):
+            is_select = name == "where" and len(args) == 3 and not kwargs
+            if is_select and any(getattr(tensor, "_unused", False) for tensor in dtensors):
                 # Below autograd its scalar operand is a tensor on the device, which cannot be read without a wait.
                 unused.with_constant(result, unused.sampled(func, args, {}))
             return result
@@ -141,16 +138,16 @@ def _run_recorded(
     is left as it is, since it must share its base's memory, and is averaged where it is used.
     """
     is_view = not targets and may_be_view(name)
-    averages_operands = all(map(_is_replicated, targets or dtensors)) and all(
-        claim(target)._is_averaged for target in targets
-    )
+    is_replicated = all(map(_is_replicated, targets or dtensors))
+    averages_operands = is_replicated and all(claim(target)._is_averaged for target in targets)
     if averages_operands and not is_view:
         spared = set(map(id, targets))
         args, kwargs = swapped(lambda tensor: tensor if id(tensor) in spared else _averaged(tensor), args, kwargs)
     result = gradients.recorded(func, args, kwargs)
     if targets or (is_view and type(result) is not Tensor):  # `.cpu()` may be a view, too.
-        for view in among(Sharded, [result], None) if is_view else ():
-            view._is_averaged = all(claim(tensor)._is_averaged for tensor in dtensors)
+        if is_view:
+            for view in among(Sharded, [result], None):
+                view._is_averaged = all(claim(tensor)._is_averaged for tensor in dtensors)
         return result
     if not averages_operands or is_view:
         return _map_results(lambda tensor: _averaged(tensor, dtensors[0]) if _is_whole(tensor) else tensor, result)

@@ -130,6 +130,7 @@ def as_opt_state(saved: dict[str, object], like: OptState) -> SavedNode:
 
 
 def _tensor(key: str, entry: dict[str, Any], places: dict[tuple[str, tuple[int, ...] | None], Extent]) -> SavedTensor:
+    """A tensor from its entry in the metadata, once its blocks are checked against its shape."""
     shape = checked_shape(entry["size"])
     dtype = entry["properties"].state[0]
     chunks = []

@@ -108,6 +108,7 @@ class Restorer:
         self._cuts: dict[tuple[str, tuple[int, ...]], int | None] = {}  # Of the weights, by name and shape.
 
     def refuse_differences(self, what: str) -> None:
+        """Raises one error for everything that did not fit."""
         try:
             refuse_differences(what, self.missing, self.unexpected, self.wrong)
         except ValueError as error:
@@ -120,6 +121,7 @@ class Restorer:
             raise ValueError(f"{what}\n  wrong type: {listed(self.wrong_types)}")
 
     def restore(self, saved: PyTree, like: PyTree, path: str) -> Reader:
+        """Checks one saved value against its place in `like`, where None accepts anything."""
         if isinstance(saved, dcp.Unreadable):
             return self._wrong_type(path, f"cannot be read: {saved}")
         if isinstance(saved, PerRank | SavedGenerator) and not self.same_ranks:
@@ -192,6 +194,7 @@ class Restorer:
         return lambda: like._replace({name: self._local_shard(saved.leaves[name], like, name) for name in names})
 
     def _local_shard(self, saved: SavedTensor, like: Params, name: str) -> LocalShard:
+        """Reads this rank's part of one leaf of Params."""
         leaf = like._layout.leaves[name]
         old = like._local_shards[name]
         world = self.world

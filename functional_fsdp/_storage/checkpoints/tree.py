@@ -116,6 +116,7 @@ class Encoder:
         self._split: dict[str, tuple[Leaf, TensorNode]] = {}
 
     def encode(self, value: PyTree, path: str = "", is_per_rank: bool = False) -> Json:
+        """The JSON for a value. `path` names it in errors, and gives its tensors their keys."""
         kind = type(value)
         if value is None or kind in (bool, str, int) or (kind is float and math.isfinite(value)):
             return cast(Json, value)
@@ -198,6 +199,7 @@ class Encoder:
         return {"kind": "params", "leaves": leaves, "ties": ties}
 
     def _tensor(self, local: Tensor, path: str, leaf: Leaf | None = None) -> TensorNode:
+        """Collects a local tensor and returns its description. It has a `leaf` if it is sharded."""
         if local.is_meta or local.layout != torch.strided or local.is_quantized or local.is_nested:
             raise TypeError(f"{path} is on the meta device, or is sparse, nested or quantized. Save a dense tensor.")
         key = path or "."

@@ -29,7 +29,7 @@ HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(?P<folder>(/\w[\w.-]*)*
 
 
 @dataclasses.dataclass
-class OpenedSource:
+class Found:
     """The tensors of a source by key, and what kind of source it is."""
 
     tensors: dict[str, Stored]
@@ -37,16 +37,17 @@ class OpenedSource:
     is_training_state: bool = False  # The model is only a part of it.
 
 
-def open_source(source: str | os.PathLike[str]) -> OpenedSource:
+def open_source(source: str | os.PathLike[str]) -> Found:
+    """Opens a checkpoint, a file or folder of weights, or a repository on the hub."""
     path = Path(source).expanduser()
     if isinstance(source, str) and not path.exists() and (name := _hub_name(source)):
         path = _download(name)
     if not path.exists() or not os.fspath(source):
         raise FileNotFoundError(f"there is no file or folder {os.fspath(source)!r}")
     if (path / MANIFEST).exists():
-        return OpenedSource(_of_tree(Checkpoint(path).tree()), is_training_state=True)
+        return Found(_of_tree(Checkpoint(path).tree()), is_training_state=True)
     if dcp.is_dcp(path):
-        return OpenedSource(_of_tree(dcp.read_tree(path)), is_training_state=True)
+        return Found(_of_tree(dcp.read_tree(path)), is_training_state=True)
     return _open_file(_weights_in(path) if path.is_dir() else path)
 
 
@@ -74,11 +75,11 @@ def _weights_in(folder: Path) -> Path:
     return candidates[0]
 
 
-def _open_file(path: Path) -> OpenedSource:
+def _open_file(path: Path) -> Found:
     if path.name.endswith(INDEX):
-        return OpenedSource(_open_index(path), is_published=True)
+        return Found(_open_index(path), is_published=True)
     if path.suffix == ".safetensors":
-        return OpenedSource(TensorFile(path).tensors, is_published=True)
+        return Found(TensorFile(path).tensors, is_published=True)
     size_of(path)
     try:
         # A memory map reads only the rows that are touched. The format from before 2020 cannot be mapped.
@@ -90,10 +91,11 @@ def _open_file(path: Path) -> OpenedSource:
     if not isinstance(state, Mapping):
         raise ValueError(f"{path} holds a {type(state).__name__}, not a state dict")
     is_nested = any(isinstance(value, Mapping) for value in state.values())
-    return OpenedSource(dict(_flattened(state, "")), is_published=not is_nested, is_training_state=is_nested)
+    return Found(dict(_flattened(state, "")), is_published=not is_nested, is_training_state=is_nested)
 
 
 def _open_index(path: Path) -> dict[str, Stored]:
+    """The tensors of a model that is split over several files."""
     with parsing(path):
         if size_of(path) > LARGEST_HEADER:
             raise ValueError("it is far too large")
