@@ -3,14 +3,13 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from functional_fsdp import _torch
 from functional_fsdp._torch.arguments import among, name_of, overloads_of
+from functional_fsdp._torch.typedefs import Args, Kwargs, OpOverload
 
 # Element-wise, though PyTorch has no tag that says so.
 _UNTAGGED = frozenset(
@@ -22,8 +21,10 @@ _ELEMENTWISE_LISTS = "_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad"
 _STATISTICS = "running_mean", "running_var"  # Batch norm's schemas do not say that it writes to them.
 
 
-class Kind(enum.Enum):
-    COMPOSITE = enum.auto()  # Autograd takes these apart, unless it is off.
+class OperatorKind(enum.Enum):
+    """The classes of operator that a sharded tensor treats differently."""
+
+    COMPOSITE = enum.auto()  # Autograd decomposes these, unless it is off.
     ELEMENTWISE = enum.auto()
     VIEW = enum.auto()
     RESHAPE_IN_PLACE = enum.auto()
@@ -32,49 +33,55 @@ class Kind(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Operator:
-    func: Any
+class OperatorInfo:
+    """What dispatch needs to know of one overload. `operator_of` makes one of each."""
+
+    func: OpOverload
     name: str
-    kind: Kind
+    kind: OperatorKind
     is_random: bool
     takes_lists: bool
-    writes: tuple[tuple[int, str], ...]
+    writes: tuple[tuple[int, str], ...]  # The position and the name of each argument that it writes to.
 
-    def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    def written(self, args: Args, kwargs: Kwargs) -> list[Tensor]:
         return among(Tensor, [args[at] if at < len(args) else kwargs.get(name) for at, name in self.writes], None)
 
-    def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def named(self, args: Args, kwargs: Kwargs) -> Kwargs:
+        """All arguments by name, with the defaults filled in."""
         defaults = _torch.default_arguments(self.func)
         return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
 
 
 @functools.cache
-def operator_of(func: Any) -> Operator:
+def operator_of(func: OpOverload) -> OperatorInfo:
     name = name_of(func)
     writes = _torch.written_arguments(func)
     if func.namespace == "aten" and "batch_norm" in name and "backward" not in name:
         writes += [(at, key) for at, key in enumerate(_torch.default_arguments(func)) if key in _STATISTICS]
     writes = [(at, key) for at, key in writes if key != "state_steps"]  # Plain counts, which each rank keeps.
     is_random = torch.Tag.nondeterministic_seeded in func.tags
-    return Operator(func, name, _kind(func, name), is_random, name.startswith(_ELEMENTWISE_LISTS), tuple(writes))
+    return OperatorInfo(func, name, _kind(func, name), is_random, name.startswith(_ELEMENTWISE_LISTS), tuple(writes))
 
 
-def _kind(func: Any, name: str) -> Kind:
+def _kind(func: OpOverload, name: str) -> OperatorKind:
     if func.namespace == "c10d":
-        return Kind.COLLECTIVE
+        return OperatorKind.COLLECTIVE
     if _torch.is_composite(func):
-        return Kind.COMPOSITE
+        return OperatorKind.COMPOSITE
     if func.is_view or name == "_unsafe_view":
-        return Kind.VIEW
+        return OperatorKind.VIEW
     if torch.Tag.inplace_view in func.tags:
-        return Kind.RESHAPE_IN_PLACE
+        return OperatorKind.RESHAPE_IN_PLACE
     if func.namespace == "aten" and _is_elementwise(name.removeprefix("_foreach_").removesuffix("_")):
-        return Kind.ELEMENTWISE
-    return Kind.OTHER
+        return OperatorKind.ELEMENTWISE
+    return OperatorKind.OTHER
 
 
 def _is_elementwise(name: str) -> bool:
-    """The forms that write often lack the tag. `max` and `min` also reduce, and are composite where they do not."""
+    """Whether operators of this name work element by element.
+
+    The in-place forms often lack the tag. `max` and `min` also reduce, and are composite where they do not.
+    """
     tags = tags_of(name)
     is_odd = name in ("max", "min") or {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output} & tags
     return name in _UNTAGGED or (torch.Tag.pointwise in tags and not is_odd)
@@ -82,7 +89,7 @@ def _is_elementwise(name: str) -> bool:
 
 @functools.cache
 def tags_of(name: str) -> frozenset[torch.Tag]:
-    """Of all the operators that have this name, in place or not."""
+    """The tags of all the overloads that have this name, in place or not."""
     return frozenset(tag for form in {name, name.removesuffix("_")} for func in overloads_of(form) for tag in func.tags)
 
 
