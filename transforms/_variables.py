@@ -105,5 +105,5 @@ def _gradient(node: PyTree, pairs: Iterator[tuple[Tensor, Tensor | None]]) -> Py
     for name, (leaf, grad) in zip(trainable, pairs, strict=False):
         local_shards[name] = LocalShard(torch.zeros_like(leaf), unused=True) if grad is None else LocalShard(grad)
     grads = Params(node._world, node._layout.of_gradients, local_shards, node._trainable)
-    grads._is_gradient = True
+    grads._mark_as_gradient()
     return grads

@@ -13,7 +13,7 @@ from functional_fsdp._comm.world import World
 from functional_fsdp._handle import aliases, full_precision, recompute
 from functional_fsdp._layout.leaves import Leaf
 from functional_fsdp._params.local_shard import converted
-from functional_fsdp._sharded import Sharded
+from functional_fsdp._sharded import Sharded, set_write_hook
 from functional_fsdp._torch.arguments import DIFFERENTIATE, among, name_of, swapped, written_by
 from functional_fsdp._torch.typedefs import Args, Func, Kwargs, OpOverload, Types
 
@@ -35,7 +35,7 @@ _TRANSPOSES = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH")}
 _ASKED_AT_EVERY_STEP = {torch.is_complex, *(getattr(Tensor, name).__get__ for name in ("grad", "device"))}
 _numbers = itertools.count()  # Orders the weights of all adopted models alike on every rank.
 # `weight.data` is a plain sharded tensor, and so is a gradient, which may well take rounded values.
-Sharded._unrounded = staticmethod(functools.partial(full_precision.for_shards, refuses=False))
+set_write_hook(functools.partial(full_precision.for_shards, refuses=False))
 
 
 if TYPE_CHECKING:

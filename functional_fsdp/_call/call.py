@@ -201,6 +201,6 @@ def _remember(binding: Binding, token: Tensor | None, params: Params, is_differe
         for tape in tapes:
             tape.calls.append((binding, token))
         if not tapes:
-            params._calls.append(binding.call)
+            params._keep_alive(binding.call)
     else:
         binding.call.weights.drop_units()

@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor
 from functional_fsdp._comm.world import World
 from functional_fsdp._gather.write_detector import differs
 from functional_fsdp._layout.leaves import Layout, Leaf
-from functional_fsdp._storage._internals import ignored_on_load
 from functional_fsdp._storage.sources import adapters, huggingface, naming
 from functional_fsdp._storage.sources import find as sources
 from functional_fsdp._storage.stored import InMemory, Stored
@@ -55,7 +54,7 @@ def find_entries(layout: Layout, model: nn.Module, source: object, keys: KeyOpti
     optional_keys: list[str] = []
     ignored_keys: list[str] = []
     if huggingface.is_transformers(inner):
-        optional_keys, ignored_keys = ignored_on_load(inner)
+        optional_keys, ignored_keys = huggingface.ignored_on_load(inner)
         ignored_keys += [r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$"]
         tensors = huggingface.as_loaded(inner, tensors, names) if opened.is_published else tensors
     tensors = naming.with_fitting_prefix(tensors, names, drop_rest=opened.is_training_state)
