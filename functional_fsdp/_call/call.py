@@ -222,6 +222,6 @@ def _keep_for_backward(binding: Binding, token: Tensor | None, params: Params, i
         for tape in tapes:
             tape.calls.append((binding, token))
         if not tapes:
-            params._calls.append(binding.call)
+            params._keep_alive(binding.call)
     else:
         binding.call.weights.drop_units()
