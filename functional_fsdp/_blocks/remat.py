@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from functional_fsdp import _torch
 from functional_fsdp._gather.options import Remat, RematChoice
 from functional_fsdp._layout.units import find_blocks
-from functional_fsdp._torch.arguments import Func, OpOverload
+from functional_fsdp._torch.typedefs import Func, OpOverload
 
 # The operators whose results selective checkpointing keeps. It goes by the words in an operator's name, which
 # covers grouped, scaled and quantised products, and other libraries' too.

@@ -20,8 +20,8 @@ from functional_fsdp._handle import full_precision
 from functional_fsdp._handle.source import Source
 from functional_fsdp._params.params import Params
 from functional_fsdp._schedule.plans import Plan
-from functional_fsdp._torch.arguments import Args, Kwargs
 from functional_fsdp._torch.pytree import PyTree
+from functional_fsdp._torch.typedefs import Args, Kwargs
 from functional_fsdp._tracing import grad_tape, jit_trace
 
 from .binding import Binding

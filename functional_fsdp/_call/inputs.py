@@ -15,7 +15,7 @@ from functional_fsdp import _torch
 from functional_fsdp._handle import full_precision
 from functional_fsdp._handle.source import merged
 from functional_fsdp._layout.leaves import byte_range
-from functional_fsdp._torch.arguments import Args, Kwargs
+from functional_fsdp._torch.typedefs import Args, Kwargs
 
 from .containers import Replacement, TensorReplacer, entries_of
 from .slots import BoundCall

@@ -13,7 +13,8 @@ from torch.distributed.tensor import DTensor
 
 from functional_fsdp import _torch
 from functional_fsdp._layout.leaves import byte_range
-from functional_fsdp._torch.arguments import Args, Func, Kwargs, Types, among, swapped
+from functional_fsdp._torch.arguments import among, swapped
+from functional_fsdp._torch.typedefs import Args, Func, Kwargs, Types
 
 from . import recompute
 

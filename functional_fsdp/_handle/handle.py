@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from functional_fsdp import _torch
 from functional_fsdp._comm.messages import Weight
 from functional_fsdp._gather.call_state import CallState
-from functional_fsdp._torch.arguments import Args, Kwargs, OpOverload, Types, name_of
+from functional_fsdp._torch.arguments import name_of
 from functional_fsdp._torch.running_statistics import BATCH_NORM_KERNELS, STATISTICS_ARGUMENTS, TRAINING_ARGUMENT
+from functional_fsdp._torch.typedefs import Args, Kwargs, OpOverload, Types
 from functional_fsdp._torch.views import View
 
 from .operations import widened

@@ -5,8 +5,9 @@ import functools
 import torch
 from torch import Tensor
 
-from functional_fsdp._torch.arguments import Args, Func, Kwargs, OpOverload, overloads_of, swapped
+from functional_fsdp._torch.arguments import overloads_of, swapped
 from functional_fsdp._torch.running_statistics import may_update_statistics
+from functional_fsdp._torch.typedefs import Args, Func, Kwargs, OpOverload
 
 # Operations that refuse operands of two dtypes.
 PRODUCTS = frozenset(

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from functional_fsdp import _torch
 from functional_fsdp._gather.call_state import CallState
-from functional_fsdp._torch.arguments import DIFFERENTIATE, Func, among, differentiate, name_of
+from functional_fsdp._torch.arguments import DIFFERENTIATE, among, differentiate, name_of
+from functional_fsdp._torch.typedefs import Func
 
 from . import full_precision
 from .guards import brought_up_to_date

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.arguments import Args, Func, Kwargs, Types, among, name_of, swapped, written_by
+from functional_fsdp._torch.arguments import among, name_of, swapped, written_by
+from functional_fsdp._torch.typedefs import Args, Func, Kwargs, Types
 
 from . import full_precision
 from .handle import Handle

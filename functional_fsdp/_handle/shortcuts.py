@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.arguments import Args, Func
+from functional_fsdp._torch.typedefs import Args, Func
 
 from . import full_precision
 from .guards import HandleStatus, before_use

@@ -9,17 +9,8 @@ from torch.distributed.tensor import DTensor
 
 from functional_fsdp import _torch
 from functional_fsdp._layout.wrappers import Patch, Wrapper
-from functional_fsdp._torch.arguments import (
-    DIFFERENTIATE,
-    Args,
-    Func,
-    Kwargs,
-    Types,
-    among,
-    differentiate,
-    name_of,
-    swapped,
-)
+from functional_fsdp._torch.arguments import DIFFERENTIATE, among, differentiate, name_of, swapped
+from functional_fsdp._torch.typedefs import Args, Func, Kwargs, Types
 
 from . import precision, recompute
 from .guards import HandleStatus, before_use

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.arguments import Args, Func, Kwargs, Types, among, name_of, swapped
+from functional_fsdp._torch.arguments import among, name_of, swapped
+from functional_fsdp._torch.typedefs import Args, Func, Kwargs, Types
 
 from . import full_precision, precision
 from .full_precision import PLAIN_TYPES

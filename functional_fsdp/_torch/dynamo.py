@@ -28,7 +28,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dis
 
 from functional_fsdp import _torch
 
-from .arguments import Args, Func, Kwargs
+from .typedefs import Args, Func, Kwargs
 
 _C: Any = torch._C
 _IS_OFF = os.environ.get("TORCHDYNAMO_DISABLE") == "1"
@@ -165,7 +165,8 @@ class TracedFrame:
 
     def variable(self, name: str) -> VariableTracker:
         """A local variable as the compiler holds it, for `assign_list` in a later frame."""
-        return self._translator.symbolic_locals[name]
+        variable: VariableTracker = self._translator.symbolic_locals[name]
+        return variable
 
     def assign_list(self, name: str, variables: list[VariableTracker | None]) -> None:
         items = [ConstantVariable.create(None) if variable is None else variable for variable in variables]

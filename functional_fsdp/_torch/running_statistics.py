@@ -7,7 +7,8 @@ must ask here too.
 from torch import Tensor
 from torch.nn import functional
 
-from .arguments import Args, Kwargs, among, name_of
+from .arguments import among, name_of
+from .typedefs import Args, Kwargs
 
 # The operators that make the write, below autograd. They have these arguments in the same positions.
 BATCH_NORM_KERNELS = frozenset({"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"})

@@ -17,8 +17,8 @@ from functional_fsdp._gather.options import RematChoice
 from functional_fsdp._handle.full_precision import TrackedTensor
 from functional_fsdp._handle.guards import HandleStatus, before_use
 from functional_fsdp._torch import dynamo
-from functional_fsdp._torch.arguments import Func
 from functional_fsdp._torch.compiled_modules import CompileOptions
+from functional_fsdp._torch.typedefs import Func
 from functional_fsdp._tracing import grad_tape
 
 from .plain_weights import PlainWeights

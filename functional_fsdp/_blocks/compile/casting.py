@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from functional_fsdp._handle.operations import run_exact
 from functional_fsdp._torch import dynamo
-from functional_fsdp._torch.arguments import Args, Func, Kwargs, Types, swapped
+from functional_fsdp._torch.arguments import swapped
+from functional_fsdp._torch.typedefs import Args, Func, Kwargs, Types
 
 from .dtype_tracker import Casts, DtypeTracker, TracedOperation
 

@@ -1,6 +1,6 @@
 """Keeps autograd from holding the plain weights that a compiled block saves. Its backward gathers them again."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +54,7 @@ class SavedWeightHooks:
         self._gathered = gathered
         outer = _torch.saved_tensor_hooks()
         self._outer_pack = outer[0] if outer else None
-        self._outer_unpack = outer[1] if outer else None
+        self._outer_unpack: Callable[[object], Tensor] | None = outer[1] if outer else None
 
     def __enter__(self) -> None:
         dynamo.push_hooks(self._pack, self._unpack)

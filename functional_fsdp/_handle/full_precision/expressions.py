@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_fsdp._torch.arguments import Args, Func, Kwargs, swapped
+from functional_fsdp._torch.arguments import swapped
+from functional_fsdp._torch.typedefs import Args, Func, Kwargs
 from functional_fsdp._torch.views import Geometry, View
 
 from ..operations import run_exact, widened

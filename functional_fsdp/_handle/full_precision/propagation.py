@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from functional_fsdp._torch.arguments import Args, Kwargs
+from functional_fsdp._torch.typedefs import Args, Kwargs
 
 from ..handle import Handle
 from ..operations import CASTS, PRODUCTS, is_arithmetic

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.arguments import Args, Func, Kwargs, Types, name_of, written_by
+from functional_fsdp._torch.arguments import name_of, written_by
+from functional_fsdp._torch.typedefs import Args, Func, Kwargs, Types
 
 from ..handle import Handle
 from ..operations import RESHAPING, is_arithmetic, is_known

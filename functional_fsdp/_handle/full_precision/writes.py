@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.arguments import Args, Func, Kwargs, among, name_of, swapped, written_by
+from functional_fsdp._torch.arguments import among, name_of, swapped, written_by
+from functional_fsdp._torch.typedefs import Args, Func, Kwargs
 
 from ..handle import Handle
 from ..operations import widened
