@@ -43,7 +43,7 @@ class Adopted:
         _return_buffers(slots, params, shard_fn.device)
         adopter = Adopter(shard_fn, params, self)
         self._adopter: Adopter = adopter
-        slots.owner = adopter
+        slots.set_owner(adopter)
         for index, (name, weight) in enumerate(zip(slots.names, slots.weights, strict=True)):
             wrapper = slots.wrappers.get(index)
             first = adopter.shards[index]
@@ -139,7 +139,7 @@ class Adopted:
         values = {indices[name]: laid_out(indices[name], whole) for name, whole in wholes}
         _unshard_derived_weights(self.model, slots.weights)
         self._undo.close()
-        slots.owner = None
+        slots.set_owner(None)
         for index, (weight, sharded) in enumerate(zip(slots.weights, adopter.shards, strict=True)):
             wrapper = slots.wrappers.get(index)
             if isinstance(wrapper, Flattened):

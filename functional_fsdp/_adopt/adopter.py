@@ -18,7 +18,6 @@ from torch import nn
 from functional_fsdp import _torch
 from functional_fsdp._call.call import Call, Method
 from functional_fsdp._call.inputs import cast_inputs
-from functional_fsdp._call.outputs import Outputs
 from functional_fsdp._comm.coordinator import Activity
 from functional_fsdp._params.params import Params
 from functional_fsdp._shard.function import ShardFn
@@ -239,7 +238,7 @@ class Adopter:
         ended = _open_calls.pop()
         with torch.inference_mode(False), torch.set_grad_enabled(ended.differentiates):
             with ended.contexts:
-                ended.call.outputs = Outputs(result)
+                ended.call.set_result(result)
             ended.call.finish()
         if self._scope:
             self._scope.first_node = _torch.next_node_number()

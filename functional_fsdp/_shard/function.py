@@ -136,7 +136,7 @@ class ShardFn:
 
     def _wrap_blocks(self, remat: Remat, compile: Compile) -> None:
         """Chooses the blocks that later calls checkpoint or compile."""
-        self._slots.wrapped = wrapping(self.model, remat, compile)
+        self._slots.wrap_blocks(wrapping(self.model, remat, compile))
 
     def _open(self, params: Params, method: Method) -> tuple[CallState, dict[str, Tensor], int]:
         """Checks the Params, and returns a new call's state, its buffers, and a hash of the Params' history."""

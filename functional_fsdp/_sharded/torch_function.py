@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from functional_fsdp import _torch
 from functional_fsdp._torch.arguments import DIFFERENTIATE, among, differentiate, name_of, swapped, written_by
+from functional_fsdp._torch.running_statistics import may_update_statistics
 from functional_fsdp._torch.typedefs import Args, Func, Kwargs, Types
 
 from . import gradients, unused
@@ -122,7 +123,7 @@ def _run_on_wholes(func: Func, name: str, args: Args, kwargs: Kwargs) -> object:
 
     whole_args, whole_kwargs = swapped(whole, args, kwargs)
     result = func(*whole_args, **whole_kwargs)
-    has_statistics = "batch_norm" in name or "instance_norm" in name  # Their writes raise no version.
+    has_statistics = may_update_statistics(name)
     for tensor, value, version in wholes.values():
         if _torch.version(value) != version or (has_statistics and not tensor.requires_grad):
             tensor.data.copy_(value.detach().clone())

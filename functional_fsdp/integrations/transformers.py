@@ -15,8 +15,8 @@ from functional_fsdp._adopt.adopted import Adopted
 from functional_fsdp._adopt.adopter import Adopter, adopter_of
 from functional_fsdp._adopt.optimizer_state import keep_sharded
 from functional_fsdp._adopt.whole import gathered
-from functional_fsdp._blocks.compile.options import options_of
 from functional_fsdp._gather.options import Compile, ComputeDtype, Options, Remat
+from functional_fsdp._torch.compiled_modules import options_of
 
 from ._buffers import BufferSync
 from ._options import Adoption, Mesh

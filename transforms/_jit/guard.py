@@ -16,6 +16,7 @@ from functional_fsdp._sharded import generation_of
 from functional_fsdp._torch import TorchDispatchMode
 from functional_fsdp._torch.arguments import among, swapped
 from functional_fsdp._torch.graph_capture import _composite, _visible_uploads, has_memory
+from functional_fsdp._torch.running_statistics import BATCH_NORM_KERNELS, STATISTICS_ARGUMENTS, TRAINING_ARGUMENT
 from functional_fsdp._torch.typedefs import Args, Kwargs, OpOverload
 from functional_fsdp._tracing import jit_trace
 
@@ -23,7 +24,6 @@ aten = torch.ops.aten
 CONSTANT_BYTES = 2**20
 ALIGNMENT = 256
 INDEXING = frozenset("index index_put index_put_ _index_put_impl_ _unsafe_index _unsafe_index_put".split())
-NORMS = frozenset("native_batch_norm cudnn_batch_norm miopen_batch_norm".split())  # Their schemas hide a write.
 ON_DEVICE = "Keep the value on the device, as with torch.where, or return it from the step and read it there."
 
 
@@ -158,8 +158,9 @@ class Guard(TorchDispatchMode):
 
 def written_by(op: OpOverload, name: str, args: Args, kwargs: Kwargs) -> list[Tensor]:
     """The tensors that an operator writes to, including those that its schema leaves out."""
-    if name in NORMS:
-        return among(Tensor, args[3:5], None) if args[5] else []
+    if name in BATCH_NORM_KERNELS:  # Their schemas hide a write.
+        statistics = [args[position] for position, _ in STATISTICS_ARGUMENTS]
+        return among(Tensor, statistics, None) if args[TRAINING_ARGUMENT] else []
     if op.namespace == "c10d":  # Nor do these say what they write.
         return among(Tensor, args, kwargs)
     return _torch.written_by_schema(op, args, kwargs)

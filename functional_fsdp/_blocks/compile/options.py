@@ -8,11 +8,7 @@ from torch import nn
 
 from functional_fsdp._gather.options import Compile
 from functional_fsdp._layout.units import find_blocks
-from functional_fsdp._torch.compiled_modules import CompileOptions, is_excluded, mode_settings, unwrapped
-from functional_fsdp._torch.compiled_modules import compiler_in_force as compiler_in_force
-from functional_fsdp._torch.compiled_modules import options_for as options_for
-from functional_fsdp._torch.compiled_modules import options_in as options_in
-from functional_fsdp._torch.compiled_modules import options_of as options_of
+from functional_fsdp._torch.compiled_modules import CompileOptions, is_excluded, mode_settings, options_of, unwrapped
 
 SMALL = 2**24  # Elements. Without repeated blocks, a module of this size may be gathered all at once.
 
