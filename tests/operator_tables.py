@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 import functional_fsdp as ff
 from functional_fsdp._adopt.parameter import hollow_out
 from functional_fsdp._layout.leaves import Leaf
-from functional_fsdp._params.local_shard import converted
+from functional_fsdp._params.local_shard import to_local_shard
 
 IS_FULL = os.environ.get("TABLES") == "all"
 # Their results are whatever was in memory.
@@ -97,7 +97,9 @@ def as_weights(tensors, kind):
     world = adopter().params._world
     for tensor in tensors:
         leaf = Leaf(("weight",), tuple(tensor.shape), is_weight=True)
-        weight = converted(tensor.detach(), leaf, world).shown(leaf, world).requires_grad_(tensor.requires_grad)
+        weight = (
+            to_local_shard(tensor.detach(), leaf, world).as_tensor(leaf, world).requires_grad_(tensor.requires_grad)
+        )
         if kind == "adopted":
             weight, shard = nn.Parameter(tensor.detach(), tensor.requires_grad), weight
             hollow_out(weight, "weight", shard, adopter())

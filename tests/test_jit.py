@@ -681,14 +681,14 @@ def test_torch_tensor_shows_its_copy_to_the_guard():
             targets.extend(device.type for device in kwargs.values())
             return args[0]
 
-    with Spy(), guard._visible_uploads():
+    with Spy(), guard.visible_uploads():
         torch.tensor([1.0], device="lazy")
     assert targets == ["lazy"]
 
 
 def test_only_operators_without_a_kernel_are_taken_apart():
-    assert guard._composite(torch.ops.aten.item.default)(torch.ones(())) == 1
-    assert guard._composite(torch.ops.aten.silu_backward.default) is None
+    assert guard.composite_kernel(torch.ops.aten.item.default)(torch.ones(())) == 1
+    assert guard.composite_kernel(torch.ops.aten.silu_backward.default) is None
 
 
 def test_pytorch_still_reads_the_flag_that_quiets_a_capturable_optimizer():

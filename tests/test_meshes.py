@@ -183,7 +183,7 @@ def test_a_split_model_takes_the_rest_of_its_mesh_in_any_form():
         (mesh["outer", "inner"]._flatten("both"), (1, 2, 2)),
     ]:
         grid = grid_for(given, mesh["tp"])
-        assert grid.shape == shape and sorted(grid.teams(Axis.SLICE)) == [(0, 1), (2, 3)]
+        assert grid.shape == shape and sorted(grid.rank_groups(Axis.SLICE)) == [(0, 1), (2, 3)]
     setup.mesh = given
     assert_same(used(ff.grad(setup.loss)(setup.shard_fn.init())), setup.plain_grads(setup.plain_loss()))
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp._sharded import claim
+from functional_fsdp._sharded import as_sharded
 from functional_fsdp._torch.pytree import PyTree
 from functional_fsdp._tracing.grad_tape import GradSink
 
@@ -123,7 +123,7 @@ class Gradient:
         if not loss.is_floating_point():
             raise TypeError(f"the loss must be a real floating scalar, not {loss.dtype}")
         if isinstance(loss, DTensor):
-            loss = claim(loss).full_tensor()
+            loss = as_sharded(loss).full_tensor()
         return loss, aux
 
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from functional_fsdp._layout.leaves import refuse_differences
 from functional_fsdp._params.clip import inner_product
-from functional_fsdp._params.local_shard import LocalShard, adopted, fits
-from functional_fsdp._params.params import Other, Params, check_dtype, is_inexact, is_params, stored_as
-from functional_fsdp._sharded import retire
+from functional_fsdp._params.local_shard import LocalShard, fits_leaf, local_shard_of
+from functional_fsdp._params.params import Params, UncheckedLeaf, check_dtype, is_inexact, is_params, stored_as
+from functional_fsdp._sharded import mark_donated
 from functional_fsdp._torch import pytree
 from functional_fsdp._torch.pytree import PyTree
 
@@ -33,13 +33,15 @@ def tree_map(fn: Callable[..., PyTree], tree: PyTree, *rest: PyTree) -> PyTree:
     def of_node(node: PyTree, *others: PyTree) -> PyTree:
         if not isinstance(node, Params):
             return None if node is None else fn(node, *others)
-        local_shards: dict[str, LocalShard | Other] = {}
+        local_shards: dict[str, LocalShard | UncheckedLeaf] = {}
         for name in _common_names(node, others):
             old = node[name]
             leaf = node._layout.leaves[name]
             new = fn(old, *(other[name] for other in others))
             if new is not old:
-                local_shards[name] = adopted(new, leaf) if fits(new, leaf, node._world) else Other(new)
+                local_shards[name] = (
+                    local_shard_of(new, leaf) if fits_leaf(new, leaf, node._world) else UncheckedLeaf(new)
+                )
         return node._replace(local_shards)
 
     return _map_nodes(of_node, tree, *rest)
@@ -61,7 +63,7 @@ def tree_cast(tree: PyTree, dtype: torch.dtype) -> PyTree:
         changed = {name: shard for name, shard in local_shards.items() if node._cast(name, dtype) != shard.local.dtype}
         return node._replace(
             {
-                name: LocalShard(shard.tracked().to(dtype), shard.stamp, shard.is_unused)
+                name: LocalShard(shard.tracked().to(dtype), shard.revision, shard.is_unused)
                 for name, shard in changed.items()
             }
         )
@@ -124,8 +126,8 @@ def moving_average(average: PyTree, params: PyTree, decay: float, *, donate: boo
             if local_shard.local is not local:
                 reuses = donate and is_inexact(local) and _has_own_storage(local_shard.local, local)
                 if reuses:
-                    retire(local_shard.local)
-                local_shards[name] = LocalShard(blended(local_shard.local, local, reuses), local_shard.stamp + 1)
+                    mark_donated(local_shard.local)
+                local_shards[name] = LocalShard(blended(local_shard.local, local, reuses), local_shard.revision + 1)
         return old._replace(local_shards)
 
     return _map_nodes(of_node, average, params)

@@ -53,7 +53,7 @@ class Variables:
                 old = node._local_shard(name)
                 self.weights[len(self.leaves)] = node._world, node._layout.leaves[name]
                 source = old.tracked() if self._stay_attached else old.local
-                new = LocalShard(self._leaf(source), old.stamp)
+                new = LocalShard(self._leaf(source), old.revision)
                 local_shards[name] = new
                 self._originals[id(new)] = new, old
             return node._replace(local_shards)
@@ -86,7 +86,7 @@ class Variables:
             if id(local_shard) in self._originals:
                 local_shards[name] = self._originals[id(local_shard)][1]
             elif isinstance(local_shard, LocalShard) and local_shard.source().requires_grad:
-                local_shards[name] = LocalShard(local_shard.local.detach(), local_shard.stamp, local_shard.is_unused)
+                local_shards[name] = LocalShard(local_shard.local.detach(), local_shard.revision, local_shard.is_unused)
         return node._replace(local_shards)
 
     def _is_variable(self, tensor: Tensor) -> bool:

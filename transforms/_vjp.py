@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from functional_fsdp._layout.leaves import wrong_shape
 from functional_fsdp._params.local_shard import LocalShard
 from functional_fsdp._params.params import Params, is_inexact, is_params
-from functional_fsdp._sharded import claim
+from functional_fsdp._sharded import as_sharded
 from functional_fsdp._torch import pytree
 from functional_fsdp._torch.pytree import PyTree
 from functional_fsdp._tracing import grad_tape
@@ -149,7 +149,7 @@ def _is_differentiable(node: PyTree) -> bool:
 
 
 def _whole(tensor: Tensor) -> Tensor:
-    return claim(tensor).full_tensor() if isinstance(tensor, DTensor) else tensor
+    return as_sharded(tensor).full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def _zeros_like(node: PyTree) -> PyTree:

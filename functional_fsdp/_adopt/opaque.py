@@ -16,17 +16,17 @@ from torch.optim import Optimizer
 from functional_fsdp import _torch
 from functional_fsdp._comm.world import world_on
 from functional_fsdp._layout.leaves import Leaf
+from functional_fsdp._optim.cloning import OptimizerCloner, can_be_cloned, options_of, overrides_of
+from functional_fsdp._optim.configs import StrategyCache
 from functional_fsdp._optim.experiment import switches_of
-from functional_fsdp._optim.nested import opened
+from functional_fsdp._optim.nested import unwrap_subclasses
 from functional_fsdp._optim.probe import needs_plain_tensors
-from functional_fsdp._optim.recipes import Planner
-from functional_fsdp._optim.state import Task, shown_state, task_for
+from functional_fsdp._optim.state import Task, sharded_state, task_for
+from functional_fsdp._optim.subclasses import rewrap_subclasses
 from functional_fsdp._optim.targets import Target
-from functional_fsdp._optim.tasks import prepared
-from functional_fsdp._optim.twin import Twin, can_have_a_twin, options_of, overrides_of
-from functional_fsdp._optim.update import Job, carried_past, in_the_group, is_carried
-from functional_fsdp._optim.wrappers import closed
-from functional_fsdp._params.local_shard import LocalShard, converted
+from functional_fsdp._optim.tasks import prepare_step
+from functional_fsdp._optim.update import Job, advance_group_state, group_entries, is_group_state
+from functional_fsdp._params.local_shard import LocalShard, to_local_shard
 from functional_fsdp._sharded import leaf_of, note_edit
 from functional_fsdp._torch.typedefs import Args, Kwargs
 
@@ -37,8 +37,8 @@ class PlainTensorStep:
     """Takes one opaque optimizer's steps for it, from the last hook before its own `step`."""
 
     def __init__(self) -> None:
-        self._planner = Planner()
-        self._twins: dict[str, Twin] = {}
+        self._planner = StrategyCache()
+        self._twins: dict[str, OptimizerCloner] = {}
         self._counts: set[str] = set()  # What the optimizer itself changes in its groups.
         self._hook = contextlib.ExitStack()
 
@@ -75,34 +75,34 @@ class PlainTensorStep:
                 target = _target(weight, f"weight {index} of group {number}")
                 if (grad := _gradient(weight, target)) is not None:
                     twin = self._twin(optimizer, overrides.get((number, index), {}))
-                    recipe = self._planner.recipe(twin, options, switches, target)
-                    state = opened(optimizer.state.get(weight, {}))
+                    recipe = self._planner.config_for(twin, options, switches, target)
+                    state = unwrap_subclasses(optimizer.state.get(weight, {}))
                     value = target.local_shard.local.detach().contiguous()
                     with _torch.plain_mode():
                         tasks.append((number, weight, task_for(target, recipe, value, grad, state)))
         with _torch.plain_mode():
-            prepared([task for _, _, task in tasks])()
+            prepare_step([task for _, _, task in tasks])()
             for _, weight, task in tasks:
                 _store_result(optimizer, weight, task)
         self._update_groups(optimizer, [(number, task) for number, _, task in tasks])
 
     def _update_groups(self, optimizer: Optimizer, tasks: list[tuple[int, Task]]) -> None:
         """Copies back what the optimizer keeps in its `param_groups`, such as a step count."""
-        counts = {number: count for number, task in tasks if (count := in_the_group(task.job.state))}
+        counts = {number: count for number, task in tasks if (count := group_entries(task.job.state))}
         if not counts:
             return
         for number, group in enumerate(optimizer.param_groups):
             if number not in counts:  # It goes on counting without gradients.
                 idle = Job(torch.zeros(1), None, {}, options_of(group))
-                counts[number] = in_the_group(carried_past(self._twin(optimizer, {}), idle, [], None))
+                counts[number] = group_entries(advance_group_state(self._twin(optimizer, {}), idle, [], None))
             group.update(counts[number])
             self._counts.update(counts[number])
 
-    def _twin(self, optimizer: Optimizer, overrides: dict[str, object]) -> Twin:
+    def _twin(self, optimizer: Optimizer, overrides: dict[str, object]) -> OptimizerCloner:
         """What makes copies of the optimizer, with the settings that it overrides for some weight."""
         key = repr(overrides)
         if key not in self._twins:
-            self._twins[key] = Twin(optimizer, overrides)
+            self._twins[key] = OptimizerCloner(optimizer, overrides)
         return self._twins[key]
 
 
@@ -124,8 +124,8 @@ def _is_opaque(optimizer: Optimizer) -> bool:
     group = next(group for group in optimizer.param_groups if group["params"])
     weight = max(group["params"], key=lambda weight: weight.numel())
     try:
-        return can_have_a_twin(optimizer) and needs_plain_tensors(
-            Twin(optimizer), options_of(group), weight.ndim, weight.device
+        return can_be_cloned(optimizer) and needs_plain_tensors(
+            OptimizerCloner(optimizer), options_of(group), weight.ndim, weight.device
         )
     except Exception:  # It needs more than gradients, such as a closure. Sharded tensors serve it, or raise.
         return False
@@ -148,7 +148,7 @@ def _gradient(weight: Tensor, target: Target) -> Tensor | None:
     """This rank's part of a weight's gradient, or None if no rank used the weight."""
     if target.world is None:
         return weight.grad
-    local_shard = converted(weight.grad, target.leaf, target.world)
+    local_shard = to_local_shard(weight.grad, target.leaf, target.world)
     return None if local_shard.is_unused else local_shard.local.detach()
 
 
@@ -159,6 +159,6 @@ def _store_result(optimizer: Optimizer, weight: Tensor, task: Task) -> None:
     if not job.value.is_set_to(local):
         local.copy_(job.value)
     note_edit(local)
-    state = shown_state(task, opened(optimizer.state.get(weight, {})))
-    state = {key: value for key, value in state.items() if not is_carried(key)}
-    optimizer.state[weight] = closed(state, task.cls, job.options, local, task.target.leaf.shape)
+    state = sharded_state(task, unwrap_subclasses(optimizer.state.get(weight, {})))
+    state = {key: value for key, value in state.items() if not is_group_state(key)}
+    optimizer.state[weight] = rewrap_subclasses(state, task.cls, job.options, local, task.target.leaf.shape)

@@ -13,16 +13,16 @@ from torch.optim.optimizer import StateDict
 
 from functional_fsdp._optim.nested import (
     Path,
-    found_in,
+    find_in_state,
     is_worth_splitting,
     is_wrapper,
     leaf_like,
-    mapped,
-    opened,
+    map_plain_tensors,
+    map_state,
     parts_of,
-    through_parts,
+    unwrap_subclasses,
 )
-from functional_fsdp._params.local_shard import converted
+from functional_fsdp._params.local_shard import to_local_shard
 from functional_fsdp._sharded import Sharded
 
 from .parameter import owner_of, sharding_of, split_like
@@ -58,16 +58,16 @@ def make_state_whole(weights: list[Tensor], whole: Callable[[int, DTensor], Tens
 
 def _whole(state: Any, whole: Callable[[DTensor], Tensor]) -> Any:
     """One weight's state, with `whole` of each sharded tensor in it, even inside a tensor subclass."""
-    wholes = {id(tensor): whole(tensor) for tensor in found_in(opened(state), DTensor).values()}
+    wholes = {id(tensor): whole(tensor) for tensor in find_in_state(unwrap_subclasses(state), DTensor).values()}
 
     def changed(_: Path, tensor: Tensor) -> Any:
-        sharded = list(found_in(parts_of(tensor), DTensor).values()) if is_wrapper(tensor) else []
+        sharded = list(find_in_state(parts_of(tensor), DTensor).values()) if is_wrapper(tensor) else []
         if not sharded:
             return wholes.get(id(tensor), tensor)
         device = wholes[id(sharded[0])].device  # The parts of a tensor subclass must end on one device.
-        return through_parts(lambda part: wholes.get(id(part), part).to(device), tensor)
+        return map_plain_tensors(lambda part: wholes.get(id(part), part).to(device), tensor)
 
-    return mapped(changed, state)
+    return map_state(changed, state)
 
 
 def _split(weight: Any, state: dict[str, Any]) -> dict[str, Tensor]:
@@ -78,12 +78,12 @@ def _split(weight: Any, state: dict[str, Any]) -> dict[str, Tensor]:
         if not is_worth_splitting(leaf, whole):
             return whole.to(world.device)
         leaf = leaf_like(leaf, whole.shape)
-        return converted(whole, leaf, world).shown(leaf, world)
+        return to_local_shard(whole, leaf, world).as_tensor(leaf, world)
 
     wrappers = {
-        key: value for key, value in state.items() if is_wrapper(value) and not found_in(parts_of(value), DTensor)
+        key: value for key, value in state.items() if is_wrapper(value) and not find_in_state(parts_of(value), DTensor)
     }
-    split = {key: through_parts(split_part, wrapper) for key, wrapper in wrappers.items()}
+    split = {key: map_plain_tensors(split_part, wrapper) for key, wrapper in wrappers.items()}
     return split | {
         key: split_like(weight, value)
         for key, value in state.items()

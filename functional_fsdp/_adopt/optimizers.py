@@ -15,7 +15,7 @@ from functional_fsdp._handle.handle import WeightHandle
 from functional_fsdp._handle.tensor_parallel import SplitWeight
 from functional_fsdp._optim.experiment import is_from_torch
 from functional_fsdp._optim.nested import (
-    mapped,
+    map_state,
 )
 
 from .adopter import Adopter, pause_all
@@ -78,7 +78,7 @@ def _watching_new_groups() -> Iterator[None]:
         given = param_group.get("params") if isinstance(param_group, dict) else None
         if isinstance(given, Tensor | Iterable):
             given = given if isinstance(given, Tensor | set) else list(given)
-            param_group["params"] = mapped(lambda _, weight: _parameter_of(weight), given)
+            param_group["params"] = map_state(lambda _, weight: _parameter_of(weight), given)
         original(self, param_group)
         if any(owner_of(weight) for weight in param_group["params"]):
             pause_all()  # State that the constructor goes on to make is sharded, and in the stored dtype.

@@ -12,7 +12,7 @@ from functional_fsdp import _torch
 from functional_fsdp._comm.world import World
 from functional_fsdp._handle import aliases, full_precision, recompute
 from functional_fsdp._layout.leaves import Leaf
-from functional_fsdp._params.local_shard import converted
+from functional_fsdp._params.local_shard import to_local_shard
 from functional_fsdp._sharded import Sharded, set_write_hook
 from functional_fsdp._torch.arguments import DIFFERENTIATE, among, name_of, swapped, written_by
 from functional_fsdp._torch.typedefs import Args, Func, Kwargs, OpOverload, Types
@@ -171,7 +171,7 @@ def sharding_of(weight: AdoptedParameter) -> tuple[Leaf, World]:
 def split_like(weight: AdoptedParameter, whole: Tensor) -> Tensor:
     """This rank's rows of a tensor that has the weight's shape, as a sharded tensor."""
     leaf, world = sharding_of(weight)
-    return converted(whole, leaf, world).shown(leaf, world)
+    return to_local_shard(whole, leaf, world).as_tensor(leaf, world)
 
 
 def restore(weight: Tensor, cls: type) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from functional_fsdp import _torch
-from functional_fsdp._optim.nested import found_in, is_wrapper, parts_of, through_parts
+from functional_fsdp._optim.nested import find_in_state, is_wrapper, map_plain_tensors, parts_of
 
 from .adopter import pause_all
 from .parameter import AdoptedParameter
@@ -44,14 +44,14 @@ def gathered(value: T, keep: bool) -> T | None:
         return whole(tensor).to("cpu" if keep else "meta")
 
     copies = {
-        number: through_parts(part, tensor) if _has_sharded_parts(tensor) else whole(tensor)
+        number: map_plain_tensors(part, tensor) if _has_sharded_parts(tensor) else whole(tensor)
         for number, tensor in finder.tensors.items()
     }
     return copy.deepcopy(value, copies) if keep else None
 
 
 def _has_sharded_parts(tensor: Tensor) -> bool:
-    return is_wrapper(tensor) and bool(found_in(parts_of(tensor), DTensor))
+    return is_wrapper(tensor) and bool(find_in_state(parts_of(tensor), DTensor))
 
 
 class _TensorFinder(pickle.Pickler):

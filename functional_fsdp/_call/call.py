@@ -134,14 +134,16 @@ class Call:
         with coordinator.together(), _torch.outside_transforms():
             shard_fn._write_detector.raise_if_late()
             tree = shard_fn._slots.read()
-            call, buffers, stamp = shard_fn._open(self._params, self._method)
+            call, buffers, revision = shard_fn._open(self._params, self._method)
             jit_trace.note(shard_fn, call.shards)
             kept_units = shard_fn._kept_units
             options = call.options
             contents = kept_units.look(call) if kept_units else None
             bits = {"changed": 1} if kept_units and not kept_units.has(contents, call) else {}
         # A step must look like the last one to skip its handshakes, so it cannot say how many steps the Params took.
-        label = f"the call {call.key} " + ("on the same paths" if options.same_paths else f"with Params #{stamp:04x}")
+        label = f"the call {call.key} " + (
+            "on the same paths" if options.same_paths else f"with Params #{revision:04x}"
+        )
         is_changed = coordinator.check(label, bits, is_promised=options.same_paths).get("changed")
         call.register()
         if kept_units:

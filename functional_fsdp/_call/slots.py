@@ -21,7 +21,7 @@ from functional_fsdp._handle import aliases
 from functional_fsdp._handle.handle import WeightHandle
 from functional_fsdp._handle.tensor_parallel import Split
 from functional_fsdp._layout.leaves import Layout
-from functional_fsdp._layout.wrappers import Wrapper, emptied
+from functional_fsdp._layout.wrappers import Wrapper, meta_like
 from functional_fsdp._sharded import Sharded
 
 Table = dict[str, Any]  # A module's parameters, or its buffers.
@@ -208,9 +208,9 @@ class Slots:
         """Moves the model's own weights to the meta device. They stay the same Python objects."""
         for index, weight in enumerate(self.weights):
             if wrapper := self.wrappers.get(index):
-                wrapper.fill([emptied(value) for value in wrapper.values()])
+                wrapper.fill([meta_like(value) for value in wrapper.values()])
             else:
-                _torch.become(weight, nn.Parameter(emptied(weight), weight.requires_grad))
+                _torch.become(weight, nn.Parameter(meta_like(weight), weight.requires_grad))
 
     def _views(self) -> list[tuple[Tensor, int]]:
         """The views of weights that the model keeps, each with its weight's index. It refuses unsupported ones."""

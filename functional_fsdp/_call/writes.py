@@ -129,7 +129,7 @@ class Writes:
                 rows = torch.where(differs(rows, old.local.to(rows.dtype)), rows.to(old.local.dtype), old.local)
             if torch.is_grad_enabled() and (tracked := old.tracked()).requires_grad:
                 rows = _Overwritten.apply(tracked, rows)
-            local_shards[name] = LocalShard(rows.contiguous(), stamp=old.stamp + 1)
+            local_shards[name] = LocalShard(rows.contiguous(), revision=old.revision + 1)
         return self._params._replace(local_shards, trainable=self._params._trainable - self.frozen)
 
     def _refuse_pointer_writes(self) -> None:

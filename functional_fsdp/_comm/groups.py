@@ -81,13 +81,13 @@ class ProcessGroups:
         self._transports: dict[GroupRanks, Transport] = {}
 
     def along(self, *axes: Axis) -> Transport:
-        return self._transport(self._grid.teams(*axes))
+        return self._transport(self._grid.rank_groups(*axes))
 
     def group(self, *axes: Axis) -> ProcessGroup:
-        return self._group(self._grid.teams(*axes))
+        return self._group(self._grid.rank_groups(*axes))
 
     def topology(self, host_copier: HostCopier | None = None) -> Topology:
-        shards = self._grid.teams(Axis.SHARD)
+        shards = self._grid.rank_groups(Axis.SHARD)
         within_host, between_hosts = by_host(shards, self._hosts) or (shards, None)
         transports = (
             self._transport(within_host),

@@ -48,7 +48,7 @@ class World:
         self.place = grid.place(me)
         self.parent = dist.group.WORLD  # If the program starts another, this world is out of date.
         self.watchdog = Watchdog(self.rank, self.ranks, float("inf"))
-        partners = next(group for group in grid.teams(Axis.SLICE) if me in group)
+        partners = next(group for group in grid.rank_groups(Axis.SLICE) if me in group)
         self.watchdog.partners = [members.index(rank) for rank in partners]
         # The user's groups that have these ranks.
         self._users_groups: list[dist.ProcessGroup] = (

@@ -12,7 +12,7 @@ from functional_fsdp import _torch
 from functional_fsdp._comm.messages import Weight
 from functional_fsdp._schedule.pending import PendingCollective, Stages
 from functional_fsdp._schedule.plans import REDUCE, Event
-from functional_fsdp._sharded import wrap
+from functional_fsdp._sharded import wrap_shard
 from functional_fsdp._tracing.grad_tape import GradSink
 
 from .call_info import CallInfo
@@ -112,7 +112,9 @@ class GradReducer:
         """An input that is a `DTensor` needs a `DTensor` for a gradient."""
         spec = self._call.spec
         return [
-            wrap(mean, spec.leaves[weight.index], spec.world) if mean is not None and isinstance(to, DTensor) else mean
+            wrap_shard(mean, spec.leaves[weight.index], spec.world)
+            if mean is not None and isinstance(to, DTensor)
+            else mean
             for weight, to, mean in zip(spec.live, self._call.inputs, means, strict=True)
         ]
 

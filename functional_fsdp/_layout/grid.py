@@ -134,7 +134,7 @@ class Grid:
         sizes = " x ".join(f"{size} {name}" for size, name in named if size > 1)
         return "" if self.is_flat else f" ({sizes})"
 
-    def teams(self, *axes: Axis) -> list[GroupRanks]:
+    def rank_groups(self, *axes: Axis) -> list[GroupRanks]:
         """The sets of ranks that differ along these axes only."""
         return [tuple(sorted(line)) for line in self._lines(*axes)]
 

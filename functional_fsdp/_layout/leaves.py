@@ -115,7 +115,7 @@ def describe(model: nn.Module, known: Mapping[int, Leaf] | None = None) -> tuple
     tensor_of: dict[Leaf, Tensor] = {}
     for key, tied in names.items():
         if packing := quantised.get(key):
-            parts = zip(zip(*map(packing.names, tied), strict=True), packing.likes, strict=True)
+            parts = zip(zip(*map(packing.names, tied), strict=True), packing.meta_leaves, strict=True)
             tensor_of |= {Leaf(part, tuple(like.shape), True, part_of=tied[0]): like for part, like in parts}
         elif known and key in known:
             tensor_of[dataclasses.replace(known[key], names=tuple(tied))] = by_id[key]

@@ -38,6 +38,6 @@ class Wrapper(abc.ABC):
         """Makes the model's own weight out of these, which may be on another device."""
 
 
-def emptied(tensor: Tensor) -> Tensor:
+def meta_like(tensor: Tensor) -> Tensor:
     """A tensor with the same shape, strides and dtype, on the meta device."""
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

@@ -16,7 +16,7 @@ from functional_fsdp._torch.arguments import among, name_of
 from functional_fsdp._torch.typedefs import Args, Func, Kwargs, OpOverload, Types
 from functional_fsdp._tracing import jit_trace
 
-from .nested import found_in, is_wrapper
+from .nested import find_in_state, is_wrapper
 
 _T: Any = Tensor
 _SIZES = {_T.numel, _T.nelement, _T.size, _T.__len__, _T.shape.__get__, _T.nbytes.__get__, torch.numel}
@@ -102,7 +102,7 @@ def is_opaque(cls: OptimizerClass, options: dict[str, object], weight: nn.Parame
     with _StorageWriteMode(memory) as writes:
         optimizer.step()
     is_written_unseen = not writes.seen and weight.untyped_storage() is memory and not torch.equal(weight, before)
-    return is_written_unseen or any(map(is_wrapper, found_in(optimizer.state.get(weight)).values()))
+    return is_written_unseen or any(map(is_wrapper, find_in_state(optimizer.state.get(weight)).values()))
 
 
 class _StorageWriteMode(_torch.TorchDispatchMode):

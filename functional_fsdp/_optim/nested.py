@@ -50,7 +50,7 @@ pytree.register_pytree_node(
 )
 
 
-def mapped(change: Callable[[Path, Any], object], node: PyTree, stop_at: type = Tensor, path: Path = ()) -> PyTree:
+def map_state(change: Callable[[Path, Any], object], node: PyTree, stop_at: type = Tensor, path: Path = ()) -> PyTree:
     """New containers, with `change(path, value)` for each value that is a `stop_at`.
 
     A pytree's map would cost more than the step itself.
@@ -58,33 +58,33 @@ def mapped(change: Callable[[Path, Any], object], node: PyTree, stop_at: type = 
     if isinstance(node, stop_at):
         return change(path, node)
     if isinstance(node, dict):
-        changed = {key: mapped(change, value, stop_at, (*path, key)) for key, value in node.items()}
+        changed = {key: map_state(change, value, stop_at, (*path, key)) for key, value in node.items()}
         if type(node) is dict:
             return changed
         node = copy.copy(node)
         dict.update(node, changed)
         return node
     if isinstance(node, Parts):
-        return Parts(mapped(change, node.tensors, stop_at, path))
+        return Parts(map_state(change, node.tensors, stop_at, path))
     if type(node) in (list, tuple, collections.deque):
-        items = [mapped(change, item, stop_at, (*path, at)) for at, item in enumerate(node)]
+        items = [map_state(change, item, stop_at, (*path, at)) for at, item in enumerate(node)]
         return collections.deque(items, node.maxlen) if type(node) is collections.deque else type(node)(items)
     return node
 
 
 @overload
-def found_in(node: object) -> dict[Path, Tensor]: ...
+def find_in_state(node: object) -> dict[Path, Tensor]: ...
 @overload
-def found_in(node: object, kind: type[T]) -> dict[Path, T]: ...
-def found_in(node: object, kind: type = Tensor) -> Mapping[Path, object]:
+def find_in_state(node: object, kind: type[T]) -> dict[Path, T]: ...
+def find_in_state(node: object, kind: type = Tensor) -> Mapping[Path, object]:
     """Every value of this class in some state, by its path."""
     by_path: dict[Path, object] = {}
-    mapped(by_path.setdefault, node, kind)
+    map_state(by_path.setdefault, node, kind)
     return by_path
 
 
 def opaque_objects_in(node: PyTree) -> list[object]:
-    """The objects that may hold tensors where `mapped` does not look."""
+    """The objects that may hold tensors where `map_state` does not look."""
     if isinstance(node, dict) or type(node) in (list, tuple, set, frozenset, collections.deque):
         items = [*node, *node.values()] if isinstance(node, dict) else node
         return [opaque for item in items for opaque in opaque_objects_in(item)]
@@ -93,7 +93,7 @@ def opaque_objects_in(node: PyTree) -> list[object]:
 
 def copy_state(state: State) -> State:
     """A deep copy, in which tensors that were one object still are."""
-    clones = {id(tensor): tensor.clone() for tensor in found_in(state).values()}
+    clones = {id(tensor): tensor.clone() for tensor in find_in_state(state).values()}
     is_flat = all(isinstance(value, Tensor) for value in state.values())
     return {key: clones[id(value)] for key, value in state.items()} if is_flat else copy.deepcopy(state, clones)
 
@@ -128,11 +128,11 @@ def parts_of(wrapper: Any) -> Parts:
     return Parts(tensors)
 
 
-def opened(state: State) -> State:
+def unwrap_subclasses(state: State) -> State:
     """The state with `Parts` in place of each tensor subclass."""
     if all(type(value) is Tensor for value in state.values()):
         return state
-    result: State = mapped(lambda _, tensor: parts_of(tensor) if is_wrapper(tensor) else tensor, state)
+    result: State = map_state(lambda _, tensor: parts_of(tensor) if is_wrapper(tensor) else tensor, state)
     return result
 
 
@@ -149,17 +149,17 @@ def build_subclass(spec: SubclassSpec, parts: Parts) -> Tensor:
     return spec.make(iter(tensors), tensors[0].device)
 
 
-def through_parts(change: Callable[[Tensor], Tensor], node: PyTree) -> PyTree:
+def map_plain_tensors(change: Callable[[Tensor], Tensor], node: PyTree) -> PyTree:
     """Maps `change` over the plain tensors in some state. A subclass is made again around its changed parts."""
 
     def changed(_: Path, tensor: Tensor) -> Tensor:
         return (
-            build_subclass(subclass_spec_of(tensor), mapped(changed, parts_of(tensor)))
+            build_subclass(subclass_spec_of(tensor), map_state(changed, parts_of(tensor)))
             if is_wrapper(tensor)
             else change(tensor)
         )
 
-    return mapped(changed, node)
+    return map_state(changed, node)
 
 
 # ---- How state is split

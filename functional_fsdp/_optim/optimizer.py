@@ -8,16 +8,16 @@ from functional_fsdp._comm.host_copier import empty_as
 from functional_fsdp._comm.world import latest_world
 from functional_fsdp._errors import listed
 from functional_fsdp._params.clip import on_any_rank
-from functional_fsdp._sharded import DONATED, generation_of, retire
+from functional_fsdp._sharded import DONATED, generation_of, mark_donated
 from functional_fsdp._torch.pytree import PyTree
 
+from .configs import Groups, StepConfigs, require_class
 from .nested import copy_state
-from .recipes import Groups, StepConfigs, require_class
 from .schedules import StepNumber
-from .state import OptState, shown_state, task_for
+from .state import OptState, sharded_state, task_for
 from .targets import Target, gradients_of, mark_as_weights, rebuilt, refuse_swapped_arguments, targets_of
-from .tasks import prepared
-from .update import Job, carried_past, group_state_in
+from .tasks import prepare_step
+from .update import Job, advance_group_state, group_state_in
 
 __all__ = ["OptState", "Optimizer", "optimizer"]
 
@@ -69,13 +69,13 @@ class Optimizer:
                 if not donate:
                     task.copy_state()
                 tasks.append(task)
-            run = prepared(tasks, flag)
+            run = prepare_step(tasks, flag)
             if donate:  # Only now, when the input has passed every check.
-                retire(state.step)
+                mark_donated(state.step)
                 for target in targets:
-                    retire(target.local_shard.local)
+                    mark_donated(target.local_shard.local)
             run()
-            leaves = {task.target.name: shown_state(task, old) for task, old in zip(tasks, old_states, strict=True)}
+            leaves = {task.target.name: sharded_state(task, old) for task, old in zip(tasks, old_states, strict=True)}
         if not donate:  # A later step may donate this state, and must not reach into the old one.
             leaves |= {name: copy_state(old) for name, old in state.leaves.items() if name not in leaves}
         # A count that an optimizer keeps in its group also moves on for the leaves that had no gradient.
@@ -84,7 +84,7 @@ class Optimizer:
                 old = leaves.get(target.name, state.leaves.get(target.name, {}))
                 job = Job(target.local_shard.local.detach(), None, copy_state(group_state_in(old)), options)
                 stepped = [task.job for task in tasks if task.cls is cls]
-                leaves[target.name] = old | carried_past(cls, job, stepped, flag)
+                leaves[target.name] = old | advance_group_state(cls, job, stepped, flag)
         new_params = rebuilt(params, targets, [task.job.value for task in tasks])
         return new_params, OptState(step_number.after(state.step), state.leaves | leaves)
 

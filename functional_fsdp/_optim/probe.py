@@ -17,7 +17,7 @@ from functional_fsdp._layout.grid import Place
 from functional_fsdp._layout.leaves import Leaf
 
 from .experiment import OptimizerClass, WholeTensorUseMode, is_from_torch, is_opaque, isolated
-from .nested import Path, copy_state, found_in, leaf_like, mapped, opened
+from .nested import Path, copy_state, find_in_state, leaf_like, map_state, unwrap_subclasses
 from .update import Job, Update
 
 # Small first, since a preconditioner can take minutes on more. Then large, since some optimizers spare small tensors.
@@ -93,7 +93,7 @@ def trial(
         if strategy := _strategy_on_rows(leaf, start, whole, places, stepped):
             return strategy
     return StepStrategy(
-        True, {path: tuple(tensor.shape) for path, tensor in found_in(whole.state).items() if tensor.ndim}
+        True, {path: tuple(tensor.shape) for path, tensor in find_in_state(whole.state).items() if tensor.ndim}
     )
 
 
@@ -157,7 +157,7 @@ def _probe(cls: OptimizerClass, options: dict[str, object], ndim: int, side: int
     start = starts[0]
     whole = wholes[0]
     may_vary = not is_builtin and (detector.measures or needs_plain_tensors(cls, options, ndim, device))
-    alike = frozenset(path for path, t in found_in(whole.state).items() if t.shape == start.shape and not may_vary)
+    alike = frozenset(path for path, t in find_in_state(whole.state).items() if t.shape == start.shape and not may_vary)
     if ndim == 0 or detector.reduces:
         return ProbeResult(StepNeeds.WHOLE, alike)
     if may_vary and not is_small:
@@ -190,7 +190,7 @@ def _couples_weights(
         weights = [nn.Parameter(start.clone()) for start in starts]
         optimizer = cls(weights, **options)
         _take_steps(optimizer, weights, [[step[0], other] for step, other in zip(steps, others, strict=True)])
-        results.append(found_in([weights[0] - starts[0], opened(optimizer.state.get(weights[0], {}))]))
+        results.append(find_in_state([weights[0] - starts[0], unwrap_subclasses(optimizer.state.get(weights[0], {}))]))
     ordinary, with_huge = results
     return ordinary.keys() != with_huge.keys() or not all(
         _is_close(with_huge[path], ordinary[path]) for path in ordinary
@@ -224,7 +224,7 @@ def _strategy_on_rows(
     leaf: Leaf, start: Tensor, whole: Job, places: Sequence[Place], stepped: Callable[[Callable[..., Tensor]], Job]
 ) -> StepStrategy | None:
     """The strategy of stepping rows, if that leaves each rank with its rows of the whole's result and state."""
-    tensors = found_in(whole.state)
+    tensors = find_in_state(whole.state)
     shared = {path for path, tensor in tensors.items() if tensor.shape != leaf.shape}
     split = {path: leaf_like(leaf, tensor.shape) for path, tensor in tensors.items() if tensor.ndim}
     for place in places:
@@ -232,10 +232,10 @@ def _strategy_on_rows(
             job = stepped(lambda tensor, place=place: place.part(leaf, tensor))
         except Exception:  # Such as on no rows at all.
             return None
-        is_alike = repr(mapped(_dtype, job.state)) == repr(mapped(_dtype, whole.state))
+        is_alike = repr(map_state(_dtype, job.state)) == repr(map_state(_dtype, whole.state))
         if not is_alike or not _agree(job.value, place.part(leaf, whole.value), place.part(leaf, start)):
             return None
-        for path, tensor in found_in(job.state).items():
+        for path, tensor in find_in_state(job.state).items():
             if not _is_close(tensor, tensors[path]):
                 shared.discard(path)
             if path in split and not _is_close(tensor, place.part(split[path], tensors[path])):

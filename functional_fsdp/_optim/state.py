@@ -11,14 +11,14 @@ from functional_fsdp import _torch
 from functional_fsdp._comm.world import World
 from functional_fsdp._errors import listed
 from functional_fsdp._layout.leaves import Leaf, refuse_differences, wrong_shape
-from functional_fsdp._params.local_shard import converted
-from functional_fsdp._sharded import check_alive, placement_of, wrap
+from functional_fsdp._params.local_shard import to_local_shard
+from functional_fsdp._sharded import check_alive, placement_of, wrap_shard
 from functional_fsdp._torch import pytree
 
+from .configs import StepConfig
 from .experiment import OptimizerClass
-from .nested import Path, State, copy_state, found_in, is_worth_splitting, leaf_like, mapped, name_at
+from .nested import Path, State, copy_state, find_in_state, is_worth_splitting, leaf_like, map_state, name_at
 from .probe import StepStrategy
-from .recipes import StepConfig
 from .targets import Target
 from .update import Job
 
@@ -96,13 +96,13 @@ def task_for(target: Target, config: StepConfig, value: Tensor, grad: Tensor, st
         split[path] = leaf_like(weight, wanted)
         return _local(tensor, split[path], cast(World, world))
 
-    return Task(target, config.cls, strategy, Job(value, grad, mapped(local, state), config.options), split)
+    return Task(target, config.cls, strategy, Job(value, grad, map_state(local, state), config.options), split)
 
 
 def _local(tensor: Tensor, leaf: Leaf, world: World) -> Tensor:
     if isinstance(tensor, DTensor) and (not leaf.is_split or tensor.placements == placement_of(leaf, world)):
         return _torch.local_of(tensor)
-    return converted(tensor, leaf, world).local
+    return to_local_shard(tensor, leaf, world).local
 
 
 def note_split(task: Task) -> None:
@@ -111,7 +111,7 @@ def note_split(task: Task) -> None:
     strategy = task.strategy
     if not weight.is_split or (not strategy.is_whole and all(_is_noted(task, key) for key in task.job.state)):
         return
-    for path, tensor in found_in(task.job.state).items():
+    for path, tensor in find_in_state(task.job.state).items():
         if strategy.is_whole:  # The rows are all that there is.
             task.split.pop(path, None)
             if is_worth_splitting(weight, tensor):
@@ -126,20 +126,20 @@ def _is_noted(task: Task, key: Hashable) -> bool:
     return (key,) in task.split or (key,) in task.strategy.shared
 
 
-def shown_state(task: Task, old: State) -> State:
+def sharded_state(task: Task, old: State) -> State:
     """A task's state as the user sees it, with `DTensor`s for what is split: the reverse of `task_for`.
 
     A `DTensor` is slow to make, so one of `old` that was updated in place is used again.
     """
     world = task.target.world
-    olds = found_in(old, DTensor)
+    olds = find_in_state(old, DTensor)
 
     def wrapped(path: Path, local: Tensor) -> Tensor:
         if world is None or path not in task.split:
             return local
         if path in olds and _torch.local_of(olds[path]) is local:
             return olds[path]
-        return wrap(local.detach().to(world.device), task.split[path], world)
+        return wrap_shard(local.detach().to(world.device), task.split[path], world)
 
-    state: State = mapped(wrapped, task.job.state)
+    state: State = map_state(wrapped, task.job.state)
     return state

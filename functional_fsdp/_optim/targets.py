@@ -9,8 +9,8 @@ from torch.distributed.tensor import DTensor
 
 from functional_fsdp._comm.world import World
 from functional_fsdp._layout.leaves import Leaf, refuse_differences, wrong_shape
-from functional_fsdp._params.local_shard import LocalShard, converted
-from functional_fsdp._params.params import Other, Params, is_inexact, is_params
+from functional_fsdp._params.local_shard import LocalShard, to_local_shard
+from functional_fsdp._params.params import Params, UncheckedLeaf, is_inexact, is_params
 from functional_fsdp._torch import pytree
 from functional_fsdp._torch.pytree import PyTree
 from functional_fsdp._tracing import grad_tape
@@ -33,8 +33,8 @@ class Target:
         """Whether several ranks hold different parts of it."""
         return self.leaf.is_split and self.world is not None and self.world.ranks > 1
 
-    def shown(self) -> Tensor:
-        return self.local_shard.shown(self.leaf, self.world) if self.world else self.local_shard.local
+    def as_tensor(self) -> Tensor:
+        return self.local_shard.as_tensor(self.leaf, self.world) if self.world else self.local_shard.local
 
 
 def targets_of(tree: PyTree) -> list[Target]:
@@ -85,7 +85,7 @@ def _are_swapped(first: Params, second: Params) -> bool:
     source = local_shard.source()
     if isinstance(source, DTensor) and source.is_leaf and source.grad is first[name]:
         return True
-    return first._is_gradient and not second._is_gradient and local_shard.stamp >= FIRST_REVISION
+    return first._is_gradient and not second._is_gradient and local_shard.revision >= FIRST_REVISION
 
 
 def gradients_of(params: PyTree, grads: PyTree, targets: list[Target]) -> dict[str, Tensor]:
@@ -129,10 +129,10 @@ def rebuilt(params: PyTree, targets: list[Target], values: list[Tensor]) -> PyTr
         if target.world is None:
             nodes[target.node] = value.requires_grad_(source.requires_grad)
             continue
-        local_shard = LocalShard(value, target.local_shard.stamp + 1)
+        local_shard = LocalShard(value, target.local_shard.revision + 1)
         local_shards.setdefault(target.node, {})[target.leaf.name] = local_shard
         if isinstance(source, DTensor):
-            local_shard.shown(target.leaf, target.world).requires_grad_()
+            local_shard.as_tensor(target.leaf, target.world).requires_grad_()
     for index, replaced in local_shards.items():
         nodes[index] = nodes[index]._replace(replaced)
         nodes[index]._mark_as_gradient(False)
@@ -158,7 +158,10 @@ def _entries(tree: PyTree) -> Iterator[tuple[str, object]]:
     for prefix, node in _nodes(tree):
         if isinstance(node, Params):
             for name, local_shard in node._local_shards.items():
-                yield prefix + name, local_shard.value if isinstance(local_shard, Other) else _LeafReference(node, name)
+                yield (
+                    prefix + name,
+                    local_shard.value if isinstance(local_shard, UncheckedLeaf) else _LeafReference(node, name),
+                )
         else:
             yield prefix.removesuffix("/"), node
 
@@ -184,7 +187,7 @@ def _local_gradient(grad: object, target: Target) -> LocalShard:
             return grad.params._local_shard(grad.name)
         grad = grad.params[grad.name]
     if target.world:
-        return converted(grad, target.leaf, target.world)
+        return to_local_shard(grad, target.leaf, target.world)
     if not isinstance(grad, Tensor) or isinstance(grad, DTensor):
         raise TypeError(f"the gradient of {target.name} must be a plain tensor, not {type(grad).__name__}")
     return LocalShard(grad.to_dense())

@@ -12,7 +12,7 @@ from .update import updates_for
 from .whole import step_whole
 
 
-def prepared(tasks: Sequence[Task], skip: Tensor | None = None) -> Callable[[], None]:
+def prepare_step(tasks: Sequence[Task], skip: Tensor | None = None) -> Callable[[], None]:
     """Checks the options and changes nothing. Returns a function that takes the step."""
     by_class: dict[OptimizerClass, list[Task]] = {}
     by_world: dict[World, list[Task]] = {}

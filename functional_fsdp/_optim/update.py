@@ -12,9 +12,9 @@ from functional_fsdp._comm.host_copier import moved_to
 from functional_fsdp._tracing import jit_trace
 
 from .experiment import OptimizerClass, is_from_torch
-from .nested import State, opened
+from .nested import State, unwrap_subclasses
 from .schedules import ScheduledRate
-from .wrappers import closed
+from .subclasses import rewrap_subclasses
 
 GROUP_PREFIX = "param_group."  # Starts the key of state that an optimizer keeps in its group, such as a step count.
 
@@ -62,16 +62,16 @@ class Update:
                 return
         group = optimizer.param_groups[0]
         initial = dict(group)
-        group.update(in_the_group(first.state))
+        group.update(group_entries(first.state))
         leaves_grads_alone = self._is_fused or type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
         for weight, job in zip(self._weights, self._jobs, strict=True):
             if job.grad is not None:
                 weight.grad = job.grad.to(job.value.dtype, copy=not leaves_grads_alone).contiguous()
-            if state := {key: value for key, value in job.state.items() if not is_carried(key)}:
+            if state := {key: value for key, value in job.state.items() if not is_group_state(key)}:
                 if self._on_device:  # Counts may come from a run on the CPU, or from steps outside `jit`.
                     state |= {key: item.to(job.value.device) for key, item in state.items() if isinstance(item, Tensor)}
                 if not is_from_torch(self._cls):
-                    state = closed(state, self._cls, job.options, job.value, tuple(job.value.shape))
+                    state = rewrap_subclasses(state, self._cls, job.options, job.value, tuple(job.value.shape))
                 optimizer.state[weight] = state
         optimizer.step()
         group_state = {
@@ -79,7 +79,7 @@ class Update:
         }
         for weight, job in zip(self._weights, self._jobs, strict=True):
             job.value = weight.detach()
-            job.state = opened(optimizer.state.get(weight, {}) | group_state)
+            job.state = unwrap_subclasses(optimizer.state.get(weight, {}) | group_state)
 
     def _prepare_for_a_graph(self, rate: object) -> None:
         """Sets the optimizer up for a CUDA graph, in which all that changes from step to step must be on the device."""
@@ -128,21 +128,23 @@ def updates_for(cls: OptimizerClass, jobs: Sequence[Job], skip: Tensor | None = 
     return [Update(cls, batch, skip) for _, batch in batches]
 
 
-def is_carried(key: object) -> bool:
+def is_group_state(key: object) -> bool:
     return isinstance(key, str) and key.startswith(GROUP_PREFIX)
 
 
 def group_state_in(state: State) -> dict[str, object]:
     """The entries of a leaf's state that belong in its parameter group, with their prefix."""
-    return {key: value for key, value in state.items() if is_carried(key)}
+    return {key: value for key, value in state.items() if is_group_state(key)}
 
 
-def in_the_group(state: State) -> dict[str, object]:
+def group_entries(state: State) -> dict[str, object]:
     """The same entries without the prefix, as the parameter group has them."""
     return {key.removeprefix(GROUP_PREFIX): value for key, value in group_state_in(state).items()}
 
 
-def carried_past(cls: OptimizerClass, idle: Job, stepped: Sequence[Job], skip: Tensor | None) -> dict[str, object]:
+def advance_group_state(
+    cls: OptimizerClass, idle: Job, stepped: Sequence[Job], skip: Tensor | None
+) -> dict[str, object]:
     """The group's state for a leaf without a gradient. A count that the group keeps goes on without that leaf."""
     options = _comparable(idle.options)
     sibling = next((job for job in stepped if _comparable(job.options) == options), None)

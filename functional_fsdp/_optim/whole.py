@@ -18,7 +18,7 @@ from functional_fsdp._comm.world import World
 from functional_fsdp._layout.grid import Axis, Place, assembled
 from functional_fsdp._layout.leaves import Leaf
 
-from .nested import Path, State, found_in, is_worth_splitting, leaf_like, mapped, opaque_objects_in
+from .nested import Path, State, find_in_state, is_worth_splitting, leaf_like, map_state, opaque_objects_in
 from .state import Task
 from .update import Job, Update
 
@@ -69,7 +69,8 @@ def _round(world: World, places: dict[int, Place], owned: dict[int, Task]) -> No
     for owner, task in owned.items():
         expected[owner] = [(tuple(task.job.value.shape), task.job.value.dtype)]
         expected[owner] += [
-            (world.place.local_shape(spec.leaf), spec.dtype) for spec in found_in(states[owner], _TensorSpec).values()
+            (world.place.local_shape(spec.leaf), spec.dtype)
+            for spec in find_in_state(states[owner], _TensorSpec).values()
         ]
     received = _exchange(world, places, replies, expected)
     for owner, task in owned.items():
@@ -81,7 +82,9 @@ def _sent_from(task: Task, place: Place) -> dict[Path, tuple[Leaf, Tensor]]:
     weight = task.target.leaf
     job = task.job
     tensors = {("value",): (weight, job.value), ("grad",): (weight, cast(Tensor, job.grad))}
-    state = {("state", *path): (task.split[path], t) for path, t in found_in(job.state).items() if path in task.split}
+    state = {
+        ("state", *path): (task.split[path], t) for path, t in find_in_state(job.state).items() if path in task.split
+    }
     return {path: pair for path, pair in (tensors | state).items() if place.holds_primary_copy(pair[0], place.replica)}
 
 
@@ -96,7 +99,7 @@ def _step(places: dict[int, Place], task: Task, received: ByRank, replies: ByRan
         for (path, (leaf, _)), part in zip(_sent_from(task, place).items(), received.pop(rank), strict=True):
             parts.setdefault((path, leaf), {})[place] = part
     wholes = {path: assembled(leaf, parts.pop((path, leaf))) for path, leaf in list(parts)}
-    state = mapped(lambda path, tensor: wholes.get(("state", *path), tensor), task.job.state)
+    state = map_state(lambda path, tensor: wholes.get(("state", *path), tensor), task.job.state)
     job = Job(wholes["value",], wholes["grad",], state, task.job.options)
     Update(task.cls, [job])()
     if opaque := opaque_objects_in(job.state):
@@ -110,10 +113,12 @@ def _step(places: dict[int, Place], task: Task, received: ByRank, replies: ByRan
         leaf = leaf_like(weight, whole.shape) if is_split else Leaf(weight.names, tuple(whole.shape), is_weight=False)
         return _TensorSpec(leaf, whole.dtype, whole.is_cpu and not is_split)
 
-    described = mapped(spec_of, job.state)
+    described = map_state(spec_of, job.state)
     pairs = [
         (spec.leaf, tensor)
-        for spec, tensor in zip(found_in(described, _TensorSpec).values(), found_in(job.state).values(), strict=True)
+        for spec, tensor in zip(
+            find_in_state(described, _TensorSpec).values(), find_in_state(job.state).values(), strict=True
+        )
     ]
     for rank, place in places.items():
         replies[rank] = [place.part(leaf, whole) for leaf, whole in [(weight, job.value), *pairs]]
@@ -123,8 +128,8 @@ def _step(places: dict[int, Place], task: Task, received: ByRank, replies: ByRan
 def _take(task: Task, described: State, value: Tensor, *tensors: Tensor) -> None:
     """Puts an owner's reply into the task. `tensors` are the state's, in the order of `described`."""
     rest = iter(tensors)
-    state = mapped(lambda _, spec: next(rest).cpu() if spec.is_cpu else next(rest), described, _TensorSpec)
-    split = {path: spec.leaf for path, spec in found_in(described, _TensorSpec).items() if spec.leaf.is_weight}
+    state = map_state(lambda _, spec: next(rest).cpu() if spec.is_cpu else next(rest), described, _TensorSpec)
+    split = {path: spec.leaf for path, spec in find_in_state(described, _TensorSpec).items() if spec.leaf.is_weight}
     task.take_result(value, state, split)
 
 

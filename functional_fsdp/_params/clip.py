@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from functional_fsdp import _torch
 from functional_fsdp._comm.host_copier import moved_to
 from functional_fsdp._comm.world import World, latest_world, world_on
-from functional_fsdp._sharded import Sharded, check_alive, claim, placement_of
+from functional_fsdp._sharded import Sharded, as_sharded, check_alive, placement_of
 from functional_fsdp._torch import pytree
 from functional_fsdp._torch.dtypes import wide
 from functional_fsdp._torch.pytree import PyTree
@@ -173,7 +173,7 @@ def _part_of(tensor: DTensor, world: World) -> _LocalPart:
     if mesh is not world.mesh and not set(mesh.mesh.flatten().tolist()) <= set(world.grid.ranks):
         raise ValueError("these tensors are sharded over different ranks, so take them one at a time")
     if any(placement.is_partial() for placement in placements) or all(p.is_replicate() for p in placements):
-        return _LocalPart(claim(tensor).full_tensor(), world.ranks)
+        return _LocalPart(as_sharded(tensor).full_tensor(), world.ranks)
     check_alive(tensor)
     parts = math.prod(mesh.size(axis) for axis, placement in enumerate(placements) if not placement.is_replicate())
     return _LocalPart(DTensor.to_local(tensor), world.ranks // parts, placements)

@@ -12,7 +12,15 @@ from torch.distributed.tensor import DTensor, Replicate
 from functional_fsdp import _torch
 from functional_fsdp._layout.grid import Axis
 from functional_fsdp._layout.leaves import Leaf, wrong_shape
-from functional_fsdp._sharded import Sharded, check_alive, claim, expose, generation_of, placement_of, wrap
+from functional_fsdp._sharded import (
+    Sharded,
+    as_sharded,
+    check_alive,
+    generation_of,
+    mark_exposed,
+    placement_of,
+    wrap_shard,
+)
 
 if TYPE_CHECKING:
     from functional_fsdp._comm.world import World
@@ -24,13 +32,13 @@ class LocalShard:
     Params that are made from one another share these objects, and so give the user the same `DTensor`s.
     """
 
-    __slots__ = ("_dtensor", "_generation", "_unused", "local", "stamp")
+    __slots__ = ("_dtensor", "_generation", "_unused", "local", "revision")
 
-    def __init__(self, local: Tensor, stamp: int = 0, unused: bool = False, dtensor: Sharded | None = None) -> None:
+    def __init__(self, local: Tensor, revision: int = 0, unused: bool = False, dtensor: Sharded | None = None) -> None:
         self.local = local
         self._unused = unused
         self._dtensor = dtensor
-        self.stamp = stamp  # Counts the value's updates, so that ranks can compare their Params cheaply.
+        self.revision = revision  # Counts the value's updates, so that ranks can compare their Params cheaply.
         self._generation = generation_of(local)
 
     @property
@@ -48,12 +56,12 @@ class LocalShard:
         """Whether this is a gradient of zeros that no rank contributed to."""
         return self._unused if self._dtensor is None else self._dtensor._unused
 
-    def shown(self, leaf: Leaf, world: "World") -> Tensor:
+    def as_tensor(self, leaf: Leaf, world: "World") -> Tensor:
         """The leaf as the user sees it: a `DTensor` for a weight, and a plain tensor for a buffer."""
         if not leaf.is_weight:
             return self.local
         if self._dtensor is None:
-            self._dtensor = wrap(self.local, leaf, world)
+            self._dtensor = wrap_shard(self.local, leaf, world)
             self._dtensor._unused = self._unused
             self._dtensor._mark_as_leaf(leaf.name)
         return self._dtensor
@@ -71,7 +79,7 @@ class LocalShard:
         return DTensor.to_local(source) if isinstance(source, DTensor) else source
 
 
-def fits(value: object, leaf: Leaf, world: "World") -> bool:
+def fits_leaf(value: object, leaf: Leaf, world: "World") -> bool:
     """Whether a value can be this leaf just as it is, with no copy and no communication."""
     if not leaf.is_weight:
         return type(value) is Tensor and value.device == world.device and not _torch.is_transformed(value)
@@ -81,33 +89,33 @@ def fits(value: object, leaf: Leaf, world: "World") -> bool:
         return value.shape == leaf.shape and value.placements == placement_of(leaf, world) and _same_mesh(value, world)
 
 
-def adopted(value: Tensor, leaf: Leaf) -> LocalShard:
-    """The local shard of a value that `fits` the leaf. It shares the value's memory."""
+def local_shard_of(value: Tensor, leaf: Leaf) -> LocalShard:
+    """The local shard of a value that `fits_leaf` the leaf. It shares the value's memory."""
     if not leaf.is_weight:
         return LocalShard(value)
     dtensor = cast(DTensor, value)
     local = _torch.local_of(dtensor)
     if type(dtensor) is DTensor:  # It was made from a tensor that the user may still have.
-        expose(local)
-    sharded = claim(dtensor)
+        mark_exposed(local)
+    sharded = as_sharded(dtensor)
     sharded._mark_as_leaf(leaf.name)
     # `from_local` keeps a view that says it requires a gradient, but is not in the graph. The DTensor is.
     return LocalShard(local.detach() if local.requires_grad else local, dtensor=sharded)
 
 
-def converted(value: object, leaf: Leaf, world: "World") -> LocalShard:
+def to_local_shard(value: object, leaf: Leaf, world: "World") -> LocalShard:
     """A local shard from any tensor of the whole leaf's shape. Of a plain tensor, each rank takes its own rows."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{leaf.name} must be a tensor, not {type(value).__name__}")
-    if fits(value, leaf, world):
-        return adopted(value, leaf)
+    if fits_leaf(value, leaf, world):
+        return local_shard_of(value, leaf)
     if _torch.is_transformed(value):
         raise TypeError(
             f"{leaf.name} is under a torch.func transform, which cannot see through sharded weights. "
             "Use ff.grad, ff.vjp or ff.jvp."
         )
     if not leaf.is_weight:
-        whole = claim(value).full_tensor() if isinstance(value, DTensor) else value.data
+        whole = as_sharded(value).full_tensor() if isinstance(value, DTensor) else value.data
         return LocalShard(whole.to(world.device))
     if value.shape != leaf.shape:
         raise ValueError(wrong_shape(leaf.name, value.shape, leaf.shape))
@@ -123,14 +131,14 @@ def converted(value: object, leaf: Leaf, world: "World") -> LocalShard:
     else:
         rows = world.place.part(leaf, value.detach())
         return LocalShard(rows.to(world.device, copy=True, memory_format=torch.contiguous_format))
-    return adopted(value.redistribute(placements=placement_of(leaf, world)), leaf)
+    return local_shard_of(value.redistribute(placements=placement_of(leaf, world)), leaf)
 
 
 def _is_on_slices(value: DTensor, world: "World") -> bool:
     """Whether a `DTensor` lies on the tensor-parallel dimension of the mesh alone."""
     if Axis.SLICE not in world.axes or value.device_mesh.ndim != 1:
         return False
-    return tuple(value.device_mesh.mesh.tolist()) in world.grid.teams(Axis.SLICE)
+    return tuple(value.device_mesh.mesh.tolist()) in world.grid.rank_groups(Axis.SLICE)
 
 
 def _same_mesh(value: DTensor, world: "World") -> bool:

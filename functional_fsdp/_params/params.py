@@ -15,7 +15,7 @@ from functional_fsdp._layout.leaves import Layout, refuse_differences, wrong_sha
 from functional_fsdp._sharded import DONATED
 from functional_fsdp._torch import pytree
 
-from .local_shard import LocalShard, adopted, converted, fits
+from .local_shard import LocalShard, fits_leaf, local_shard_of, to_local_shard
 
 if TYPE_CHECKING:
     from functional_fsdp._comm.world import World
@@ -24,7 +24,7 @@ SHOWN_ROWS = 12
 
 
 @dataclasses.dataclass(frozen=True)
-class Other:
+class UncheckedLeaf:
     """A value that a `tree_map` put in a leaf's place and that is no such leaf, say a shape or a norm.
 
     It is converted, or refused, only when it is used as a leaf.
@@ -52,7 +52,11 @@ class Params(Mapping[str, Tensor]):
     __hash__ = object.__hash__
 
     def __init__(
-        self, world: "World", layout: Layout, local_shards: Mapping[str, LocalShard | Other], trainable: Iterable[str]
+        self,
+        world: "World",
+        layout: Layout,
+        local_shards: Mapping[str, LocalShard | UncheckedLeaf],
+        trainable: Iterable[str],
     ) -> None:
         self._world = world
         self._layout = layout
@@ -66,9 +70,9 @@ class Params(Mapping[str, Tensor]):
         if local_shard is None:
             first = self._layout.first_names.get(name, name)
             raise KeyError(name if first == name else f"{name} is tied to {first}, and is kept under that name")
-        if isinstance(local_shard, Other):
+        if isinstance(local_shard, UncheckedLeaf):
             return local_shard.value  # type: ignore[return-value]
-        return self._local_shard(name).shown(self._layout.leaves[name], self._world)
+        return self._local_shard(name).as_tensor(self._layout.leaves[name], self._world)
 
     def __contains__(self, name: object) -> bool:
         return name in self._local_shards
@@ -103,7 +107,7 @@ class Params(Mapping[str, Tensor]):
         for name in self._local_shards:
             local_shard = self._local_shard(name)
             local = local_shard.local.detach().to(self._cast(name, dtype), copy=True)
-            local_shards[name] = LocalShard(local, local_shard.stamp, local_shard.is_unused)
+            local_shards[name] = LocalShard(local, local_shard.revision, local_shard.is_unused)
         return self._replace(local_shards)
 
     def __or__(self, updates: Mapping[str, Tensor]) -> "Params":
@@ -131,7 +135,7 @@ class Params(Mapping[str, Tensor]):
             old = self._local_shards[leaf.name]
             if isinstance(old, LocalShard) and isinstance(value, Tensor) and not isinstance(value, DTensor):
                 value = value.to(old.local.dtype, copy=not leaf.is_weight)
-            local_shards[leaf.name] = converted(value, leaf, self._world)
+            local_shards[leaf.name] = to_local_shard(value, leaf, self._world)
         return self._replace(local_shards)
 
     def __repr__(self) -> str:
@@ -159,7 +163,7 @@ class Params(Mapping[str, Tensor]):
         """One leaf's line of the `repr`: its name, shape, dtype and notes."""
         leaf = self._layout.leaves[name]
         local_shard = self._local_shards[name]
-        if isinstance(local_shard, Other):
+        if isinstance(local_shard, UncheckedLeaf):
             value = local_shard.value
             return name, f"tensor{tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)[:40], "", ""
         notes = {
@@ -176,8 +180,8 @@ class Params(Mapping[str, Tensor]):
     def _local_shard(self, name: str) -> LocalShard:
         """A leaf's local shard, ready for use. Raises if it was donated, or is no tensor of the right shape."""
         local_shard = self._local_shards[name]
-        if isinstance(local_shard, Other):
-            return converted(local_shard.value, self._layout.leaves[name], self._world)
+        if isinstance(local_shard, UncheckedLeaf):
+            return to_local_shard(local_shard.value, self._layout.leaves[name], self._world)
         if local_shard.is_donated:
             raise RuntimeError(f"{name} of these Params {DONATED} To keep an old value, take params.copy() first.")
         local_shard.check_assigned_data()
@@ -188,7 +192,7 @@ class Params(Mapping[str, Tensor]):
         return stored_as(self._local_shard(name).local, None if self._layout.leaves[name].part_of else dtype)
 
     def _replace(
-        self, local_shards: Mapping[str, LocalShard | Other], trainable: Iterable[str] | None = None
+        self, local_shards: Mapping[str, LocalShard | UncheckedLeaf], trainable: Iterable[str] | None = None
     ) -> "Params":
         trainable = self._trainable if trainable is None else trainable
         params = Params(self._world, self._layout, {**self._local_shards, **local_shards}, trainable)
@@ -241,7 +245,8 @@ def _unflatten(values: Iterable[Tensor], structure: _Structure) -> Params:
     world, layout, names, trainable = structure
     pairs = ((layout.leaves[name], value) for name, value in zip(names, values, strict=True))
     local_shards = {
-        leaf.name: adopted(value, leaf) if fits(value, leaf, world) else Other(value) for leaf, value in pairs
+        leaf.name: local_shard_of(value, leaf) if fits_leaf(value, leaf, world) else UncheckedLeaf(value)
+        for leaf, value in pairs
     }
     return Params(world, layout, local_shards, trainable)
 

@@ -79,12 +79,12 @@ def whole_leaves(params: Params, dtype: torch.dtype | None, doing: str) -> Itera
         torch.empty(leaves[name].shape, dtype=stored_as(shard, None if leaves[name].part_of else dtype), device="meta")
         for name, shard in zip(local_shards, shards, strict=True)
     ]
-    stamps = [
-        (name, meta.dtype, meta.shape, local_shard.stamp)
+    revisions = [
+        (name, meta.dtype, meta.shape, local_shard.revision)
         for (name, local_shard), meta in zip(local_shards.items(), metas, strict=True)
         if leaves[name].is_weight
     ]
-    world.coordinator.meet(f"{doing} of Params #{checksum((list(local_shards), stamps)):08x}")
+    world.coordinator.meet(f"{doing} of Params #{checksum((list(local_shards), revisions)):08x}")
     buffers = {
         name: [list(local_shard.local.shape), str(stored_as(local_shard.local, dtype))]
         for name, local_shard in local_shards.items()

@@ -166,7 +166,7 @@ class ShardFn:
             may_write=method.returns_state,
         )
         buffers = {name: params._local_shard(name).local for name in self._slots.buffers}
-        history = hash(tuple(local_shard.stamp for local_shard in local_shards)) & 0xFFFFFF
+        history = hash(tuple(local_shard.revision for local_shard in local_shards)) & 0xFFFFFF
         return call, buffers, history
 
     def _snapshot_of(self, params: Params) -> ModelSnapshot:

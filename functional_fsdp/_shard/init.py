@@ -20,10 +20,10 @@ from functional_fsdp._errors import listed
 from functional_fsdp._gather.write_detector import differs
 from functional_fsdp._layout.leaves import Layout, Leaf
 from functional_fsdp._layout.units import find_units
-from functional_fsdp._params.local_shard import LocalShard, converted
+from functional_fsdp._params.local_shard import LocalShard, to_local_shard
 from functional_fsdp._params.params import Params
 from functional_fsdp._storage.checkpoints.save import finish_pending
-from functional_fsdp._storage.sources.seeded import Rules
+from functional_fsdp._storage.sources.seeded import SeededInitializer
 
 from .source_entries import Entries, KeyOptions, find_entries, read_shard, tensor_in
 from .tree_changes import LeafMatcher
@@ -94,7 +94,7 @@ def initial_params(
             if id(own[name]) in ready:
                 local = ready[id(own[name])]
             elif bits["sharded"] >> index & 1:
-                local = converted(values[name].detach(), leaf, world).local.to(own[name].dtype, copy=True)
+                local = to_local_shard(values[name].detach(), leaf, world).local.to(own[name].dtype, copy=True)
             elif bits["sliced"] >> index & 1:
                 sliced = world.place.sliced(leaf)
                 like = torch.empty((), dtype=own[name].dtype, device="meta").expand(sliced.shape)
@@ -102,7 +102,7 @@ def initial_params(
             else:
                 value = slices.get(name, values.get(name))
                 local = _shard_of(_broadcast(value, own[name], world), leaf, world)
-            local_shards[name] = LocalShard(local, stamp=world.inits << 32)
+            local_shards[name] = LocalShard(local, revision=world.inits << 32)
         _share_unsaved_buffers(slots, unsaved, ready, device, world)
     return Params(world, layout, local_shards, trainable)
 
@@ -189,7 +189,7 @@ def _parts_of_quantised(layout: Layout) -> dict[str, Tensor]:
     parts = {}
     for name in dict.fromkeys(leaf.part_of for leaf in layout.leaves.values() if leaf.part_of):
         weight = layout.quantised[name]
-        for part, value, like in zip(weight.names(name), weight.values(), weight.likes, strict=True):
+        for part, value, like in zip(weight.names(name), weight.values(), weight.meta_leaves, strict=True):
             if (value.shape, value.dtype) != (like.shape, like.dtype):
                 raise ValueError(f"{part} has changed its shape or dtype since shard(). Shard the model again.")
             parts[part] = value
@@ -259,7 +259,7 @@ def _seeded_values(model: nn.Module, empty: list[Tensor], seed: int, world: Worl
     }
     swaps: dict[str, Tensor] = {name: wholes[id(weight)] for name, weight in weights.items() if id(weight) in wholes}
     with world.coordinator.together(), _torch.reparametrized(model, swaps):
-        rules = Rules(model, seed)
+        rules = SeededInitializer(model, seed)
     for start in range(0, len(units), world.ranks):
         batch = units[start : start + world.ranks]
         with world.coordinator.together(), torch.inference_mode(False):

@@ -16,7 +16,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from functional_fsdp import _torch
-from functional_fsdp._storage._internals import stand_in
+from functional_fsdp._storage.meta_model import meta_copy
 from functional_fsdp._torch.arguments import written_by
 from functional_fsdp._torch.typedefs import Args, Func, Kwargs, Types
 
@@ -108,7 +108,7 @@ def _mode_writes_weights(module: nn.Module) -> bool:
     It switches a copy on the meta device to the other mode and back. The children are watched separately.
     """
     with _torch.plain_mode():
-        meta_copy = stand_in(module)
+        meta_copy = meta_copy(module)
     for inner in meta_copy.modules():
         vars(inner).pop("eval", None)  # A patch would be bound to the real module.
         vars(inner)["train"] = lambda mode=True: None

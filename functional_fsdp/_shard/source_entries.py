@@ -13,9 +13,11 @@ from functional_fsdp._gather.write_detector import differs
 from functional_fsdp._layout.leaves import Layout, Leaf
 from functional_fsdp._storage.sources import adapters, huggingface, naming
 from functional_fsdp._storage.sources import find as sources
-from functional_fsdp._storage.stored import InMemory, Stored
+from functional_fsdp._storage.stored import DeferredTensor, InMemory
 
-Entries = dict[str, dict[str, Stored]]  # For each leaf, the source's entries by key. A tied weight may have several.
+Entries = dict[
+    str, dict[str, DeferredTensor]
+]  # For each leaf, the source's entries by key. A tied weight may have several.
 
 
 class KeyOptions(NamedTuple):
@@ -37,7 +39,9 @@ def find_entries(layout: Layout, model: nn.Module, source: object, keys: KeyOpti
             key for key, value in source.items() if key in layout.first_names and not isinstance(value, Tensor)
         ]:
             raise TypeError(f"{wrong[0]} must be a tensor, not {type(source[wrong[0]]).__name__}")
-        opened = sources.Found({key: InMemory(value) for key, value in source.items() if isinstance(value, Tensor)})
+        opened = sources.OpenedSource(
+            {key: InMemory(value) for key, value in source.items() if isinstance(value, Tensor)}
+        )
         description = "the state dict"
     else:
         raise TypeError(f"init takes a path, a hub name or a state dict, not {type(source).__name__}")
@@ -83,7 +87,7 @@ def _check_quantised(layout: Layout, entries: Entries, description: str) -> None
     """
     for name, weight in layout.quantised.items():
         dtypes = [{entry.dtype for entry in entries.get(part, {}).values()} for part in weight.names(name)]
-        if any(dtypes) and dtypes != [{like.dtype} for like in weight.likes]:
+        if any(dtypes) and dtypes != [{like.dtype} for like in weight.meta_leaves]:
             raise ValueError(f"{description} has only a part of the quantised weight {name}, or has it in another form")
 
 
@@ -99,7 +103,7 @@ def tensor_in(name: str, tied: Mapping[str, Any]) -> Tensor:
     return first  # type: ignore[no-any-return]
 
 
-def read_shard(tied: Mapping[str, Stored], leaf: Leaf, dtype: torch.dtype, world: World) -> Tensor:
+def read_shard(tied: Mapping[str, DeferredTensor], leaf: Leaf, dtype: torch.dtype, world: World) -> Tensor:
     """Reads this rank's shard of a leaf from files, and checks that the entries of a tied weight agree."""
     (name, first), *others = tied.items()
     if dtype.is_floating_point and not first.dtype.is_floating_point and leaf.is_weight:

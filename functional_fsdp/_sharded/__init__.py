@@ -4,22 +4,22 @@ Start with `tensor`, which has the class, and `torch_dispatch`, which says how i
 """
 
 from . import torch_dispatch, torch_function  # noqa: F401  Importing them installs `Sharded`'s two overrides.
-from .aliases import DONATED, edits_of, expose, generation_of, is_exposed, note_edit, retire
-from .tensor import Sharded, check_alive, claim, leaf_of, placement_of, set_write_hook, wrap
+from .aliases import DONATED, edits_of, generation_of, is_exposed, mark_donated, mark_exposed, note_edit
+from .tensor import Sharded, as_sharded, check_alive, leaf_of, placement_of, set_write_hook, wrap_shard
 
 __all__ = [
     "DONATED",
     "Sharded",
+    "as_sharded",
     "check_alive",
-    "claim",
     "edits_of",
-    "expose",
     "generation_of",
     "is_exposed",
     "leaf_of",
+    "mark_donated",
+    "mark_exposed",
     "note_edit",
     "placement_of",
-    "retire",
     "set_write_hook",
-    "wrap",
+    "wrap_shard",
 ]

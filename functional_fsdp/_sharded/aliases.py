@@ -22,7 +22,7 @@ def generation_of(local: Tensor) -> int:
     return getattr(local.untyped_storage(), "_donations", 0) if local.layout == torch.strided else 0
 
 
-def retire(local: Tensor) -> None:
+def mark_donated(local: Tensor) -> None:
     """Invalidates every sharded tensor that exists on this memory, so that the memory can be reused."""
     local.untyped_storage()._donations = generation_of(local) + 1  # type: ignore[attr-defined]
     note_edit(local)
@@ -40,7 +40,7 @@ def edits_of(local: Tensor) -> int:
     return getattr(local.untyped_storage(), "_edits", 0)
 
 
-def expose(local: Tensor) -> None:
+def mark_exposed(local: Tensor) -> None:
     """Notes that the user has this memory as a plain tensor, whose edits nobody counts."""
     if local.layout == torch.strided:
         local.untyped_storage()._is_exposed = True  # type: ignore[attr-defined]

@@ -17,7 +17,7 @@ from functional_fsdp._torch.arguments import among
 from functional_fsdp._torch.typedefs import Args, Func, Kwargs
 
 from .sharding import Sharding
-from .tensor import Sharded, claim, make_sharded
+from .tensor import Sharded, as_sharded, make_sharded
 from .torch_dispatch import ShardedDispatchMode, sharded_dispatch
 
 Edges = dict[tuple[Node | None, int], Sharding | None]  # Each operand's gradient edge, and its sharding if it has one.
@@ -41,7 +41,9 @@ def _edges(operands: Iterable[Tensor]) -> Edges:
     bases = [base for tensor in operands if (base := _torch.view_base(tensor)) is not None]
     tensors = [tensor for tensor in (*operands, *bases) if tensor.requires_grad]
     pairs = ((get_gradient_edge(tensor), tensor) for tensor in tensors)
-    return {(edge.node, edge.output_nr): claim(t)._sharding if isinstance(t, DTensor) else None for edge, t in pairs}
+    return {
+        (edge.node, edge.output_nr): as_sharded(t)._sharding if isinstance(t, DTensor) else None for edge, t in pairs
+    }
 
 
 def _hook_nodes(tensors: Sequence[Tensor], edges: Edges, first: int) -> None:
@@ -64,7 +66,7 @@ def _hook_nodes(tensors: Sequence[Tensor], edges: Edges, first: int) -> None:
 
 def _before_node(starts: list[int], grads: Grads) -> None:
     for grad in among(DTensor, grads, None):
-        claim(grad)
+        as_sharded(grad)
     starts[:] = [_torch.next_node_number()]
     if _torch.DTENSOR_IGNORES_SUBCLASSES:
         _torch.push_for_this_node(ShardedDispatchMode())
@@ -85,7 +87,7 @@ def _with_sharding(grad: Tensor, sharding: Sharding | None) -> Tensor:
     """A gradient with this sharding, or a plain one for None."""
     if sharding is None:
         return _plain(grad)
-    if isinstance(grad, DTensor) and claim(grad)._sharding is sharding:
+    if isinstance(grad, DTensor) and as_sharded(grad)._sharding is sharding:
         return grad
     like = _torch.local_of(grad) if isinstance(grad, DTensor) else grad
     local = sharding.part(torch.empty((), device="meta").expand(sharding.shape))

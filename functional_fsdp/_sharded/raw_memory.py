@@ -16,9 +16,9 @@ from functional_fsdp._torch.arguments import name_of, swapped
 from functional_fsdp._torch.typedefs import Func
 
 from . import views
-from .aliases import expose
+from .aliases import mark_exposed
 from .fallback import WholeOperands
-from .tensor import Sharded, base_of, claim, current_local, gathered, make_sharded
+from .tensor import Sharded, as_sharded, base_of, current_local, gathered, make_sharded
 
 _CURE = "Use `.to_local()` for this rank's rows, or `.full_tensor()`, on all ranks, for a whole copy."
 
@@ -60,7 +60,7 @@ def assign(tensor: Sharded, value: Tensor) -> None:
         raise RuntimeError(f"a tensor that requires a gradient cannot have data of {value.dtype}")
     if tensor._name is not None and _torch.local_of(tensor).requires_grad:
         raise RuntimeError(f"{tensor._name} is being differentiated, so its `.data` cannot change. Use `params | ...`.")
-    value = claim(value) if isinstance(value, DTensor) else value
+    value = as_sharded(value) if isinstance(value, DTensor) else value
     sharding = tensor._sharding
     if value.shape != tensor.shape:
         views.refuse_for_a_leaf(tensor, "assigning to `.data` would change")
@@ -95,7 +95,7 @@ def _is_all_local(tensor: Sharded) -> bool:
 def _exposed_local(tensor: Sharded) -> Tensor:
     """The local tensor, for code whose writes cannot be seen."""
     local = current_local(tensor)
-    expose(local)
+    mark_exposed(local)
     return local.detach().requires_grad_(tensor.requires_grad)
 
 

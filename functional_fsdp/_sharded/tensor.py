@@ -17,7 +17,7 @@ from functional_fsdp._layout.grid import Axis
 from functional_fsdp._layout.leaves import Leaf
 from functional_fsdp._torch.typedefs import Args, Func, Kwargs
 
-from .aliases import DONATED, ViewBase, WholeCopy, expose, generation_of, note_edit
+from .aliases import DONATED, ViewBase, WholeCopy, generation_of, mark_exposed, note_edit
 from .averaging import with_averaged_gradient
 from .sharding import Sharding, sharding_of
 
@@ -56,7 +56,7 @@ class Sharded(DTensor):
         self._name = name
 
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
-        expose(current_local(self))
+        mark_exposed(current_local(self))
         local = DTensor.to_local(self, grad_placements=grad_placements)
         is_shared = grad_placements is None and local.requires_grad and not self._is_averaged
         return with_averaged_gradient(local, self.device_mesh, self._sharding.copied_axes) if is_shared else local
@@ -70,12 +70,12 @@ class Sharded(DTensor):
         else:
             whole = DTensor.full_tensor(self, grad_placements=grad_placements)
         if not self._sharding.split_axes:  # Then it is the local tensor.
-            expose(local)
+            mark_exposed(local)
         return whole
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         current_local(self)
-        moved = claim(DTensor.redistribute(self, *args, **kwargs))
+        moved = as_sharded(DTensor.redistribute(self, *args, **kwargs))
         moved._is_averaged = self._is_averaged and moved._sharding.is_replicated
         return moved
 
@@ -126,7 +126,7 @@ def make_sharded(local: Tensor, sharding: Sharding, like: Tensor | None = None) 
     return tensor
 
 
-def claim(tensor: DTensor) -> Sharded:
+def as_sharded(tensor: DTensor) -> Sharded:
     """Turns a plain `DTensor` into a `Sharded`, in place, and returns it."""
     if type(tensor) is DTensor:
         sharding = sharding_of(tensor.device_mesh, tuple(tensor.placements), tensor.shape)
@@ -195,12 +195,12 @@ def leaf_of(tensor: DTensor, name: str, world: "World") -> Leaf:
     return Leaf((name,), tuple(tensor.shape), is_weight=True, cut=cut)
 
 
-def wrap(local: Tensor, leaf: Leaf, world: "World") -> Sharded:
+def wrap_shard(local: Tensor, leaf: Leaf, world: "World") -> Sharded:
     """This rank's part of a leaf as a sharded tensor. It stays in the graph if it requires a gradient."""
     sharding = sharding_of(world.mesh, placement_of(leaf, world), leaf.shape)
     if local.requires_grad:
         with torch.inference_mode(False), torch.enable_grad():
             whole = {"shape": sharding.shape, "stride": sharding.strides}
-            return claim(DTensor.from_local(local, world.mesh, sharding.placements, **whole))  # type: ignore[arg-type]
+            return as_sharded(DTensor.from_local(local, world.mesh, sharding.placements, **whole))  # type: ignore[arg-type]
     with torch.inference_mode(local.is_inference()):
         return make_sharded(local, sharding)

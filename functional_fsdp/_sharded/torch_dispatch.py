@@ -17,7 +17,7 @@ from functional_fsdp._torch.typedefs import Args, Kwargs, OpOverload, Types
 
 from . import elementwise, fallback, raw_memory, reductions, views
 from .operators import OperatorKind, operator_of
-from .tensor import Sharded, claim
+from .tensor import Sharded, as_sharded
 
 # Each returns NotImplemented for what needs the whole tensor.
 _HANDLERS = {
@@ -91,7 +91,7 @@ if _torch.DTENSOR_IGNORES_SUBCLASSES:
 
 
 def _sharded_alias(tensor: Tensor) -> Tensor:
-    return claim(_torch.alias_dtensor(tensor)) if type(tensor) is DTensor else tensor
+    return as_sharded(_torch.alias_dtensor(tensor)) if type(tensor) is DTensor else tensor
 
 
 def _is_masking(target: Tensor, indices: Sequence[Tensor | None], value: Tensor, accumulate: bool = False) -> bool:

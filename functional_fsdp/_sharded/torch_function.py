@@ -20,7 +20,7 @@ from . import gradients, unused
 from .averaging import with_averaged_gradient
 from .operators import may_be_view, tags_of
 from .raw_memory import OVERRIDES
-from .tensor import Sharded, claim
+from .tensor import Sharded, as_sharded
 from .torch_dispatch import sharded_dispatch
 
 # Functions that take only metadata from their other operand.
@@ -48,7 +48,7 @@ def intercept(cls: type, func: Func, types: Types, args: Args = (), kwargs: Kwar
     with _torch.no_overrides():
         if name in _QUERIES and func not in _VIEW_PROPERTIES:  # An optimizer makes several for each weight.
             result = func(*args, **kwargs)
-            return claim(result) if type(result) is DTensor else result
+            return as_sharded(result) if type(result) is DTensor else result
         if override := OVERRIDES.get(func):
             return override(*args, **kwargs)
         tensors = among(Tensor, args, kwargs)
@@ -118,7 +118,7 @@ def _run_on_wholes(func: Func, name: str, args: Args, kwargs: Kwargs) -> object:
             is_enabled = torch.is_grad_enabled()
             with torch.inference_mode(False), torch.set_grad_enabled(is_enabled):
                 value = _whole(tensor)
-            wholes[id(tensor)] = claim(tensor), value, _torch.version(value)
+            wholes[id(tensor)] = as_sharded(tensor), value, _torch.version(value)
         return wholes[id(tensor)][1] if id(tensor) in wholes else tensor
 
     whole_args, whole_kwargs = swapped(whole, args, kwargs)
@@ -140,7 +140,7 @@ def _run_recorded(
     """
     is_view = not targets and may_be_view(name)
     is_replicated = all(map(_is_replicated, targets or dtensors))
-    averages_operands = is_replicated and all(claim(target)._is_averaged for target in targets)
+    averages_operands = is_replicated and all(as_sharded(target)._is_averaged for target in targets)
     if averages_operands and not is_view:
         spared = set(map(id, targets))
         args, kwargs = swapped(lambda tensor: tensor if id(tensor) in spared else _averaged(tensor), args, kwargs)
@@ -148,7 +148,7 @@ def _run_recorded(
     if targets or (is_view and type(result) is not Tensor):  # `.cpu()` may be a view, too.
         if is_view:
             for view in among(Sharded, [result], None):
-                view._is_averaged = all(claim(tensor)._is_averaged for tensor in dtensors)
+                view._is_averaged = all(as_sharded(tensor)._is_averaged for tensor in dtensors)
         return result
     if not averages_operands or is_view:
         return _map_results(lambda tensor: _averaged(tensor, dtensors[0]) if _is_whole(tensor) else tensor, result)
@@ -166,7 +166,7 @@ def _averaged(tensor: Tensor, like: DTensor | None = None) -> Tensor:
     if not _is_replicated(tensor):
         tensor = gradients.recorded(_replicate, [tensor], {})
     with sharded_dispatch():
-        averaged = claim(cast(DTensor, with_averaged_gradient(tensor, tensor.device_mesh)))
+        averaged = as_sharded(cast(DTensor, with_averaged_gradient(tensor, tensor.device_mesh)))
     averaged._is_averaged = averaged is not tensor or averaged.device_mesh.size() == 1
     return averaged
 
@@ -192,10 +192,10 @@ def _is_replicated(tensor: DTensor) -> bool:
 
 
 def _whole(tensor: Tensor) -> Tensor:
-    return claim(tensor).full_tensor() if isinstance(tensor, DTensor) else tensor
+    return as_sharded(tensor).full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def _convert_all(result: object) -> object:
     for tensor in among(DTensor, [result], None):
-        claim(tensor)
+        as_sharded(tensor)
     return result

@@ -12,7 +12,7 @@ from functional_fsdp._layout.grid import Block
 from functional_fsdp._layout.leaves import Leaf
 
 
-class Stored(abc.ABC):
+class DeferredTensor(abc.ABC):
     """A tensor in a file, in memory or yet to be computed.
 
     `rows` is a range of its first dimension, or None for all.
@@ -49,7 +49,7 @@ class Stored(abc.ABC):
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
 
-class InMemory(Stored):
+class InMemory(DeferredTensor):
     """A tensor that exists already."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -60,7 +60,7 @@ class InMemory(Stored):
         return self.tensor.detach() if rows is None else self.tensor.detach()[rows]
 
 
-class Computed(Stored):
+class Computed(DeferredTensor):
     """A tensor that is computed anew each time that it is read."""
 
     def __init__(self, like: Tensor, compute: Callable[[], Tensor]) -> None:
@@ -71,13 +71,15 @@ class Computed(Stored):
         return self._compute() if rows is None else self._compute()[rows]
 
 
-class Tiled(Stored):
+class Tiled(DeferredTensor):
     """A tensor that is made of others, each with the index of its first element.
 
     Only those that are needed are read.
     """
 
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, tiles: Sequence[tuple[Sequence[int], Stored]]):
+    def __init__(
+        self, shape: tuple[int, ...], dtype: torch.dtype, tiles: Sequence[tuple[Sequence[int], DeferredTensor]]
+    ):
         super().__init__(shape, dtype)
         self._tiles = tiles
 
@@ -105,7 +107,9 @@ def _from(block: Sequence[slice], corner: Sequence[int]) -> Block:
     return tuple(slice(span.start - at, span.stop - at) for span, at in zip(block, corner, strict=True))
 
 
-def computed_together(likes: Mapping[str, Tensor], compute: Callable[[], Mapping[str, Tensor]]) -> dict[str, Stored]:
+def computed_together(
+    likes: Mapping[str, Tensor], compute: Callable[[], Mapping[str, Tensor]]
+) -> dict[str, DeferredTensor]:
     """The results of one computation. Each is held only until it is read, so read them one after another."""
     waiting: dict[str, Tensor] = {}
 

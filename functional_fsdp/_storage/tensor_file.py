@@ -20,7 +20,7 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
-from .stored import Stored
+from .stored import DeferredTensor
 
 BLOCK = 2**20  # Bytes under one checksum. It is part of format 1.
 LARGEST_HEADER = 10**8  # As in the safetensors library.
@@ -129,7 +129,7 @@ class Span:
             out = out[count:]
 
 
-class OnDisk(Stored):
+class OnDisk(DeferredTensor):
     """A tensor whose bytes are in consecutive spans, all of size `stride` but the last. `span(n)` finds one."""
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, span: Callable[[int], Span], stride: int) -> None:
@@ -173,7 +173,7 @@ class TensorFile:
         size = size_of(path)
         self.path = path
         self.spans: dict[str, Span] = {}
-        self.tensors: dict[str, Stored] = {}
+        self.tensors: dict[str, DeferredTensor] = {}
         with path.open("rb") as file, parsing(path):
             prefix = file.read(LENGTH.size).ljust(LENGTH.size, b"\xff")
             (length,) = LENGTH.unpack(prefix)

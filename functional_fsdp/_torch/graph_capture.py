@@ -23,7 +23,7 @@ def has_memory(tensor: Tensor) -> bool:
 
 
 @functools.cache
-def _composite(op: OpOverload) -> Func | None:
+def composite_kernel(op: OpOverload) -> Func | None:
     """What an operator without a kernel of its own runs, else None.
 
     `op.decompose` would prefer a slower one in Python.
@@ -36,7 +36,7 @@ def _composite(op: OpOverload) -> Func | None:
 
 
 @contextlib.contextmanager
-def _visible_uploads() -> Iterator[None]:
+def visible_uploads() -> Iterator[None]:
     """Makes `torch.tensor(data, device=...)` show its copy to the device to a dispatch mode."""
     before = torch._C._only_lift_cpu_tensors()
     torch._C._set_only_lift_cpu_tensors(True)

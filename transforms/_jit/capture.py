@@ -26,7 +26,7 @@ from .guard import Constants, Guard
 from .signature import is_constant
 
 RunStep = Callable[[list[PyTree]], PyTree]  # Of the trees that a `Flat` was made from.
-# In a capture, a `LocalShard`'s stamp is its number times this, so a result's stamp shows which one it came from.
+# In a capture, a `LocalShard`'s revision is its number times this, so a result's revision shows which one it came from.
 STAMP_STRIDE = 2**40
 
 
@@ -42,11 +42,11 @@ class Capture:
         self._storage_aliases: dict[UntypedStorage, UntypedStorage] = {}
         self._inputs = [self._input(index, tensor.detach()) for index, tensor in enumerate(arguments.tensors)]
         self._shard_indices = [index for index, wrapper in enumerate(arguments.wrappers) if wrapper.is_local_shard]
-        stamps = {index: (number + 1) * STAMP_STRIDE for number, index in enumerate(self._shard_indices)}
+        revisions = {index: (number + 1) * STAMP_STRIDE for number, index in enumerate(self._shard_indices)}
         # The step gets tensors of its own on this memory, since it may reshape them in place.
         given = [tensor if index in arguments.steps else tensor.detach() for index, tensor in enumerate(self._inputs)]
         self._leaves = [
-            arguments.wrappers[index].wrap(tensor, stamps.get(index, 0)) for index, tensor in enumerate(given)
+            arguments.wrappers[index].wrap(tensor, revisions.get(index, 0)) for index, tensor in enumerate(given)
         ]
         self._versions = list(map(_torch.version, self._inputs))
         self._outputs: list[Tensor] = []  # In the graph's memory, and so copied for the caller.
@@ -165,7 +165,9 @@ class Capture:
         self._forms = results.forms
         self._results = []
         retired = set(self._retired)
-        for number, (tensor, argument, stamp) in enumerate(zip(tensors, arguments, results.stamps(), strict=True)):
+        for number, (tensor, argument, revision) in enumerate(
+            zip(tensors, arguments, results.revisions(), strict=True)
+        ):
             value: object = argument
             if clock := self._script.clock_of(results.tensors[number]):
                 source = ResultSource.STEP_COUNT
@@ -181,8 +183,8 @@ class Capture:
                 source = ResultSource.SAME
             else:
                 source = ResultSource.ARGUMENT
-            stamp_from = self._shard_indices[stamp // STAMP_STRIDE - 1] if stamp >= STAMP_STRIDE else None
-            self._results.append(Result(source, value, results.wrappers[number], stamp_from, stamp % STAMP_STRIDE))
+            stamp_from = self._shard_indices[revision // STAMP_STRIDE - 1] if revision >= STAMP_STRIDE else None
+            self._results.append(Result(source, value, results.wrappers[number], stamp_from, revision % STAMP_STRIDE))
 
 
 def _check_results(results: Flat, trace: Trace, world: World) -> None:

@@ -14,7 +14,7 @@ from functional_fsdp import _torch
 from functional_fsdp._optim import OptState
 from functional_fsdp._params.local_shard import LocalShard
 from functional_fsdp._params.params import Params
-from functional_fsdp._sharded import DONATED, check_alive, claim, generation_of
+from functional_fsdp._sharded import DONATED, as_sharded, check_alive, generation_of
 from functional_fsdp._torch import pytree
 from functional_fsdp._torch.graph_capture import DTensorSpec, spec_of
 from functional_fsdp._torch.pytree import PyTree
@@ -33,13 +33,13 @@ class LeafWrapper(NamedTuple):
     spec: DTensorSpec | None = None
     is_unused: bool = False
 
-    def wrap(self, local: Tensor, stamp: int) -> FlatLeaf:
+    def wrap(self, local: Tensor, revision: int) -> FlatLeaf:
         if self.is_local_shard:
-            return LocalShard(local, stamp, self.is_unused)
+            return LocalShard(local, revision, self.is_unused)
         if self.spec is None:
             return local
         with torch.inference_mode(local.is_inference()):
-            sharded = claim(_torch.make_dtensor(local, self.spec))
+            sharded = as_sharded(_torch.make_dtensor(local, self.spec))
         sharded._unused = self.is_unused
         return sharded
 
@@ -66,7 +66,7 @@ class Flat:
         self.steps: list[int] = []  # The indices of optimizers' step counts.
         self.values: list[object] = []  # The leaves that are not tensors.
         self.states: list[Flat] = []  # Each optimizer's, without its step count.
-        self.history: list[int] = []  # The weights' stamps, which are the same on all ranks.
+        self.history: list[int] = []  # The weights' revisions, which are the same on all ranks.
         self.requires_grad = False
         self.forms: list[Form] = []
         with _torch.no_overrides():
@@ -76,9 +76,9 @@ class Flat:
         if any(self.donated):
             self._spare_shared_memory()
 
-    def stamps(self) -> list[int]:
-        """For each tensor, the stamp of its `LocalShard`, or 0."""
-        return [leaf.stamp if type(leaf) is LocalShard else 0 for leaf in self.leaves]
+    def revisions(self) -> list[int]:
+        """For each tensor, the revision of its `LocalShard`, or 0."""
+        return [leaf.revision if type(leaf) is LocalShard else 0 for leaf in self.leaves]
 
     def _add(self, node: PyTree, name: Name) -> Form:
         if type(node) in PLAIN and node.layout is torch.strided:
@@ -120,7 +120,9 @@ class Flat:
         self.wrappers += [LOCAL_SHARDS[local_shard.is_unused] for local_shard in local_shards]
         self.names += names
         self.history += [
-            local_shard.stamp for name, local_shard in zip(names, local_shards, strict=True) if leaves[name].is_weight
+            local_shard.revision
+            for name, local_shard in zip(names, local_shards, strict=True)
+            if leaves[name].is_weight
         ]
         return "params", params._world, params._layout, names, params._trainable
 

@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 
 from functional_fsdp import _torch
 from functional_fsdp._comm.watchdog import Watchdog
-from functional_fsdp._sharded import retire
+from functional_fsdp._sharded import mark_donated
 from functional_fsdp._torch.pytree import PyTree
 from functional_fsdp._tracing.jit_trace import Script
 
@@ -35,8 +35,8 @@ class Result(NamedTuple):
     source: ResultSource
     value: Any  # By source: an index among the arguments or the outputs, a `Clock`, or the constant.
     wrapper: LeafWrapper
-    stamp_from: int | None  # The argument whose stamp `stamp` is added to.
-    stamp: int
+    stamp_from: int | None  # The argument whose revision `revision` is added to.
+    revision: int
 
 
 class Copies:
@@ -115,7 +115,7 @@ class Graph:
     def replay(self, arguments: Flat, feed: list[float], watchdog: Watchdog) -> PyTree:
         tensors = arguments.tensors
         counts = _step_counts(arguments)
-        stamps = arguments.stamps()
+        revisions = arguments.revisions()
         with torch.no_grad():
             self.inputs.fill([tensors[index] for index in self.copied])
             for (scalar, _), number in zip(self.script.feeds.values(), feed, strict=True):
@@ -125,11 +125,11 @@ class Graph:
             watchdog.stalls.mark()
             self.replays += 1
             for index in self.retired:
-                retire(tensors[index])
+                mark_donated(tensors[index])
             torch.autograd.graph.increment_version([tensors[index] for index in self.edited])
             outputs = self.outputs.clones()
         leaves: list[FlatLeaf] = []
-        for source, value, wrapper, stamp_from, stamp in self.results:
+        for source, value, wrapper, stamp_from, revision in self.results:
             if source is ResultSource.SAME:
                 leaves.append(arguments.leaves[value])
                 continue
@@ -139,7 +139,7 @@ class Graph:
                 local = value.clone()
             else:
                 local = (outputs if source is ResultSource.OUTPUT else tensors)[value]
-            leaves.append(wrapper.wrap(local, stamp if stamp_from is None else stamp + stamps[stamp_from]))
+            leaves.append(wrapper.wrap(local, revision if stamp_from is None else revision + revisions[stamp_from]))
         return unflatten(self.forms, leaves, arguments.states)[0]
 
 

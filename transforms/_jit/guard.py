@@ -15,7 +15,7 @@ from functional_fsdp import _errors, _torch
 from functional_fsdp._sharded import generation_of
 from functional_fsdp._torch import TorchDispatchMode
 from functional_fsdp._torch.arguments import among, swapped
-from functional_fsdp._torch.graph_capture import _composite, _visible_uploads, has_memory
+from functional_fsdp._torch.graph_capture import composite_kernel, has_memory, visible_uploads
 from functional_fsdp._torch.running_statistics import BATCH_NORM_KERNELS, STATISTICS_ARGUMENTS, TRAINING_ARGUMENT
 from functional_fsdp._torch.typedefs import Args, Kwargs, OpOverload
 from functional_fsdp._tracing import jit_trace
@@ -79,7 +79,7 @@ class Guard(TorchDispatchMode):
     def watching(self) -> Iterator[None]:
         """Turns the mode on for a block, and refuses a block that draws from the host's random generators."""
         before = _host_generators()
-        with self, _visible_uploads():
+        with self, visible_uploads():
             yield
         if self._refusal:  # The step caught it, and went on by another path than it would have.
             raise self._refusal
@@ -97,7 +97,7 @@ class Guard(TorchDispatchMode):
             return NotImplemented  # A handle or a `DTensor` comes back here with plain tensors.
         if not hasattr(op, "overloadpacket"):
             return op(*args, **kwargs)
-        if composite := _composite(op):  # Inference mode skips autograd, which is where these are taken apart.
+        if composite := composite_kernel(op):  # Inference mode skips autograd, which is where these are taken apart.
             with self:
                 return composite(*args, **kwargs)
         name = op.overloadpacket.__name__

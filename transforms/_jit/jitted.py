@@ -12,7 +12,7 @@ from functional_fsdp._comm.world import World, is_inside_a_call, latest_world
 from functional_fsdp._optim import OptState
 from functional_fsdp._params.params import Params
 from functional_fsdp._shard.methods import name_of_function
-from functional_fsdp._sharded import generation_of, retire
+from functional_fsdp._sharded import generation_of, mark_donated
 from functional_fsdp._torch import pytree
 from functional_fsdp._torch.pytree import PyTree
 from functional_fsdp._torch.typedefs import Args, Kwargs
@@ -120,16 +120,16 @@ class Jitted:
         with world.coordinator.together(), jit_trace.tracing(jit_trace.Trace(is_warm_up)) as trace:
             leaves = list(arguments.leaves)
             donated = []
-            for index, (tensor, stamp) in enumerate(zip(arguments.tensors, arguments.stamps(), strict=True)):
+            for index, (tensor, revision) in enumerate(zip(arguments.tensors, arguments.revisions(), strict=True)):
                 if arguments.donated[index]:
                     donated.append((tensor, generation_of(tensor)))
                 else:
-                    leaves[index] = arguments.wrappers[index].wrap(tensor.detach().clone(), stamp)
+                    leaves[index] = arguments.wrappers[index].wrap(tensor.detach().clone(), revision)
             result = self._run(unflatten(arguments.forms, leaves))
             returned = {tensor.untyped_storage() for tensor in Flat([result]).tensors} if donated else set()
             for tensor, generation in donated:
                 if tensor.untyped_storage() not in returned and generation_of(tensor) == generation:
-                    retire(tensor)
+                    mark_donated(tensor)
             if is_warm_up:
                 self._environment.learn(trace.models)
         handshake = world.coordinator.meet if is_warm_up else world.coordinator.check

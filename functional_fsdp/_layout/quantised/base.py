@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from ..wrappers import Wrapper, emptied
+from ..wrappers import Wrapper, meta_like
 
 
 class Quantised(Wrapper):
@@ -17,12 +17,12 @@ class Quantised(Wrapper):
         super().__init__(own)
         self.name = name
         self.modules: list[nn.Module] = []  # The modules that hold it.
-        self.likes: list[Tensor] = []  # Each leaf, on the meta device.
+        self.meta_leaves: list[Tensor] = []  # Each leaf, on the meta device.
 
     def note_leaves(self) -> None:
         """Records the leaves' shapes and dtypes, once `modules` is complete."""
-        self.likes = [emptied(value) for value in self.values()]
-        self.leaves = len(self.likes)
+        self.meta_leaves = [meta_like(value) for value in self.values()]
+        self.leaves = len(self.meta_leaves)
 
     @abc.abstractmethod
     def names(self, name: str) -> list[str]:

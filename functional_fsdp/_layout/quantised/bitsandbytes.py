@@ -41,7 +41,7 @@ class FourBit(Packed):
 
     def note_leaves(self) -> None:
         super().note_leaves()
-        self._state = self._state_of(self.likes)
+        self._state = self._state_of(self.meta_leaves)
 
     def names(self, name: str) -> list[str]:
         # The table is named after its kind, so that fp4 values cannot be loaded into an nf4 model.
@@ -87,7 +87,7 @@ class FourBit(Packed):
         )
         leaves = {f"{name}.{kind}": table}
         if self._state.nested:
-            leaves[f"{name}.nested_offset"] = torch.tensor(settings["nested_offset"], dtype=self.likes[-1].dtype)
+            leaves[f"{name}.nested_offset"] = torch.tensor(settings["nested_offset"], dtype=self.meta_leaves[-1].dtype)
         return leaves
 
     def _plain_state(self) -> Any:

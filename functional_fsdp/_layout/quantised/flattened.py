@@ -89,7 +89,7 @@ class Flattened(Quantised):
         return [name]
 
     def entries(self, wholes: Sequence[Tensor]) -> list[Tensor]:
-        return [self._made([_strided(whole, like) for whole, like in zip(wholes, self.likes, strict=True)])]
+        return [self._made([_strided(whole, like) for whole, like in zip(wholes, self.meta_leaves, strict=True)])]
 
     def leaves_in(self, name: str, entries: Sequence[Tensor]) -> dict[str, Tensor]:
         (value,) = entries

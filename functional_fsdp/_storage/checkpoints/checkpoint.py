@@ -12,7 +12,7 @@ import torch
 from functional_fsdp._layout.grid import Axis, Grid, Place
 from functional_fsdp._layout.leaves import Leaf
 
-from ..stored import Stored, Tiled, dtype_named
+from ..stored import DeferredTensor, Tiled, dtype_named
 from ..tensor_file import OnDisk, Span, TensorFile, checked_shape, damaged, parsing
 from . import folder
 from .tree import TensorNode, decode
@@ -39,7 +39,7 @@ class Checkpoint:
 
     def has_ranks_of(self, grid: Grid) -> bool:
         """Whether each rank can take its own values back. Those of a tensor-parallel group must stay equal."""
-        return sorted(self.grid.teams(Axis.SLICE)) == sorted(grid.renumbered().teams(Axis.SLICE))
+        return sorted(self.grid.rank_groups(Axis.SLICE)) == sorted(grid.renumbered().rank_groups(Axis.SLICE))
 
     def verify(self, rank: int, shards: bool = True) -> None:
         """Reads all of a rank's file, or all but its part of the sharded tensors."""
@@ -50,7 +50,7 @@ class Checkpoint:
             if name not in skipped:
                 span.verify()
 
-    def _find(self, rank: int, node: TensorNode) -> Stored:
+    def _find(self, rank: int, node: TensorNode) -> DeferredTensor:
         """The tensor that a node of one rank's tree describes."""
         key = node["key"]
         dtype = dtype_named(node["dtype"])
@@ -71,7 +71,7 @@ class Checkpoint:
             tiles.append(([span.start for span in place.block(leaf)], rows))
         return tiles[0][1] if cut is None else Tiled(leaf.shape, dtype, tiles)
 
-    def _rows(self, leaf: Leaf, dtype: torch.dtype, ranks: Sequence[int]) -> Stored:
+    def _rows(self, leaf: Leaf, dtype: torch.dtype, ranks: Sequence[int]) -> DeferredTensor:
         """A tensor whose rows are in the files of these ranks."""
         key = leaf.name
 

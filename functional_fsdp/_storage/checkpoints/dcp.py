@@ -18,7 +18,7 @@ from functional_fsdp._optim.optimizer import OptState
 from functional_fsdp._params.params import Params
 from functional_fsdp._torch.pytree import PyTree
 
-from ..stored import InMemory, Stored, Tiled
+from ..stored import DeferredTensor, InMemory, Tiled
 from ..tensor_file import checked_shape, damaged, inside, parsing, size_of
 from .folder import MANIFEST
 from .tree import SavedNode, SavedParams, SavedTensor
@@ -57,7 +57,7 @@ class Unpickler(pickle.Unpickler):
         return InertRecord
 
 
-class Chunk(Stored):
+class Chunk(DeferredTensor):
     """One block of a tensor, stored as the bytes of a `torch.save`."""
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, place: Extent) -> None:

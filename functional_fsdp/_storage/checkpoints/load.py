@@ -17,11 +17,11 @@ from functional_fsdp._comm.world import World
 from functional_fsdp._errors import listed
 from functional_fsdp._layout.grid import Axis
 from functional_fsdp._layout.leaves import Leaf, refuse_differences, wrong_shape
-from functional_fsdp._optim.nested import Parts, build_subclass, found_in, is_wrapper, parts_of, subclass_spec_of
+from functional_fsdp._optim.nested import Parts, build_subclass, find_in_state, is_wrapper, parts_of, subclass_spec_of
 from functional_fsdp._optim.optimizer import OptState
-from functional_fsdp._params.local_shard import LocalShard, adopted, fits
+from functional_fsdp._params.local_shard import LocalShard, fits_leaf, local_shard_of
 from functional_fsdp._params.params import Params, is_params
-from functional_fsdp._sharded import leaf_of, retire, wrap
+from functional_fsdp._sharded import leaf_of, mark_donated, wrap_shard
 from functional_fsdp._torch import pytree
 from functional_fsdp._torch.pytree import PyTree
 
@@ -143,7 +143,7 @@ class Restorer:
             self._states.append(prefix)
             if self.donate:
                 self._steps.append(like.step)
-                self._spare |= {prefix + "/".join(map(str, at)): old for at, old in found_in(like.leaves).items()}
+                self._spare |= {prefix + "/".join(map(str, at)): old for at, old in find_in_state(like.leaves).items()}
             saved = dcp.as_opt_state(saved, like) if isinstance(saved, dict) and "state" in saved else saved
             like = dataclasses.replace(like, leaves={name: {} for name in like.leaves})  # State may not exist yet.
         if is_wrapper(like) and isinstance(saved, SavedNode):
@@ -207,7 +207,7 @@ class Restorer:
             saved.stored.shard(leaf, world, saved.stored.dtype, out), world.inits << 32, saved.is_unused
         )
         if isinstance(old, LocalShard) and old.source().requires_grad:
-            local_shard.shown(leaf, world).requires_grad_()
+            local_shard.as_tensor(leaf, world).requires_grad_()
         return local_shard
 
     def _donated(self, old: LocalShard) -> Tensor | None:
@@ -220,7 +220,7 @@ class Restorer:
         is_own = local.is_contiguous() and storage.nbytes() == local.nbytes and not local.is_inference()
         if old.is_donated or not is_own:
             return None
-        retire(local)
+        mark_donated(local)
         return local.detach()
 
     def _tensor(self, saved: SavedTensor, like: PyTree, path: str) -> Reader:
@@ -235,11 +235,11 @@ class Restorer:
                 old = self._spare.get(path)
                 out = None
                 leaf = self._leaf(saved, like, path)
-                if old is not None and fits(old, leaf, self.world) and old.dtype == stored.dtype:
+                if old is not None and fits_leaf(old, leaf, self.world) and old.dtype == stored.dtype:
                     while self._steps:
-                        retire(self._steps.pop())
-                    out = self._donated(adopted(old, leaf))
-                tensor: DTensor = wrap(stored.shard(leaf, self.world, stored.dtype, out), leaf, self.world)
+                        mark_donated(self._steps.pop())
+                    out = self._donated(local_shard_of(old, leaf))
+                tensor: DTensor = wrap_shard(stored.shard(leaf, self.world, stored.dtype, out), leaf, self.world)
                 if isinstance(like, DTensor) and like.placements != tensor.placements:
                     tensor = tensor.redistribute(placements=like.placements)
                 return tensor.requires_grad_() if needs_grad else tensor

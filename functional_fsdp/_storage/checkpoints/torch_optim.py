@@ -12,12 +12,21 @@ from functional_fsdp import _torch
 from functional_fsdp._comm.handshake import checksum
 from functional_fsdp._errors import listed
 from functional_fsdp._layout.leaves import refuse_differences
-from functional_fsdp._optim.nested import Parts, Path, State, found_in, is_worth_splitting, leaf_like, mapped, opened
+from functional_fsdp._optim.cloning import OptimizerCloner, options_of
+from functional_fsdp._optim.nested import (
+    Parts,
+    Path,
+    State,
+    find_in_state,
+    is_worth_splitting,
+    leaf_like,
+    map_state,
+    unwrap_subclasses,
+)
 from functional_fsdp._optim.optimizer import OptState
-from functional_fsdp._optim.twin import Twin, options_of
-from functional_fsdp._optim.update import GROUP_PREFIX, in_the_group, is_carried
-from functional_fsdp._optim.wrappers import closed
-from functional_fsdp._params.local_shard import converted
+from functional_fsdp._optim.subclasses import rewrap_subclasses
+from functional_fsdp._optim.update import GROUP_PREFIX, group_entries, is_group_state
+from functional_fsdp._params.local_shard import to_local_shard
 from functional_fsdp._params.params import Params, require_params
 from functional_fsdp._sharded import DONATED, generation_of
 
@@ -56,7 +65,7 @@ def to_torch_state(
         names = [name_of[id(weight)] for weight in weights]
         if lacking := sorted({name for name, own in state.leaves.items() if own} - set(names)):
             raise ValueError(f"the optimizer lacks {listed(lacking)}, whose state would be lost")
-    layout = [(name, list(found_in(state.leaves.get(name)))) for name in names]
+    layout = [(name, list(find_in_state(state.leaves.get(name)))) for name in names]
     world.coordinator.meet(f"to_torch_state (names #{checksum(layout):08x})")
     wants_result = not rank0_only or world.rank == 0
     result = dict[int, State]()
@@ -66,16 +75,16 @@ def to_torch_state(
         return tensor.to("cpu" if wants_result else "meta", copy=True)
 
     groups = optimizer.state_dict()["param_groups"]
-    cloner = Twin(optimizer)
+    cloner = OptimizerCloner(optimizer)
     group_of_each = [group for group in groups for _ in group["params"]]
     for index, (name, weight, group) in enumerate(zip(names, weights, group_of_each, strict=True)):
-        own = mapped(whole, state.leaves.get(name, {}))
-        if wants_result and found_in(own, Parts):
+        own = map_state(whole, state.leaves.get(name, {}))
+        if wants_result and find_in_state(own, Parts):
             like = torch.empty(0, dtype=weight.dtype, device="cpu")
-            own = closed(own, cloner, options_of(group), like, tuple(weight.shape))
-        group.update(in_the_group(own))
-        if own := {key: value for key, value in own.items() if not is_carried(key)}:
-            result[index] = copy.deepcopy(own, {id(tensor): tensor for tensor in found_in(own).values()})
+            own = rewrap_subclasses(own, cloner, options_of(group), like, tuple(weight.shape))
+        group.update(group_entries(own))
+        if own := {key: value for key, value in own.items() if not is_group_state(key)}:
+            result[index] = copy.deepcopy(own, {id(tensor): tensor for tensor in find_in_state(own).values()})
     return {"state": result, "param_groups": groups} if wants_result else {}
 
 
@@ -127,12 +136,12 @@ def _sharded(own: State, params: Params, name: str) -> State:
             value = value.to(dtype) if value.ndim and value.is_floating_point() else value
         if is_worth_splitting(weight, value):
             leaf = leaf_like(weight, value.shape)
-            return converted(value.detach(), leaf, world).shown(leaf, world)
+            return to_local_shard(value.detach(), leaf, world).as_tensor(leaf, world)
         return value.detach().to(world.device if value.ndim or not weight.shape else value.device, copy=True)
 
-    state: State = mapped(sharded, opened(dict(own)))
+    state: State = map_state(sharded, unwrap_subclasses(dict(own)))
     state |= state.pop(HIDDEN_BY_BITSANDBYTES, {})
-    return copy.deepcopy(state, {id(tensor): tensor for tensor in found_in(state).values()})
+    return copy.deepcopy(state, {id(tensor): tensor for tensor in find_in_state(state).values()})
 
 
 def _names(groups: list[dict[str, Any]], keys: list[str | int], params: Params) -> list[str]:

@@ -23,7 +23,7 @@ from functional_fsdp._sharded import DONATED, check_alive, generation_of, leaf_o
 from functional_fsdp._torch import pytree
 from functional_fsdp._torch.pytree import PyTree
 
-from ..stored import Stored, dtype_name, dtype_named
+from ..stored import DeferredTensor, dtype_name, dtype_named
 
 T = TypeVar("T")
 SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
@@ -73,7 +73,7 @@ Json = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | Tens
 class SavedTensor:
     """A tensor of a decoded tree, not read yet."""
 
-    stored: Stored
+    stored: DeferredTensor
     is_sharded: bool
     device: str | None  # The type of the one that it was on, if that tells where it belongs.
     is_unused: bool = False
@@ -101,7 +101,7 @@ class SavedNode:
 class SavedGenerator:
     """A `torch.Generator` of a decoded tree."""
 
-    state: Stored
+    state: DeferredTensor
     device: str
 
 
@@ -222,7 +222,7 @@ class Encoder:
         return node
 
 
-def decode(node: Any, find: Callable[[TensorNode], Stored]) -> PyTree:
+def decode(node: Any, find: Callable[[TensorNode], DeferredTensor]) -> PyTree:
     """The tree that some JSON describes. Python values are themselves again, and tensors are not read yet."""
     if not isinstance(node, dict):
         return node

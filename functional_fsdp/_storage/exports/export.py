@@ -21,7 +21,7 @@ from functional_fsdp._params.state_dict import follow_model_changes
 
 from ..checkpoints.save import Location, checked_path
 from ..sources import adapters, huggingface, naming
-from ..stored import Computed, InMemory, Stored
+from ..stored import Computed, DeferredTensor, InMemory
 from . import weights_folder
 
 FILE_BYTES = 5 * 10**9
@@ -31,7 +31,7 @@ FILE_BYTES = 5 * 10**9
 class ExportContents:
     """What an export writes: its tensors, the name of their file, and a function that adds the config files."""
 
-    tensors: dict[str, Stored]
+    tensors: dict[str, DeferredTensor]
     stem: str = "model"
     has_index: bool = True
     ties: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -107,9 +107,11 @@ class WeightGatherer:
         self._dtype = dtype
         leaves = (params._layout.leaves[name] for name in params)
         self._weights = [(leaf, params._local_shard(leaf.name)) for leaf in leaves if leaf.is_split]
-        self.checksum = checksum([(leaf, stored_as(shard.local, dtype), shard.stamp) for leaf, shard in self._weights])
+        self.checksum = checksum(
+            [(leaf, stored_as(shard.local, dtype), shard.revision) for leaf, shard in self._weights]
+        )
 
-    def tensors(self) -> dict[str, Stored]:
+    def tensors(self) -> dict[str, DeferredTensor]:
         """Each split weight, as a tensor that is gathered when it is read."""
         return {
             leaf.name: Computed(
@@ -157,11 +159,11 @@ class WeightGatherer:
             return assembled(leaf, {place: part.view(shapes[place]) for place, part in zip(shapes, parts, strict=True)})
 
 
-def _state_dict(params: Params, gatherer: WeightGatherer) -> dict[str, Stored]:
+def _state_dict(params: Params, gatherer: WeightGatherer) -> dict[str, DeferredTensor]:
     """The model's state dict, with tensors that are gathered or copied only when they are read."""
     layout = params._layout
     split = gatherer.tensors()
-    tensors = dict[str, Stored]()
+    tensors = dict[str, DeferredTensor]()
     for name in params:
         local = params._local_shard(name).local
         tensors |= dict.fromkeys(layout.leaves[name].names, split.get(name) or Computed(local, local.clone))
@@ -176,7 +178,7 @@ def _state_dict(params: Params, gatherer: WeightGatherer) -> dict[str, Stored]:
 
 def _contents(
     params: Params,
-    tensors: dict[str, Stored],
+    tensors: dict[str, DeferredTensor],
     dtype: torch.dtype | None,
     merge: bool,
     rename: Callable[[str], str | None],

@@ -14,12 +14,12 @@ from tqdm.auto import tqdm
 
 from .. import tensor_file
 from ..checkpoints import folder
-from ..stored import Stored
+from ..stored import DeferredTensor
 
 STAGING = ".export.partial"
 
 
-def without_ties(tensors: Mapping[str, Stored]) -> tuple[dict[str, Stored], dict[str, str]]:
+def without_ties(tensors: Mapping[str, DeferredTensor]) -> tuple[dict[str, DeferredTensor], dict[str, str]]:
     """Tied tensors under their first name, and the other names as `safetensors.torch.save_model` notes them."""
     first: dict[int, str] = {}
     for name, stored in tensors.items():
@@ -30,8 +30,8 @@ def without_ties(tensors: Mapping[str, Stored]) -> tuple[dict[str, Stored], dict
 
 def write(
     path: Path,
-    tensors: Mapping[str, Stored],
-    dtype_of: Callable[[str, Stored], torch.dtype],
+    tensors: Mapping[str, DeferredTensor],
+    dtype_of: Callable[[str, DeferredTensor], torch.dtype],
     *,
     ties: Mapping[str, str],
     stem: str = "model",

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._internals import parameter_like, slots_of, stand_in
-from ..stored import Computed, Stored
+from ..meta_model import meta_copy, parameter_like, slots_of
+from ..stored import Computed, DeferredTensor
 from .huggingface import is_a
 
 ADDED = re.compile(r"(?<![^.])(base_layer|original_module|modules_to_save\.[^.]+)\.")
@@ -38,7 +38,7 @@ def reset_adapters(layer: Any, styles: Mapping[str, object]) -> None:
         layer.reset_lora_parameters(name, styles.get(name, True))
 
 
-def adapter_of(model: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+def adapter_of(model: Any, tensors: Mapping[str, DeferredTensor]) -> dict[str, DeferredTensor]:
     """The active adapter, under the names that peft saves it with."""
     from peft import get_peft_model_state_dict
 
@@ -66,18 +66,18 @@ def write_config(model: Any, folder: Path) -> None:
     config.save_pretrained(str(folder), auto_mapping_dict=origin if config.task_type is None else None)
 
 
-def merged(model: Any, tensors: Mapping[str, Stored]) -> tuple[nn.Module, dict[str, Stored]]:
+def merged(model: Any, tensors: Mapping[str, DeferredTensor]) -> tuple[nn.Module, dict[str, DeferredTensor]]:
     """The base model without its adapters, on the meta device, and its tensors with the active adapters merged in."""
     if model.active_peft_config.is_prompt_learning:
         raise ValueError("a learnt prompt cannot be merged into weights")
-    meta_model = stand_in(model)
+    meta_model = meta_copy(model)
     metas = meta_model.state_dict(keep_vars=True)
     origins = {id(meta): tensors[name] for name, meta in metas.items() if name in tensors}
     layers: dict[int, nn.Module] = {}
     for module in meta_model.modules():
         if is_adapted(module):  # The outermost comes first.
             layers.setdefault(id(module.get_base_layer()), module)  # type: ignore[operator]
-    to_merge = {key: (stand_in(layer), _origins_of(layer, origins)) for key, layer in layers.items()}
+    to_merge = {key: (meta_copy(layer), _origins_of(layer, origins)) for key, layer in layers.items()}
     for module in filter(
         is_adapted, meta_model.modules()
     ):  # Only the structure is wanted now. `_merge` makes the values.
@@ -94,13 +94,13 @@ def merged(model: Any, tensors: Mapping[str, Stored]) -> tuple[nn.Module, dict[s
     return base, result
 
 
-def _origins_of(layer: nn.Module, origins: Mapping[int, Stored]) -> list[Stored | None]:
+def _origins_of(layer: nn.Module, origins: Mapping[int, DeferredTensor]) -> list[DeferredTensor | None]:
     return [origins.get(id(table[name])) for _, table, name in slots_of(layer)]
 
 
-def _merge(layer: nn.Module, origins: list[Stored | None], name: str) -> Tensor:
+def _merge(layer: nn.Module, origins: list[DeferredTensor | None], name: str) -> Tensor:
     """One tensor of a layer with its adapters merged in, by peft's own code, on a whole copy of that layer."""
-    whole: Any = stand_in(layer)
+    whole: Any = meta_copy(layer)
     for (_, table, key), stored in zip(list(slots_of(whole)), origins, strict=True):
         if stored is not None:
             table[key] = parameter_like(stored.read(), like=table[key])

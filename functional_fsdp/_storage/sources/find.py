@@ -18,7 +18,7 @@ from ..checkpoints import dcp
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.folder import MANIFEST
 from ..checkpoints.tree import SavedParams, SavedTensor, walk
-from ..stored import InMemory, Stored
+from ..stored import DeferredTensor, InMemory
 from ..tensor_file import LARGEST_HEADER, TensorFile, damaged, inside, parsing, size_of
 
 # In order of preference. Each may also be split, with an index.
@@ -29,15 +29,15 @@ HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(?P<folder>(/\w[\w.-]*)*
 
 
 @dataclasses.dataclass
-class Found:
+class OpenedSource:
     """The tensors of a source by key, and what kind of source it is."""
 
-    tensors: dict[str, Stored]
+    tensors: dict[str, DeferredTensor]
     is_published: bool = False  # Its names may be those that transformers converts.
     is_training_state: bool = False  # The model is only a part of it.
 
 
-def open_source(source: str | os.PathLike[str]) -> Found:
+def open_source(source: str | os.PathLike[str]) -> OpenedSource:
     """Opens a checkpoint, a file or folder of weights, or a repository on the hub."""
     path = Path(source).expanduser()
     if isinstance(source, str) and not path.exists() and (name := _hub_name(source)):
@@ -45,13 +45,13 @@ def open_source(source: str | os.PathLike[str]) -> Found:
     if not path.exists() or not os.fspath(source):
         raise FileNotFoundError(f"there is no file or folder {os.fspath(source)!r}")
     if (path / MANIFEST).exists():
-        return Found(_of_tree(Checkpoint(path).tree()), is_training_state=True)
+        return OpenedSource(_of_tree(Checkpoint(path).tree()), is_training_state=True)
     if dcp.is_dcp(path):
-        return Found(_of_tree(dcp.read_tree(path)), is_training_state=True)
+        return OpenedSource(_of_tree(dcp.read_tree(path)), is_training_state=True)
     return _open_file(_weights_in(path) if path.is_dir() else path)
 
 
-def _of_tree(tree: object) -> dict[str, Stored]:
+def _of_tree(tree: object) -> dict[str, DeferredTensor]:
     """The tensors of a checkpoint by dotted path: those of its Params if it has any, and else all."""
     leaves = {path.replace("/", "."): leaf for path, leaf in walk(tree)}
     if models := {path: leaf for path, leaf in leaves.items() if isinstance(leaf, SavedParams)}:
@@ -75,11 +75,11 @@ def _weights_in(folder: Path) -> Path:
     return candidates[0]
 
 
-def _open_file(path: Path) -> Found:
+def _open_file(path: Path) -> OpenedSource:
     if path.name.endswith(INDEX):
-        return Found(_open_index(path), is_published=True)
+        return OpenedSource(_open_index(path), is_published=True)
     if path.suffix == ".safetensors":
-        return Found(TensorFile(path).tensors, is_published=True)
+        return OpenedSource(TensorFile(path).tensors, is_published=True)
     size_of(path)
     try:
         # A memory map reads only the rows that are touched. The format from before 2020 cannot be mapped.
@@ -91,10 +91,10 @@ def _open_file(path: Path) -> Found:
     if not isinstance(state, Mapping):
         raise ValueError(f"{path} holds a {type(state).__name__}, not a state dict")
     is_nested = any(isinstance(value, Mapping) for value in state.values())
-    return Found(dict(_flattened(state, "")), is_published=not is_nested, is_training_state=is_nested)
+    return OpenedSource(dict(_flattened(state, "")), is_published=not is_nested, is_training_state=is_nested)
 
 
-def _open_index(path: Path) -> dict[str, Stored]:
+def _open_index(path: Path) -> dict[str, DeferredTensor]:
     """The tensors of a model that is split over several files."""
     with parsing(path):
         if size_of(path) > LARGEST_HEADER:
@@ -109,7 +109,7 @@ def _open_index(path: Path) -> dict[str, Stored]:
     return {name: contents[file][name] for name, file in files.items()}
 
 
-def _flattened(state: Mapping[object, object], prefix: str) -> Iterator[tuple[str, Stored]]:
+def _flattened(state: Mapping[object, object], prefix: str) -> Iterator[tuple[str, DeferredTensor]]:
     for key, value in state.items():
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}.")

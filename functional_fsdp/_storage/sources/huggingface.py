@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..stored import Computed, Stored, computed_together
+from ..stored import Computed, DeferredTensor, computed_together
 
 if TYPE_CHECKING:
     from transformers.core_model_loading import WeightConverter, WeightRenaming
 
-Members = list[tuple[str, str, Stored]]  # A key, the converter's pattern that it matched, and its tensor.
+Members = list[tuple[str, str, DeferredTensor]]  # A key, the converter's pattern that it matched, and its tensor.
 Convert = Callable[[Members], dict[str, Tensor]]
 
 
@@ -40,7 +40,9 @@ def ignored_on_load(model: Any) -> tuple[list[str], list[str]]:
     return list(model._keys_to_ignore_on_load_missing or ()), list(model._keys_to_ignore_on_load_unexpected or ())
 
 
-def as_loaded(model: Any, tensors: Mapping[str, Stored], names: Mapping[str, object]) -> dict[str, Stored]:
+def as_loaded(
+    model: Any, tensors: Mapping[str, DeferredTensor], names: Mapping[str, object]
+) -> dict[str, DeferredTensor]:
     """Published tensors as `from_pretrained` renames, stacks and splits them. `names` are the model's."""
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -65,7 +67,7 @@ def as_loaded(model: Any, tensors: Mapping[str, Stored], names: Mapping[str, obj
     return result
 
 
-def as_published(model: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+def as_published(model: Any, tensors: Mapping[str, DeferredTensor]) -> dict[str, DeferredTensor]:
     """The reverse of `as_loaded`, as `save_pretrained` does it. Other readers, such as vLLM, know only these names."""
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -83,7 +85,7 @@ def as_published(model: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored]
     return {loading.rename_source_key(key, renamings, [])[0]: stored for key, stored in result.items()}
 
 
-def without_declared_ties(model: Any, tensors: Mapping[str, Stored]) -> tuple[dict[str, Stored], bool]:
+def without_declared_ties(model: Any, tensors: Mapping[str, DeferredTensor]) -> tuple[dict[str, DeferredTensor], bool]:
     """Drops the names that `from_pretrained` will tie again. The flag says that the ties no longer hold."""
     ties = model.get_expanded_tied_weights_keys(all_submodels=True)
     pairs = {target: source for target, source in ties.items() if target in tensors and source in tensors}
@@ -113,7 +115,7 @@ def write_config(model: Any, folder: Path, dtype: torch.dtype | None, is_untied:
         config.save_pretrained(folder)
 
 
-class StackedExperts(Stored):
+class StackedExperts(DeferredTensor):
     """The stacked weights of a mixture's experts, which are published one by one.
 
     A rank reads only those that it holds.
@@ -138,12 +140,14 @@ def _by_kind(steps: Sequence[object]) -> tuple[list["WeightRenaming"], list["Wei
 
 
 def _grouped(
-    tensors: Mapping[str, Stored], route: Callable[[str], tuple[str, str | None]], converters: list["WeightConverter"]
-) -> tuple[dict[str, Stored], list[tuple[str, "WeightConverter", Members]]]:
+    tensors: Mapping[str, DeferredTensor],
+    route: Callable[[str], tuple[str, str | None]],
+    converters: list["WeightConverter"],
+) -> tuple[dict[str, DeferredTensor], list[tuple[str, "WeightConverter", Members]]]:
     """The tensors that need no converter, and the rest by the name that they make. `route` gives name and pattern."""
     from transformers.core_model_loading import dot_natural_key
 
-    plain: dict[str, Stored] = {}
+    plain: dict[str, DeferredTensor] = {}
     groups: dict[str, Members] = {}
     for key in sorted(tensors, key=dot_natural_key):
         name, pattern = route(key)

@@ -9,7 +9,7 @@ from typing import TypeVar
 from functional_fsdp._errors import listed
 from functional_fsdp._layout.leaves import Layout, refuse_differences, wrong_shape
 
-from ..stored import Stored
+from ..stored import DeferredTensor
 
 Rename = Mapping[str, str] | Callable[[str], str | None] | None
 Patterns = str | Iterable[str]
@@ -67,7 +67,9 @@ def unwrapped(name: str) -> str:
     return WRAPPERS.sub("", name)
 
 
-def with_fitting_prefix(tensors: dict[str, Stored], names: Collection[str], drop_rest: bool) -> dict[str, Stored]:
+def with_fitting_prefix(
+    tensors: dict[str, DeferredTensor], names: Collection[str], drop_rest: bool
+) -> dict[str, DeferredTensor]:
     """Removes or adds the one prefix that makes the most keys match. With `drop_rest`, keys without it go."""
     matches = collections.Counter((prefix, "") for key in tensors for prefix, rest in _splits(key) if rest in names)
     matches.update(("", prefix) for name in names for prefix, rest in _splits(name) if rest in tensors)
@@ -93,11 +95,11 @@ def with_fitting_prefix(tensors: dict[str, Stored], names: Collection[str], drop
 
 def match(
     layout: Layout,
-    tensors: Mapping[str, Stored],
+    tensors: Mapping[str, DeferredTensor],
     may_lack: Callable[[str], bool],
     may_have: Callable[[str], bool],
     what: str,
-) -> dict[str, dict[str, Stored]]:
+) -> dict[str, dict[str, DeferredTensor]]:
     """For each leaf that the source has, what it has under each of the leaf's names."""
     by_leaf = {}
     missing = []

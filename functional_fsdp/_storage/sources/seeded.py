@@ -17,19 +17,19 @@ from functional_fsdp._errors import listed
 from functional_fsdp._params.params import is_inexact
 from functional_fsdp._torch.initializers import reset_method
 
-from .._internals import TensorSlot, parameter_like, slots_of, stand_in
+from ..meta_model import TensorSlot, meta_copy, parameter_like, slots_of
 from .adapters import is_adapted, is_peft, reset_adapters
 from .huggingface import is_transformers
 
 Initializer = Callable[[], object]
 
 
-class Rules:
+class SeededInitializer:
     """Runs a model's `reset_parameters`, `_init_weights` and `init_weights` methods for some of its tensors."""
 
     def __init__(self, model: nn.Module, seed: int) -> None:
         self._seed = seed
-        meta_model = stand_in(model)
+        meta_model = meta_copy(model)
         self._modules = dict(meta_model.named_modules())
         self._places: dict[int, list[TensorSlot]] = {}  # In the copy, by the id of the model's own tensor.
         for (_, table, name), place in zip(slots_of(model), slots_of(meta_model), strict=True):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 
-class Twin:
+class OptimizerCloner:
     """Stands for the class of an existing optimizer. Called with weights and a group's options, it returns a clone."""
 
     def __init__(self, optimizer: Optimizer, overrides: dict[str, object] | None = None) -> None:
@@ -53,7 +53,7 @@ def overrides_of(optimizer: Any) -> dict[tuple[int, int], dict[str, object]]:
     }
 
 
-def can_have_a_twin(optimizer: Optimizer) -> bool:
+def can_be_cloned(optimizer: Optimizer) -> bool:
     """Whether a clone would be independent of the original.
 
     It would not if the optimizer reaches the weights by another way than its groups, as one that wraps another does.

@@ -19,9 +19,9 @@ from .nested import (
     Path,
     State,
     build_subclass,
-    found_in,
+    find_in_state,
     is_wrapper,
-    mapped,
+    map_state,
     name_at,
     parts_of,
     subclass_spec_of,
@@ -41,7 +41,7 @@ _samples: weakref.WeakKeyDictionary[OptimizerClass, dict[str, dict[Path, _Subcla
 )
 
 
-def closed(
+def rewrap_subclasses(
     state: State, cls: OptimizerClass, options: dict[str, object], like: Tensor, shape: tuple[int, ...]
 ) -> State:
     """The reverse of `opened`, for a weight of this shape with the dtype and device of `like`."""
@@ -61,9 +61,9 @@ def closed(
             (name for name in shapes if name not in sample.shapes),
             (wrong_shape(n, shapes[n], want) for n, want in sample.shapes.items() if shapes.get(n, want) != want),
         )
-        return build_subclass(sample.spec, mapped(lambda _, part: part.to(like.device), parts))
+        return build_subclass(sample.spec, map_state(lambda _, part: part.to(like.device), parts))
 
-    result: State = mapped(wrapper, state, Parts)
+    result: State = map_state(wrapper, state, Parts)
     return result
 
 
@@ -78,7 +78,7 @@ def _sampled(
         with isolated(cls, like.device):
             optimizer = cls([weight], **options)
             optimizer.step()
-        wrappers = {path: value for path, value in found_in(optimizer.state[weight]).items() if is_wrapper(value)}
+        wrappers = {path: value for path, value in find_in_state(optimizer.state[weight]).items() if is_wrapper(value)}
         return {
             path: _SubclassSample(
                 subclass_spec_of(value), {name: part.shape for name, part in parts_of(value).tensors.items()}

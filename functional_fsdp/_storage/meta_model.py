@@ -18,7 +18,7 @@ class TensorSlot(NamedTuple):
     name: str
 
 
-def stand_in(model: nn.Module) -> nn.Module:
+def meta_copy(model: nn.Module) -> nn.Module:
     """The same module tree with its tensors on the meta device. Ties are kept.
 
     `deepcopy` would copy every attribute too, and fails on some.

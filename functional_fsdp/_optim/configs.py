@@ -25,14 +25,14 @@ class StepConfig(NamedTuple):
     strategy: StepStrategy
 
 
-class Planner:
+class StrategyCache:
     """Chooses between steps on rows and on whole tensors, and remembers the answers, so each experiment runs once."""
 
     def __init__(self) -> None:
         self._probed: dict[tuple[object, ...], ProbeResult] = {}
         self._strategies: dict[tuple[object, ...], StepStrategy] = {}
 
-    def recipe(self, cls: OptimizerClass, options: dict[str, object], switches: str, target: Target) -> StepConfig:
+    def config_for(self, cls: OptimizerClass, options: dict[str, object], switches: str, target: Target) -> StepConfig:
         """A leaf's configuration. Options with the same `switches`, from `switches_of`, are taken to behave alike."""
         leaf = target.leaf
         local = target.local_shard.local
@@ -66,7 +66,7 @@ class StepConfigs:
         self._cls = cls
         self._groups = groups
         self._options = options
-        self._strategies = Planner()
+        self._strategies = StrategyCache()
 
     def at(self, step_number: StepNumber, targets: list[Target]) -> list[StepConfig]:
         """Each target's configuration at one step."""
@@ -74,14 +74,14 @@ class StepConfigs:
         configs = []
         plain: dict[int, _Choice] = {}  # By `ndim`, for the leaves without options of their own.
         for target in targets:
-            own = self._groups(target.name, target.shown()) if self._groups else None
+            own = self._groups(target.name, target.as_tensor()) if self._groups else None
             if own is not None and not isinstance(own, Mapping):
                 raise TypeError(f"groups must return a dict of options or None, and returned {own!r} for {target.name}")
             ndim = len(target.leaf.shape)
             if not own and ndim not in plain:
                 plain[ndim] = self._choice(shared, {}, ndim)
             choice = self._choice(shared, step_number.evaluated(own), ndim) if own else plain[ndim]
-            configs.append(self._strategies.recipe(*choice, target))
+            configs.append(self._strategies.config_for(*choice, target))
         return configs
 
     def _choice(self, shared: dict[str, object], own: dict[str, object], ndim: int) -> _Choice:
