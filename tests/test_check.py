@@ -16,7 +16,8 @@ from ranks import Pool, device, on_ranks, rank
 
 import functional_fsdp as ff
 from functional_fsdp.__main__ import main
-from functional_fsdp._check import race, run
+from functional_fsdp._check import run
+from functional_fsdp._check import step_timer as race
 from functional_fsdp._comm.transport import PointToPoint
 from functional_fsdp._optim.optimizer import Optimizer
 

@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from functional_fsdp._comm.handshake import checksum
-from functional_fsdp._comm.host_copier import moved_to
 from functional_fsdp._comm.world import World, latest_world
 from functional_fsdp._handle.handle import plain
 from functional_fsdp._params.params import is_params
 from functional_fsdp._params.sums import SumOverRanks
+from functional_fsdp._streams.host_copier import moved_to
 from functional_fsdp._torch import pytree
 from functional_fsdp._torch.pytree import PyTree
 from functional_fsdp._tracing import grad_tape

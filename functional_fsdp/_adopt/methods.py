@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.compiled_modules import options_of
+from functional_fsdp._torch.compiler.compiled_modules import options_of
 from functional_fsdp._torch.typedefs import Args, Func, Kwargs
 
 _OF_EVERY_MODULE = frozenset(dir(nn.Module)) - {"forward"}

@@ -14,9 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from functional_fsdp._handle.handle import WeightHandle
 from functional_fsdp._handle.tensor_parallel import SplitWeight
 from functional_fsdp._optim.experiment import is_from_torch
-from functional_fsdp._optim.nested import (
-    map_state,
-)
+from functional_fsdp._optim.nested import map_state
 
 from .adopter import Adopter, pause_all
 from .opaque import take_over_if_opaque

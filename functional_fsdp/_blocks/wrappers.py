@@ -9,7 +9,7 @@ from torch import nn
 
 from functional_fsdp import _releases, _torch
 from functional_fsdp._gather.options import Compile, Remat, RematChoice
-from functional_fsdp._torch.compiled_modules import CompileOptions, unwrapped
+from functional_fsdp._torch.compiler.compiled_modules import CompileOptions, unwrapped
 from functional_fsdp._torch.typedefs import Func
 
 from .compile.options import choose_compiled, compiled_by_user, parts_of

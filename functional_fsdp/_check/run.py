@@ -16,10 +16,10 @@ from functional_fsdp._errors import RankError, RankLost, ranks_named
 from . import facts, messages
 from .errors import Mismatch, Skip
 from .models import Convolutions, Transformer, VaryingPaths
-from .race import StepTimer
 from .report import Outcome, Report
 from .resuming import resumes
 from .setting import Setting, join
+from .step_timer import StepTimer
 from .training import adopted, functional, jitted, large_weight_trains_alike, trains_alike
 
 FRAMES = 3  # Of a traceback, in the report.

@@ -21,10 +21,10 @@ from functional_fsdp._schedule.pending import PendingCollective
 from functional_fsdp._schedule.phase import Phase, Prefetch
 from functional_fsdp._schedule.plans import Event, Plan, Plans
 from functional_fsdp._schedule.unit_cache import UnitCache
+from functional_fsdp._streams.call_stream import CallStream
 
 from .handshake import Failure, Handshaker, HandshakeRecord, checksum
 from .promises import PathPromises
-from .streams import CallStream
 from .watchdog import Watchdog
 
 LONGEST_MESSAGE = 4000

@@ -14,9 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from functional_fsdp import _torch
 from functional_fsdp._layout.grid import Axis, Grid, GroupRanks, by_host
+from functional_fsdp._streams.host_copier import HostCopier
 
 from .handshake import checksum
-from .host_copier import HostCopier
 from .topology import Topology
 from .transport import Collectives, PointToPoint, Transport
 from .watchdog import Watchdog

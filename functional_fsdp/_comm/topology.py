@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from functional_fsdp._schedule.pending import Stages
+from functional_fsdp._streams.host_copier import HostCopier
 
-from .host_copier import HostCopier
 from .transport import GradBucket, Transport
 
 

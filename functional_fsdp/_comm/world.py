@@ -16,11 +16,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from functional_fsdp import _torch
 from functional_fsdp._layout.grid import Axis, Grid
+from functional_fsdp._streams.host_copier import HostCopier
 
 from .coordinator import Coordinator
 from .groups import ProcessGroups, close_groups, is_nccl, new_group
 from .handshake import Handshaker, checksum
-from .host_copier import HostCopier
 from .launch import start_process_group
 from .mesh import grid_for
 from .topology import Topology

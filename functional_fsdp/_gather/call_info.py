@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from functional_fsdp import _torch
-from functional_fsdp._comm.streams import CallStream
+from functional_fsdp._streams.call_stream import CallStream
 
 from .call_spec import CallSpec
 from .options import Options

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from functional_fsdp import _torch
-from functional_fsdp._comm.host_copier import empty_as
 from functional_fsdp._comm.world import latest_world
 from functional_fsdp._errors import listed
 from functional_fsdp._params.clip import on_any_rank
 from functional_fsdp._sharded import DONATED, generation_of, mark_donated
+from functional_fsdp._streams.host_copier import empty_as
 from functional_fsdp._torch.pytree import PyTree
 
 from .configs import Groups, StepConfigs, require_class

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from functional_fsdp import _torch
-from functional_fsdp._comm.host_copier import moved_to
+from functional_fsdp._streams.host_copier import moved_to
 from functional_fsdp._tracing import jit_trace
 
 from .experiment import OptimizerClass, is_from_torch

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from functional_fsdp import _torch
-from functional_fsdp._comm.host_copier import moved_to
 from functional_fsdp._comm.world import World, latest_world, world_on
 from functional_fsdp._sharded import Sharded, as_sharded, check_alive, placement_of
+from functional_fsdp._streams.host_copier import moved_to
 from functional_fsdp._torch import pytree
 from functional_fsdp._torch.dtypes import wide
 from functional_fsdp._torch.pytree import PyTree

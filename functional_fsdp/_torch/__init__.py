@@ -33,6 +33,7 @@ from .autograd import (
     saved_tensor_hooks,
     will_run,
 )
+from .compiler.frames import callers, frame_of, leave_frame_uncompiled, let_compiled_code_take, never_compiled
 from .dispatch import (
     before_data_is_set,
     decompose,
@@ -80,7 +81,6 @@ from .dtensor import (
     root_mesh,
     tensor_spec,
 )
-from .frames import callers, frame_of, leave_frame_uncompiled, let_compiled_code_take, never_compiled
 from .modules import (
     CALL_SLOT,
     FLATTEN_RNN_WEIGHTS,

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.utils.checkpoint import _StopRecomputationError
 
+from .compiler.frames import never_compiled
 from .dispatch import under_transforms
-from .frames import never_compiled
 from .typedefs import _C, Func
 
 

@@ -23,7 +23,7 @@ from functional_fsdp._adopt.adopter import adopter_of
 from functional_fsdp._adopt.optimizer_state import keep_sharded
 from functional_fsdp._adopt.whole import gathered
 from functional_fsdp._gather.options import Compile, ComputeDtype, Options, Remat
-from functional_fsdp._torch.compiled_modules import compiler_in_force, options_for
+from functional_fsdp._torch.compiler.compiled_modules import compiler_in_force, options_for
 from functional_fsdp._torch.typedefs import Args, Kwargs
 
 from ._buffers import BufferSync

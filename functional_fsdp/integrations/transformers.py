@@ -16,7 +16,7 @@ from functional_fsdp._adopt.adopter import Adopter, adopter_of
 from functional_fsdp._adopt.optimizer_state import keep_sharded
 from functional_fsdp._adopt.whole import gathered
 from functional_fsdp._gather.options import Compile, ComputeDtype, Options, Remat
-from functional_fsdp._torch.compiled_modules import options_of
+from functional_fsdp._torch.compiler.compiled_modules import options_of
 
 from ._buffers import BufferSync
 from ._options import Adoption, Mesh

@@ -16,8 +16,8 @@ from functional_fsdp._gather.call_state import CallState
 from functional_fsdp._gather.options import RematChoice
 from functional_fsdp._handle.full_precision import TrackedTensor
 from functional_fsdp._handle.guards import HandleStatus, before_use
-from functional_fsdp._torch import dynamo
-from functional_fsdp._torch.compiled_modules import CompileOptions
+from functional_fsdp._torch.compiler import dynamo
+from functional_fsdp._torch.compiler.compiled_modules import CompileOptions
 from functional_fsdp._torch.typedefs import Func
 from functional_fsdp._tracing import grad_tape
 

@@ -10,8 +10,8 @@ from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from functional_fsdp._handle.operations import run_exact
-from functional_fsdp._torch import dynamo
 from functional_fsdp._torch.arguments import swapped
+from functional_fsdp._torch.compiler import dynamo
 from functional_fsdp._torch.typedefs import Args, Func, Kwargs, Types
 
 from .dtype_tracker import Casts, DtypeTracker, TracedOperation

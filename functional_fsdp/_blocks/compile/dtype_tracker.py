@@ -17,9 +17,9 @@ from functional_fsdp import _torch
 from functional_fsdp._handle import full_precision, precision
 from functional_fsdp._handle.handle import Handle
 from functional_fsdp._handle.operations import CASTS, NORMS, PRODUCTS
-from functional_fsdp._torch import dynamo
 from functional_fsdp._torch.arguments import among, name_of, written_by
-from functional_fsdp._torch.dynamo import fake_value
+from functional_fsdp._torch.compiler import dynamo
+from functional_fsdp._torch.compiler.dynamo import fake_value
 from functional_fsdp._torch.typedefs import Args, Kwargs
 
 from .plain_weights import PlainWeights, storage_of

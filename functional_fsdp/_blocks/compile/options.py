@@ -8,7 +8,13 @@ from torch import nn
 
 from functional_fsdp._gather.options import Compile
 from functional_fsdp._layout.units import find_blocks
-from functional_fsdp._torch.compiled_modules import CompileOptions, is_excluded, mode_settings, options_of, unwrapped
+from functional_fsdp._torch.compiler.compiled_modules import (
+    CompileOptions,
+    is_excluded,
+    mode_settings,
+    options_of,
+    unwrapped,
+)
 
 SMALL = 2**24  # Elements. Without repeated blocks, a module of this size may be gathered all at once.
 

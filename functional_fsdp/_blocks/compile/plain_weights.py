@@ -14,8 +14,8 @@ from functional_fsdp._gather.owner import ParameterOwner
 from functional_fsdp._handle import full_precision
 from functional_fsdp._handle.handle import Handle, WeightHandle
 from functional_fsdp._handle.precision import UncastBuffer, without_uncast_class
-from functional_fsdp._torch import dynamo
 from functional_fsdp._torch.arguments import among, swapped
+from functional_fsdp._torch.compiler import dynamo
 from functional_fsdp._torch.typedefs import Args, Kwargs
 
 from .saved_weights import GatheredWeight, SavedWeightHooks

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from functional_fsdp import _torch
 from functional_fsdp._handle.handle import Handle
 from functional_fsdp._handle.source import Source
-from functional_fsdp._torch import dynamo
+from functional_fsdp._torch.compiler import dynamo
 
 TWICE = (
     "a compiled block cannot be differentiated twice, which create_graph=True asks for. Run this step under "

@@ -15,9 +15,10 @@ from functional_fsdp import _errors
 from functional_fsdp._gather.options import RematChoice
 from functional_fsdp._handle import operations
 from functional_fsdp._handle.precision import UncastBuffer
-from functional_fsdp._torch import arguments, dynamo
+from functional_fsdp._torch import arguments
 from functional_fsdp._torch.arguments import among, name_of, written_by
-from functional_fsdp._torch.compiled_modules import CompileOptions
+from functional_fsdp._torch.compiler import dynamo
+from functional_fsdp._torch.compiler.compiled_modules import CompileOptions
 from functional_fsdp._torch.running_statistics import updated_statistics
 from functional_fsdp._torch.typedefs import Args, Kwargs
 

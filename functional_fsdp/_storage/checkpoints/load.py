@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from functional_fsdp._comm.handshake import checksum
-from functional_fsdp._comm.host_copier import empty_as
 from functional_fsdp._comm.world import World
 from functional_fsdp._errors import listed
 from functional_fsdp._layout.grid import Axis
@@ -22,6 +21,7 @@ from functional_fsdp._optim.optimizer import OptState
 from functional_fsdp._params.local_shard import LocalShard, fits_leaf, local_shard_of
 from functional_fsdp._params.params import Params, is_params
 from functional_fsdp._sharded import leaf_of, mark_donated, wrap_shard
+from functional_fsdp._streams.host_copier import empty_as
 from functional_fsdp._torch import pytree
 from functional_fsdp._torch.pytree import PyTree
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .modules import CALL_SLOT, children
+from ..modules import CALL_SLOT, children
 
 CompileOptions = dict[str, Any]  # Keyword arguments of `torch.compile`.
 

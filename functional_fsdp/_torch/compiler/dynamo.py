@@ -28,7 +28,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dis
 
 from functional_fsdp import _torch
 
-from .typedefs import Args, Func, Kwargs
+from ..typedefs import Args, Func, Kwargs
 
 _C: Any = torch._C
 _IS_OFF = os.environ.get("TORCHDYNAMO_DISABLE") == "1"

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .typedefs import _C, Func
+from ..typedefs import _C, Func
 
 F = TypeVar("F", bound=Func)
 

@@ -1,0 +1,1 @@
+"""The private parts of `torch.compile`. Importing `dynamo` loads the compiler, which takes seconds."""
