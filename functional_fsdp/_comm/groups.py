@@ -14,9 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from functional_fsdp import _torch
 from functional_fsdp._layout.grid import Axis, Grid, GroupRanks, by_host
+from functional_fsdp._streams.host_copier import HostCopier
 
 from .handshake import checksum
-from .host_copier import HostCopier
 from .topology import Topology
 from .transport import Collectives, PointToPoint, Transport
 from .watchdog import Watchdog
@@ -81,13 +81,13 @@ class ProcessGroups:
         self._transports: dict[GroupRanks, Transport] = {}
 
     def along(self, *axes: Axis) -> Transport:
-        return self._transport(self._grid.teams(*axes))
+        return self._transport(self._grid.rank_groups(*axes))
 
     def group(self, *axes: Axis) -> ProcessGroup:
-        return self._group(self._grid.teams(*axes))
+        return self._group(self._grid.rank_groups(*axes))
 
     def topology(self, host_copier: HostCopier | None = None) -> Topology:
-        shards = self._grid.teams(Axis.SHARD)
+        shards = self._grid.rank_groups(Axis.SHARD)
         within_host, between_hosts = by_host(shards, self._hosts) or (shards, None)
         transports = (
             self._transport(within_host),

@@ -16,11 +16,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from functional_fsdp import _torch
 from functional_fsdp._layout.grid import Axis, Grid
+from functional_fsdp._streams.host_copier import HostCopier
 
 from .coordinator import Coordinator
 from .groups import ProcessGroups, close_groups, is_nccl, new_group
 from .handshake import Handshaker, checksum
-from .host_copier import HostCopier
 from .launch import start_process_group
 from .mesh import grid_for
 from .topology import Topology
@@ -48,7 +48,7 @@ class World:
         self.place = grid.place(me)
         self.parent = dist.group.WORLD  # If the program starts another, this world is out of date.
         self.watchdog = Watchdog(self.rank, self.ranks, float("inf"))
-        partners = next(group for group in grid.teams(Axis.SLICE) if me in group)
+        partners = next(group for group in grid.rank_groups(Axis.SLICE) if me in group)
         self.watchdog.partners = [members.index(rank) for rank in partners]
         # The user's groups that have these ranks.
         self._users_groups: list[dist.ProcessGroup] = (

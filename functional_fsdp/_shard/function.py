@@ -136,7 +136,7 @@ class ShardFn:
 
     def _wrap_blocks(self, remat: Remat, compile: Compile) -> None:
         """Chooses the blocks that later calls checkpoint or compile."""
-        self._slots.wrapped = wrapping(self.model, remat, compile)
+        self._slots.wrap_blocks(wrapping(self.model, remat, compile))
 
     def _open(self, params: Params, method: Method) -> tuple[CallState, dict[str, Tensor], int]:
         """Checks the Params, and returns a new call's state, its buffers, and a hash of the Params' history."""
@@ -166,7 +166,7 @@ class ShardFn:
             may_write=method.returns_state,
         )
         buffers = {name: params._local_shard(name).local for name in self._slots.buffers}
-        history = hash(tuple(local_shard.stamp for local_shard in local_shards)) & 0xFFFFFF
+        history = hash(tuple(local_shard.revision for local_shard in local_shards)) & 0xFFFFFF
         return call, buffers, history
 
     def _snapshot_of(self, params: Params) -> ModelSnapshot:

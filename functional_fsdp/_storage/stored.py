@@ -12,8 +12,11 @@ from functional_fsdp._layout.grid import Block
 from functional_fsdp._layout.leaves import Leaf
 
 
-class Stored(abc.ABC):
-    """`rows` is a range of the first dimension, or None for the whole tensor."""
+class DeferredTensor(abc.ABC):
+    """A tensor in a file, in memory or yet to be computed.
+
+    `rows` is a range of its first dimension, or None for all.
+    """
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         self.shape = shape
@@ -21,12 +24,13 @@ class Stored(abc.ABC):
 
     @abc.abstractmethod
     def read(self, rows: slice | None = None) -> Tensor:
-        """The result may share memory with the source."""
+        """The values of some rows. The result may share memory with the source."""
 
     def read_into(self, out: Tensor, rows: slice | None = None) -> Tensor:
         return out.copy_(self.read(rows))
 
     def read_block(self, out: Tensor, block: Block) -> Tensor:
+        """Copies a range of each dimension into `out`."""
         rows = block[0] if block else None
         if out.shape[1:] == self.shape[1:] and out.is_contiguous():
             return self.read_into(out, rows)
@@ -45,7 +49,9 @@ class Stored(abc.ABC):
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
 
-class InMemory(Stored):
+class InMemory(DeferredTensor):
+    """A tensor that exists already."""
+
     def __init__(self, tensor: Tensor) -> None:
         super().__init__(tuple(tensor.shape), tensor.dtype)
         self.tensor = tensor
@@ -54,7 +60,9 @@ class InMemory(Stored):
         return self.tensor.detach() if rows is None else self.tensor.detach()[rows]
 
 
-class Computed(Stored):
+class Computed(DeferredTensor):
+    """A tensor that is computed anew each time that it is read."""
+
     def __init__(self, like: Tensor, compute: Callable[[], Tensor]) -> None:
         super().__init__(tuple(like.shape), like.dtype)
         self._compute = compute
@@ -63,10 +71,15 @@ class Computed(Stored):
         return self._compute() if rows is None else self._compute()[rows]
 
 
-class Tiled(Stored):
-    """Made of other tensors, each with the index of its first element. Only those that are needed are read."""
+class Tiled(DeferredTensor):
+    """A tensor that is made of others, each with the index of its first element.
 
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, tiles: Sequence[tuple[Sequence[int], Stored]]):
+    Only those that are needed are read.
+    """
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: torch.dtype, tiles: Sequence[tuple[Sequence[int], DeferredTensor]]
+    ):
         super().__init__(shape, dtype)
         self._tiles = tiles
 
@@ -81,17 +94,22 @@ class Tiled(Stored):
     def read_block(self, out: Tensor, block: Block) -> Tensor:
         for corner, tile in self._tiles:
             ranges = zip(block, corner, tile.shape, strict=True)
-            both = [slice(max(wanted.start, at), min(wanted.stop, at + size)) for wanted, at, size in ranges]
-            if all(span.start < span.stop for span in both):
-                tile.read_block(out[_from(both, [wanted.start for wanted in block])], _from(both, corner))
+            overlap = [
+                slice(max(wanted.start, start), min(wanted.stop, start + size)) for wanted, start, size in ranges
+            ]
+            if all(span.start < span.stop for span in overlap):
+                tile.read_block(out[_from(overlap, [wanted.start for wanted in block])], _from(overlap, corner))
         return out
 
 
 def _from(block: Sequence[slice], corner: Sequence[int]) -> Block:
+    """A block's ranges, counted from this corner."""
     return tuple(slice(span.start - at, span.stop - at) for span, at in zip(block, corner, strict=True))
 
 
-def computed_together(likes: Mapping[str, Tensor], compute: Callable[[], Mapping[str, Tensor]]) -> dict[str, Stored]:
+def computed_together(
+    likes: Mapping[str, Tensor], compute: Callable[[], Mapping[str, Tensor]]
+) -> dict[str, DeferredTensor]:
     """The results of one computation. Each is held only until it is read, so read them one after another."""
     waiting: dict[str, Tensor] = {}
 

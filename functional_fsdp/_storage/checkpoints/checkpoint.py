@@ -1,4 +1,4 @@
-"""An open checkpoint. No process group is needed here."""
+"""Reads a folder that `save` wrote. No process group is needed here."""
 
 import dataclasses
 import functools
@@ -6,20 +6,21 @@ import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from functional_fsdp._layout.grid import Axis, Grid, Place
 from functional_fsdp._layout.leaves import Leaf
 
-from ..stored import Stored, Tiled, dtype_named
+from ..stored import DeferredTensor, Tiled, dtype_named
 from ..tensor_file import OnDisk, Span, TensorFile, checked_shape, damaged, parsing
 from . import folder
-from .tree import decode
+from .tree import TensorNode, decode
 
 
 class Checkpoint:
+    """An open checkpoint: its manifest, and each rank's file once that is asked for."""
+
     def __init__(self, path: Path) -> None:
         self.paths, self.grid = folder.read_manifest(path)
         self.ranks = len(self.paths)
@@ -30,15 +31,15 @@ class Checkpoint:
             self._files[rank] = TensorFile(self.paths[rank], folder.checksum_of(self.paths[rank]))
         return self._files[rank]
 
-    def tree(self, rank: int = 0) -> Any:
-        """What one rank saved. Its sharded tensors are whole."""
+    def tree(self, rank: int = 0) -> object:
+        """The tree that one rank saved. Its sharded tensors stand for the whole, and none is read yet."""
         file = self.file(rank)
         with parsing(file.path):
             return decode(json.loads(file.metadata["tree"]), functools.partial(self._find, rank))
 
     def has_ranks_of(self, grid: Grid) -> bool:
         """Whether each rank can take its own values back. Those of a tensor-parallel group must stay equal."""
-        return sorted(self.grid.teams(Axis.SLICE)) == sorted(grid.renumbered().teams(Axis.SLICE))
+        return sorted(self.grid.rank_groups(Axis.SLICE)) == sorted(grid.renumbered().rank_groups(Axis.SLICE))
 
     def verify(self, rank: int, shards: bool = True) -> None:
         """Reads all of a rank's file, or all but its part of the sharded tensors."""
@@ -49,7 +50,8 @@ class Checkpoint:
             if name not in skipped:
                 span.verify()
 
-    def _find(self, rank: int, node: dict[str, Any]) -> Stored:
+    def _find(self, rank: int, node: TensorNode) -> DeferredTensor:
+        """The tensor that a node of one rank's tree describes."""
         key = node["key"]
         dtype = dtype_named(node["dtype"])
         leaf = Leaf((key,), checked_shape(node["shape"]), is_weight=node["kind"] == "sharded")
@@ -62,14 +64,14 @@ class Checkpoint:
             raise ValueError(f"{key} claims to be in replica {replica}, and cut in dimension {cut}")
         leaf = dataclasses.replace(leaf, cut=cut)
         tiles = []
-        for at in range(1 if cut is None else slices):
-            place = Place(slice=at, slices=slices)
-            first = (replica * slices + at) * shards
+        for number in range(1 if cut is None else slices):
+            place = Place(slice=number, slices=slices)
+            first = (replica * slices + number) * shards
             rows = self._rows(place.sliced(leaf), dtype, self.grid.ranks[first : first + shards])
             tiles.append(([span.start for span in place.block(leaf)], rows))
         return tiles[0][1] if cut is None else Tiled(leaf.shape, dtype, tiles)
 
-    def _rows(self, leaf: Leaf, dtype: torch.dtype, ranks: Sequence[int]) -> Stored:
+    def _rows(self, leaf: Leaf, dtype: torch.dtype, ranks: Sequence[int]) -> DeferredTensor:
         """A tensor whose rows are in the files of these ranks."""
         key = leaf.name
 

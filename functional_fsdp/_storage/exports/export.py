@@ -17,19 +17,21 @@ from functional_fsdp._comm.handshake import checksum
 from functional_fsdp._errors import listed
 from functional_fsdp._layout.grid import assembled
 from functional_fsdp._params.params import Params, check_dtype, require_params, stored_as
-from functional_fsdp._params.state_dict import as_of_now
+from functional_fsdp._params.state_dict import follow_model_changes
 
-from ..checkpoints.save import Location, located
+from ..checkpoints.save import Location, checked_path
 from ..sources import adapters, huggingface, naming
-from ..stored import Computed, InMemory, Stored
+from ..stored import Computed, DeferredTensor, InMemory
 from . import weights_folder
 
 FILE_BYTES = 5 * 10**9
 
 
 @dataclasses.dataclass
-class Contents:
-    tensors: dict[str, Stored]
+class ExportContents:
+    """What an export writes: its tensors, the name of their file, and a function that adds the config files."""
+
+    tensors: dict[str, DeferredTensor]
     stem: str = "model"
     has_index: bool = True
     ties: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -70,10 +72,10 @@ def export(
         check_dtype("dtype", dtype)
         if not isinstance(max_file_bytes, int | float) or not max_file_bytes > 0:
             raise ValueError(f"max_file_bytes must be a positive number, not {max_file_bytes!r}")
-        target = located(path)
+        target = checked_path(path)
         new_name = naming.renamer(rename)
-        params = as_of_now(params)
-        gatherer = Gatherer(params, None if merge else dtype)  # A small update would be lost in a rounded weight.
+        params = follow_model_changes(params)
+        gatherer = WeightGatherer(params, None if merge else dtype)  # A small update would be lost in a rounded weight.
     coordinator.meet(f"export to {target.name} of Params #{gatherer.checksum:08x}")
     if world.rank:
         return gatherer.serve()
@@ -94,10 +96,10 @@ def export(
     gatherer.ask(None)
 
 
-class Gatherer:
-    """Rank 0 asks for one weight at a time, in any order, and the others send their rows.
+class WeightGatherer:
+    """Brings whole weights to rank 0, which asks for one at a time, in any order, while the others `serve`.
 
-    Each request is a meeting, which is also where they hear that rank 0 has failed.
+    Each request is a handshake, which is also where they hear that rank 0 has failed.
     """
 
     def __init__(self, params: Params, dtype: torch.dtype | None) -> None:
@@ -105,9 +107,12 @@ class Gatherer:
         self._dtype = dtype
         leaves = (params._layout.leaves[name] for name in params)
         self._weights = [(leaf, params._local_shard(leaf.name)) for leaf in leaves if leaf.is_split]
-        self.checksum = checksum([(leaf, stored_as(p.local, dtype), p.stamp) for leaf, p in self._weights])
+        self.checksum = checksum(
+            [(leaf, stored_as(shard.local, dtype), shard.revision) for leaf, shard in self._weights]
+        )
 
-    def tensors(self) -> dict[str, Stored]:
+    def tensors(self) -> dict[str, DeferredTensor]:
+        """Each split weight, as a tensor that is gathered when it is read."""
         return {
             leaf.name: Computed(
                 torch.empty(leaf.shape, dtype=stored_as(local_shard.local, self._dtype), device="meta"),
@@ -130,6 +135,7 @@ class Gatherer:
         return self._send(index)
 
     def _send(self, index: int) -> Tensor:
+        """Sends this rank's rows of a weight to rank 0, where the result is the whole. Collective."""
         (leaf, local_shard) = self._weights[index]
         world = self._world
         with _torch.plain_mode():
@@ -139,7 +145,7 @@ class Gatherer:
             )
             if world.ranks == 1 or not leaf.numel:
                 return rows if world.ranks == 1 else rows.new_empty(leaf.shape)
-            shapes = {place: place.local_shape(leaf) for place in world.grid.places if place.supplies(leaf)}
+            shapes = {place: place.local_shape(leaf) for place in world.grid.places if place.holds_primary_copy(leaf)}
             sizes = [math.prod(shapes.get(place, [0])) * rows.element_size() for place in world.grid.places]
             nothing = [0] * world.ranks
             flat = rows.as_strided((rows.numel(),), (1,)).view(torch.uint8)
@@ -150,13 +156,14 @@ class Gatherer:
             if leaf.cut is None:  # The rows came in order.
                 return flat.view(rows.dtype).view(leaf.shape)
             parts = flat.view(rows.dtype).split([math.prod(shape) for shape in shapes.values()])
-            return assembled(leaf, {at: part.view(shapes[at]) for at, part in zip(shapes, parts, strict=True)})
+            return assembled(leaf, {place: part.view(shapes[place]) for place, part in zip(shapes, parts, strict=True)})
 
 
-def _state_dict(params: Params, gatherer: Gatherer) -> dict[str, Stored]:
+def _state_dict(params: Params, gatherer: WeightGatherer) -> dict[str, DeferredTensor]:
+    """The model's state dict, with tensors that are gathered or copied only when they are read."""
     layout = params._layout
     split = gatherer.tensors()
-    tensors = dict[str, Stored]()
+    tensors = dict[str, DeferredTensor]()
     for name in params:
         local = params._local_shard(name).local
         tensors |= dict.fromkeys(layout.leaves[name].names, split.get(name) or Computed(local, local.clone))
@@ -165,13 +172,18 @@ def _state_dict(params: Params, gatherer: Gatherer) -> dict[str, Stored]:
     extras = layout.extras()
     if odd := [name for name, value in extras.items() if not isinstance(value, Tensor)]:
         warnings.warn(f"the export leaves out {listed(odd)}, since safetensors holds only tensors", stacklevel=3)
-    tensors |= {name: InMemory(value) for name, value in extras.items() if name not in odd}
+    tensors |= {name: InMemory(value) for name, value in extras.items() if isinstance(value, Tensor)}
     return {name: tensors[name] for name in layout.keys if name in tensors}
 
 
 def _contents(
-    params: Params, tensors: dict[str, Stored], dtype: torch.dtype | None, merge: bool, rename: Callable[[str], Any]
-) -> Contents:
+    params: Params,
+    tensors: dict[str, DeferredTensor],
+    dtype: torch.dtype | None,
+    merge: bool,
+    rename: Callable[[str], str | None],
+) -> ExportContents:
+    """Chooses the tensors, names and files that the model's own library would save."""
     model: Any = params._layout.model()
     if model is None:
         warnings.warn("the model of these Params no longer exists, so the export has no config", stacklevel=3)
@@ -194,16 +206,16 @@ def _contents(
                 f"{listed(lost, 3)} can be trained and is not in the adapter. merge=True exports it.", stacklevel=3
             )
         add_files = functools.partial(adapters.write_config, model)
-        return Contents(naming.renamed(adapter, rename), "adapter_model", has_index=False, add_files=add_files)
+        return ExportContents(naming.renamed(adapter, rename), "adapter_model", has_index=False, add_files=add_files)
     if is_whole and huggingface.is_transformers(model):
         sizes = collections.Counter[torch.dtype]()
         for stored in tensors.values():
-            sizes[stored_as(stored.meta, dtype)] += stored.meta.numel() * stored.dtype.is_floating_point
+            sizes[stored_as(stored.meta, dtype)] += stored.meta.numel() if stored.dtype.is_floating_point else 0
         tensors, is_untied = huggingface.without_declared_ties(model, tensors)
         common = max(sizes, key=sizes.__getitem__, default=None)
         add_files = functools.partial(huggingface.write_config, model, dtype=common, is_untied=is_untied)
-        return Contents(naming.renamed(huggingface.as_published(model, tensors), rename), add_files=add_files)
+        return ExportContents(naming.renamed(huggingface.as_published(model, tensors), rename), add_files=add_files)
     if is_whole and huggingface.is_diffusers(model):
-        return Contents(naming.renamed(tensors, rename), "diffusion_pytorch_model", add_files=model.save_config)
-    tensors, ties = weights_folder.once_each(naming.renamed(tensors, rename))
-    return Contents(tensors, ties=ties)
+        return ExportContents(naming.renamed(tensors, rename), "diffusion_pytorch_model", add_files=model.save_config)
+    tensors, ties = weights_folder.without_ties(naming.renamed(tensors, rename))
+    return ExportContents(tensors, ties=ties)

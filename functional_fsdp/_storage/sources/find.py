@@ -8,7 +8,6 @@ import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ from ..checkpoints import dcp
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.folder import MANIFEST
 from ..checkpoints.tree import SavedParams, SavedTensor, walk
-from ..stored import InMemory, Stored
+from ..stored import DeferredTensor, InMemory
 from ..tensor_file import LARGEST_HEADER, TensorFile, damaged, inside, parsing, size_of
 
 # In order of preference. Each may also be split, with an index.
@@ -30,26 +29,30 @@ HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(?P<folder>(/\w[\w.-]*)*
 
 
 @dataclasses.dataclass
-class Found:
-    tensors: dict[str, Stored]
+class OpenedSource:
+    """The tensors of a source by key, and what kind of source it is."""
+
+    tensors: dict[str, DeferredTensor]
     is_published: bool = False  # Its names may be those that transformers converts.
     is_training_state: bool = False  # The model is only a part of it.
 
 
-def open_source(source: str | os.PathLike[str]) -> Found:
+def open_source(source: str | os.PathLike[str]) -> OpenedSource:
+    """Opens a checkpoint, a file or folder of weights, or a repository on the hub."""
     path = Path(source).expanduser()
     if isinstance(source, str) and not path.exists() and (name := _hub_name(source)):
         path = _download(name)
     if not path.exists() or not os.fspath(source):
         raise FileNotFoundError(f"there is no file or folder {os.fspath(source)!r}")
     if (path / MANIFEST).exists():
-        return Found(_of_tree(Checkpoint(path).tree()), is_training_state=True)
+        return OpenedSource(_of_tree(Checkpoint(path).tree()), is_training_state=True)
     if dcp.is_dcp(path):
-        return Found(_of_tree(dcp.read_tree(path)), is_training_state=True)
+        return OpenedSource(_of_tree(dcp.read_tree(path)), is_training_state=True)
     return _open_file(_weights_in(path) if path.is_dir() else path)
 
 
-def _of_tree(tree: Any) -> dict[str, Stored]:
+def _of_tree(tree: object) -> dict[str, DeferredTensor]:
+    """The tensors of a checkpoint by dotted path: those of its Params if it has any, and else all."""
     leaves = {path.replace("/", "."): leaf for path, leaf in walk(tree)}
     if models := {path: leaf for path, leaf in leaves.items() if isinstance(leaf, SavedParams)}:
         return {
@@ -61,21 +64,22 @@ def _of_tree(tree: Any) -> dict[str, Stored]:
 
 
 def _weights_in(folder: Path) -> Path:
+    """The file of weights, or the index, in a folder."""
     for name in (name + suffix for name in NAMES for suffix in ("", INDEX)):
         if (folder / name).exists():
             return folder / name
-    found = sorted(folder.glob(f"*.safetensors{INDEX}")) or sorted(folder.glob("*.safetensors"))
-    if len(found) != 1:
+    candidates = sorted(folder.glob(f"*.safetensors{INDEX}")) or sorted(folder.glob("*.safetensors"))
+    if len(candidates) != 1:
         holds = listed(sorted(entry.name for entry in folder.iterdir())) or "nothing"
         raise FileNotFoundError(f"{folder} has no {NAMES[0]} and no index. It holds {holds}. Pass the file to load.")
-    return found[0]
+    return candidates[0]
 
 
-def _open_file(path: Path) -> Found:
+def _open_file(path: Path) -> OpenedSource:
     if path.name.endswith(INDEX):
-        return Found(_open_index(path), is_published=True)
+        return OpenedSource(_open_index(path), is_published=True)
     if path.suffix == ".safetensors":
-        return Found(TensorFile(path).tensors, is_published=True)
+        return OpenedSource(TensorFile(path).tensors, is_published=True)
     size_of(path)
     try:
         # A memory map reads only the rows that are touched. The format from before 2020 cannot be mapped.
@@ -87,24 +91,25 @@ def _open_file(path: Path) -> Found:
     if not isinstance(state, Mapping):
         raise ValueError(f"{path} holds a {type(state).__name__}, not a state dict")
     is_nested = any(isinstance(value, Mapping) for value in state.values())
-    return Found(dict(_flattened(state, "")), is_published=not is_nested, is_training_state=is_nested)
+    return OpenedSource(dict(_flattened(state, "")), is_published=not is_nested, is_training_state=is_nested)
 
 
-def _open_index(path: Path) -> dict[str, Stored]:
+def _open_index(path: Path) -> dict[str, DeferredTensor]:
+    """The tensors of a model that is split over several files."""
     with parsing(path):
         if size_of(path) > LARGEST_HEADER:
             raise ValueError("it is far too large")
         files = {name: inside(path.parent, file) for name, file in json.loads(path.read_bytes())["weight_map"].items()}
         if any(file.name.endswith(INDEX) for file in files.values()):
             raise ValueError("it points to an index")
-    opened = {file: _open_file(file).tensors for file in dict.fromkeys(files.values())}
+    contents = {file: _open_file(file).tensors for file in dict.fromkeys(files.values())}
     for name, file in files.items():
-        if name not in opened[file]:
+        if name not in contents[file]:
             raise damaged(file, f"it lacks {name}, which {path.name} says is there")
-    return {name: opened[file][name] for name, file in files.items()}
+    return {name: contents[file][name] for name, file in files.items()}
 
 
-def _flattened(state: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Stored]]:
+def _flattened(state: Mapping[object, object], prefix: str) -> Iterator[tuple[str, DeferredTensor]]:
     for key, value in state.items():
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}.")
@@ -113,13 +118,16 @@ def _flattened(state: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Sto
 
 
 def _hub_name(source: str) -> re.Match[str] | None:
-    """A mistyped path should not be sent to the network."""
+    """The parts of a hub repository's name. None for what may be a mistyped path, which must stay off the network."""
     is_local = source.endswith((".safetensors", ".json", *TORCH_SUFFIXES)) or os.path.isdir(source.partition("/")[0])
     return None if is_local else HUB_NAME.fullmatch(source)
 
 
 def _download(name: re.Match[str]) -> Path:
-    """Every rank asks, since nodes may not share a cache. The hub's locks leave one download for each cache."""
+    """Fetches a repository's weights.
+
+    Every rank asks, since hosts may not share a cache. The hub's locks leave one download for each cache.
+    """
     try:
         from huggingface_hub import snapshot_download
     except ImportError:

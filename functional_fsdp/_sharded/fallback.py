@@ -1,0 +1,118 @@
+"""The fallback for any operator: every rank runs it on whole tensors, and keeps its part of what was written."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from functional_fsdp import _torch
+from functional_fsdp._torch.arguments import among, swapped
+from functional_fsdp._torch.typedefs import Args, Kwargs
+
+from . import unused, views
+from .operators import OperatorInfo
+from .sharding import Sharding
+from .tensor import Sharded, current_local, gathered, make_sharded, note_write
+
+# After these, every rank has the same values.
+_SYMMETRIC = "allreduce", "broadcast", "allgather", "_allgather"
+
+
+def run(op: OperatorInfo, args: Args, kwargs: Kwargs) -> object:
+    """Runs any operator on gathered operands, and wraps its results."""
+    sharded_operands = among(Sharded, args, kwargs)
+    if op.name.startswith("new_") or (
+        op.name.endswith("_like") and len(sharded_operands) == 1 and sharded_operands[0] is args[0]
+    ):
+        return _run_factory(op, args, kwargs)
+    written = op.written(args, kwargs)
+    operands = WholeOperands([tensor for tensor in written if isinstance(tensor, Sharded)])
+    whole_args, whole_kwargs = swapped(operands.whole, args, kwargs)
+    result = op.func(*whole_args, **whole_kwargs)
+    # Ranks may have different seeds, and a kernel may add in any order.
+    operands.write_back(
+        op.name, may_differ=op.is_random or not all(t._sharding.is_replicated for t in sharded_operands)
+    )
+    originals = {id(operands.whole(tensor)): tensor for tensor in written}
+    shardings = [tensor._sharding for tensor in sharded_operands]
+
+    def wrapped(tensor: Tensor) -> Tensor:
+        return originals[id(tensor)] if id(tensor) in originals else _wrap_whole(tensor, shardings, op.is_random)
+
+    (result,), _ = swapped(wrapped, [result], {})
+    return result
+
+
+def run_collective(op: OperatorInfo, args: Args, kwargs: Kwargs) -> object:
+    """Runs one of `torch.distributed`'s collectives, whose first argument is what it writes to."""
+    targets = [tensor for tensor in _torch.pytree.tree_leaves(args[0]) if isinstance(tensor, Sharded)]
+    ranks = dist.ProcessGroup.unbox(op.named(args, kwargs)["process_group"]).size()
+    for target in targets:
+        is_shared = target._sharding.split_axes or target._whole_copy
+        if is_shared and (not op.name.startswith(_SYMMETRIC) or ranks < target.device_mesh.size()):
+            raise RuntimeError(
+                f"torch.distributed's {op.name.strip('_')} would leave the ranks with different values of one sharded "
+                "tensor. Pass `.full_tensor()`, taken on all ranks, or `.to_local()` for this rank's rows."
+            )
+    operands = WholeOperands(targets)
+    whole_args, whole_kwargs = swapped(operands.whole, args, kwargs)
+    result = op.func(*whole_args, **whole_kwargs)
+    _torch.wait_for(result[-1] if isinstance(result, tuple) else result)
+    operands.write_back(op.name, may_differ=False)
+    return result
+
+
+class WholeOperands:
+    """The whole tensors of one operation.
+
+    Each is gathered once, and those written to are views of their whole copies.
+    """
+
+    def __init__(self, targets: list[Sharded]) -> None:
+        self._targets = [(t, t if t._sharding.is_replicated else views.replicated_view(t)) for t in targets]
+        self._wholes = {id(target): current_local(view).detach() for target, view in self._targets}
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, Sharded) and id(tensor) not in self._wholes:
+            self._wholes[id(tensor)] = gathered(tensor)
+        return self._wholes.get(id(tensor), tensor)
+
+    def write_back(self, name: str, may_differ: bool) -> None:
+        """Passes the writes on to the shards. With `may_differ`, copies of a part are then made equal."""
+        for target, view in self._targets:
+            if (whole := self._wholes[id(target)]).shape != target.shape:  # As `out=` may have it.
+                views.refuse_for_a_leaf(target, f"{name} would change")
+                views.become(target, make_sharded(whole, target._sharding.replicated(whole.shape)))
+                continue
+            note_write(view)
+            unused.keep_if_equal(target, None)
+            if may_differ:
+                target._sharding.equalize(_torch.local_of(target))
+                note_write(target)
+
+
+def _run_factory(op: OperatorInfo, args: Args, kwargs: Kwargs) -> Tensor:
+    """Runs an operator that takes only the dtype and perhaps the shape of its tensor, so nothing is gathered."""
+    tensor = args[0]
+    shape = tensor.shape if op.name.endswith("_like") else (0,)
+    return _wrap_whole(
+        op.func(current_local(tensor).new_empty(shape), *args[1:], **kwargs), [tensor._sharding], op.is_random
+    )
+
+
+def _wrap_whole(whole: Tensor, shardings: list[Sharding], may_differ: bool) -> Tensor:
+    """Wraps a whole result.
+
+    One with the shape of a split operand is split too, so that mapping over Params holds no whole model.
+    """
+    if whole.layout != torch.strided or whole.is_quantized or whole.is_nested or not shardings:
+        return whole
+    if whole.device.type not in (shardings[0].mesh.device_type, "meta"):
+        return whole
+    alike = (other for other in shardings if other.is_split and other.shape == whole.shape and whole.is_contiguous())
+    if (sharding := next(alike, None)) is None:
+        sharding = shardings[0].replicated(whole.shape)
+    elif sharding.split_axes:
+        whole = sharding.part(whole).clone(memory_format=torch.contiguous_format)
+    if may_differ:
+        sharding.equalize(whole)
+    return make_sharded(whole, sharding)
