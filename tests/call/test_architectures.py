@@ -11,7 +11,17 @@ from tests.harness.architectures import ARCHITECTURES
 from tests.harness.architectures.inputs import text
 from tests.harness.architectures.of_transformers import transformer
 from tests.harness.ranks import EXHAUSTIVE, on_ranks
-from tests.harness.reference import Program, assert_trains_alike, average_gradients, build, seed, used
+from tests.harness.reference import (
+    NOISE_MARGIN,
+    Program,
+    assert_trains_alike,
+    average_gradients,
+    build,
+    rounding_noise,
+    seed,
+    size,
+    used,
+)
 
 QUICK = """
     OPTForCausalLM Gemma3nForCausalLM BartForConditionalGeneration Qwen2MoeForCausalLM MambaForCausalLM
@@ -60,12 +70,14 @@ def test_bfloat16_gradients_are_near_the_float32_ones(name):
     want, got = unsharded_gradients(architecture, torch.float32), bfloat16_gradients(architecture)
     assert sorted(got) == sorted(want)
     assert all(grad.dtype == torch.float32 and grad.isfinite().all() for grad in got.values())
-    # The whole gradient, and then each tensor at its own scale. The errors of a few values say little of one another.
-    limits = [(list(want), 0.1, 1.25), *(([name], 0.5, 4) for name, grad in want.items() if grad.numel() >= 8)]
+    # The whole gradient, and then each tensor at its own scale, unless it is noise or too small for a stable norm.
+    noise, _ = rounding_noise(architecture.program)
+    telling = [name for name, grad in want.items() if grad.numel() >= 8 and size(grad) > NOISE_MARGIN * noise[name]]
+    limits = [(list(want), 0.1, 1.25), *(([name], 0.5, 4) for name in telling)]
     narrow = functools.cache(lambda: unsharded_gradients(architecture, torch.bfloat16))  # Not every model can.
     for names, of_its_length, of_the_narrow_error in limits:
         if (error := distance(got, want, names)) > of_its_length * length(want[name] for name in names):
-            # Rounding alone can do this, by tipping a ReLU or a maximum the other way, or where a sum cancels.
+            # Rounding alone can do this, by tipping a ReLU or a maximum the other way.
             assert error <= of_the_narrow_error * distance(narrow(), want, names), names
 
 
