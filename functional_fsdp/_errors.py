@@ -19,11 +19,15 @@ if os.path.exists(os.path.join(_PACKAGE, "transforms.py")):  # A checkout has th
 
 
 class RankError(RuntimeError):
-    """Another rank raised, or the ranks made different calls. All ranks get an error, and the next call works."""
+    """Another rank raised, or the ranks made different calls. All ranks get an error, and the next call works.
+
+    For another rank's exception, it is also an instance of the nearest built-in class, or of
+    `torch.OutOfMemoryError`, so that all ranks can catch it alike. It is a `RuntimeError`.
+    """
 
 
 class RankLost(RuntimeError):
-    """A rank died, stalled or is blocked elsewhere. The job cannot go on."""
+    """A rank died, stalled or is blocked elsewhere, and the job must restart. It is a `RuntimeError`."""
 
 
 def kind_of(error: BaseException) -> str:

@@ -7,7 +7,8 @@ import types
 
 import pytest
 
-from functional_fsdp._comm.coordinator import Activity, Coordinator
+from functional_fsdp._comm.activity import Activity
+from functional_fsdp._comm.coordinator import Coordinator
 from functional_fsdp._comm.handshake import HandshakeRecord, partners
 from functional_fsdp._comm.watchdog import Watchdog
 from functional_fsdp._schedule import plans as _plans

@@ -23,21 +23,34 @@ Weigh = Callable[[PyTree], float | Tensor]
 def accumulate(
     fn: Callable[..., PyTree], weight: Weigh | None = None, *, reduce_once: bool = False
 ) -> Callable[..., PyTree]:
-    """Turns `value_and_grad(loss)`, or `grad(loss)`, into a function of `(params, microbatches, ...)`. Collective.
+    """Returns a function of `(params, microbatches, *args)` that averages over micro-batches. That is collective.
 
-    The result is the value and the gradient of the mean of `loss(params, batch, ...)` over all ranks' micro-batches,
-    weighted by `weight(batch)`. Ranks may have different numbers of them, or none. A micro-batch of weight zero is
-    not run. With `has_aux`, the aux is a list with an entry for each of this rank's micro-batches.
+    It gives the value and the gradient of `sum(weight(batch) * loss(params, batch, *args)) / sum(weight(batch))`
+    over the micro-batches of all ranks. So neither depends on how the data were dealt out.
 
-    With `reduce_once`, each rank sums whole gradients and sends them at the end: less traffic, for the memory of
-    the unsharded gradient.
+    - `microbatches` is any iterable, and is read to its end first. Each sees the same `Params`.
+    - A rank that runs out repeats a micro-batch with weight zero. A rank that has none borrows one, which must be
+      picklable. If the model draws its path at random, a block that only a repeat used gets a zero gradient and
+      is not marked as unused.
+    - A micro-batch of weight zero is skipped. If all are, the value is NaN and all gradients are marked as
+      unused.
+    - With `has_aux`, the aux is a list with an entry for each of this rank's micro-batches, `None` if skipped.
 
-    >>> import torch, functional_fsdp as ff
-    >>> shard_fn = ff.shard(torch.nn.Linear(1, 1), device="cpu")
-    >>> step = ff.accumulate(ff.value_and_grad(lambda params, x: shard_fn(params, x).mean()), weight=len)
-    >>> value, grads = step(shard_fn.init(), [torch.zeros(3, 1), torch.ones(1, 1)])
-    >>> grads["weight"].full_tensor()
-    tensor([[0.2500]])
+    Args:
+        fn: What `grad` or `value_and_grad` returned. It cannot be a wrapper of that, because each rank's loss is
+            weighted before the ranks average.
+        weight: Returns a micro-batch's weight, such as its number of tokens. Defaults to 1. It is read into
+            Python, so count on the CPU to avoid a wait for the GPU.
+        reduce_once: Sums whole gradients in float32 and sends them once, at the end. That takes the memory of the
+            unsharded gradient. Weights are still gathered for each micro-batch.
+
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> shard_fn = ff.shard(torch.nn.Linear(1, 1), device="cpu")
+        >>> step = ff.accumulate(ff.value_and_grad(lambda params, x: shard_fn(params, x).mean()), weight=len)
+        >>> value, grads = step(shard_fn.init(), [torch.zeros(3, 1), torch.ones(1, 1)])
+        >>> grads["weight"].full_tensor()
+        tensor([[0.2500]])
     """
     if fn not in DEFINITIONS:
         raise TypeError(

@@ -67,13 +67,13 @@ def run_backward(
 
             def started(_: object) -> None:
                 for backward in passes:
-                    backward.task = _torch.backward_id()
+                    backward.note_started()
 
             for root, _ in pairs:
                 root.grad_fn.register_prehook(started)  # type: ignore[union-attr]
             if roots and is_attached:
                 for backward in passes:
-                    backward.can_deliver = False
+                    backward.forbid_delivery()
                 returned = torch.autograd.grad(roots, inputs, seeds, True, create_graph, allow_unused=True)
             elif roots and needs_full_backward:
                 edges = list(map(torch.autograd.graph.get_gradient_edge, roots))  # Tensors would end the mode.
@@ -87,7 +87,7 @@ def run_backward(
             uses_params = is_deferred or any(grads[index] is not None for index in variables.weights)
             uses_only_model = not uses_params and not variables.own_weights().isdisjoint(kept_grads.noted())
             for backward in passes:
-                backward.news = {"bare": 1} if uses_only_model else {"used": int(uses_params)}
+                backward.report({"bare": 1} if uses_only_model else {"used": int(uses_params)})
             del grads
         grads = returned[:-1] if is_attached else [leaf.grad for leaf in leaves]
         _refuse_forgotten_params(passes)

@@ -18,19 +18,22 @@ from functional_fsdp._tracing import grad_tape
 
 
 def all_sum(tree: PyTree) -> PyTree:
-    """The sum over ranks of each tensor or number in a pytree, as plain tensors. Collective and differentiable.
+    """Sums each tensor or number in a pytree over ranks, into plain tensors. Collective and differentiable.
 
-    The ranks of a tensor-parallel group have the same data, so only the first of each group counts.
+    The ranks are those of the model that was sharded last. The ranks of a tensor-parallel group have the same
+    data, so only the first of each counts. A result is on the GPU if any rank's value is. Python numbers are
+    added on the host, with no wait for the GPU.
 
-    >>> import functional_fsdp as ff
-    >>> ff.all_sum({"tokens": 7})
-    {'tokens': tensor(7)}
+    Examples:
+        >>> import functional_fsdp as ff
+        >>> ff.all_sum({"tokens": 7})
+        {'tokens': tensor(7)}
     """
     return _reduce(tree, "all_sum")
 
 
 def all_mean(tree: PyTree) -> PyTree:
-    """The mean over ranks of each tensor or number in a pytree, as plain tensors. Collective and differentiable."""
+    """Is `all_sum` divided by the number of ranks that count. Collective and differentiable."""
     return _reduce(tree, "all_mean")
 
 

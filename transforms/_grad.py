@@ -21,26 +21,39 @@ Argnums = int | Sequence[int]
 
 
 def value_and_grad(fn: Callable[..., PyTree], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., PyTree]:
-    """As in JAX: returns a function that gives `(value, grads)`, or `((value, aux), grads)` with `has_aux`.
+    """Returns a function that gives `(value, grads)`, as in JAX. That function is collective.
 
-    The value, and the gradient of a plain tensor, are this rank's. The gradient of Params has their trainable keys,
-    is sharded as they are, and is the mean over ranks. An exception on one rank is raised on all.
+    The gradient of `Params` has their trainable keys, is sharded as they are, and is the mean over ranks. A leaf
+    that no rank used gets zeros that are marked as unused, which optimizers skip. The value, and the gradient of
+    a plain tensor, are this rank's own. An exception on one rank is raised on all.
 
-    >>> import torch, functional_fsdp as ff
-    >>> shard_fn = ff.shard(torch.nn.Linear(2, 1), device="cpu")
-    >>> value, grads = ff.value_and_grad(lambda params, x: shard_fn(params, x).sum())(shard_fn.init(), torch.ones(2))
-    >>> grads["weight"].full_tensor()
-    tensor([[1., 1.]])
+    Nothing gets a `.grad`. The results have no graph, unless they are computed under another derivative or inside
+    a call. Take an inner gradient under `torch.no_grad()` to treat it as a constant.
+
+    Args:
+        fn: Returns a real scalar.
+        argnums: The position or positions of the arguments to differentiate by. Each is a pytree of `Params`,
+            floating tensors, Python floats and `None`.
+        has_aux: `fn` returns `(scalar, aux)`, and the result is `((value, aux), grads)`.
+
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> shard_fn = ff.shard(torch.nn.Linear(2, 1), device="cpu")
+        >>> loss = lambda params, x: shard_fn(params, x).sum()
+        >>> value, grads = ff.value_and_grad(loss)(shard_fn.init(), torch.ones(2))
+        >>> grads["weight"].full_tensor()
+        tensor([[1., 1.]])
     """
     return Gradient(fn, argnums, has_aux, has_value=True).as_function()
 
 
 def grad(fn: Callable[..., PyTree], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., PyTree]:
-    """`value_and_grad` without the value: returns a function that gives `grads`, or `(grads, aux)` with `has_aux`.
+    """Is `value_and_grad` without the value: the function gives `grads`, or `(grads, aux)` with `has_aux`.
 
-    >>> import torch, functional_fsdp as ff
-    >>> ff.grad(ff.grad(lambda x: x**3))(torch.tensor(2.0))
-    tensor(12.)
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> ff.grad(ff.grad(lambda x: x**3))(torch.tensor(2.0))
+        tensor(12.)
     """
     return Gradient(fn, argnums, has_aux, has_value=False).as_function()
 

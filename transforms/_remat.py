@@ -23,19 +23,27 @@ T = TypeVar("T")
 
 
 def remat(fn: Callable[P, T]) -> Callable[P, T]:
-    """Returns `fn`, made to keep only its arguments, and to run again in the backward pass for the rest.
+    """Returns `fn` with activation checkpointing: it keeps only its arguments, and runs again in the backward pass.
 
     Inside a call, around a block, it recomputes with the weights that the backward pass gathers anyway. Around a
-    call it repeats that call, gathers included, and all ranks must use it alike. Buffers are updated once.
+    call it repeats that call, all-gathers included, and all ranks must use it alike. That pays when a loss makes
+    many calls. It nests with both kinds of PyTorch's checkpoint.
 
-    >>> import torch, functional_fsdp as ff
-    >>> def loss(model, x):
-    ...     for block in model:
-    ...         x = ff.remat(block)(x)
-    ...     return x.sum()
-    >>> shard_fn = ff.shard(torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Linear(3, 1)), device="cpu")
-    >>> ff.grad(shard_fn.method(loss))(shard_fn.init(), torch.ones(2))["1.bias"].full_tensor()
-    tensor([1.])
+    The second run has the same random numbers, and copies of the buffers, so that they are updated once.
+
+    Args:
+        fn: A module or a method of one, for which that module's buffers are copied. For any other function, all
+            of the model's are.
+
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> def loss(model, x):
+        ...     for block in model:
+        ...         x = ff.remat(block)(x)
+        ...     return x.sum()
+        >>> shard_fn = ff.shard(torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Linear(3, 1)), device="cpu")
+        >>> ff.grad(shard_fn.method(loss))(shard_fn.init(), torch.ones(2))["1.bias"].full_tensor()
+        tensor([1.])
     """
     require_function(fn, "remat")
 

@@ -19,14 +19,19 @@ UNFIT = "the trees do not fit one another"
 
 
 def tree_map(fn: Callable[..., PyTree], tree: PyTree, *rest: PyTree) -> PyTree:
-    """As in JAX, `fn` of each leaf and its counterparts in `rest`. It is differentiable if `fn` is.
+    """Applies `fn` to each leaf of a pytree and its counterparts, as in JAX. It is differentiable if `fn` is.
 
-    Gradients have only the trainable keys, so a frozen weight or a buffer that one of `rest` lacks stays as it is.
+    Args:
+        fn: A function of one leaf from each tree.
+        tree: `Params`, or any pytree of `Params` and tensors.
+        *rest: Further trees. Gradients have only the trainable keys, so a frozen weight or a buffer that one of
+            these lacks stays as it is.
 
-    >>> import torch, functional_fsdp as ff
-    >>> params = ff.shard(torch.nn.LayerNorm(2), device="cpu").init().freeze("bias")
-    >>> ff.tree_map(lambda w, g: w - 0.25 * g, params, params.trainable())["weight"].full_tensor()
-    tensor([0.7500, 0.7500])
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> params = ff.shard(torch.nn.LayerNorm(2), device="cpu").init().freeze("bias")
+        >>> ff.tree_map(lambda w, g: w - 0.25 * g, params, params.trainable())["weight"].full_tensor()
+        tensor([0.7500, 0.7500])
     """
     require_function(fn, "tree_map")
 
@@ -50,9 +55,10 @@ def tree_map(fn: Callable[..., PyTree], tree: PyTree, *rest: PyTree) -> PyTree:
 def tree_cast(tree: PyTree, dtype: torch.dtype) -> PyTree:
     """The floating leaves in another dtype. Unlike `params.copy(dtype)`, it is differentiable, and may share memory.
 
-    >>> import torch, functional_fsdp as ff
-    >>> ff.tree_cast([torch.ones(1), torch.tensor(7)], torch.bfloat16)
-    [tensor([1.], dtype=torch.bfloat16), tensor(7)]
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> ff.tree_cast([torch.ones(1), torch.tensor(7)], torch.bfloat16)
+        [tensor([1.], dtype=torch.bfloat16), tensor(7)]
     """
     check_dtype("dtype", dtype)
 
@@ -76,10 +82,11 @@ def tree_dot(first: PyTree, second: PyTree) -> Tensor:
 
     It is differentiable, and counts leaves as `global_norm` does.
 
-    >>> import torch, functional_fsdp as ff
-    >>> params = ff.shard(torch.nn.LayerNorm(3), device="cpu").init()
-    >>> ff.tree_dot(params, params)
-    tensor(3.)
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> params = ff.shard(torch.nn.LayerNorm(3), device="cpu").init()
+        >>> ff.tree_dot(params, params)
+        tensor(3.)
     """
     left = []
     right = []
@@ -94,14 +101,21 @@ def tree_dot(first: PyTree, second: PyTree) -> Tensor:
 
 
 def moving_average(average: PyTree, params: PyTree, decay: float, *, donate: bool = False) -> PyTree:
-    """`decay * average + (1 - decay) * params`, in the dtypes of `average`. It communicates nothing.
+    """Returns `decay * average + (1 - decay) * params`, in the dtypes of `average`.
 
-    Leaves that are not floating, such as counters, are copied from `params`. With `donate`, it reuses the memory of
-    the Params in `average`, and a later use of those raises. Start such an average from `params.copy()`.
+    It communicates nothing, and is not differentiable. Leaves that are not floating are copied from `params`.
 
-    >>> import torch, functional_fsdp as ff
-    >>> ff.moving_average({"w": torch.zeros(1)}, {"w": torch.ones(1)}, 0.75)
-    {'w': tensor([0.2500])}
+    Args:
+        average: Start it from `params.copy()`. Use `params.copy(torch.float32)` if the weights are stored in 16
+            bits, where a small update would round away.
+        params: The new values.
+        decay: The share of the old average that remains.
+        donate: Reuses the memory of the `Params` in `average`, and a later use of those raises.
+
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> ff.moving_average({"w": torch.zeros(1)}, {"w": torch.ones(1)}, 0.75)
+        {'w': tensor([0.2500])}
     """
     if not 0 <= decay <= 1:
         raise ValueError(f"decay must be between 0 and 1, and is {decay}")

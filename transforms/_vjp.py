@@ -24,17 +24,25 @@ from ._variables import Variables
 
 
 def vjp(fn: Callable[..., PyTree], *primals: PyTree, has_aux: bool = False) -> tuple[PyTree, ...]:
-    """As in JAX: returns `(out, pullback)`, or `(out, pullback, aux)` with `has_aux`.
+    """Returns `(out, pullback)`, as in JAX.
 
-    `pullback(cotangent)` is a backward pass, and gives a tuple with a gradient for each primal, as `grad` would. It
-    is collective, and may run later, more than once, and between other calls. It keeps the activations alive.
+    `pullback(cotangent)` is a backward pass, and gives a tuple with a gradient for each primal, as `grad` would.
+    The cotangent has the structure of `out`, and `None` stands for zero. The pullback is collective, and may run
+    later, more than once and between other calls. It keeps the activations alive, and raises if the `Params` have
+    since been donated or changed in place.
 
-    >>> import torch, functional_fsdp as ff
-    >>> shard_fn = ff.shard(torch.nn.Linear(1, 2), device="cpu")
-    >>> out, pullback = ff.vjp(shard_fn, shard_fn.init(), torch.ones(1))
-    >>> grads, grad_of_input = pullback(torch.tensor([3.0, 4.0]))
-    >>> grads["bias"].full_tensor()
-    tensor([3., 4.])
+    Args:
+        fn: A function of the primals.
+        *primals: Pytrees of `Params` and tensors.
+        has_aux: `fn` returns `(out, aux)`, and the result is `(out, pullback, aux)`.
+
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> shard_fn = ff.shard(torch.nn.Linear(1, 2), device="cpu")
+        >>> out, pullback = ff.vjp(shard_fn, shard_fn.init(), torch.ones(1))
+        >>> grads, grad_of_input = pullback(torch.tensor([3.0, 4.0]))
+        >>> grads["bias"].full_tensor()
+        tensor([3., 4.])
     """
     require_function(fn, "vjp")
     linear = Linearized("vjp", fn, primals, has_aux)
@@ -48,17 +56,25 @@ def vjp(fn: Callable[..., PyTree], *primals: PyTree, has_aux: bool = False) -> t
 def jvp(
     fn: Callable[..., PyTree], primals: Sequence[PyTree], tangents: Sequence[PyTree], has_aux: bool = False
 ) -> PyTree:
-    """As in JAX: returns `(out, tangent_out)`, or `(out, tangent_out, aux)` with `has_aux`. Experimental.
+    """Returns `(out, tangent_out)`, as in JAX. Collective and experimental.
 
-    The tangent of Params has their trainable keys. It costs a forward pass and two backward passes, and each
-    operation's backward must itself be differentiable.
+    It is computed as the `vjp` of a `vjp`, so it costs a forward pass and two backward passes, and each
+    operation's backward must be differentiable. `jvp(grad(loss), (params,), (v,))` is a Hessian-vector product.
+    The `grad` of `tree_dot(grad(loss)(params), v)` gives that with one backward pass fewer.
 
-    >>> import torch, functional_fsdp as ff
-    >>> shard_fn = ff.shard(torch.nn.Linear(2, 1), device="cpu")
-    >>> params = shard_fn.init()
-    >>> ones = ff.tree_map(torch.ones_like, params)
-    >>> ff.jvp(lambda params: shard_fn(params, torch.ones(2)), (params,), (ones,))[1]
-    tensor([3.])
+    Args:
+        fn: A function of the primals.
+        primals: Its arguments.
+        tangents: One for each primal. That of `Params` has their trainable keys, and `None` stands for zero.
+        has_aux: `fn` returns `(out, aux)`, and the result is `(out, tangent_out, aux)`.
+
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> shard_fn = ff.shard(torch.nn.Linear(2, 1), device="cpu")
+        >>> params = shard_fn.init()
+        >>> ones = ff.tree_map(torch.ones_like, params)
+        >>> ff.jvp(lambda params: shard_fn(params, torch.ones(2)), (params,), (ones,))[1]
+        tensor([3.])
     """
     require_function(fn, "jvp")
     if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):

@@ -15,14 +15,19 @@ from ._scope import params_in, require_function
 def vmap(
     fn: Callable[..., PyTree], in_dims: PyTree = 0, out_dims: PyTree = 0, randomness: str = "error"
 ) -> Callable[..., PyTree]:
-    """`torch.func.vmap`, for a function that takes Params. Experimental.
+    """Is `torch.func.vmap`, with the same arguments, for a function that takes `Params`. Experimental.
 
-    Params are never mapped: all examples share them, and each weight is gathered once for all.
+    `Params` are never mapped: all examples share them, and each weight is gathered once. Ranks may have different
+    numbers of examples.
 
-    >>> import torch, functional_fsdp as ff
-    >>> shard_fn = ff.shard(torch.nn.Linear(4, 3), device="cpu")
-    >>> ff.vmap(shard_fn)(shard_fn.init(), torch.ones(5, 4)).shape
-    torch.Size([5, 3])
+    A derivative under `vmap` raises, since averaging over ranks would mix different ranks' examples. For the
+    gradient of each example's input, differentiate the sum of the outputs.
+
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> shard_fn = ff.shard(torch.nn.Linear(4, 3), device="cpu")
+        >>> ff.vmap(shard_fn)(shard_fn.init(), torch.ones(5, 4)).shape
+        torch.Size([5, 3])
     """
     require_function(fn, "vmap")
 

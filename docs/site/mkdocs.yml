@@ -41,6 +41,7 @@ plugins:
             heading_level: 3
             members_order: source
             separate_signature: true
+            preload_modules: [transforms]
             show_bases: false
             show_root_heading: true
             show_source: false

@@ -65,9 +65,9 @@ class Adopted:
 
     @property
     def params(self) -> Params:
-        """The model's state as Params, for `full_state_dict`, `export` and `save`. They share the model's memory.
+        """The model's state as `Params` that share its memory, for `full_state_dict`, `export` and `save`.
 
-        Their keys are those that the model has now, if it was pruned or parametrized since. Under offload the buffers
+        They have the model's present keys, and the first use after pruning is collective. Under offload the buffers
         are copies, since the model keeps its own on the device.
         """
         now = self._current_state()
@@ -105,10 +105,13 @@ class Adopted:
             yield
 
     def release(self, device: torch.device | str | None = None) -> nn.Module:
-        """Gives back the plain model, whole on every rank, on its present device or on `device`. Collective.
+        """Returns the plain model, whole on every rank. Collective.
 
-        Gradients, and the state of optimizers that have stepped, become whole too. What tensor parallelism had split
-        is split again.
+        Gradients, and the state of optimizers that have stepped, become whole too. Tensor-parallel weights are split
+        as they were before, and quantised ones stay quantised.
+
+        Args:
+            device: Where to put it. Defaults to where its shards are, which under offload is the CPU.
         """
         adopter = self._require_adopter()
         slots = self._slots
@@ -253,18 +256,33 @@ def _unshard_derived_weights(model: nn.Module, weights: list[Tensor]) -> None:
 
 
 def adopt(model: nn.Module, *, source: InitSource = None, **options: Any) -> Adopted:
-    """Shards a model in place, for a loop that owns it. Collective.
+    """Shards a model in place, for an ordinary training loop. Collective.
 
-    `model(x)` and its other methods, `.backward()`, `torch.optim` and state dicts then work as they are. The
-    options are those of `shard`, and `source`, `seed`, `rename`, `missing` and `unexpected` of `ShardFn.init`.
+    `model(x)` and its other methods, `.backward()`, `torch.optim` and state dicts then work as they did. The
+    Parameters keep their identity, shapes, flags and hooks. Inside a call each acts as the whole weight, and
+    outside as a `DTensor` split by rows. Both `load_state_dict` methods take whole or sharded tensors.
 
-    >>> import torch, functional_fsdp as ff
-    >>> model = torch.nn.Linear(4, 3)
-    >>> adopted = ff.adopt(model, device="cpu")
-    >>> model(torch.ones(4)).sum().backward()
-    >>> torch.optim.SGD(model.parameters(), lr=0.1).step()
-    >>> adopted.release().bias.grad
-    tensor([1., 1., 1.])
+    The outermost public method that is running, of any module in the model, is one call. It begins when the
+    method first computes with a weight, so a method that uses none may run on one rank. It pauses for
+    `.backward()`, a state dict, and making or stepping an optimizer, so those are collective even inside a
+    method.
+
+    Several models may be adopted, and one may call another, but they cannot share a weight. Under `offload`, the
+    weights are on the CPU, while buffers and inputs belong on the device that calls run on.
+
+    Args:
+        model: Any module. With a `source` or a `seed` it may be on `meta`, and is then never whole anywhere.
+        source: As for `ShardFn.init`.
+        **options: Those of `shard`, and the `seed`, `rename`, `missing` and `unexpected` of `ShardFn.init`.
+
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> model = torch.nn.Linear(4, 3)
+        >>> adopted = ff.adopt(model, device="cpu")
+        >>> model(torch.ones(4)).sum().backward()
+        >>> torch.optim.SGD(model.parameters(), lr=0.1).step()
+        >>> adopted.release().bias.grad
+        tensor([1., 1., 1.])
     """
     for_init = {name: options.pop(name) for name in ("seed", "rename", "missing", "unexpected") if name in options}
     shard_fn = shard(model, **options)

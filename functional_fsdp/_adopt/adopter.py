@@ -18,7 +18,7 @@ from torch import nn
 from functional_fsdp import _torch
 from functional_fsdp._call.call import Call, Method
 from functional_fsdp._call.inputs import cast_inputs
-from functional_fsdp._comm.coordinator import Activity
+from functional_fsdp._comm.activity import Activity
 from functional_fsdp._params.params import Params
 from functional_fsdp._shard.function import ShardFn
 from functional_fsdp._sharded import note_edit
@@ -242,7 +242,7 @@ class Adopter:
             ended.call.finish()
         if self._scope:
             self._scope.first_node = _torch.next_node_number()
-        ended.call._binding.call.edits.thaw()  # From here on the leaves' own flags decide.
+        ended.call.thaw()  # From here on the leaves' own flags decide.
         if ended.call.writes.weights:
             self._keep_writes(ended.call)
         return True

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from functional_fsdp import _torch
-from functional_fsdp._comm.coordinator import Activity
+from functional_fsdp._comm.activity import Activity
 from functional_fsdp._comm.world import World
 from functional_fsdp._gather.call_state import CallState
 from functional_fsdp._gather.keep import KeptUnits
@@ -49,7 +49,10 @@ class ShardedModel(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Method:
-    """A pure function of Params, made by `ShardFn.method` or `with_state`."""
+    """A pure function, called as `method(params, *args, **kwargs)`. Collective.
+
+    `ShardFn.method` and `with_state` make one.
+    """
 
     shard_fn: ShardedModel
     fn: Callable[..., Any]
@@ -113,6 +116,10 @@ class Call:
     def set_result(self, result: PyTree) -> None:
         """What the model's code returned. The call must still be bound."""
         self.outputs = Outputs(result)
+
+    def thaw(self) -> None:
+        """Its backward pass is to ignore the flags that the model turned off during the call."""
+        self._binding.call.edits.thaw()
 
     def finish(self) -> PyTree:
         """Returns the result, tied to the call's backward pass."""

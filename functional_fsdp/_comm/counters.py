@@ -8,14 +8,28 @@ from functional_fsdp._errors import in_bytes
 
 @dataclasses.dataclass(slots=True)
 class Counters:
-    """Totals for one rank. Subtract an earlier reading to get what happened in between.
+    """One rank's communication so far, for all models on the same ranks.
 
-    >>> import torch, functional_fsdp as ff
-    >>> shard_fn = ff.shard(torch.nn.Linear(4, 3), device="cpu")
-    >>> params, before = shard_fn.init(), shard_fn.counters()
-    >>> grads = ff.grad(lambda params: shard_fn(params, torch.ones(4)).sum())(params)
-    >>> (shard_fn.counters() - before).reductions
-    1
+    Subtract an earlier reading to get what happened in between. A replay under `jit` counts only its one
+    handshake.
+
+    Attributes:
+        bytes_sent: Of weights, gradients and sums. A backend's own collective counts as a ring in rank order.
+        bytes_between_hosts: The part of that which went to other hosts.
+        gathers: The all-gathers of units.
+        reductions: The reductions of their gradients.
+        handshakes: Meetings of all ranks on the host. A steady forward and backward pass has five.
+        negotiations: The handshakes that asked for something unplanned. They stop once the paths repeat.
+        seconds_waiting: The host's time in the backends. On NCCL the GPU waits instead, which only a profile
+            shows.
+
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> shard_fn = ff.shard(torch.nn.Linear(4, 3), device="cpu")
+        >>> params, before = shard_fn.init(), shard_fn.counters()
+        >>> grads = ff.grad(lambda params: shard_fn(params, torch.ones(4)).sum())(params)
+        >>> (shard_fn.counters() - before).reductions
+        1
     """
 
     bytes_sent: int = 0  # Of tensors. Handshakes are not counted.

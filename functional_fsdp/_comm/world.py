@@ -77,13 +77,17 @@ class World:
         self.mesh_groups = self.mesh.get_all_groups() if self.mesh.ndim > 1 else []
         self.groups = [self.group, *(self.mesh_groups if mesh is None else ())]  # The library's own.
         self.coordinator = Coordinator(self.rank, self.handshaker, self.watchdog)
-        self.inits = 0  # How often Params were made or loaded, which tells one history of steps from another.
+        self.first_revision = 0  # Of the Params that were made or loaded last.
 
     def offloading(self, device: torch.device) -> Topology:
         """The topology for calls on `device`, from shards on the host. Collective the first time."""
         if device not in self._offloading:
             self._offloading[device] = self._groups_on(device).topology(HostCopier(device))
         return self._offloading[device]
+
+    def start_history(self) -> None:
+        """For new Params, whose revisions must differ from those that any earlier ones can reach by their steps."""
+        self.first_revision += 1 << 32
 
     def set_timeout(self, seconds: float) -> None:
         self.watchdog.timeout = seconds
@@ -207,12 +211,14 @@ class Fence:
 def fence() -> Fence:
     """Waits until every rank has reached this point of a call, with none of the library's messages in flight.
 
-    Call it before a collective that does not go through `torch.distributed`. Those that do are fences already.
-    Outside a call it does nothing.
+    Call it, or use it as a `with` block, before a send, a receive, or a collective that does not go through
+    `torch.distributed`. The collectives of `torch.distributed` do this by themselves. Outside a call it does
+    nothing.
 
-    >>> import functional_fsdp as ff
-    >>> with ff.fence():
-    ...     pass  # another library's collective
+    Examples:
+        >>> import functional_fsdp as ff
+        >>> with ff.fence():
+        ...     pass  # another library's collective
     """
     for world in list(_worlds.values()):
         if world.coordinator.is_inside():

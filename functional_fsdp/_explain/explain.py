@@ -32,7 +32,19 @@ class Unit(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """Bytes on rank 0, which holds the most, for one forward and backward pass. Activations are not included."""
+    """What `explain` predicts, in bytes on rank 0, which holds the most. Activations are not included.
+
+    Attributes:
+        title: The model's class and size, and the ranks.
+        units: Each unit's `name`, its number of `values`, and its `nbytes` when it is whole.
+        shards: The weights. Under offload they are in host memory, as are the next two.
+        gradients: Their gradients.
+        optimizer: The optimizer's state.
+        window: What whole weights, whole gradients and messages add at the peak.
+        memory: The sum of those four.
+        sent: What the rank sends in one forward and backward pass.
+        between_hosts: The part of that which goes to other hosts.
+    """
 
     title: str
     units: list[Unit] = dataclasses.field(repr=False)
@@ -78,27 +90,37 @@ def explain(
     prefetch: float | None = None,
     moments: int = 2,
 ) -> Explanation:
-    """Prints and returns a model's units, and a rank's memory and traffic. The model may be on the `meta` device.
+    """Prints and returns a model's units, and a prediction of a rank's memory and traffic.
 
-    It needs no process group and no GPU. It assumes that a step uses each module once, in their order.
+    It needs no process group and no GPU. It runs the real schedule on `meta` tensors, for a step that uses each
+    module once, in their order. The tests hold it to within 10% of real runs on 2 to 4 CPU ranks.
+
+    It leaves out activations, the allocator's slack, NCCL's buffers, and the second copy of the gradients that
+    clipping and `accumulate` make.
 
     Args:
-        ranks: How many, or a pair `(replicas, shards)`.
-        device: Of the ranks. "cuda" talks by NCCL, and "cpu" by gloo.
-        moments: The tensors of a weight's size that the optimizer keeps. Adam has two.
+        model: It gives the stored dtypes and the frozen weights. It may be on `meta`, but not tensor-parallel.
+        ranks: How many, up to 131,072, or a pair `(replicas, shards)`.
+        ranks_per_host: Decides what crosses between hosts.
+        device: `"cuda"` predicts for NCCL, and `"cpu"` for gloo.
+        compute_dtype: As for `shard`.
+        keep: As for `shard`.
+        prefetch: As for `shard`.
+        moments: How many tensors of a weight's size the optimizer keeps. Adam has two.
 
-    >>> import torch, functional_fsdp as ff
-    >>> with torch.device("meta"):
-    ...     model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, bias=False) for _ in range(32)))
-    >>> found = ff.explain(model, ranks=8, compute_dtype=torch.bfloat16)
-    Sequential, 536,870,912 values, on 8 ranks
-    32 units
-      *  32 x 16,777,216 values, 32.0 MiB
-    Memory per rank, at most, without activations
-      shards                    256.0 MiB
-    ...
-    >>> found.sent < 6 * 536_870_912
-    True
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> with torch.device("meta"):
+        ...     model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, bias=False) for _ in range(32)))
+        >>> found = ff.explain(model, ranks=8, compute_dtype=torch.bfloat16)
+        Sequential, 536,870,912 values, on 8 ranks
+        32 units
+          *  32 x 16,777,216 values, 32.0 MiB
+        Memory per rank, at most, without activations
+          shards                    256.0 MiB
+        ...
+        >>> found.sent < 6 * 536_870_912
+        True
     """
     sizes = (1, ranks) if type(ranks) is int else ranks
     if not isinstance(model, nn.Module):

@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import torch
 
 from functional_fsdp import _torch
-from functional_fsdp._comm.coordinator import Activity, Coordinator, ScheduledCall
+from functional_fsdp._comm.activity import Activity, ScheduledCall
+from functional_fsdp._comm.coordinator import Coordinator
 from functional_fsdp._comm.world import has_opened_a_call
 
 from .call_info import CallInfo
@@ -35,12 +36,23 @@ class Backward(Activity):
         if is_managed:
             self.task = None  # Until autograd has started.
         self.older_calls = coordinator.newest  # Later ones are made by a checkpoint, to recompute.
-        self.can_deliver = is_managed or _torch.fills_every_leaf()  # Leaves may be given gradients afterwards.
+        self._can_deliver = is_managed or _torch.fills_every_leaf()  # Leaves may be given gradients afterwards.
         self.links: dict[int, Any] = {}  # For a pass that makes a graph, by call.
         self.news: dict[str, int] = {}  # Bits for the last handshake, and after it those of all ranks.
         self._unbind = contextlib.ExitStack()
         if coordinator.current.label:
             coordinator.check("a backward pass through an earlier call")
+
+    def note_started(self) -> None:
+        """From a hook on a managed pass's first node."""
+        self.task = _torch.backward_id()
+
+    def forbid_delivery(self) -> None:
+        """The caller takes gradients from what autograd returns, so none can be added to a leaf afterwards."""
+        self._can_deliver = False
+
+    def report(self, news: dict[str, int]) -> None:
+        self.news = news
 
     def bind(self, binding: Rebindable) -> None:
         """Puts a call's handles back into the model, where a checkpoint's recomputation will look for them."""
@@ -88,7 +100,7 @@ class Backward(Activity):
             self.end(error)
             raise
         self.end(None)
-        if uncollected and not self.can_deliver:
+        if uncollected and not self._can_deliver:
             for call in uncollected:
                 call.discard()
             raise RuntimeError(

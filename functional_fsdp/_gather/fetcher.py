@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from torch import Tensor
 
 from functional_fsdp import _torch
-from functional_fsdp._comm.coordinator import Activity
+from functional_fsdp._comm.activity import Activity
 from functional_fsdp._comm.messages import Weight
 from functional_fsdp._schedule.pending import PendingCollective
 from functional_fsdp._schedule.plans import GATHER, Event, Plan

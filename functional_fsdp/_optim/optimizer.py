@@ -29,7 +29,12 @@ class Optimizer:
         self._configs = StepConfigs(cls, groups, options)
 
     def init(self, params: PyTree) -> OptState:
-        """The state before the first step. `params` is Params, or a pytree of Params and plain tensors."""
+        """Returns the state before the first step. Frozen weights and buffers get none.
+
+        Args:
+            params: `Params`, or a pytree of `Params` and plain tensors. A plain tensor is each rank's own, so if the
+                ranks share it, take `all_mean` of its gradient before each step.
+        """
         targets = targets_of(params)
         if not targets:
             raise ValueError("there is nothing to optimize: every weight is frozen")
@@ -40,10 +45,19 @@ class Optimizer:
     def step(
         self, params: PyTree, grads: PyTree, state: OptState, *, donate: bool = False, skip: Tensor | bool | None = None
     ) -> tuple[PyTree, OptState]:
-        """Returns new `(params, state)`. A leaf whose gradient is None, or was used by no rank, is left alone.
+        """Returns new `(params, state)`.
 
-        `grads=None` takes each leaf's `.grad`. With `donate`, the step reuses the memory of `params` and `state`,
-        and a later use of them raises. If `skip` is true on any rank, only the step count moves.
+        Args:
+            params: A tree like the one that `init` got. Gradients here, with weights as `grads`, raise. To optimize a
+                value that came from `grad`, pass it to `init` first.
+            grads: They have the trainable keys, and `None` takes each leaf's `.grad`. A leaf whose gradient is
+                `None`, or that no rank used, is left alone, weight decay included.
+            state: What `init` or the last step returned.
+            donate: Reuses the memory of `params` and `state`, and a later use of them raises. A plain tensor is
+                overwritten without that guard. Otherwise the step needs room for a second copy of both.
+            skip: A bool, or a tensor with one element. If it is true on any rank, only `state.step` moves. A fused
+                kernel reads it on the device. Other optimizers read it on the host, as does the first step of SGD
+                with `dampening`.
         """
         if not isinstance(state, OptState):
             raise TypeError(f"step takes (params, grads, state), and the state is a {type(state).__name__}")
@@ -90,18 +104,27 @@ class Optimizer:
 
 
 def optimizer(cls: type, *, groups: Groups | None = None, **options: object) -> Optimizer:
-    """Any `torch.optim` class, or one like it, as `init(params)` and `step(params, grads, state)`.
+    """Turns a `torch.optim` class, or one like it, into the pure functions `init` and `step`.
 
-    An option may be a function of the step number, which starts at 0. `groups(name, leaf)` returns a leaf's own
-    options, and under the key "optimizer" its own class.
+    Adam, AdamW and SGD use their fused kernels unless you set `fused` or `foreach`, as does Adagrad on the CPU.
+    With `torch.optim.Muon`, AdamW takes each leaf that is not a matrix. A class that needs whole tensors must
+    keep its state as tensors and numbers, in any lists and dicts. Of that state, every rank keeps what has at
+    most 256 values, or one for each row or column, and the rest is sharded.
 
-    >>> import torch, functional_fsdp as ff
-    >>> params = ff.shard(torch.nn.Linear(4, 3), device="cpu").init()
-    >>> no_decay = lambda name, leaf: {"weight_decay": 0.0} if leaf.ndim < 2 else {}
-    >>> optimizer = ff.optimizer(torch.optim.AdamW, lr=lambda step: 1e-3 * 0.99**step, groups=no_decay)
-    >>> params, state = optimizer.step(params, params.copy(), optimizer.init(params), donate=True)
-    >>> state
-    OptState(step=1, 2 leaves with step, exp_avg, exp_avg_sq)
+    Args:
+        cls: A subclass of `torch.optim.Optimizer`.
+        groups: `groups(name, leaf)` returns a leaf's own options, or `None`. Under the key `"optimizer"` it may
+            give the leaf its own class, which inherits only `lr` and `weight_decay`.
+        **options: Those of `cls`. Each may be a function of the step number, which starts at 0.
+
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> params = ff.shard(torch.nn.Linear(4, 3), device="cpu").init()
+        >>> no_decay = lambda name, leaf: {"weight_decay": 0.0} if leaf.ndim < 2 else {}
+        >>> optimizer = ff.optimizer(torch.optim.AdamW, lr=lambda step: 1e-3 * 0.99**step, groups=no_decay)
+        >>> params, state = optimizer.step(params, params.copy(), optimizer.init(params), donate=True)
+        >>> state
+        OptState(step=1, 2 leaves with step, exp_avg, exp_avg_sq)
     """
     require_class(cls)
     if groups is not None and not callable(groups):

@@ -49,16 +49,23 @@ pytree.register_pytree_node(
 
 
 def loss_scale(initial: float = 2.0**16, growth_interval: int = 2000) -> LossScale:
-    """A factor for the loss, which halves when a gradient overflows, and doubles after `growth_interval` good steps.
+    """Returns a dynamic loss scale for float16, which follows the rule of `torch.amp.GradScaler`.
 
-    >>> import torch, functional_fsdp as ff
-    >>> shard_fn = ff.shard(torch.nn.Linear(2, 1), device="cpu", compute_dtype=torch.float16)
-    >>> params, optimizer, scale = shard_fn.init(), ff.optimizer(torch.optim.AdamW), ff.loss_scale()
-    >>> grads = ff.grad(lambda params: scale.scale(shard_fn(params, torch.ones(2)).sum()))(params)
-    >>> grads, skip, scale = scale.unscale(grads)
-    >>> params, state = optimizer.step(params, grads, optimizer.init(params), skip=skip)
-    >>> skip, scale.factor
-    (tensor(True), tensor(32768.))
+    The factor halves when a gradient is not finite. The scale is a pytree, so save it with the rest of a run.
+
+    Args:
+        initial: The first factor.
+        growth_interval: The number of good steps after which the factor doubles.
+
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> shard_fn = ff.shard(torch.nn.Linear(2, 1), device="cpu", compute_dtype=torch.float16)
+        >>> params, optimizer, scale = shard_fn.init(), ff.optimizer(torch.optim.AdamW), ff.loss_scale()
+        >>> grads = ff.grad(lambda params: scale.scale(shard_fn(params, torch.ones(2)).sum()))(params)
+        >>> grads, skip, scale = scale.unscale(grads)
+        >>> params, state = optimizer.step(params, grads, optimizer.init(params), skip=skip)
+        >>> skip, scale.factor
+        (tensor(True), tensor(32768.))
     """
     if not 0 < initial < math.inf:
         raise ValueError(f"the initial scale must be positive and finite, not {initial}")

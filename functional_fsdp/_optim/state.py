@@ -25,7 +25,13 @@ from .update import Job
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class OptState:
-    """An optimizer's state, as a pytree. As in `torch.optim`, a leaf has state from its first update on."""
+    """An optimizer's state, as a pytree. As in `torch.optim`, a leaf has state from its first update on.
+
+    Attributes:
+        step: The number of steps so far.
+        leaves: Each leaf's state by name, under the keys that the optimizer's class uses. A tensor subclass shows
+            as its parts, as in `leaves[name]["exp_avg"]["codes"]`.
+    """
 
     step: Tensor  # How many steps were taken.
     leaves: dict[str, State]  # By the weight's name. What has a weight's shape is sharded as it is.

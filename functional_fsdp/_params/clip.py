@@ -35,9 +35,10 @@ def global_norm(tree: PyTree) -> Tensor:
 
     A plain tensor counts once, by the mean of its square over the ranks. The norm is differentiable.
 
-    >>> import torch, functional_fsdp as ff
-    >>> ff.global_norm(ff.shard(torch.nn.LayerNorm(4), device="cpu").init())
-    tensor(2.)
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> ff.global_norm(ff.shard(torch.nn.LayerNorm(4), device="cpu").init())
+        tensor(2.)
     """
     world = _world_of(tree)
     with world.coordinator.together():
@@ -56,9 +57,10 @@ def clip_by_global_norm(grads: PyTree, limit: float | Tensor) -> tuple[PyTree, T
 
     Returns the new gradients, and the norm before clipping.
 
-    >>> import torch, functional_fsdp as ff
-    >>> ff.clip_by_global_norm([torch.tensor([3.0, 4.0])], 1.0)
-    ([tensor([0.6000, 0.8000])], tensor(5.))
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> ff.clip_by_global_norm([torch.tensor([3.0, 4.0])], 1.0)
+        ([tensor([0.6000, 0.8000])], tensor(5.))
     """
     if not isinstance(limit, Tensor | int | float):
         raise TypeError(f"limit must be a number, not {type(limit).__name__}")

@@ -36,15 +36,17 @@ class UncheckedLeaf:
 class Params(Mapping[str, Tensor]):
     """This rank's shards of a model's state: an immutable mapping and a pytree, keyed as `state_dict()` is.
 
-    Weights are `DTensor`s split by rows, and buffers are plain tensors. Tied weights are one leaf, under their
-    first name. `ShardFn.init` makes one.
+    Weights are `DTensor`s split by rows, except that a scalar is replicated. Buffers are plain tensors. Tied
+    weights are one leaf, under their first name. Which leaves are trainable is part of the structure.
+    `ShardFn.init` makes one.
 
-    >>> import torch, functional_fsdp as ff
-    >>> params = ff.shard(torch.nn.Linear(4, 3), device="cpu").init()
-    >>> params.freeze("bias")
-    Params(15 values, 12 trainable, 60 B on rank 0 of 1, cpu)
-      weight  (3, 4)  float32
-      bias    (3,)    float32  frozen
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> params = ff.shard(torch.nn.Linear(4, 3), device="cpu").init()
+        >>> params.freeze("bias")
+        Params(15 values, 12 trainable, 60 B on rank 0 of 1, cpu)
+          weight  (3, 4)  float32
+          bias    (3,)    float32  frozen
     """
 
     __slots__ = ("__weakref__", "_calls", "_is_gradient", "_layout", "_local_shards", "_trainable", "_world")
@@ -91,7 +93,11 @@ class Params(Mapping[str, Tensor]):
         return Params(self._world, self._layout, local_shards, self._trainable)
 
     def freeze(self, *patterns: str) -> "Params":
-        """The same values, with the matching weights not trainable. A pattern is a module's path or a glob."""
+        """Returns the same values, with the matching weights not trainable.
+
+        Args:
+            *patterns: Module paths or globs. Each must match some weight.
+        """
         return self._replace({}, self._trainable - self._matching(patterns))
 
     def unfreeze(self, *patterns: str) -> "Params":
@@ -111,7 +117,12 @@ class Params(Mapping[str, Tensor]):
         return self._replace(local_shards)
 
     def __or__(self, updates: Mapping[str, Tensor]) -> "Params":
-        """With some leaves replaced, by sharded values or by whole tensors that are the same on all ranks."""
+        """`params | updates` returns `Params` with some leaves replaced.
+
+        Args:
+            updates: Sharded tensors, or whole ones that are the same on all ranks. A whole one takes the leaf's
+                dtype.
+        """
         if not isinstance(updates, Mapping):
             return NotImplemented
         leaves = self._layout.leaves

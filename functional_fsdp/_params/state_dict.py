@@ -20,16 +20,21 @@ BATCH_BYTES = 2**24  # Small weights travel together, up to this size.
 
 
 def full_state_dict(params: Params, *, rank0_only: bool = False, dtype: torch.dtype | None = None) -> dict[str, Any]:
-    """Plain CPU tensors that the unsharded model loads with `strict=True`. Collective.
+    """Returns plain CPU tensors that the unsharded model loads with `strict=True`. Collective.
 
-    Tied names share one tensor, and buffers are rank 0's. With `rank0_only`, the other ranks get an empty dict.
-    Floating tensors have their stored dtype, or `dtype`. A quantised weight stays as it is, in its library's form.
-    The keys are those that the model has now, if it was pruned or parametrized after sharding.
+    Tied names share one tensor, and buffers are rank 0's. A quantised weight stays in its library's form. If the
+    model was pruned or parametrized after sharding, the keys are those that it has now.
 
-    >>> import torch, functional_fsdp as ff
-    >>> model = torch.nn.Linear(4, 3)
-    >>> model.load_state_dict(ff.full_state_dict(ff.shard(model, device="cpu").init()))
-    <All keys matched successfully>
+    Args:
+        params: `Params`, or their gradients.
+        rank0_only: The other ranks get an empty dict.
+        dtype: For the floating tensors. Defaults to their stored dtype.
+
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> model = torch.nn.Linear(4, 3)
+        >>> model.load_state_dict(ff.full_state_dict(ff.shard(model, device="cpu").init()))
+        <All keys matched successfully>
     """
     require_params(params, "full_state_dict's argument")
     check_dtype("dtype", dtype)

@@ -39,7 +39,7 @@ from .tree_changes import LeafMatcher
 
 
 class ShardFn:
-    """A model as a pure function of its sharded Params. `shard` makes one."""
+    """A model as a pure function of its sharded `Params`. `shard` makes one."""
 
     def __init__(self, model: nn.Module, world: World, topology: Topology, options: Options) -> None:
         layout, own = describe(model)
@@ -85,15 +85,43 @@ class ShardFn:
         missing: Patterns = (),
         unexpected: Patterns = (),
     ) -> Params:
-        """This rank's shards of rank 0's model, or of a source. Collective.
+        """Returns this rank's shards of rank 0's model, or of a source. Collective.
+
+        A source is one of these:
+
+        - A state dict, which rank 0 sends. The other ranks may pass `None`. For a tensor-parallel model, all ranks
+          may pass the split model's own.
+        - A `.safetensors` file, an index, a `torch.save` file, or a folder of those.
+        - A hub name: `"org/name"`, `"org/name/unet"` or `"org/name@revision"`. It needs `huggingface_hub` and is
+          downloaded once for each cache. A local path of that name wins.
+        - A folder from `save` or from `torch.distributed.checkpoint`.
+
+        Values take the model's dtypes. A tied weight may be stored under any of its names, and if under several they
+        must be equal. One extra or missing prefix, such as `module.`, is found automatically. A transformers model
+        gets the conversions of `from_pretrained`, and a peft model takes its base model's weights. One error lists
+        whatever still does not fit. Other tools' quantised files are refused.
+
+        Each rank reads only its own rows of a file. It reads all of a weight that transformers transposes or splits,
+        and full rows of one that tensor parallelism splits by columns, unless the checkpoint was split alike.
 
         Args:
-            source: Rank 0's state dict, or a file, a folder or a hub name, of which each rank reads its own rows.
-            donate: Free the model's own weights, which move to the `meta` device.
-            seed: For what is on `meta` and not in the source, which the model's own rules then initialise.
-            rename: Regular expressions and their replacements, or a function, for the source's keys.
-            missing: Patterns of keys that the source may lack. They come from the model.
-            unexpected: Patterns of the source's keys to ignore.
+            source: Where the weights come from. `None` means the model's own tensors.
+            donate: Frees the model's own weights, which move to the `meta` device.
+                `model.load_state_dict(state, assign=True)` fills them again.
+            seed: Initialises what is on `meta` and not in the source, by the model's own rules, and leaves the global
+                generator alone. It is never implied, because a donated model is on `meta` too.
+            rename: Regular expressions and their replacements, applied in order to the source's keys. A function
+                instead returns the new key, or `None` to drop it.
+            missing: Module paths or globs, such as `"*.lora_*"`, that the source may lack or have in another shape.
+                They come from the model, or on `meta` from `seed`, which then defaults to 0.
+            unexpected: Module paths or globs of the source's keys to skip.
+
+        Examples:
+            >>> import torch, functional_fsdp as ff
+            >>> shard_fn = ff.shard(torch.nn.Linear(4, 3, device="meta"), device="cpu")
+            >>> params = shard_fn.init({"w": torch.ones(3, 4)}, rename={"^w$": "weight"}, missing="bias")
+            >>> params["weight"].sum().item()
+            12.0
         """
         params = initial_params(
             self._world, self._matcher, self._slots, self.device, source, seed, KeyOptions(rename, missing, unexpected)
@@ -111,15 +139,19 @@ class ShardFn:
         return run(self._forward(), params, args, kwargs)
 
     def method(self, m: str | Callable[..., object], *, ranks: Iterable[int] | None = None) -> Method:
-        """A method of the model, or any `fn(model, *args)`, as a pure function of Params.
+        """Returns a method of the model, or any function of it, as a pure function of `Params`.
 
-        With `ranks`, only those ranks run it. The others make the call too, serve their shards, and get None.
+        Args:
+            m: A method's name or dotted path, or a function `fn(model, *args, **kwargs)`.
+            ranks: The only ranks that run it. The others make the call too, take part in its all-gathers, and get
+                `None`.
 
-        >>> import torch, functional_fsdp as ff
-        >>> shard_fn = ff.shard(torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Linear(3, 2)), device="cpu")
-        >>> first_layer = shard_fn.method(lambda model, x: model[:1](x))
-        >>> first_layer(shard_fn.init(), torch.ones(4)).shape
-        torch.Size([3])
+        Examples:
+            >>> import torch, functional_fsdp as ff
+            >>> shard_fn = ff.shard(torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Linear(3, 2)), device="cpu")
+            >>> first_layer = shard_fn.method(lambda model, x: model[:1](x))
+            >>> first_layer(shard_fn.init(), torch.ones(4)).shape
+            torch.Size([3])
         """
         chosen = None if ranks is None else tuple(sorted(set(map(operator.index, ranks))))
         if chosen is not None and not (chosen and chosen[0] >= 0 and chosen[-1] < self._world.ranks):
@@ -213,29 +245,38 @@ def shard(
     timeout: float | datetime.timedelta | None = None,
     check_finite: bool = False,
 ) -> ShardFn:
-    """Turns any module into a pure function of sharded Params. It refers to the live model, and does not change it.
+    """Turns any module into a pure function of sharded `Params`. Collective.
 
-    It uses the process group that exists, else starts one from `torchrun`'s variables, else runs alone.
+    It uses the process group that exists, else starts one from `torchrun`'s variables, else runs alone and leaves
+    `torch.distributed` untouched. The function refers to the live model, so a later `model.eval()` takes effect.
 
     Args:
-        device: Defaults to this rank's GPU, else the CPU.
-        mesh: The ranks to shard over: one dimension, or ("replicate", "shard"). Defaults to all.
-        compute_dtype: The dtype that floating weights have inside a call, or a function of a weight's name.
-        remat: Checkpoints the activations of each block: True recomputes all, and "selective" all but the matrix
-            products. A function `remat(name, module)` chooses among all modules.
+        model: Any module. It may be on the `meta` device if `init` then gets a source or a seed.
+        device: The CPU or a CUDA device. Defaults to this rank's GPU, else the CPU.
+        mesh: The ranks to shard over, in one dimension or as `("replicate", "shard")`. Defaults to all ranks, or
+            for a tensor-parallel model to the other dimensions of its mesh.
+        compute_dtype: The dtype of floating weights inside a call, or a function from a weight's name to a dtype.
+            `None` keeps the stored dtype.
+        remat: Checkpoints each block's activations. `True` recomputes all of them, and `"selective"` keeps the
+            results of matrix products, convolutions and attention. A function `remat(name, module)` returns one
+            of those, or `False`, for each module. Buffers are updated once.
         compile: Compiles each distinct block once. A dict holds options for `torch.compile`.
-        keep: Bytes of whole weights to keep, rather than gather again. `math.inf` keeps all.
-        prefetch: Bytes of whole weights to gather ahead. Defaults to the next unit.
-        same_paths: Promises that all ranks take the same path through every call, which saves the handshakes.
-        offload: Keeps the Params, and so their gradients and optimizer state, in host memory.
-        timeout: Seconds to wait for a stalled rank. Defaults to the process group's.
-        check_finite: Raise on all ranks if a gradient is not finite, at the cost of a wait for the device.
+        keep: Bytes of whole weights, in the compute dtype, to keep instead of gathering them again. `math.inf`
+            keeps all, and at least two blocks are always kept.
+        prefetch: Bytes of whole weights to gather ahead. Defaults to the next unit, and 0 turns it off.
+        same_paths: Promises that all ranks use the same weights in the same order, which saves the handshakes.
+        offload: Keeps the `Params`, and so their gradients and optimizer state, in pinned host memory.
+        timeout: How long to wait for a stalled rank, in seconds or as a `timedelta`. Defaults to the process
+            group's. All models on the same ranks share it, and the latest setting holds.
+        check_finite: Raises `FloatingPointError` on all ranks, naming the weight and the rank, if a gradient is
+            not finite. The next call works. It waits for the device once in each backward pass.
 
-    >>> import torch, functional_fsdp as ff
-    >>> shard_fn = ff.shard(torch.nn.Linear(4, 3), device="cpu", compute_dtype=torch.bfloat16)
-    >>> params = shard_fn.init()
-    >>> params["weight"].dtype, shard_fn(params, torch.ones(4)).dtype
-    (torch.float32, torch.bfloat16)
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> shard_fn = ff.shard(torch.nn.Linear(4, 3), device="cpu", compute_dtype=torch.bfloat16)
+        >>> params = shard_fn.init()
+        >>> params["weight"].dtype, shard_fn(params, torch.ones(4)).dtype
+        (torch.float32, torch.bfloat16)
     """
     _releases.require()
     if not isinstance(model, nn.Module):
@@ -261,13 +302,21 @@ def shard(
 
 
 def with_state(fn: ShardFn | Method) -> Method:
-    """Makes a call return `(out, new_params)`, with what it wrote to buffers or weights.
+    """Makes a call return `(out, new_params)`, with what it wrote to buffers and weights.
 
-    >>> import torch, functional_fsdp as ff
-    >>> shard_fn = ff.shard(torch.nn.BatchNorm1d(2), device="cpu")
-    >>> out, params = ff.with_state(shard_fn)(shard_fn.init(), torch.randn(4, 2))
-    >>> params["num_batches_tracked"]
-    tensor(1)
+    Without this, a call that writes to them raises. Buffers may differ by rank, but all ranks must write the same
+    to a weight. A weight whose `requires_grad` the call turned off is frozen in the new `Params`. Non-persistent
+    buffers, Python attributes and the random generator stay the model's own, and change as they do unsharded.
+
+    Args:
+        fn: A `ShardFn`, or one of its methods.
+
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> shard_fn = ff.shard(torch.nn.BatchNorm1d(2), device="cpu")
+        >>> out, params = ff.with_state(shard_fn)(shard_fn.init(), torch.randn(4, 2))
+        >>> params["num_batches_tracked"]
+        tensor(1)
     """
     if not isinstance(fn, ShardFn | Method):
         raise TypeError(

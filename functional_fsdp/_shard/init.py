@@ -77,7 +77,7 @@ def initial_params(
     bits["seed"] = (seed or 0) % 2**64 if world.rank == 0 else 0
     bits = coordinator.meet(label, bits)
     _require_slices(layout, bits)
-    world.inits += 1
+    world.start_history()
 
     # What a rank makes or reads for itself, by the id of the model's tensor.
     ready = _initialise_empty(slots.model, layout, own, unsaved, bits, world)
@@ -102,7 +102,7 @@ def initial_params(
             else:
                 value = slices.get(name, values.get(name))
                 local = _shard_of(_broadcast(value, own[name], world), leaf, world)
-            local_shards[name] = LocalShard(local, revision=world.inits << 32)
+            local_shards[name] = LocalShard(local, revision=world.first_revision)
         _share_unsaved_buffers(slots, unsaved, ready, device, world)
     return Params(world, layout, local_shards, trainable)
 

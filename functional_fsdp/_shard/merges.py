@@ -108,18 +108,18 @@ def _mode_writes_weights(module: nn.Module) -> bool:
     It switches a copy on the meta device to the other mode and back. The children are watched separately.
     """
     with _torch.plain_mode():
-        meta_copy = meta_copy(module)
-    for inner in meta_copy.modules():
+        copy = meta_copy(module)
+    for inner in copy.modules():
         vars(inner).pop("eval", None)  # A patch would be bound to the real module.
         vars(inner)["train"] = lambda mode=True: None
-    del vars(meta_copy)["train"]
-    memories: list[object] = list(map(memory_of, meta_copy.parameters()))
+    del vars(copy)["train"]
+    memories: list[object] = list(map(memory_of, copy.parameters()))
     recorder = _WriteRecorder(memories)
-    for switch in (meta_copy.eval, meta_copy.train) if module.training else (meta_copy.train, meta_copy.eval):
+    for switch in (copy.eval, copy.train) if module.training else (copy.train, copy.eval):
         # Code that needs real values fails here, and then only what it did before that is known.
         with contextlib.suppress(Exception), torch.no_grad(), recorder:
             switch()
-    return recorder.saw_write or memories != list(map(memory_of, meta_copy.parameters()))
+    return recorder.saw_write or memories != list(map(memory_of, copy.parameters()))
 
 
 class _WriteRecorder(TorchFunctionMode):

@@ -1,5 +1,6 @@
 """A module's own tables, which are read directly since `named_parameters` costs more than the rest of a call."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,3 +46,9 @@ def uncompiled_call(module: nn.Module) -> Func:
 def forget_flat_weights(rnn: nn.RNNBase) -> None:
     """An RNN keeps a list of the weights it last saw. This points the list at the slots again."""
     rnn._update_flat_weights()
+
+
+def reset_method(module: nn.Module) -> Callable[[], object] | None:
+    """A module's `reset_parameters`, if any. `nn.MultiheadAttention` and `nn.Transformer` keep theirs private."""
+    method = getattr(type(module), "reset_parameters", None) or getattr(type(module), "_reset_parameters", None)
+    return method and method.__get__(module)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from functional_fsdp._comm.coordinator import Activity, Coordinator
+from functional_fsdp._comm.activity import Activity
+from functional_fsdp._comm.coordinator import Coordinator
 
 
 class GradSink(NamedTuple):

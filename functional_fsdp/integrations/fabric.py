@@ -34,14 +34,14 @@ __all__ = ["FunctionalFSDPStrategy"]
 
 
 class FunctionalFSDPStrategy(DDPStrategy):
-    """Shards each module that `fabric.setup` gets. `fabric.save` writes one file of whole tensors.
+    """Shards each module that `fabric.setup` gets. An optimizer may be made before or after that.
 
-    Args:
-        compute_dtype, remat, compile, keep, prefetch, same_paths, offload, check_finite: As for `ff.shard`.
-        mesh: `(replicas, shards)`, or a `DeviceMesh` of all ranks.
-        timeout: For the process group, and for waiting on a stalled rank.
+    Importing it also registers `strategy="functional_fsdp"`. The arguments are those of the strategy for
+    Lightning's Trainer, with `precision` in place of `precision_plugin`.
 
-    The other arguments are those of `DDPStrategy`.
+    `fabric.init_module()` makes layers on the CPU, and a model that you adopted after `fabric.launch()` is used
+    as it is. `fabric.save` writes one file of whole tensors, which `fabric.load` reads on any number of ranks.
+    `fabric.no_backward_sync` changes no result, and saves no traffic.
     """
 
     def __init__(

@@ -39,17 +39,23 @@ __all__ = ["FunctionalFSDPStrategy"]
 
 
 class FunctionalFSDPStrategy(DDPStrategy):
-    """Shards an unchanged LightningModule for the length of `fit`, `validate`, `test` or `predict`.
+    """Shards an unchanged LightningModule during `fit`, `validate`, `test` or `predict`.
 
-    Afterwards the module is whole and on the CPU, as under DDP, unless it adopted itself in `configure_model`.
-    Checkpoints are Lightning's usual single files.
+    Importing it also registers `strategy="functional_fsdp"`. The module is sharded from `on_fit_start` to
+    `on_train_end`, and likewise in the other stages. Afterwards it is whole and on the CPU, as under DDP, unless
+    it adopted itself in `configure_model` or an exception ended the run.
+
+    `on_save_checkpoint` sees sharded tensors, which are gathered after it. The copy that `WeightAveraging` makes
+    is sharded, unless its `device` is another one, and that of `StochasticWeightAveraging` stays whole. A module
+    under `torch.compile` has its blocks compiled with those options.
+
+    `compute_dtype`, `remat`, `compile`, `keep`, `prefetch`, `same_paths`, `offload` and `check_finite` are as for
+    `shard`. Arguments that are not named here are those of `DDPStrategy`.
 
     Args:
-        compute_dtype, remat, compile, keep, prefetch, same_paths, offload, check_finite: As for `ff.shard`.
         mesh: `(replicas, shards)`, or a `DeviceMesh` of all ranks.
+        broadcast_buffers: Gives all ranks rank 0's buffers at the points where DDP does.
         timeout: For the process group, and for waiting on a stalled rank.
-
-    The other arguments are those of `DDPStrategy`.
     """
 
     strategy_name = NAME

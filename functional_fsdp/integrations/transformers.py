@@ -38,10 +38,20 @@ class Trainer(transformers.Trainer):
     """`transformers.Trainer`, with the model, its gradients and the optimizer's state sharded over all ranks.
 
     The model is sharded when it is first trained or evaluated, and stays so until `trainer.adopted.release()`.
-    Checkpoints have the plain Trainer's files.
+    Checkpoints have the plain Trainer's files, and a peft model's frozen matrices are not gathered for them,
+    apart from its embeddings. `torch_compile`, or a model under `torch.compile`, has the blocks compiled.
+
+    `optim` may be `adamw_torch`, `adamw_torch_fused`, `adafactor`, `adagrad`, `rmsprop`, `sgd`, `adamw_8bit`,
+    `adamw_bnb_8bit`, `ademamix_8bit`, `lion_8bit`, `rmsprop_bnb_8bit`, `adamw_torch_8bit` or `adamw_torch_4bit`.
+
+    A callback may use the model on one rank alone in `on_train_begin`, `on_train_end`, `on_epoch_begin`,
+    `on_epoch_end`, `on_step_end`, `on_evaluate`, `on_predict` and `on_save`, if no collective follows in that
+    event.
+
+    `compute_dtype`, `remat`, `compile`, `keep`, `prefetch`, `same_paths`, `offload` and `check_finite` are as for
+    `shard`. Arguments that are not named here are those of `transformers.Trainer`.
 
     Args:
-        compute_dtype, remat, compile, keep, prefetch, same_paths, offload, check_finite: As for `ff.shard`.
         mesh: `(replicas, shards)`, or a `DeviceMesh` of all ranks.
     """
 

@@ -31,22 +31,47 @@ WARN_AFTER = 24  # Eager calls in a row, after which a warning says why.
 
 
 def jit(step: Callable[P, T], donate: int | Sequence[int] = ()) -> Callable[P, T]:
-    """Replays a whole step as a CUDA graph, collectives and optimizer included. On the CPU it runs eagerly. Collective.
+    """Returns `step`, made to replay as one CUDA graph. On the CPU it runs eagerly. Collective and experimental.
 
-    The first calls with each signature run eagerly, the next is captured, and later ones run none of the step's
-    Python. A step that reads a tensor's value on the host is refused. `donate` has the numbers of the arguments whose
-    memory the step may reuse, and a later use of those raises. The others stay as they are.
+    The first calls with each signature run eagerly, and the next is captured. A function keeps graphs for 16
+    signatures, and all graphs on a device share their temporary memory. After 24 eager calls in a row, a warning
+    says what kept changing. A signature holds these, for all ranks together:
 
-    >>> import torch, functional_fsdp as ff
-    >>> shard_fn = ff.shard(torch.nn.Linear(2, 1), device="cpu")
-    >>> params, optimizer = shard_fn.init(), ff.optimizer(torch.optim.AdamW)
-    >>> def step(params, state, x):
-    ...     loss, grads = ff.value_and_grad(lambda params: shard_fn(params, x).square().mean())(params)
-    ...     return *optimizer.step(params, grads, state, donate=True), loss
-    >>> step = ff.jit(step, donate=(0, 1))
-    >>> params, state, loss = step(params, optimizer.init(params), torch.ones(4, 2))
-    >>> state.step
-    tensor(1)
+    - the arguments' structure, shapes, strides, dtypes, trainable sets and Python values;
+    - the grad mode and autocast;
+    - the models' modules and buffers, and the scalar attributes of modules and weights, such as `training`;
+    - the global and closed-over variables that the step's functions name, outside PyTorch and Python's own
+      library: scalars by value, and other objects by identity.
+
+    Other Python state is fixed at the capture. A graph sees in-place changes to tensors that the step closes
+    over. It is captured again if they are freed or donated, if a donated argument arrives in other memory, as
+    after `load`, and after `destroy_process_group`. Inside a call or another transform, `jit` neither captures
+    nor donates.
+
+    A replay copies plain tensors in and results out. It does not copy `Params` that it only reads, nor donated
+    ones that the optimizer's step donates too and that the next call gets back.
+
+    Optimizers get `capturable` turned on, and schedules are called on the host before each replay. The graph
+    reads a scheduled `lr` of a fused or capturable class from the device, in float32. A change in any other
+    scheduled option needs a new capture, so one that changes at every step runs eagerly.
+
+    Args:
+        step: A function of pytrees, usually a whole training step.
+        donate: The positions of the arguments whose memory the step may reuse. A later use of donated `Params` or
+            optimizer state raises, and a donated plain tensor must not be used either. Other arguments stay as
+            they are, even if the step writes to them.
+
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> shard_fn = ff.shard(torch.nn.Linear(2, 1), device="cpu")
+        >>> params, optimizer = shard_fn.init(), ff.optimizer(torch.optim.AdamW)
+        >>> def step(params, state, x):
+        ...     loss, grads = ff.value_and_grad(lambda params: shard_fn(params, x).square().mean())(params)
+        ...     return *optimizer.step(params, grads, state, donate=True), loss
+        >>> step = ff.jit(step, donate=(0, 1))
+        >>> params, state, loss = step(params, optimizer.init(params), torch.ones(4, 2))
+        >>> state.step
+        tensor(1)
     """
     require_function(step, "jit")
     numbers = tuple(donate) if isinstance(donate, Sequence) else (donate,)

@@ -35,23 +35,38 @@ Reader = Callable[[], PyTree]  # Reads a part of the tree.
 
 
 def load(path: Location, like: PyTree, *, strict: bool = True, donate: bool = False) -> PyTree:
-    """The tree that any number of ranks saved in `path`, with the structure and the sharding of `like`. Collective.
+    """Returns the tree that was saved, on any number of ranks and any mesh. Collective.
 
-    `like` may be freshly initialised. In it, None and an empty list or dict stand for whatever was saved there.
-    The folder may also come from `torch.distributed.checkpoint`.
+    Sharded values come back with the same bits. With the same number of ranks and the same tensor-parallel
+    groups, each rank gets its own buffers, plain tensors and Python values. Otherwise all get rank 0's, and a
+    `PerRank` or a `torch.Generator` stays as in `like`, with a warning.
+
+    A tensor subclass in an optimizer's state is rebuilt if `like` has one there. Otherwise its parts are
+    returned, and the optimizer's next step puts them together.
 
     Args:
-        strict: If false, what `like` lacks is not read, and what the checkpoint lacks stays as it is in `like`.
-        donate: Reuse the memory of the Params and optimizer state in `like`, even if a file then proves damaged.
+        path: A folder from `save` or from `torch.distributed.checkpoint`.
+        like: Gives the sharding, the devices, the containers' classes and which weights are trainable. `None`, an
+            empty list or dict, and a new optimizer state stand for whatever was saved there. Keys, shapes and
+            weights' dtypes are compared before anything is read. To change dtype, use `ShardFn.init`.
+        strict: If false, only what both sides have is loaded, and the rest stays as it is in `like`.
+        donate: Reads into the memory of the `Params` and optimizer state in `like`, so that there is no second
+            copy. They are then gone, even if a file proves damaged.
 
-    >>> import tempfile, torch, functional_fsdp as ff
-    >>> params = ff.shard(torch.nn.Linear(4, 3), device="cpu").init()
-    >>> optimizer = ff.optimizer(torch.optim.AdamW)
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     ff.save(folder, optimizer.step(params, params, optimizer.init(params)))
-    ...     params, state = ff.load(folder, (params, optimizer.init(params)))
-    >>> state
-    OptState(step=1, 2 leaves with step, exp_avg, exp_avg_sq)
+    Raises:
+        FileNotFoundError: There is no checkpoint.
+        ValueError: A file is damaged or missing, or has a newer format. Every byte that is used is checked
+            against a checksum, which finds accidents but not forgery.
+
+    Examples:
+        >>> import tempfile, torch, functional_fsdp as ff
+        >>> params = ff.shard(torch.nn.Linear(4, 3), device="cpu").init()
+        >>> optimizer = ff.optimizer(torch.optim.AdamW)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     ff.save(folder, optimizer.step(params, params, optimizer.init(params)))
+        ...     params, state = ff.load(folder, (params, optimizer.init(params)))
+        >>> state
+        OptState(step=1, 2 leaves with step, exp_avg, exp_avg_sq)
     """
     world = world_of(like)
     finish_pending(world)
@@ -75,7 +90,7 @@ def load(path: Location, like: PyTree, *, strict: bool = True, donate: bool = Fa
         read = restorer.restore(saved, like, "")
         restorer.refuse_differences(f"the checkpoint in {folder} does not fit `like`")
     world.coordinator.meet(f"load of {folder.name} ({version})")
-    world.inits += 1
+    world.start_history()
     with world.coordinator.together(), torch.inference_mode(False), torch.no_grad():
         tree = read()
     world.coordinator.meet("the end of a load")
@@ -199,12 +214,12 @@ class Restorer:
         old = like._local_shards[name]
         world = self.world
         if not leaf.is_weight:
-            return LocalShard(_whole(saved, world.device), world.inits << 32)
+            return LocalShard(_whole(saved, world.device), world.first_revision)
         out = self._donated(old) if self.donate and isinstance(old, LocalShard) else None
         if out is None and isinstance(old, LocalShard) and old.local.is_pinned():
             out = empty_as(old.local)
         local_shard = LocalShard(
-            saved.stored.shard(leaf, world, saved.stored.dtype, out), world.inits << 32, saved.is_unused
+            saved.stored.shard(leaf, world, saved.stored.dtype, out), world.first_revision, saved.is_unused
         )
         if isinstance(old, LocalShard) and old.source().requires_grad:
             local_shard.as_tensor(leaf, world).requires_grad_()

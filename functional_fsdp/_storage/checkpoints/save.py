@@ -29,12 +29,16 @@ Location = str | os.PathLike[str]
 class PendingSave:
     """A save that is being written in the background. `save(..., background=True)` returns one.
 
-    >>> import tempfile, functional_fsdp as ff
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     pending = ff.save(folder, {"step": 7}, background=True)
-    ...     pending.wait()
-    >>> pending.done()
-    True
+    The checkpoint is committed even without `wait`. The next `save`, `load` or `init` from files waits for it and
+    raises its failure. At exit Python waits for it too, and a failure is printed and makes the exit status 1.
+
+    Examples:
+        >>> import tempfile, functional_fsdp as ff
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     pending = ff.save(folder, {"step": 7}, background=True)
+        ...     pending.wait()
+        >>> pending.done()
+        True
     """
 
     def __init__(self, world: World, path: Path, shards: Path, transaction: folder.Transaction | None) -> None:
@@ -112,17 +116,25 @@ def save(path: Location, tree: PyTree, *, background: Literal[True]) -> PendingS
 @overload
 def save(path: Location, tree: PyTree, *, background: bool) -> PendingSave | None: ...
 def save(path: Location, tree: PyTree, *, background: bool = False) -> PendingSave | None:
-    """Writes a pytree of Params, optimizer state, tensors and Python values to the folder `path`. Collective.
+    """Writes a sharded checkpoint. Collective.
 
-    Whatever happens, the folder holds the old checkpoint or the new one. With `background`, this returns once the
-    tree is copied to host memory. A failure is then raised by `wait()`, or by the next `save` or `load`.
+    Whatever happens, the folder holds the old checkpoint or the new one, and the next save removes what a failed
+    one left. A new folder appears only when it is whole. Only one process at a time may write a folder.
 
-    >>> import tempfile, torch, functional_fsdp as ff
-    >>> params = ff.shard(torch.nn.Linear(4, 3), device="cpu").init()
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     ff.save(folder, {"params": params, "step": 7})
-    ...     ff.load(folder, {"params": params, "step": 0})["step"]
-    7
+    Args:
+        path: A folder on a POSIX file system with locks, which all ranks share.
+        tree: Any pytree of `Params` and optimizer state of one mesh, tensors, NumPy arrays, `torch.Generator`s,
+            numbers, strings, bytes, dtypes and `None`. Nothing is pickled, so other objects are refused. A
+            module's `get_extra_state()` is not in its `Params`, so add it yourself.
+        background: Returns a `PendingSave` as soon as the tree is copied to host memory.
+
+    Examples:
+        >>> import tempfile, torch, functional_fsdp as ff
+        >>> params = ff.shard(torch.nn.Linear(4, 3), device="cpu").init()
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     ff.save(folder, {"params": params, "step": 7})
+        ...     ff.load(folder, {"params": params, "step": 0})["step"]
+        7
     """
     world = world_of(tree)
     finish_pending(world)

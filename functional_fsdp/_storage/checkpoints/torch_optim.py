@@ -38,19 +38,23 @@ HIDDEN_BY_BITSANDBYTES = "__bnb_optimizer_quant_state__"  # Its `state_dict` mov
 def to_torch_state(
     state: OptState, model: nn.Module, optimizer: torch.optim.Optimizer, *, rank0_only: bool = False
 ) -> dict[str, Any]:
-    """What `optimizer.load_state_dict` takes, on the CPU. Collective.
+    """Returns the whole state on the CPU, as `optimizer.load_state_dict` takes it. Collective.
 
-    `optimizer` is a plain one over the weights of `model`, which may be on `meta`. It gives the order of the weights
-    and the options, and is not changed. With `rank0_only`, the other ranks get an empty dict.
+    Args:
+        state: The sharded state.
+        model: The plain model, which may be on `meta`.
+        optimizer: A plain optimizer over its weights. It gives their order and the options, and is not changed.
+        rank0_only: The other ranks get an empty dict.
 
-    >>> import torch, functional_fsdp as ff
-    >>> model = torch.nn.Linear(4, 3)
-    >>> params, adam = ff.shard(model, device="cpu").init(), ff.optimizer(torch.optim.Adam)
-    >>> params, state = adam.step(params, params, adam.init(params))
-    >>> plain = torch.optim.Adam(model.parameters())
-    >>> plain.load_state_dict(ff.to_torch_state(state, model, plain))
-    >>> ff.from_torch_state(plain.state_dict(), params)
-    OptState(step=1, 2 leaves with step, exp_avg, exp_avg_sq)
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> model = torch.nn.Linear(4, 3)
+        >>> params, adam = ff.shard(model, device="cpu").init(), ff.optimizer(torch.optim.Adam)
+        >>> params, state = adam.step(params, params, adam.init(params))
+        >>> plain = torch.optim.Adam(model.parameters())
+        >>> plain.load_state_dict(ff.to_torch_state(state, model, plain))
+        >>> ff.from_torch_state(plain.state_dict(), params)
+        OptState(step=1, 2 leaves with step, exp_avg, exp_avg_sq)
     """
     world = world_of(state)
     with world.coordinator.together():
@@ -91,9 +95,11 @@ def to_torch_state(
 def from_torch_state(
     state_dict: Mapping[str, Any], params: Params, *, names: Iterable[str] | None = None, step: int | None = None
 ) -> OptState:
-    """The state for `params`, from a plain optimizer's whole state dict. Every rank passes it, and keeps its rows.
+    """Returns the sharded state for `params`, from a plain optimizer's whole state dict.
 
     Args:
+        state_dict: Every rank passes it, and keeps its own rows. `torch.load(..., mmap=True)` makes that cheap.
+        params: The weights that the state belongs to.
         names: The weights, in the optimizer's order. Needed if it has several groups and was not given names.
         step: The count that schedules see. Defaults to the largest in the state dict, or 0 if it has none.
     """

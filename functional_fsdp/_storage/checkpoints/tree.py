@@ -42,11 +42,12 @@ class PerRank(Generic[T]):
     The same number of ranks, in the same tensor-parallel groups, get their own values back. Others keep those in
     `like`, with a warning.
 
-    >>> import tempfile, torch, functional_fsdp as ff
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     ff.save(folder, {"rng": ff.PerRank(torch.get_rng_state())})
-    ...     state = ff.load(folder, {"rng": ff.PerRank(torch.get_rng_state())})
-    >>> torch.set_rng_state(state["rng"].value)
+    Examples:
+        >>> import tempfile, torch, functional_fsdp as ff
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     ff.save(folder, {"rng": ff.PerRank(torch.get_rng_state())})
+        ...     state = ff.load(folder, {"rng": ff.PerRank(torch.get_rng_state())})
+        >>> torch.set_rng_state(state["rng"].value)
     """
 
     value: T

@@ -48,23 +48,33 @@ def export(
     max_file_bytes: float = FILE_BYTES,
     progress: bool = True,
 ) -> None:
-    """Writes whole weights as a folder of safetensors, or as one file if `path` ends in ".safetensors". Collective.
+    """Writes whole weights as safetensors, for other tools. Collective.
 
-    A transformers or diffusers model's folder opens with `from_pretrained`, and a peft model's is its adapter.
+    Rank 0 gathers one weight at a time and streams it to disk. A transformers or diffusers model's folder has its
+    config and published names, and opens with `from_pretrained`, so keep the model or its `ShardFn` alive until
+    then. A peft model's folder has its active adapter, although prompt tuning and its relatives are refused. Any
+    other model's has a tied weight once, and opens with `ShardFn.init` or `safetensors.torch.load_model`.
+
+    A failed write leaves an earlier export as it was, but a kill during the last few renames can leave it
+    incomplete. Files of other names stay. An export has no checksums.
 
     Args:
+        params: The weights to write.
+        path: A folder, or one file if it ends in ".safetensors".
         dtype: For the floating weights. Buffers keep theirs.
-        rename: Regular expressions and their replacements, or a function from a key to its new name or to None.
-        merge: Write a peft model as its base model, with the active adapters merged in.
+        rename: As for `ShardFn.init`, applied to the final keys.
+        merge: Writes a peft model as its base model, with the active adapters merged in.
         max_file_bytes: A file is larger only if one tensor is.
+        progress: Shows a progress bar.
 
-    >>> import tempfile, torch, functional_fsdp as ff
-    >>> from safetensors.torch import load_file
-    >>> model = torch.nn.Linear(4, 3)
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     ff.export(ff.shard(model, device="cpu").init(), folder, dtype=torch.bfloat16)
-    ...     model.load_state_dict(load_file(f"{folder}/model.safetensors"))
-    <All keys matched successfully>
+    Examples:
+        >>> import tempfile, torch, functional_fsdp as ff
+        >>> from safetensors.torch import load_file
+        >>> model = torch.nn.Linear(4, 3)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     ff.export(ff.shard(model, device="cpu").init(), folder, dtype=torch.bfloat16)
+        ...     model.load_state_dict(load_file(f"{folder}/model.safetensors"))
+        <All keys matched successfully>
     """
     world = require_params(params, "export's first argument")._world
     coordinator = world.coordinator

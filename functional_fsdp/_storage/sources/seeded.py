@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from functional_fsdp._errors import listed
 from functional_fsdp._params.params import is_inexact
-from functional_fsdp._torch.initializers import reset_method
+from functional_fsdp._torch.modules import reset_method
 
 from ..meta_model import TensorSlot, meta_copy, parameter_like, slots_of
 from .adapters import is_adapted, is_peft, reset_adapters
