@@ -25,13 +25,13 @@ from functional_fsdp._comm import coordinator
 @contextlib.contextmanager
 def collectives():
     """Yields a counter by name. Every collective outside a call begins with a meeting that names it."""
-    counts, check = collections.Counter(), coordinator.Coordinator.check
+    counts, check = collections.Counter(), coordinator.Coordinator.meet_unless_promised
 
     def counted(engine, doing, *args):
         counts[doing] += 1
         return check(engine, doing, *args)
 
-    with mock.patch.object(coordinator.Coordinator, "check", counted):
+    with mock.patch.object(coordinator.Coordinator, "meet_unless_promised", counted):
         yield counts
 
 

@@ -46,7 +46,7 @@ class Call(Activity):
         self.prefetch, self.stages = Prefetch(legs), legs
         self.issued, self.gathered = [], []
         self.number = engine.register(self)
-        self.pinned[self.number] = self
+        self.held_by_all[self.number] = self
 
     def next_phase(self):
         return "forward", _plans.in_module_order(BLOCKS), self.number

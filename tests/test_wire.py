@@ -6,7 +6,7 @@ from ranks import on_ranks, rank, world_size
 from reference import Tower, total
 
 import functional_fsdp as ff
-from functional_fsdp._comm.messages import MessagePlan, Weight
+from functional_fsdp._comm.messages import MessageLayout, Weight
 from functional_fsdp._comm.topology import Topology
 from functional_fsdp._comm.transport import Collectives, PointToPoint
 from functional_fsdp._layout.leaves import Leaf
@@ -49,7 +49,7 @@ def check_wire(wire, direct_bytes):
             Weight(at, 0, it, torch.empty(it.shape, dtype=compute, device="meta"), stored)
             for at, it in enumerate(leaves)
         ]
-        route = MessagePlan(weights, wire)
+        route = MessageLayout(weights, wire)
         parts = [it.part(whole, rank(), world_size()) for it, whole in zip(leaves, wholes, strict=True)]
         got = PendingCollective(route.gather(parts)).wait()
         for at, whole in enumerate(wholes):

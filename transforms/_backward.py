@@ -96,8 +96,8 @@ def run_backward(
 
 def _refuse_forgotten_params(passes: Sequence[Backward]) -> None:
     """Raises if some rank's loss used only the model's own weights ("bare"), and none used the Params."""
-    news = {name for backward in passes for name, bit in backward.news.items() if bit}
-    if "bare" in news and "used" not in news:
+    closing_bits = {name for backward in passes for name, bit in backward.closing_bits.items() if bit}
+    if "bare" in closing_bits and "used" not in closing_bits:
         raise RuntimeError(
             "the loss depends on the model's own weights and on none of its Params, so every gradient would be "
             "zero. Call shard_fn(params, x) where it calls model(x), and shard_fn.method(name)(params, x) for "

@@ -66,7 +66,7 @@ def _with_common_types(tensors: list[Tensor], label: str, world: World) -> list[
     for index, tensor in enumerate(tensors):
         for kind in (str(tensor.dtype), tensor.device.type):
             kinds[kind] = kinds.get(kind, 0) | 1 << index
-    kinds = world.coordinator.check(label, kinds)
+    kinds = world.coordinator.meet_unless_promised(label, kinds)
     masks = {
         getattr(torch, key.removeprefix("torch.")): bits for key, bits in kinds.items() if key.startswith("torch.")
     }

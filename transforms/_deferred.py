@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from functional_fsdp import _torch
-from functional_fsdp._comm.messages import MessagePlan, Weight
+from functional_fsdp._comm.messages import MessageLayout, Weight
 from functional_fsdp._comm.world import World
 from functional_fsdp._schedule.pending import PendingCollective
 from functional_fsdp._torch.dtypes import wide
@@ -64,7 +64,7 @@ class DeferWholeGradients(DeferredReduction):
                 for batch in batches:
                     held = [weight for weight in batch if weight.index in self._sums]
                     wholes = {w.index: self._sums.pop(w.index).to(topology.device, w.stored) for w in held}
-                    means |= PendingCollective(MessagePlan(batch, topology).reduce(wholes)).wait()
+                    means |= PendingCollective(MessageLayout(batch, topology).reduce(wholes)).wait()
         return means
 
     def _take(self, index: int, grad: Tensor) -> None:
@@ -100,7 +100,7 @@ def _average_replicas(sums: dict[int, Tensor], variables: Variables) -> None:
                 batches.append([])
             batches[-1].append(sums[index])
     for (world, _), batches in groups.items():
-        world.coordinator.check("averaging the replicas")
+        world.coordinator.meet_unless_promised("averaging the replicas")
         with _torch.plain_mode():
             for batch in batches:
                 flat = torch.cat([tensor.reshape(-1) for tensor in batch]).to(world.fastest_topology.device)

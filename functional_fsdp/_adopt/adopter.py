@@ -128,7 +128,7 @@ class Adopter:
 
         `torch.autograd.grad` stays in the call, where each rank is free.
         """
-        if _open_calls and _open_calls[-1].activity.task != _torch.backward_id() and _torch.fills_every_leaf():
+        if _open_calls and _open_calls[-1].activity.graph_task_id != _torch.backward_id() and _torch.fills_every_leaf():
             pause_all()
 
     def set_requires_grad(self, index: int, requires_grad: bool, is_live: bool, is_running: bool) -> None:

@@ -30,7 +30,7 @@ class Binding:
         self.tree = tree
         self.call = call
         self.handles = handles
-        self.task = _torch.backward_id()  # The backward pass that the call is made in, or -1.
+        self.graph_task_id = _torch.backward_id()  # The backward pass that the call is made in, or -1.
         self.buffers: dict[str, Tensor] = {}  # By name under the tree's root.
         self.versions: dict[int, int] = {}  # Of the copies of the buffers in Params, by id, when the call began.
         self._offloaded: list[tuple[Tensor, Tensor]] = []  # Each buffer that it returned on the host, with its own.
@@ -75,7 +75,7 @@ class Binding:
 
     def is_recomputing(self) -> bool:
         """Whether the model's code is running for a checkpoint inside this call, and so is a part of it."""
-        return is_running_one_of(self.nodes, self.task)
+        return is_running_one_of(self.nodes, self.graph_task_id)
 
     def add_buffers(self, stored: dict[str, Tensor], compute_dtype: torch.dtype | None) -> None:
         """Gives the call its buffers. It gets copies of those in Params, so that it cannot change its input."""

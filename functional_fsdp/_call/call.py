@@ -74,7 +74,7 @@ class Forward(Activity):
         super().__init__(label, call.options.same_paths)
         self._call = call
         self._phases = 0
-        self.pinned[call.number] = call
+        self.held_by_all[call.number] = call
 
     def next_phase(self) -> tuple[Hashable, Plan, int]:
         self._phases += 1
@@ -145,13 +145,13 @@ class Call:
             jit_trace.note(shard_fn, call.shards)
             kept_units = shard_fn._kept_units
             options = call.options
-            contents = kept_units.look(call) if kept_units else None
-            bits = {"changed": 1} if kept_units and not kept_units.has(contents, call) else {}
+            contents = kept_units.identify_shards(call) if kept_units else None
+            bits = {"changed": 1} if kept_units and not kept_units.matches(contents, call) else {}
         # A step must look like the last one to skip its handshakes, so it cannot say how many steps the Params took.
         label = f"the call {call.key} " + (
             "on the same paths" if options.same_paths else f"with Params #{revision:04x}"
         )
-        is_changed = coordinator.check(label, bits, is_promised=options.same_paths).get("changed")
+        is_changed = coordinator.meet_unless_promised(label, bits, is_promised=options.same_paths).get("changed")
         call.register()
         if kept_units:
             kept_units.attach(call, contents, is_same=not is_changed)
@@ -218,7 +218,7 @@ def _close(call: CallState, writes: Writes, differentiable: int) -> int:
         call.grads.receive(unit, {index: grad.detach() for index, grad in taken if grad is not None}, is_complete=True)
     if call.grads.received:
         coordinator.collect(call)
-    bits = coordinator.check("the end of the call", writes.report() | {"outputs": differentiable})
+    bits = coordinator.meet_unless_promised("the end of the call", writes.report() | {"outputs": differentiable})
     writes.check_agreement(bits)
     coordinator.promises.note_call(call.options.same_paths, is_differentiable=bool(bits["outputs"] or call.inputs))
     return bits["outputs"]

@@ -39,7 +39,7 @@ class Enter(Function):
         call.coordinator.collect(call)
         grads = call.grads.take_means()
         if torch.is_grad_enabled():
-            link = backward.links.pop(call.number, None) or AveragingLink()
+            link = backward.averaging_links.pop(call.number, None) or AveragingLink()
             tokens = [*link.tokens, *(tape.anchor for tape in grad_tape.recording())]
             link.tokens = []
             grads = Averaged.apply(call, link, grads, *tokens, *call.inputs)
@@ -90,7 +90,7 @@ def send(backward: Backward, call: CallState, unit: int, grads: dict[int, Tensor
     """Hands whole gradients to the schedule. In a pass that makes a graph, a `Sent` node marks where they left."""
     if torch.is_grad_enabled() and any(grad.requires_grad for grad in grads.values()):
         call.grads.bypass_sink()
-        link = backward.links.setdefault(call.number, AveragingLink())
+        link = backward.averaging_links.setdefault(call.number, AveragingLink())
         link.tokens.append(Sent.apply(link, unit, list(grads), *grads.values()))
         grads = {index: grad.detach() for index, grad in grads.items()}
     call.grads.receive(unit, grads, is_complete)
@@ -137,7 +137,7 @@ class Cotangents:
         options = Options(same_paths=primal.options.same_paths)
         self.call = call = CallState(primal.spec, primal.model, shards, inputs, f"cotangents of {primal.key}", options)
         call.register()
-        coordinator.current.pinned[call.number] = call
+        coordinator.current.held_by_all[call.number] = call
         self._token = _enter(call, *inputs) if has_graph else None
         for tape in grad_tape.recording() if torch.is_grad_enabled() else ():
             tape.calls.append((self, self._token))

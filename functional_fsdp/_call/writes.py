@@ -158,7 +158,7 @@ class Writes:
 
     def _key(self, index: int, slice_number: int) -> str:
         """The handshake's key for a weight's checksum. Only ranks with the same slice of it must write the same."""
-        is_split = self._call.spec.leaves[index].cut is not None
+        is_split = self._call.spec.leaves[index].tp_dim is not None
         return f"wrote {index}.{slice_number}" if is_split else f"wrote {index}"
 
     def _assigned(self, index: int, value: Tensor) -> Tensor:

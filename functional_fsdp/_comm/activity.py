@@ -58,15 +58,16 @@ class Activity:
 
     def __init__(self, label: str, is_promised: bool = False) -> None:
         self.is_promised = is_promised  # All ranks take the same path through it, so handshakes may be skipped.
-        self.label = label  # For messages. It is empty outside any call or pass.
+        self.label = label  # For messages.
+        self.is_call_or_pass = bool(label)  # False for the activity that stands for being outside all.
         self.context = checksum(label)  # The ranks compare it at each handshake.
-        self.task: int | None = _torch.backward_id()  # The run of autograd that it began in, or -1.
+        self.graph_task_id: int | None = _torch.backward_id()  # The run of autograd that it began in, or -1.
         self.thread = threading.get_ident()
         self.failure: BaseException | None = None  # Set once the other ranks know.
-        self.pinned: dict[int, ScheduledCall] = {}  # The calls that every rank is known to hold.
-        self.touched: dict[int, ScheduledCall] = {}  # Those with gradients here.
-        self.loads: dict[int, int] = {}  # By call: the number of its latest backward phase.
-        self.loaded: set[int] = set()  # The calls whose backward plan has begun since the last meeting.
+        self.held_by_all: dict[int, ScheduledCall] = {}  # The calls that every rank is known to hold.
+        self.with_gradients: dict[int, ScheduledCall] = {}  # Those with gradients here.
+        self.backward_phase_of: dict[int, int] = {}  # By call: the number of its latest backward phase.
+        self.backward_begun: set[int] = set()  # The calls whose backward plan has begun since the last meeting.
         self.gathering: Phase | None = None  # The last of its phases that had a gather.
 
     def next_phase(self) -> tuple[Hashable, Plan, int] | None:

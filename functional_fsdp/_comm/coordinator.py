@@ -33,14 +33,18 @@ class Request(enum.IntEnum):
     """What a rank can ask for at a handshake, in order of precedence."""
 
     EVENT = 0  # A gather or a reduction that the plan lacks.
-    LOAD = 1  # To begin a call's backward plan.
+    BEGIN_BACKWARD = 1  # To begin a call's backward plan.
     COLLECT = 2  # A call's gradients, which needs every rank to be done with that call.
     MEET = 3  # A point that all ranks must reach.
     FAIL = 4
 
 
 class Coordinator:
-    """One for each set of ranks, shared by all of their models. A *meeting* is a handshake that all ranks ask for."""
+    """One for each set of ranks, shared by all of their models.
+
+    A *meeting* is a point that all ranks must reach. It takes one handshake, or more if some rank still has requests.
+    Its *bits* are named integers, which are combined over the ranks with "or".
+    """
 
     def __init__(self, rank: int, handshaker: Handshaker, watchdog: Watchdog) -> None:
         self.rank = rank
@@ -87,7 +91,7 @@ class Coordinator:
 
     def note_gradients(self, number: int) -> None:
         """This call has gradients on this rank, which must be sent before the next meeting."""
-        self.current.touched[number] = self.calls[number]
+        self.current.with_gradients[number] = self.calls[number]
 
     @contextlib.contextmanager
     def inside(self, activity: Activity) -> Iterator[None]:
@@ -123,7 +127,7 @@ class Coordinator:
                 activity.failure = None  # Its traceback leads back here.
                 if activity.has_phases:
                     self._phase = None
-                    activity.pinned.clear()
+                    activity.held_by_all.clear()
                     activity.gathering = None
 
     @_torch.never_compiled
@@ -137,10 +141,12 @@ class Coordinator:
                     return phase.use(event)
                 call = self.calls[event.call]
                 may_skip = call.options.same_paths and self._is_promised()
-                if phase and (not phase.backward or call.number in activity.loaded):
-                    self._round([Request.EVENT, self._age(call), *phase.urgency(event), event.unit], {}, "", may_skip)
+                if phase and (not phase.backward or call.number in activity.backward_begun):
+                    self._handshake(
+                        [Request.EVENT, self._age(call), *phase.urgency(event), event.unit], {}, "", may_skip
+                    )
                 else:
-                    self._round([Request.LOAD, self._age(call)], bits(), "", may_skip)
+                    self._handshake([Request.BEGIN_BACKWARD, self._age(call)], bits(), "", may_skip)
 
     def collect(self, call: ScheduledCall) -> None:
         """Returns when every rank's gradients for this call are averaged."""
@@ -151,7 +157,9 @@ class Coordinator:
         self.current.abandon_if_left()
         return self._until([Request.MEET, checksum(doing)], bits or {}, doing, is_promised=False).bits
 
-    def check(self, doing: str, bits: dict[str, int] | None = None, is_promised: bool | None = None) -> dict[str, int]:
+    def meet_unless_promised(
+        self, doing: str, bits: dict[str, int] | None = None, is_promised: bool | None = None
+    ) -> dict[str, int]:
         """A meeting that is part of every step, and is no barrier: ranks that promised the same paths may skip it.
 
         The meeting that opens a call gives that function's promise. Every other one follows what it is a part of.
@@ -162,7 +170,7 @@ class Coordinator:
         return self._until([Request.MEET, checksum(doing)], bits or {}, doing, is_promised).bits
 
     def _is_promised(self) -> bool:
-        """By all that this rank is inside. In anything else, another rank may be waiting to be served."""
+        """Whether every open call and pass is under `same_paths`. In any other, a rank may be waiting to be served."""
         return all(activity.is_promised for activity in self.stack if activity.has_phases)
 
     def _age(self, call: ScheduledCall) -> int:
@@ -173,9 +181,11 @@ class Coordinator:
     def _until(self, request: list[int], bits: dict[str, int], doing: str, is_promised: bool) -> HandshakeRecord:
         """Serves the requests that win, until this one does."""
         with self._working():
-            for call in list(self.current.touched.values()):
+            for call in list(self.current.with_gradients.values()):
                 call.grads.flush()
-            while (record := self._round(request, bits, doing, is_promised and self._is_promised())).request != request:
+            while (
+                record := self._handshake(request, bits, doing, is_promised and self._is_promised())
+            ).request != request:
                 pass
             return record
 
@@ -200,11 +210,11 @@ class Coordinator:
     def _begin(self, key: Hashable, guess: Plan, call: int, backward: bool) -> None:
         plan = self.plans.get(key)
         activity = self.current
-        pinned = activity.pinned
+        held_by_all = activity.held_by_all
         self._phase = Phase(
-            lambda event, is_last: pinned[event.call].start(event, is_last),
-            lambda event: pinned[event.call].size(event.unit),
-            pinned[call].prefetch if call in pinned else Prefetch(),
+            lambda event, is_last: held_by_all[event.call].start(event, is_last),
+            lambda event: held_by_all[event.call].size(event.unit),
+            held_by_all[call].prefetch if call in held_by_all else Prefetch(),
             key,
             guess if plan is None else plan,
             call,
@@ -220,15 +230,15 @@ class Coordinator:
             phase.finish_reductions()
             bits = bits | phase.report()
         if request[0] != Request.EVENT:
-            calls = [call for call in activity.touched.values() if call.grads.received]
+            calls = [call for call in activity.with_gradients.values() if call.grads.received]
             bits = bits | {f"got {self._age(call)}": call.grads.received for call in calls}
         return HandshakeRecord(request, activity.context, bits, failure)
 
-    def _round(self, request: list[int], bits: dict[str, int], doing: str, may_skip: bool) -> HandshakeRecord:
+    def _handshake(self, request: list[int], bits: dict[str, int], doing: str, may_skip: bool) -> HandshakeRecord:
         """Makes one handshake, and does what the winning request asks for."""
         mine = self._record_for(request, bits)
         if may_skip:
-            record = self.handshaker.exchange_if_new(mine, is_fresh_start=not self.current.label)
+            record = self.handshaker.exchange_if_new(mine, is_fresh_start=not self.current.is_call_or_pass)
         else:
             record = self.handshaker.exchange(mine)
         if record.failure:
@@ -241,30 +251,32 @@ class Coordinator:
         kind = record.request[0]
         if kind == Request.EVENT and self._phase:
             _, _, visit, _, event_kind, unit = record.request
-            self._phase.grant(Event(event_kind, self._pin(record).number, unit), visit)
+            self._phase.grant(Event(event_kind, self._call_named_by(record).number, unit), visit)
             self.watchdog.counters.negotiations += 1
             return record
         if phase := self._phase:
             self._phase = None
             activity.phase_ended(phase.learn(self.plans, record.bits))
-        if kind == Request.LOAD:
-            call = self._pin(record)
-            load = activity.loads[call.number] = activity.loads.get(call.number, -1) + 1
-            self._begin(*call.backward_plan(load, record.bits), call.number, backward=True)
-            activity.loaded.add(call.number)
+        if kind == Request.BEGIN_BACKWARD:
+            call = self._call_named_by(record)
+            number_of_phase = activity.backward_phase_of[call.number] = (
+                activity.backward_phase_of.get(call.number, -1) + 1
+            )
+            self._begin(*call.backward_plan(number_of_phase, record.bits), call.number, backward=True)
+            activity.backward_begun.add(call.number)
             return record
-        activity.loaded.clear()
+        activity.backward_begun.clear()
         if kind == Request.COLLECT:
-            call = self._pin(record)
-            activity.touched[call.number] = call
+            call = self._call_named_by(record)
+            activity.with_gradients[call.number] = call
             call.grads.settle(record.bits.get(f"got {self._age(call)}", 0))
         return record
 
-    def _pin(self, record: HandshakeRecord) -> ScheduledCall:
+    def _call_named_by(self, record: HandshakeRecord) -> ScheduledCall:
         """The call that a request names. A rank that did not ask may have freed it, and must say so first."""
         number = self.newest - record.request[1]
-        pinned = self.current.pinned
-        if number not in pinned:
+        held_by_all = self.current.held_by_all
+        if number not in held_by_all:
             call = self.calls.get(number)
             lacking = 0  # A bit for each rank.
             if not record.same_request:
@@ -273,9 +285,9 @@ class Coordinator:
                 ranks = _errors.ranks_named(rank for rank in range(lacking.bit_length()) if lacking >> rank & 1)
                 advice = "Keep the call's Params until its backward pass is over, or use ff.grad."
                 self._abort(RankError(f"a rank needs an earlier call's weights, which {ranks} freed. {advice}"), 0)
-            pinned[number] = call
+            held_by_all[number] = call
             self.current.is_promised &= call.options.same_paths
-        return pinned[number]
+        return held_by_all[number]
 
     def _fail(self, error: BaseException) -> None:
         """Finishes this rank's part of the plan, which others may be waiting for, and sends them the error."""
@@ -312,13 +324,13 @@ class Coordinator:
         for activity in self.stack[depth:]:
             activity.failure = error
         self._phase = None
-        self.current.loaded.clear()
+        self.current.backward_begun.clear()
         self.current.gathering = None
         self.cache.clear()
         self.handshaker.forget_history()
         self.promises = PathPromises()
         for activity in self.stack[depth:]:
-            for call in (activity.pinned | activity.touched).values():
+            for call in (activity.held_by_all | activity.with_gradients).values():
                 call.discard()
 
     def _describe_mismatch(self, doing: str) -> str:

@@ -10,7 +10,7 @@ from functional_fsdp import _torch
 from functional_fsdp._layout.grid import Grid
 
 
-def split_mesh_of(model: nn.Module) -> DeviceMesh | None:
+def tp_mesh_of(model: nn.Module) -> DeviceMesh | None:
     """The mesh that tensor parallelism has split the model over."""
     meshes = {weight.device_mesh: name for name, weight in model.named_parameters() if isinstance(weight, DTensor)}
     if len(meshes) > 1:
@@ -21,14 +21,14 @@ def split_mesh_of(model: nn.Module) -> DeviceMesh | None:
     return next(iter(meshes), None)
 
 
-def grid_for(mesh: DeviceMesh | None, split: DeviceMesh | None) -> Grid:
+def grid_for(mesh: DeviceMesh | None, tp_mesh: DeviceMesh | None) -> Grid:
     if mesh is not None and not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh must be a DeviceMesh, as init_device_mesh returns, not {type(mesh).__name__}")
-    for given in (given for given in (mesh, split) if given is not None):
+    for given in (given for given in (mesh, tp_mesh) if given is not None):
         _check_members(given)
-    if split is None and mesh is None:
+    if tp_mesh is None and mesh is None:
         return Grid((1, 1, count := dist.get_world_size() if dist.is_initialized() else 1), tuple(range(count)))
-    ranks, names = _stacked(mesh, split) if split else (mesh.mesh[None], mesh.mesh_dim_names or ())  # type: ignore[union-attr]
+    ranks, names = _stacked(mesh, tp_mesh) if tp_mesh else (mesh.mesh[None], mesh.mesh_dim_names or ())  # type: ignore[union-attr]
     if ranks.ndim > 3:
         raise ValueError(
             f"mesh has {ranks.ndim - 1} dimensions to shard over. Pass one, or two: ('replicate', 'shard')."
@@ -52,17 +52,17 @@ def _check_members(mesh: DeviceMesh) -> None:
         raise ValueError(f"rank {rank} is not in the mesh {mesh.mesh.tolist()}")
 
 
-def _stacked(mesh: DeviceMesh | None, split: DeviceMesh) -> tuple[torch.Tensor, tuple[str, ...]]:
+def _stacked(mesh: DeviceMesh | None, tp_mesh: DeviceMesh) -> tuple[torch.Tensor, tuple[str, ...]]:
     """The ranks, with tensor parallelism's dimension first, and the names of the other dimensions."""
-    # Not the root of `split`, if that can be helped: PyTorch's caches give a weight an equal mesh from an older root.
-    root = _torch.root_mesh(split if mesh is None else mesh)
+    # Not the root of `tp_mesh`, if that can be helped: PyTorch's caches give a weight an equal mesh from an older root.
+    root = _torch.root_mesh(tp_mesh if mesh is None else mesh)
     given = root if mesh is None else mesh
-    (along,) = split.mesh_dim_names or [""]
+    (along,) = tp_mesh.mesh_dim_names or [""]
     order = root.mesh.flatten().tolist()
     where = {rank: at for at, rank in enumerate(order)}
-    if not where.keys() >= set(split.mesh.tolist()):
+    if not where.keys() >= set(tp_mesh.mesh.tolist()):
         raise ValueError(
-            f"the model is split over {split}, and {given} is not made of the same mesh's dimensions. Make one "
+            f"the model is split over {tp_mesh}, and {given} is not made of the same mesh's dimensions. Make one "
             "mesh with named dimensions, and pass mesh['tp'] to parallelize_module and the rest to shard."
         )
     names = list(given.mesh_dim_names or [""])
@@ -72,7 +72,7 @@ def _stacked(mesh: DeviceMesh | None, split: DeviceMesh) -> tuple[torch.Tensor, 
         names.remove(along)
     # Both are lattices in the root mesh that meet at this rank, so their offsets add, even if one was flattened.
     offsets = [where[rank] - where[dist.get_rank()] for rank in others.flatten().tolist()]
-    places = [where[rank] + offset for rank in split.mesh.tolist() for offset in offsets]
+    places = [where[rank] + offset for rank in tp_mesh.mesh.tolist() for offset in offsets]
     if along in names or len(set(places) & set(where.values())) < len(places):
-        raise ValueError(f"the model is split over {split} already. Shard it over another dimension of the mesh.")
+        raise ValueError(f"the model is split over {tp_mesh} already. Shard it over another dimension of the mesh.")
     return torch.tensor([order[at] for at in places], device="cpu").view(-1, *others.shape), tuple(names)

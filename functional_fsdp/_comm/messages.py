@@ -44,7 +44,7 @@ class Message:
         self.stored = weights[0].stored
         self.widths = [math.prod(weight.leaf.local_shape(0, ranks)) for weight in weights]
         self.width = sum(self.widths)
-        self.has_scalar = not all(weight.leaf.is_split for weight in weights)
+        self.has_scalar = not all(weight.leaf.is_row_sharded for weight in weights)
         self.parts = []  # The shape, strides and column of this rank's part of each weight.
         column = 0
         for weight, width in zip(weights, self.widths, strict=True):
@@ -70,7 +70,7 @@ class Message:
     def pack_gradients(self, grads: Mapping[int, Tensor], device: torch.device) -> GradBucket:
         wholes = [self._dense(weight, grads.get(weight.index), device) for weight in self.weights]
         leaf = self.weights[0].leaf
-        if len(wholes) == 1 and leaf.is_split:
+        if len(wholes) == 1 and leaf.is_row_sharded:
             return GradBucket(wholes[0].reshape(-1).contiguous(), self._sizes, wide(self.stored))
         columns = [self._by_rank(whole, width) for whole, width in zip(wholes, self.widths, strict=True)]
         return GradBucket(
@@ -102,7 +102,7 @@ class Message:
         return whole.reshape(self.ranks, width)
 
 
-class MessagePlan:
+class MessageLayout:
     """The messages for some weights. It depends on sizes alone, so all ranks choose the same."""
 
     def __init__(self, weights: Sequence[Weight], topology: Topology) -> None:

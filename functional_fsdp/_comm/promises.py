@@ -1,4 +1,7 @@
-"""How far `same_paths=True` reaches outside the calls of the function that promised it."""
+"""Decides whether a backward pass, a norm or a sum may skip its handshakes.
+
+`shard(model, same_paths=True)` is the user's promise that all ranks take one path through that model's calls.
+"""
 
 
 class PathPromises:

@@ -1,4 +1,4 @@
-"""Moves flat tensors among one group of ranks. This is the only place where gloo and NCCL differ."""
+"""Moves flat tensors among one group of ranks. gloo and NCCL each get the collectives that suit them."""
 
 import abc
 import contextlib

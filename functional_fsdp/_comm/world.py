@@ -56,7 +56,7 @@ class World:
         )
         if self.parent is not None and self.ranks > 1 and self.ranks == dist.get_world_size():
             self._users_groups.append(self.parent)
-        self.split_groups: dict[str, dist.ProcessGroup] = {}  # The models' own, for tensor parallelism.
+        self.tp_groups: dict[str, dist.ProcessGroup] = {}  # The models' own, for tensor parallelism.
         self._groups_by_device: dict[torch.device, ProcessGroups] = {}
         self._offloading: dict[torch.device, Topology] = {}
         self._me = me
@@ -131,7 +131,7 @@ class World:
         def disconnect() -> None:
             self.handshaker.disconnect()
             groups = [group for made in list(self._groups_by_device.values()) for group in made.groups()]
-            groups += self.split_groups.values()  # A rank may be waiting there for one that raised.
+            groups += self.tp_groups.values()  # A rank may be waiting there for one that raised.
             groups += filter(is_nccl, self._users_groups)  # What is stuck there holds up the device.
             close_groups(groups)
 
@@ -171,18 +171,18 @@ def _hang_up() -> None:
         world.handshaker.disconnect()
 
 
-def world_for(device: torch.device, mesh: DeviceMesh | None, split: DeviceMesh | None = None) -> World:
-    """Collective the first time for a device and a mesh. `split` is tensor parallelism's mesh."""
-    grid = grid_for(mesh, split)
-    has_replicas = grid.shape[Axis.REPLICA] > 1 or (split is None and mesh is not None and mesh.ndim == 2)
-    axes = (Axis.REPLICA,) * has_replicas + (Axis.SLICE,) * (split is not None) + (Axis.SHARD,)
+def world_for(device: torch.device, mesh: DeviceMesh | None, tp_mesh: DeviceMesh | None = None) -> World:
+    """Collective the first time for a device and a mesh. `tp_mesh` is tensor parallelism's mesh."""
+    grid = grid_for(mesh, tp_mesh)
+    has_replicas = grid.shape[Axis.REPLICA] > 1 or (tp_mesh is None and mesh is not None and mesh.ndim == 2)
+    axes = (Axis.REPLICA,) * has_replicas + (Axis.SLICE,) * (tp_mesh is not None) + (Axis.SHARD,)
     for key in [key for key, world in _worlds.items() if world.parent is not dist.group.WORLD]:
         del _worlds[key]
-    is_ours = split is None and mesh is not None and mesh.device_type == device.type
+    is_ours = tp_mesh is None and mesh is not None and mesh.device_type == device.type
     world = _worlds.pop((device, grid, axes), None) or World(device, grid, axes, mesh if is_ours else None)
     _worlds[device, grid, axes] = world
-    if split is not None and split.size() > 1:
-        world.split_groups[split.get_group().group_name] = split.get_group()
+    if tp_mesh is not None and tp_mesh.size() > 1:
+        world.tp_groups[tp_mesh.get_group().group_name] = tp_mesh.get_group()
     return world
 
 
@@ -222,7 +222,7 @@ def fence() -> Fence:
     """
     for world in list(_worlds.values()):
         if world.coordinator.is_inside():
-            world.coordinator.check("fence()")
+            world.coordinator.meet_unless_promised("fence()")
     return Fence()
 
 
@@ -237,12 +237,12 @@ def _before_collective(name: str, group: dist.ProcessGroup) -> None:
         if world.ranks == 1 or group.size() == 1 or world.parent is not dist.group.WORLD:
             continue
         is_everyone = group.size() == dist.get_world_size()
-        if group.group_name in world.split_groups:  # Those ranks take one path, so they need no fence.
+        if group.group_name in world.tp_groups:  # Those ranks take one path, so they need no fence.
             world.watchdog.note_collective(f"tensor parallelism's {name}", among_partners=True)
         elif group in world.groups or world.coordinator.is_inside(
             or_under_grad=is_everyone or group in world.mesh_groups
         ):
-            world.coordinator.check(f"the collective {name}")
+            world.coordinator.meet_unless_promised(f"the collective {name}")
         elif is_everyone and threading.get_ident() == world.watchdog.thread:
             world.watchdog.note_collective(f"torch.distributed's {name}", among_partners=False)
 
@@ -271,4 +271,4 @@ def is_inside_a_call() -> bool:
 def has_opened_a_call() -> bool:
     """Whether this very thread is in a call. Unlike `is_inside_a_call` it changes nothing, so all threads may ask."""
     activities = (world.coordinator.current for world in list(_worlds.values()))
-    return any(activity.label and activity.thread == threading.get_ident() for activity in activities)
+    return any(activity.is_call_or_pass and activity.thread == threading.get_ident() for activity in activities)

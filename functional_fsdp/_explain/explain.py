@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import nn
 
-from functional_fsdp._comm.mesh import split_mesh_of
+from functional_fsdp._comm.mesh import tp_mesh_of
 from functional_fsdp._errors import in_bytes
 from functional_fsdp._gather.options import ComputeDtype, Options
 from functional_fsdp._layout.grid import Grid
@@ -136,7 +136,7 @@ def explain(
             raise ValueError(f"{name} must be a whole number from {least} up, not {number!r}")
     if device not in ("cuda", "cpu"):
         raise ValueError(f'device is "cuda" or "cpu", not {device!r}')
-    if split_mesh_of(model) is not None:
+    if tp_mesh_of(model) is not None:
         raise ValueError("explain takes a model that tensor parallelism has not split")
     options = Options.among(locals())
     options.validate()

@@ -1,1 +1,1 @@
-"""One call's whole weights in, and its gradients out."""
+"""One call's communication: gathering its weights, following its backward passes, and reducing its gradients."""

@@ -34,25 +34,26 @@ class Backward(Activity):
         self.coordinator = coordinator
         self.is_managed = is_managed
         if is_managed:
-            self.task = None  # Until autograd has started.
+            self.graph_task_id = None  # Until autograd has started.
         self.older_calls = coordinator.newest  # Later ones are made by a checkpoint, to recompute.
-        self._can_deliver = is_managed or _torch.fills_every_leaf()  # Leaves may be given gradients afterwards.
-        self.links: dict[int, Any] = {}  # For a pass that makes a graph, by call.
-        self.news: dict[str, int] = {}  # Bits for the last handshake, and after it those of all ranks.
+        # Whether gradients that only other ranks produced may be added to `.grad` after autograd has finished.
+        self._can_deliver = is_managed or _torch.fills_every_leaf()
+        self.averaging_links: dict[int, Any] = {}  # By call, under `create_graph`. See `_call/nodes.py`.
+        self.closing_bits: dict[str, int] = {}  # For the last handshake, and after it those of all ranks.
         self._unbind = contextlib.ExitStack()
-        if coordinator.current.label:
-            coordinator.check("a backward pass through an earlier call")
+        if coordinator.current.is_call_or_pass:
+            coordinator.meet_unless_promised("a backward pass through an earlier call")
 
     def note_started(self) -> None:
         """From a hook on a managed pass's first node."""
-        self.task = _torch.backward_id()
+        self.graph_task_id = _torch.backward_id()
 
     def forbid_delivery(self) -> None:
-        """The caller takes gradients from what autograd returns, so none can be added to a leaf afterwards."""
+        """The caller takes gradients from what autograd returns, so none can be added to `.grad` afterwards."""
         self._can_deliver = False
 
-    def report(self, news: dict[str, int]) -> None:
-        self.news = news
+    def report(self, closing_bits: dict[str, int]) -> None:
+        self.closing_bits = closing_bits
 
     def bind(self, binding: Rebindable) -> None:
         """Puts a call's handles back into the model, where a checkpoint's recomputation will look for them."""
@@ -61,18 +62,18 @@ class Backward(Activity):
 
     def is_inner(self, call: CallInfo) -> bool:
         """A reentrant checkpoint runs passes of its own inside this one. Their end is not the call's."""
-        return self.task not in (None, _torch.backward_id()) and call.number <= self.older_calls
+        return self.graph_task_id not in (None, _torch.backward_id()) and call.number <= self.older_calls
 
     def finish(self) -> list[ScheduledCall]:
         """Returns the calls that have gradients which autograd did not come for on this rank."""
-        for call in sorted(self.touched.values(), key=lambda call: -call.number):
+        for call in sorted(self.with_gradients.values(), key=lambda call: -call.number):
             if call.grads.received:
                 self.coordinator.collect(call)
-        self.news = self.coordinator.check("the end of the pass", self.news)
-        calls = self.pinned | self.touched
+        self.closing_bits = self.coordinator.meet_unless_promised("the end of the pass", self.closing_bits)
+        calls = self.held_by_all | self.with_gradients
         for call in calls.values():  # The caller may next write to shards that a gather is still reading.
             call.stream.give()
-        return [call for call in self.touched.values() if call.grads.reduced]
+        return [call for call in self.with_gradients.values() if call.grads.reduced]
 
     def end(self, error: BaseException | None) -> None:
         """Takes the handles out of the models again, and frees what the pass held."""
@@ -81,9 +82,9 @@ class Backward(Activity):
                 return
             if not self.is_managed:
                 _unmanaged.remove(self)
-            if error is not None and self.task is not None:
-                self.coordinator.note_failed_pass(self.task)
-            calls = self.pinned | self.touched
+            if error is not None and self.graph_task_id is not None:
+                self.coordinator.note_failed_pass(self.graph_task_id)
+            calls = self.held_by_all | self.with_gradients
             self._unbind.close()
             self.coordinator.leave(self, error)
             self.coordinator.cache.tidy()
@@ -128,21 +129,21 @@ class AutogradRun:
     own, and those numbers decide both the order of a later pass and which nodes belong to the call.
     """
 
-    __slots__ = ("_older", "_threads", "node", "task")
+    __slots__ = ("_older", "_threads", "graph_task_id", "node")
 
     @_torch.never_compiled
     def __enter__(self) -> None:
         self._older = tuple(_unmanaged)
-        self.task = _torch.backward_id()
-        if self.task != -1:
+        self.graph_task_id = _torch.backward_id()
+        if self.graph_task_id != -1:
             self.node = _torch.running_node_number()
             _inner.append(self)
-        is_nested = self.task == -1 and has_opened_a_call()
+        is_nested = self.graph_task_id == -1 and has_opened_a_call()
         self._threads = torch.autograd.set_multithreading_enabled(False) if is_nested else None
 
     @_torch.never_compiled
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if self.task != -1:
+        if self.graph_task_id != -1:
             _inner.remove(self)
         if self._threads:
             self._threads.__exit__(None, None, None)
@@ -154,18 +155,18 @@ class AutogradRun:
 _inner: list[AutogradRun] = []  # Those that a node of another run has started, as a reentrant checkpoint's does.
 
 
-def is_running_one_of(nodes: range, task: int) -> bool:
-    """Whether autograd is in one of these nodes, however many passes deep. They were made in the pass `task`, or -1.
+def is_running_one_of(nodes: range, graph_task_id: int) -> bool:
+    """Whether autograd is in one of these nodes, at any depth. They were made in that graph task, or -1.
 
     Each thread numbers nodes from a count of its own, so a number means something only among the nodes of one pass.
     Those that were made in a pass are run by a pass that was started in it.
     """
     node = _torch.running_node_number()
     for run in reversed(_inner):
-        if run.task == task:
+        if run.graph_task_id == graph_task_id:
             return node in nodes
         node = run.node
-    return task == -1 and node in nodes
+    return graph_task_id == -1 and node in nodes
 
 
 @functools.cache
@@ -176,15 +177,15 @@ def watch_autograd() -> None:
 def join_backward(call: CallInfo) -> Backward | None:
     """The pass that is going through this call, if one is. A pass inside the call is part of the call."""
     coordinator = call.coordinator
-    task = _torch.backward_id()
+    graph_task_id = _torch.backward_id()
     coordinator.refuse_stragglers()
     coordinator.current.abandon_if_left()
-    if call.is_running and call.model.owner and task != -1:
+    if call.is_running and call.model.owner and graph_task_id != -1:
         call.model.owner.notice_backward()
     current = coordinator.current
     if isinstance(current, Backward):
         return current
-    if call.is_running or task == -1 or (current.label and task == current.task):
+    if call.is_running or graph_task_id == -1 or (current.is_call_or_pass and graph_task_id == current.graph_task_id):
         return None
     backward = Backward(coordinator, is_managed=False)
     coordinator.enter(backward)

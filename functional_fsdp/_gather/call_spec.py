@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from functional_fsdp._comm.handshake import checksum
-from functional_fsdp._comm.messages import MessagePlan, Weight
+from functional_fsdp._comm.messages import MessageLayout, Weight
 from functional_fsdp._comm.topology import Topology
 from functional_fsdp._comm.world import World
 from functional_fsdp._layout.leaves import Leaf
@@ -18,7 +18,7 @@ DtypeOf = Callable[[Leaf, torch.dtype], torch.dtype]
 
 
 class CallSpec:
-    """Shared by all calls that are alike in those. A weight is *live* if the call differentiates it."""
+    """Shared by calls with the same stored dtypes and live weights. A live one is differentiated."""
 
     def __init__(
         self,
@@ -49,8 +49,8 @@ class CallSpec:
             unit: [weight for weight in members if live[weight.index]] for unit, members in enumerate(self.units)
         }
         self.live_units = {unit: members for unit, members in by_unit.items() if members}
-        self.gathers = [MessagePlan(members, topology) for members in self.units]
-        self.reductions = {u: MessagePlan(members, topology) for u, members in self.live_units.items()}
+        self.gathers = [MessageLayout(members, topology) for members in self.units]
+        self.reductions = {u: MessageLayout(members, topology) for u, members in self.live_units.items()}
         # Tensor-parallel partners must keep and prefetch alike, though their slices may differ in size.
         first = dataclasses.replace(world.place, slice=0)
         self.sizes = [0] * len(units)
@@ -61,12 +61,12 @@ class CallSpec:
         self.names = [name_of_unit([leaf for leaf, _ in members]) for members in units]
         dtypes = [(weight.meta.dtype, weight.stored) for weight in self.weights]
         self.checksum = checksum((self.leaves, list(map(len, units)), dtypes, live, topology.stages))
-        self._stored_gathers: dict[int, MessagePlan] = {}
+        self._stored_gathers: dict[int, MessageLayout] = {}
 
-    def stored_gather(self, index: int) -> MessagePlan:
+    def stored_gather(self, index: int) -> MessageLayout:
         """For one weight in its stored dtype, which only a write needs."""
         if index not in self._stored_gathers:
             weight = self.weights[index]
             stored = dataclasses.replace(weight, meta=weight.meta.to(weight.stored))
-            self._stored_gathers[index] = MessagePlan([stored], self.topology)
+            self._stored_gathers[index] = MessageLayout([stored], self.topology)
         return self._stored_gathers[index]

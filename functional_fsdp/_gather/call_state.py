@@ -26,7 +26,7 @@ from .options import Options
 from .reducer import GradReducer
 
 
-class LiveModel(OwnedModel, Protocol):
+class BoundModel(OwnedModel, Protocol):
     """What handles need to know of the module that they are bound into. `Slots` is one. All is by a weight's index."""
 
     @property
@@ -53,7 +53,7 @@ class CallBinding(Protocol):
     def call(self) -> "CallState": ...
 
     @property
-    def task(self) -> int:
+    def graph_task_id(self) -> int:
         """The backward pass that the call was made in, or -1."""
 
     @property
@@ -76,12 +76,12 @@ class CallBinding(Protocol):
 class CallState(CallInfo):
     """Its parts own what changes: `weights` the gathers, `grads` the reductions, and `edits` what the model did."""
 
-    model: LiveModel
+    model: BoundModel
 
     def __init__(
         self,
         spec: CallSpec,
-        model: LiveModel,
+        model: BoundModel,
         shards: list[Tensor],
         inputs: list[Tensor],
         key: str,
@@ -153,7 +153,7 @@ class CallState(CallInfo):
         self._gathered.append([unit for unit in units if unit < len(self.spec.units)])
 
     def backward_plan(self, phase: int, bits: Mapping[str, int]) -> tuple[Hashable, Plan]:
-        """Likewise. A first plan is the reverse of what the call itself used."""
+        """As `forward_plan`, for a backward pass. A first plan is the reverse of what the call itself used."""
         reduces = bool(bits.get("reduces"))
         self.passes += phase == 0
         key = (self.key, self.weights.is_warm, checksum(self._gathered), phase, reduces, self.passes > 1)

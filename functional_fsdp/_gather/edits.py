@@ -101,7 +101,7 @@ class RawPointers:
         call = self._call
         while len(self._alive) > but:
             whole, weight, stream = self._alive.popleft()
-            if weight and call.is_running and not jit_trace.script():
+            if weight and call.is_running and not jit_trace.is_capturing():
                 call.stream.take((), stream)
                 with call.stream.entered():
                     self._checks += [(weight, flag) for flag in changes([self._fetcher.rows_of(weight, whole)])]

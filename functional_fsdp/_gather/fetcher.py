@@ -49,7 +49,7 @@ class WeightFetcher:
             call.stream.give([whole])
             return whole
         unit = self._cache.get((self._cache_version, weight.unit))
-        if unit is None or not (call.is_running or call.coordinator.current.label):
+        if unit is None or not (call.is_running or call.coordinator.current.is_call_or_pass):
             unit = self._gather(weight)
         return unit[weight.index]
 
@@ -58,7 +58,7 @@ class WeightFetcher:
         call = self._call
         if not call.is_running:
             self._refuse_if_changed(weight)
-            if join_backward(call) is None and not call.coordinator.current.label:
+            if join_backward(call) is None and not call.coordinator.current.is_call_or_pass:
                 return self.fetch(weight).to(weight.stored)
         if (whole := self._stored.pop(weight.index, None)) is None:
             event = Event(GATHER, call.number, len(call.spec.units) + weight.index)
@@ -110,7 +110,7 @@ class WeightFetcher:
         coordinator = call.coordinator
         event = Event(GATHER, call.number, weight.unit)
         join_backward(call)
-        if not coordinator.current.label:
+        if not coordinator.current.is_call_or_pass:
             coordinator.meet(f"using {weight.leaf.name} after its call ended")
             with coordinator.inside(LateUse("a late use of a weight")):
                 late: dict[int, Tensor] = coordinator.need(event)

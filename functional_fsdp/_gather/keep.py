@@ -1,4 +1,4 @@
-"""Lets whole units outlive a call, for as long as the shards that they came from are untouched."""
+"""The `keep` option: gathered units stay cached between calls, until a shard that they came from changes."""
 
 import functools
 import weakref
@@ -27,56 +27,56 @@ class ShardIdentity(NamedTuple):
     token: weakref.ref[ContentsToken]
     offset: int | torch.SymInt
     strides: tuple[int, ...]
-    version: int
-    edits: int
+    version: int  # PyTorch's count of in-place writes.
+    edits: int  # The library's own, which includes those through `.data` and fused kernels.
     stream: torch.cuda.Stream | None  # Kept units are safe to use only on the stream that made them.
 
 
 class KeptUnits:
-    """One function's kept units. Calls on the same values share a version in the cache, and so its units."""
+    """The units that one `ShardFn` keeps. Calls on the same values share a version in the cache, and so its units."""
 
     def __init__(self, cache: UnitCache) -> None:
         self.cache = cache
-        self._described: list[ShardIdentity] | None = None
+        self._identities: list[ShardIdentity] | None = None
         self._latest: Callable[[], CallState | None] = lambda: None  # A weak reference to the last call.
 
-    def look(self, call: CallState) -> list[ShardIdentity] | None:
-        """Describes the shards' values. None if a change to them could go unnoticed."""
+    def identify_shards(self, call: CallState) -> list[ShardIdentity] | None:
+        """Identifies the shards' present values. None if a change to them could go unnoticed."""
         with _torch.plain_mode():
             tokens = [(_token_of(shard), shard) for shard in call.shards if shard.numel()]
-        described = []
+        identities = []
         for token, shard in tokens:
             if token is None:
                 return None
             history = _torch.version(shard), edits_of(shard)
             place = shard.storage_offset(), shard.stride()
-            described.append(ShardIdentity(weakref.ref(token), *place, *history, call.stream.own))
-        return described
+            identities.append(ShardIdentity(weakref.ref(token), *place, *history, call.stream.own))
+        return identities
 
-    def has(self, described: list[ShardIdentity] | None, call: CallState) -> bool:
-        """Whether the kept units came from the shards that `look` described."""
-        if described is None or described != self._described or self.cache.lasting is None:
+    def matches(self, identities: list[ShardIdentity] | None, call: CallState) -> bool:
+        """Whether the kept units came from the shards with these identities."""
+        if identities is None or identities != self._identities or self.cache.kept_version is None:
             return False
-        return bool(jit_trace.script()) or not self._differs_from(call, self.cache.lasting)
+        return jit_trace.is_capturing() or not self._differs_from(call, self.cache.kept_version)
 
-    def attach(self, call: CallState, described: list[ShardIdentity] | None, is_same: bool) -> None:
+    def attach(self, call: CallState, identities: list[ShardIdentity] | None, is_same: bool) -> None:
         """Makes a call use these units. `is_same` if no rank's shards have changed since the last call."""
-        call.weights.use_cache(self.cache, self._version_for(call, described, is_same), is_warm=is_same)
+        call.weights.use_cache(self.cache, self._version_for(call, identities, is_same), is_warm=is_same)
 
-    def _version_for(self, call: CallState, described: list[ShardIdentity] | None, is_same: bool) -> int:
+    def _version_for(self, call: CallState, identities: list[ShardIdentity] | None, is_same: bool) -> int:
         cache = self.cache
         latest = self._latest()
         self._latest = weakref.ref(call)
-        if is_same and cache.lasting is not None:
-            return cache.lasting
-        old = cache.lasting
-        cache.lasting = call.number if described else None
-        self._described = described
+        if is_same and cache.kept_version is not None:
+            return cache.kept_version
+        old = cache.kept_version
+        cache.kept_version = call.number if identities else None
+        self._identities = identities
         if old is not None and (latest is None or latest.passes or latest.binding is None):
             cache.drop(old)  # Otherwise a backward pass is still to come, and drops them.
         forget = functools.partial(_forget, weakref.ref(cache), call.number)
         # The units are dropped as soon as a shard is freed or changed.
-        self._on_free = [weakref.ref(token(), forget) for token, *_ in described or ()]
+        self._on_free = [weakref.ref(token(), forget) for token, *_ in identities or ()]
         return call.number
 
     def _differs_from(self, call: CallState, cache_version: int) -> bool:
@@ -90,15 +90,15 @@ class KeptUnits:
 
 
 def _forget(reference: Callable[[], UnitCache | None], cache_version: int, _: object) -> None:
-    if (cache := reference()) is not None and cache.lasting == cache_version:
-        cache.lasting = None
+    if (cache := reference()) is not None and cache.kept_version == cache_version:
+        cache.kept_version = None
         cache.drop(cache_version)
 
 
 def _token_of(shard: Tensor) -> ContentsToken | None:
     storage: Any = shard.untyped_storage()
-    if script := jit_trace.script():  # A capture sees every write.
-        captured: ContentsToken = script.seals.setdefault(storage, ContentsToken())
+    if prologue := jit_trace.prologue():  # A capture sees every write.
+        captured: ContentsToken = prologue.contents_tokens.setdefault(storage, ContentsToken())
         return captured
     if not storage.resizable():  # NumPy has its address.
         return None

@@ -45,7 +45,7 @@ class GradReducer:
         self._entry = weakref.ref(entry)
 
     def use_sink(self, sink: GradSink) -> None:
-        """Before the first gradient arrives."""
+        """Leaves part of the reductions to the sink. It must be called before the first gradient arrives."""
         inputs = self._call.inputs
         if sink.take is not None:
             takers = zip(self._call.spec.live, map(sink.taker_for, inputs), strict=True)

@@ -34,7 +34,7 @@ class WriteDetector:
 
     def finds(self, flags: Sequence[Tensor], key: Hashable, what: str) -> bool:
         """Whether any flag is known by now to be set. `key` stands for the function."""
-        if not flags or jit_trace.script():  # A capture cannot read the device. Its warm-up has waited.
+        if not flags or jit_trace.is_capturing():  # A capture cannot read the device. Its warm-up has waited.
             return False
         flag = torch.stack(list(flags)).any()
         key = (key, what)
@@ -49,7 +49,7 @@ class WriteDetector:
         return self._read(check)
 
     def raise_if_late(self) -> None:
-        while self._awaited and not jit_trace.script() and self._awaited[0].event.query():
+        while self._awaited and not jit_trace.is_capturing() and self._awaited[0].event.query():
             if self._read(check := self._awaited.popleft()):
                 raise RuntimeError(
                     f"an earlier call wrote to {check.what}, and that write was lost. A call does not wait for the "

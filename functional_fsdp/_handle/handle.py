@@ -118,7 +118,7 @@ def is_stale(handle: Handle) -> bool:
         return not call.is_running and _torch.backward_id() == -1
     if bound is None or bound.call is call or call.is_running or not source.is_weight:
         return False
-    handle._is_alias |= bound.call.is_running and bound.task == _torch.backward_id()
+    handle._is_alias |= bound.call.is_running and bound.graph_task_id == _torch.backward_id()
     return handle._is_alias
 
 

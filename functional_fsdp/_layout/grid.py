@@ -36,14 +36,14 @@ class Place:
 
     def sliced(self, leaf: Leaf) -> Leaf:
         """This rank's tensor-parallel slice of a leaf, as a leaf of its own."""
-        if leaf.cut is None:
+        if leaf.tp_dim is None:
             return leaf
         shape = list(leaf.shape)
-        shape[leaf.cut] = self._columns(leaf)[1]
-        return dataclasses.replace(leaf, shape=tuple(shape), cut=None)
+        shape[leaf.tp_dim] = self._columns(leaf)[1]
+        return dataclasses.replace(leaf, shape=tuple(shape), tp_dim=None)
 
     def slice_of(self, leaf: Leaf, whole: Tensor) -> Tensor:
-        return whole if leaf.cut is None else whole.narrow(leaf.cut, *self._columns(leaf))
+        return whole if leaf.tp_dim is None else whole.narrow(leaf.tp_dim, *self._columns(leaf))
 
     def local_shape(self, leaf: Leaf) -> tuple[int, ...]:
         return self.sliced(leaf).local_shape(self.shard, self.shards)
@@ -55,9 +55,9 @@ class Place:
     def block(self, leaf: Leaf) -> Block:
         """Where `part` lies in the whole."""
         block = [slice(0, size) for size in leaf.shape]
-        if leaf.cut is not None:
-            block[leaf.cut] = share(leaf.shape[leaf.cut], self.slice, self.slices)
-        if leaf.is_split:
+        if leaf.tp_dim is not None:
+            block[leaf.tp_dim] = share(leaf.shape[leaf.tp_dim], self.slice, self.slices)
+        if leaf.is_row_sharded:
             first = block[0].start
             rows = self.sliced(leaf).rows(self.shard, self.shards)
             block[0] = slice(first + rows.start, first + rows.stop)
@@ -65,15 +65,15 @@ class Place:
 
     def copies(self, leaf: Leaf) -> int:
         """How many ranks store each element."""
-        return self.replicas * (self.slices if leaf.cut is None else 1) * (1 if leaf.is_split else self.shards)
+        return self.replicas * (self.slices if leaf.tp_dim is None else 1) * (1 if leaf.is_row_sharded else self.shards)
 
     def holds_primary_copy(self, leaf: Leaf, replica: int = 0) -> bool:
         """Whether this rank is the one that saves or sends its rows, among those in `replica` that store the same."""
-        return self.replica == replica and (leaf.cut is not None or self.slice == 0)
+        return self.replica == replica and (leaf.tp_dim is not None or self.slice == 0)
 
     def _columns(self, leaf: Leaf) -> tuple[int, int]:
         """The start and the length of this rank's slice."""
-        span = share(leaf.shape[leaf.cut or 0], self.slice, self.slices)
+        span = share(leaf.shape[leaf.tp_dim or 0], self.slice, self.slices)
         return span.start, span.stop - span.start
 
 

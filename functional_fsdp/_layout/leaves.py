@@ -25,7 +25,7 @@ class Leaf:
     names: tuple[str, ...]
     shape: tuple[int, ...]
     is_weight: bool
-    cut: int | None = None  # The dimension that tensor parallelism splits.
+    tp_dim: int | None = None  # The dimension that tensor parallelism splits.
     part_of: str | None = None  # The quantised weight that it holds data or scales of. It is never cast or trained.
 
     @property
@@ -37,7 +37,7 @@ class Leaf:
         return math.prod(self.shape)
 
     @property
-    def is_split(self) -> bool:
+    def is_row_sharded(self) -> bool:
         """Whether the ranks hold different rows of it. Each has all of a buffer, and of a scalar weight."""
         return self.is_weight and bool(self.shape)
 
@@ -47,13 +47,13 @@ class Leaf:
         return slice(min(rank * step, self.shape[0]), min((rank + 1) * step, self.shape[0]))
 
     def local_shape(self, rank: int, ranks: int) -> tuple[int, ...]:
-        if not self.is_split:
+        if not self.is_row_sharded:
             return self.shape
         rows = self.rows(rank, ranks)
         return (rows.stop - rows.start, *self.shape[1:])
 
     def part(self, whole: Tensor, rank: int, ranks: int) -> Tensor:
-        return whole[self.rows(rank, ranks)] if self.is_split else whole
+        return whole[self.rows(rank, ranks)] if self.is_row_sharded else whole
 
 
 P = TypeVar("P")  # `Params`, which a higher layer defines.
@@ -120,8 +120,8 @@ def describe(model: nn.Module, known: Mapping[int, Leaf] | None = None) -> tuple
         elif known and key in known:
             tensor_of[dataclasses.replace(known[key], names=tuple(tied))] = by_id[key]
         else:
-            cut = _cut_of(tied[0], by_id[key], key in weight_ids)
-            tensor_of[Leaf(tuple(tied), tuple(by_id[key].shape), key in weight_ids, cut)] = by_id[key]
+            tp_dim = _tp_dim_of(tied[0], by_id[key], key in weight_ids)
+            tensor_of[Leaf(tuple(tied), tuple(by_id[key].shape), key in weight_ids, tp_dim)] = by_id[key]
     packed = [(packing, name) for key, packing in quantised.items() for name in names[key]]
     extra = state.keys() - {name for leaf in tensor_of for name in leaf.names}
     extra -= {key for packing, name in packed for key in packing.entry_names(name)}
@@ -170,7 +170,7 @@ def byte_range(tensor: Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + span * tensor.element_size()
 
 
-def _cut_of(name: str, tensor: Tensor, is_weight: bool) -> int | None:
+def _tp_dim_of(name: str, tensor: Tensor, is_weight: bool) -> int | None:
     """The dimension in which tensor parallelism has split a model's tensor, if it has."""
     if not isinstance(tensor, DTensor):
         return None
@@ -180,15 +180,15 @@ def _cut_of(name: str, tensor: Tensor, is_weight: bool) -> int | None:
     (placement, *others) = tensor.placements
     if others or type(placement) not in (Shard, Replicate):
         raise ValueError(f"{name} is placed as {tensor.placements}. A weight must be Shard(dim) or Replicate().")
-    cut = getattr(placement, "dim", None)
+    tp_dim = getattr(placement, "dim", None)
     want = list(tensor.shape)
-    if cut is not None:
-        span = Leaf((), (want[cut],), is_weight=True).rows(mesh.get_local_rank(), mesh.size())
-        want[cut] = span.stop - span.start
+    if tp_dim is not None:
+        span = Leaf((), (want[tp_dim],), is_weight=True).rows(mesh.get_local_rank(), mesh.size())
+        want[tp_dim] = span.stop - span.start
     got = _torch.local_of(tensor).shape
     if list(got) != want:
         raise ValueError(f"this rank's slice of {wrong_shape(name, got, want)}, as torch.chunk would split it")
-    return None if cut is None else cut % tensor.ndim
+    return None if tp_dim is None else tp_dim % tensor.ndim
 
 
 def _refuse_unsupported(model: nn.Module, weights: Mapping[str, Tensor]) -> None:

@@ -176,4 +176,4 @@ def is_worth_splitting(weight: Leaf, whole: Tensor) -> bool:
     A count, a table of codes, or a factor with a value for each row or column stays whole on every rank.
     """
     is_large = whole.numel() > LARGEST_CODE_TABLE and whole.numel() not in weight.shape
-    return weight.is_split and (whole.shape == weight.shape or is_large)
+    return weight.is_row_sharded and (whole.shape == weight.shape or is_large)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from functional_fsdp._tracing import jit_trace
-from functional_fsdp._tracing.jit_trace import Clock, Script
+from functional_fsdp._tracing.jit_trace import Clock, ReplayPrologue
 
 Schedule = Callable[[int], float]  # Or any other value that an option takes.
 
@@ -16,20 +16,20 @@ class StepNumber(NamedTuple):
     """The number of an optimizer's step. While `jit` captures, it can also tell the number at each later replay."""
 
     number: int
-    replayed: tuple[Script, Clock] | None = None
+    replayed: tuple[ReplayPrologue, Clock] | None = None
 
     @staticmethod
     def of(step: Tensor) -> "StepNumber":
-        if (script := jit_trace.script()) and (clock := script.clock_of(step)):
-            return StepNumber(clock.read(script.counts), (script, clock))
+        if (prologue := jit_trace.prologue()) and (clock := prologue.clock_of(step)):
+            return StepNumber(clock.read(prologue.counts), (prologue, clock))
         return StepNumber(int(step))
 
     def after(self, step: Tensor) -> Tensor:
         """The step count for the next state."""
         following = step + 1
         if self.replayed:
-            script, clock = self.replayed
-            script.set_clock(following, clock._replace(offset=clock.offset + 1))
+            prologue, clock = self.replayed
+            prologue.set_clock(following, clock._replace(offset=clock.offset + 1))
         return following
 
     def evaluated(self, options: Mapping[str, object]) -> dict[str, object]:
@@ -54,9 +54,9 @@ class ScheduledRate(float):
     def __new__(cls, value: float, *_: object) -> "ScheduledRate":
         return super().__new__(cls, value)
 
-    def __init__(self, value: float, schedule: Schedule, script: Script, clock: Clock) -> None:
+    def __init__(self, value: float, schedule: Schedule, prologue: ReplayPrologue, clock: Clock) -> None:
         self._schedule = schedule
-        self._script = script
+        self._prologue = prologue
         self._clock = clock
         self.key = id(schedule), clock  # Two schedules that agree now may differ later.
 
@@ -67,14 +67,14 @@ class ScheduledRate(float):
         schedule = self._schedule
         clock = self._clock
         if can_be_a_tensor:
-            return self._script.feed(self.key, lambda counts: _checked(schedule(clock.read(counts))))
-        _require("lr", float(self), schedule, self._script, clock)
+            return self._prologue.feed(self.key, lambda counts: _checked(schedule(clock.read(counts))))
+        _require("lr", float(self), schedule, self._prologue, clock)
         return float(self)
 
 
-def _require(name: str, value: object, schedule: Schedule, script: Script, clock: Clock) -> None:
+def _require(name: str, value: object, schedule: Schedule, prologue: ReplayPrologue, clock: Clock) -> None:
     """Limits a graph to the steps at which a schedule has this value, since the kernels have it built in."""
-    script.conditions[id(schedule), clock] = (
+    prologue.conditions[id(schedule), clock] = (
         f"the optimizer's option {name}",
         lambda counts: bool(schedule(clock.read(counts)) == value),
     )

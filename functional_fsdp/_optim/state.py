@@ -58,7 +58,7 @@ class Task:
     target: Target
     cls: OptimizerClass
     strategy: StepStrategy
-    job: Job
+    job: Job  # The plain tensors and options that the optimizer class is given.
     split: dict[Path, Leaf]  # The state that is split, and how.
 
     def copy_state(self) -> None:
@@ -84,7 +84,7 @@ def task_for(target: Target, config: StepConfig, value: Tensor, grad: Tensor, st
 
     def local(path: Path, tensor: Tensor) -> Tensor:
         is_sharded = isinstance(tensor, DTensor)
-        if not is_sharded and (path not in strategy.split or not weight.is_split):
+        if not is_sharded and (path not in strategy.split or not weight.is_row_sharded):
             return tensor
         has_any_shape = strategy.is_whole or path in strategy.shared
         wanted = strategy.split.get(path, tensor.shape if has_any_shape else weight.shape)
@@ -106,7 +106,7 @@ def task_for(target: Target, config: StepConfig, value: Tensor, grad: Tensor, st
 
 
 def _local(tensor: Tensor, leaf: Leaf, world: World) -> Tensor:
-    if isinstance(tensor, DTensor) and (not leaf.is_split or tensor.placements == placement_of(leaf, world)):
+    if isinstance(tensor, DTensor) and (not leaf.is_row_sharded or tensor.placements == placement_of(leaf, world)):
         return _torch.local_of(tensor)
     return to_local_shard(tensor, leaf, world).local
 
@@ -115,7 +115,7 @@ def note_split(task: Task) -> None:
     """Records how the state is split after a step on this rank's rows, which may have made new state."""
     weight = task.target.leaf
     strategy = task.strategy
-    if not weight.is_split or (not strategy.is_whole and all(_is_noted(task, key) for key in task.job.state)):
+    if not weight.is_row_sharded or (not strategy.is_whole and all(_is_noted(task, key) for key in task.job.state)):
         return
     for path, tensor in find_in_state(task.job.state).items():
         if strategy.is_whole:  # The rows are all that there is.

@@ -31,7 +31,7 @@ class Target:
     @property
     def is_distributed(self) -> bool:
         """Whether several ranks hold different parts of it."""
-        return self.leaf.is_split and self.world is not None and self.world.ranks > 1
+        return self.leaf.is_row_sharded and self.world is not None and self.world.ranks > 1
 
     def as_tensor(self) -> Tensor:
         return self.local_shard.as_tensor(self.leaf, self.world) if self.world else self.local_shard.local

@@ -1,4 +1,7 @@
-"""One step of many leaves, each on this rank's rows or whole on one rank. `ff.optimizer` and `adopt` share it."""
+"""Runs one optimizer step over many leaves, for `ff.optimizer` and for `adopt`.
+
+Each leaf has a `Task`. Most run on this rank's rows, batched by optimizer class. The rest run whole on one rank.
+"""
 
 from collections.abc import Callable, Sequence
 

@@ -44,7 +44,7 @@ class Update:
         options = first.options | ({"fused": True} if _should_fuse(cls, first.options, jobs) else {})
         self._weights = [nn.Parameter(job.value) for job in jobs]
         rate = options.get("lr")
-        is_unreadable = isinstance(rate, Tensor) and jit_trace.script() is not None  # A class checks its rate's sign.
+        is_unreadable = isinstance(rate, Tensor) and jit_trace.is_capturing()  # A class checks its rate's sign.
         self._optimizer: Any = cls(self._weights, **options | ({"lr": 1.0} if is_unreadable else {}))
         self._is_fused = bool(options.get("fused")) and is_from_torch(cls)
         self._on_device = bool(options.get("fused") or options.get("capturable"))

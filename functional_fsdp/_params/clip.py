@@ -121,7 +121,7 @@ def _scaled_params(params: Params, factor: Tensor) -> Params:
 
 def sum_over(world: World, tensor: Tensor) -> Tensor:
     """`all_sum` of one tensor, over these ranks."""
-    world.coordinator.check("a sum over ranks")
+    world.coordinator.meet_unless_promised("a sum over ranks")
     total: Tensor = SumOverRanks.apply(world, moved_to(world.device, tensor))[0].to(tensor.device)
     return total
 
@@ -133,7 +133,7 @@ def on_any_rank(world: World, flag: Tensor | bool) -> Tensor:
     """
     flag = flag if isinstance(flag, Tensor) else torch.full((), flag, device="cpu")
     count = flag.reshape(()).bool().float()
-    if world.coordinator.check("a flag of any rank", {"device": int(not count.is_cpu)})["device"]:
+    if world.coordinator.meet_unless_promised("a flag of any rank", {"device": int(not count.is_cpu)})["device"]:
         count = moved_to(world.device, count)
     world.transport_for(count).sum(count)
     return count > 0
@@ -158,7 +158,7 @@ def _local_parts(tree: PyTree, world: World) -> list[_LocalPart]:
                 raise ValueError("these Params are sharded over different ranks or devices, so take them one at a time")
             for name in node:
                 leaf = node._layout.leaves[name]
-                placements = placement_of(leaf, world) if leaf.is_split else None
+                placements = placement_of(leaf, world) if leaf.is_row_sharded else None
                 parts.append(_LocalPart(node._local_shard(name).tracked(), world.place.copies(leaf), placements))
         elif isinstance(node, DTensor):
             parts.append(_part_of(node, world))
@@ -212,7 +212,7 @@ def _dot(first: list[Tensor], second: list[Tensor], device: torch.device) -> Ten
 
 
 def _total(world: World, doing: str, sums: dict[int, Tensor]) -> Tensor:
-    world.coordinator.check(doing)
+    world.coordinator.meet_unless_promised(doing)
     total: Tensor = _Total.apply(world, list(sums), *sums.values())
     return total
 

@@ -39,7 +39,7 @@ class LocalShard:
         self._unused = unused
         self._dtensor = dtensor
         self.revision = revision  # Counts the value's updates, so that ranks can compare their Params cheaply.
-        self._generation = generation_of(local)
+        self._generation = generation_of(local)  # How often its memory had been donated to a newer value.
 
     @property
     def is_donated(self) -> bool:

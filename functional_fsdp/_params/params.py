@@ -138,7 +138,9 @@ class Params(Mapping[str, Tensor]):
         ]
         wrong = [wrong_shape(name, shapes[name], leaf.shape) for name, leaf in misshapen]
         refuse_differences("the updates do not fit these Params", (), (n for n in shapes if n not in known), wrong)
-        if sibling is not None and all(sibling._layout.leaves[name].cut == leaf.cut for name, leaf in known.items()):
+        if sibling is not None and all(
+            sibling._layout.leaves[name].tp_dim == leaf.tp_dim for name, leaf in known.items()
+        ):
             return self._replace({leaf.name: sibling._local_shard(name) for name, leaf in known.items()})
         local_shards = {}
         for name, leaf in known.items():
@@ -180,7 +182,7 @@ class Params(Mapping[str, Tensor]):
         notes = {
             "buffer": not leaf.is_weight,
             "frozen": leaf.is_weight and name not in self._trainable,
-            f"tensor-parallel in dimension {leaf.cut}": leaf.cut is not None,
+            f"tensor-parallel in dimension {leaf.tp_dim}": leaf.tp_dim is not None,
             "unused": local_shard.is_unused,
             "donated": local_shard.is_donated,
             f"tied to {listed(leaf.names[1:], 2)}": len(leaf.names) > 1,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from functional_fsdp import _torch
 from functional_fsdp._comm.handshake import checksum
-from functional_fsdp._comm.messages import MessagePlan, Weight
+from functional_fsdp._comm.messages import MessageLayout, Weight
 from functional_fsdp._comm.world import World, is_inside_a_call
 from functional_fsdp._layout.leaves import Leaf
 from functional_fsdp._schedule.pending import PendingCollective
@@ -100,7 +100,7 @@ def whole_leaves(params: Params, dtype: torch.dtype | None, doing: str) -> Itera
 
     def send() -> list[tuple[str, Tensor]]:
         with _torch.plain_mode():
-            wholes = PendingCollective(MessagePlan(batch, world.topology).gather(shards)).wait()
+            wholes = PendingCollective(MessageLayout(batch, world.topology).gather(shards)).wait()
             done = [
                 (weight.leaf.name, _joined(wholes.pop(weight.index), leaves[weight.leaf.name], world))
                 for weight in batch
@@ -125,7 +125,7 @@ def whole_leaves(params: Params, dtype: torch.dtype | None, doing: str) -> Itera
 
 def _joined(own_slice: Tensor, leaf: Leaf, world: World) -> Tensor:
     """The whole of a weight, from this rank's tensor-parallel slice of it. Collective."""
-    if leaf.cut is None:
+    if leaf.tp_dim is None:
         return own_slice
     whole = own_slice.new_empty(leaf.shape)
     for owner in range(world.place.slices):

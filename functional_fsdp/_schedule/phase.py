@@ -59,7 +59,7 @@ class Phase:
             self._append(Event(step.kind, call, step.unit))
 
     def follow(self, earlier: "Phase | None", plans: Plans) -> "Phase | None":
-        """Prefetches across fences: each phase gathers the next one's first unit. Returns what the next must follow."""
+        """Makes each phase gather the next one's first unit ahead. Returns the phase that the next must follow."""
         if not self._gathers:
             return earlier
         place, event = self._gathers[0]

@@ -14,7 +14,7 @@ class UnitCache:
     def __init__(self) -> None:
         self._units: collections.OrderedDict[Key, tuple[dict[int, Tensor], int]] = collections.OrderedDict()
         self._children: weakref.WeakSet[UnitCache] = weakref.WeakSet()
-        self.lasting: int | None = None  # The version that is kept from call to call.
+        self.kept_version: int | None = None  # The version that is kept from call to call.
 
     def child(self) -> "UnitCache":
         """A cache with a budget of its own, which is cleared with this one."""
@@ -54,11 +54,11 @@ class UnitCache:
     def drop(self, version: int) -> None:
         """May run from a destructor, between any two lines of the other methods."""
         for key in list(self._units):
-            if key[0] == version != self.lasting:
+            if key[0] == version != self.kept_version:
                 self._units.pop(key, None)
 
     def tidy(self) -> None:
-        """Drops all that is not lasting."""
+        """Drops all but the kept version."""
         for cache in (self, *self._children):
             for version in {version for version, _ in list(cache._units)}:
                 cache.drop(version)
@@ -66,5 +66,5 @@ class UnitCache:
     def clear(self) -> None:
         """Drops everything."""
         for cache in self._children:
-            cache.lasting = None
+            cache.kept_version = None
         self.tidy()

@@ -16,7 +16,7 @@ from functional_fsdp._call.call import Method, run
 from functional_fsdp._call.slots import Slots
 from functional_fsdp._comm.counters import Counters
 from functional_fsdp._comm.handshake import checksum
-from functional_fsdp._comm.mesh import split_mesh_of
+from functional_fsdp._comm.mesh import tp_mesh_of
 from functional_fsdp._comm.topology import Topology
 from functional_fsdp._comm.world import CPU, World, device_for, world_for
 from functional_fsdp._gather.backward import watch_autograd
@@ -289,7 +289,7 @@ def shard(
     if seconds is not None and not 0 < seconds <= math.inf:
         raise ValueError(f"timeout must be positive, not {timeout}")
     watch_autograd()
-    tensor_parallel_mesh = split_mesh_of(model)
+    tensor_parallel_mesh = tp_mesh_of(model)
     # Under offload a CPU mesh, such as that of offloaded Params, says where the shards are and not where calls run.
     is_host_mesh = offload and device is not None and getattr(mesh, "device_type", None) == "cpu"
     device = device_for(device, tensor_parallel_mesh if mesh is None or is_host_mesh else mesh)

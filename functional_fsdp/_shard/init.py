@@ -214,7 +214,7 @@ def _slices_among(
                 )
             slices[name] = _torch.local_of(value)
         has_values = name in slices and not slices[name].is_meta
-        if leaf.cut is not None and world.data.rank == 0:  # A slice comes from the first rank that has it.
+        if leaf.tp_dim is not None and world.data.rank == 0:  # A slice comes from the first rank that has it.
             bits["sliced"] |= (world.rank == 0 and name in slices) << index
             bits["given"] |= (world.rank == 0 and name in given) << index
             bits["lacks given"] |= (not has_values or name not in given) << index

@@ -179,20 +179,20 @@ def note_write(tensor: Sharded) -> None:
 
 def placement_of(leaf: Leaf, world: "World") -> tuple[Placement, ...]:
     """The placements of a leaf on the world's mesh."""
-    return _placements(leaf.is_split, leaf.cut, world.axes)
+    return _placements(leaf.is_row_sharded, leaf.tp_dim, world.axes)
 
 
 @functools.cache
-def _placements(is_split: bool, cut: int | None, axes: tuple[Axis, ...]) -> tuple[Placement, ...]:
-    dims = {Axis.REPLICA: None, Axis.SLICE: cut, Axis.SHARD: 0 if is_split else None}
+def _placements(is_split: bool, tp_dim: int | None, axes: tuple[Axis, ...]) -> tuple[Placement, ...]:
+    dims = {Axis.REPLICA: None, Axis.SLICE: tp_dim, Axis.SHARD: 0 if is_split else None}
     return tuple(Replicate() if (dim := dims[axis]) is None else Shard(dim) for axis in axes)
 
 
 def leaf_of(tensor: DTensor, name: str, world: "World") -> Leaf:
     """Describes a `DTensor` on the world's mesh as the weight that is sharded most like it."""
     placement = dict(zip(world.axes, tensor.placements, strict=True)).get(Axis.SLICE)
-    cut = placement.dim if isinstance(placement, Shard) else None
-    return Leaf((name,), tuple(tensor.shape), is_weight=True, cut=cut)
+    tp_dim = placement.dim if isinstance(placement, Shard) else None
+    return Leaf((name,), tuple(tensor.shape), is_weight=True, tp_dim=tp_dim)
 
 
 def wrap_shard(local: Tensor, leaf: Leaf, world: "World") -> Sharded:

@@ -42,7 +42,7 @@ class DeferredTensor(abc.ABC):
             out = torch.empty(world.place.local_shape(leaf), dtype=dtype, device=world.device)
         if not out.numel():
             return out
-        return self.read_block(out, world.place.block(leaf)) if leaf.is_split else self.read_into(out)
+        return self.read_block(out, world.place.block(leaf)) if leaf.is_row_sharded else self.read_into(out)
 
     @functools.cached_property
     def meta(self) -> Tensor:

@@ -24,7 +24,7 @@ class View:
     def __init__(self, meta: Tensor, replays: tuple[tuple[Geometry, OpOverload, Args], ...] | None = None) -> None:
         self.meta = meta
         self.replays = replays or ()
-        self.is_whole = replays is None
+        self.is_whole = replays is None  # It is the weight itself, and no view.
         self.geometry: Geometry = (tuple(meta.shape), meta.stride(), int(meta.storage_offset()))
         self.has_lazy_bits = meta.is_conj() or meta.is_neg()
         self._transposed: View | None = None

@@ -13,7 +13,7 @@ from functional_fsdp._comm.coordinator import Coordinator
 
 
 class GradSink(NamedTuple):
-    """Takes over the end of some leaves' reductions, as `accumulate` does in order to run it once."""
+    """Lets `accumulate` postpone some leaves' reductions, or their last stage, until the last micro-batch."""
 
     places: dict[int, int]  # A number for each leaf that it covers, by the leaf's id.
     # Gets a leaf's number and its whole gradient, of which nothing is then sent. Without it, gradients are averaged
@@ -33,7 +33,8 @@ class Tape:
     def __init__(self, scopes: contextlib.ExitStack) -> None:
         self.name = ""  # Of the transform.
         self.coordinators: list[Coordinator] = []
-        self.calls: list[tuple[Any, Tensor | None]] = []  # Each call's binding and token.
+        # Each call's binding, and its token: an empty tensor whose backward collects that call's gradients.
+        self.calls: list[tuple[Any, Tensor | None]] = []
         self.sink: GradSink | None = None
         # Autograd skips a node that leads to no input. One that all ranks must run is linked to this one.
         self.anchor = torch.empty((), device="cpu", requires_grad=True)
@@ -42,7 +43,7 @@ class Tape:
         self._scopes = scopes
 
     def join(self, coordinator: Coordinator) -> None:
-        """From here on, an exception under the `grad` is raised on all of that engine's ranks."""
+        """From here on, an exception under the `grad` is raised on all of that coordinator's ranks."""
         if self.is_recording and coordinator not in self.coordinators:
             self.coordinators.append(coordinator)
             coordinator.current.abandon_if_left()

@@ -1,4 +1,4 @@
-"""What a running `jit` learns of the step under it, and what the step may ask of a capture."""
+"""`jit` captures a training step as a CUDA graph. This is how the code under it learns of that, and takes part."""
 
 import contextlib
 import dataclasses
@@ -11,26 +11,30 @@ from torch import Tensor
 
 
 class Clock(NamedTuple):
-    """An optimizer's step count, as that of one of the arguments plus the steps taken since."""
+    """An optimizer's step count during a capture: the count that came in an argument, plus the steps taken since."""
 
-    origin: int
+    origin: int  # Which of the step counts among the arguments.
     offset: int = 0
 
     def read(self, counts: list[int]) -> int:
         return counts[self.origin] + self.offset
 
 
-class Script:
-    """The host's part of a captured step, which runs before each replay. Its functions take the arguments' counts."""
+class ReplayPrologue:
+    """What the host does before each replay, since a graph cannot run Python, such as a learning rate's schedule.
+
+    Its functions take `counts`, the optimizers' step counts among that call's arguments.
+    """
 
     def __init__(self, counts: list[int], reserve: Callable[[Tensor], Tensor]) -> None:
         self.counts = counts
         self._reserve = reserve
-        self.feeds: dict[Hashable, tuple[Tensor, Callable[[list[int]], float]]] = {}
+        # Scalars on the device that the graph reads, each with the function that gives its next value.
+        self.scalars: dict[Hashable, tuple[Tensor, Callable[[list[int]], float]]] = {}
+        # What must still hold for the graph to be right, such as that an option has not changed. Each has a name.
         self.conditions: dict[Hashable, tuple[str, Callable[[list[int]], bool]]] = {}
-        self.seals: weakref.WeakKeyDictionary[torch.UntypedStorage, Any] = (
-            weakref.WeakKeyDictionary()
-        )  # By storage, until a write.
+        # For `keep`: by storage, an object that stands for its contents until the step writes to it.
+        self.contents_tokens: weakref.WeakKeyDictionary[torch.UntypedStorage, Any] = weakref.WeakKeyDictionary()
         self._clocks: dict[int, tuple[Tensor, Clock]] = {}  # The tensor keeps its id from being reused.
 
     def clock_of(self, step: Tensor) -> Clock | None:
@@ -41,11 +45,11 @@ class Script:
 
     def feed(self, key: Hashable, value: Callable[[list[int]], float]) -> Tensor:
         """A scalar on the device that has this value at each replay."""
-        if key not in self.feeds:
-            self.feeds[key] = self._reserve(torch.zeros((), dtype=torch.float32, device="cpu")), value
-        return self.feeds[key][0]
+        if key not in self.scalars:
+            self.scalars[key] = self._reserve(torch.zeros((), dtype=torch.float32, device="cpu")), value
+        return self.scalars[key][0]
 
-    def finished(self) -> "Script":
+    def finished(self) -> "ReplayPrologue":
         self._clocks = {}
         return self
 
@@ -55,7 +59,7 @@ class Trace:
     """One run of a jitted step in Python."""
 
     is_graphed: bool  # The step is being captured, or is warming up for that.
-    script: Script | None = None  # Only during a capture.
+    prologue: ReplayPrologue | None = None  # Only during a capture.
     models: list[Any] = dataclasses.field(default_factory=list)  # The `ShardFn` of each call.
 
 
@@ -72,7 +76,7 @@ def tracing(trace: Trace) -> Iterator[Trace]:
 
 
 def note(shard_fn: Any, shards: list[Tensor]) -> None:
-    """At the start of each call."""
+    """Tells the running traces that a call is starting."""
     for trace in running:
         trace.models.append(shard_fn)
         if any(shard.device != shard_fn.device for shard in shards):
@@ -86,6 +90,10 @@ def is_graphed() -> bool:
     return bool(running) and running[-1].is_graphed
 
 
-def script() -> Script | None:
-    """That of the capture that is under way, if any."""
-    return running[-1].script if running else None
+def is_capturing() -> bool:
+    return prologue() is not None
+
+
+def prologue() -> ReplayPrologue | None:
+    """The prologue of the capture that is under way, if any."""
+    return running[-1].prologue if running else None

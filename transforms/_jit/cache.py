@@ -1,5 +1,6 @@
-"""The signatures that a jitted function has seen, and the ranks' agreement on which one a call has.
+"""A jitted function's CUDA graphs, by signature, and the ranks' agreement on which one a call replays.
 
+A signature is all that a graph takes for granted, such as shapes and Python values.
 NCCL lets a graph run only beside the graphs that the other ranks captured with it. So a slot stands for a signature on
 every rank at once. All ranks change their slots alike, and only as a handshake says.
 """
@@ -76,7 +77,7 @@ class Cache:
         self._misfits: dict[int, str] = {}
 
     def handshake_bits(self, signature: Signature, arguments: Flat) -> tuple[dict[str, int], dict[int, list[float]]]:
-        """This rank's bits for the handshake, and the feed of each graph that it could replay, by the graph's id.
+        """This rank's bits for the handshake, and by id, the scalars for each graph that it could replay.
 
         A slot's bit is set in "unlike" if its signature is another, and in "misfit" if its graph does not fit the call.
         """

@@ -17,7 +17,7 @@ from functional_fsdp._comm.world import World
 from functional_fsdp._sharded import generation_of
 from functional_fsdp._torch.pytree import PyTree
 from functional_fsdp._tracing import jit_trace
-from functional_fsdp._tracing.jit_trace import Clock, Script, Trace
+from functional_fsdp._tracing.jit_trace import Clock, ReplayPrologue, Trace
 
 from .cuda import Graphs
 from .flat import Flat, Name, unflatten
@@ -38,7 +38,9 @@ class Capture:
         self._device = device
         self._aliased = {index: arguments.tensors[index].data_ptr() for index in aliased}
         self._constants = Constants(device)
-        self._script = Script([int(arguments.tensors[index]) for index in arguments.steps], self._constants.reserve)
+        self._prologue = ReplayPrologue(
+            [int(arguments.tensors[index]) for index in arguments.steps], self._constants.reserve
+        )
         self._storage_aliases: dict[UntypedStorage, UntypedStorage] = {}
         self._inputs = [self._input(index, tensor.detach()) for index, tensor in enumerate(arguments.tensors)]
         self._shard_indices = [index for index, wrapper in enumerate(arguments.wrappers) if wrapper.is_local_shard]
@@ -52,7 +54,7 @@ class Capture:
         self._outputs: list[Tensor] = []  # In the graph's memory, and so copied for the caller.
 
     def run(self, step: RunStep, world: World, graphs: Graphs) -> None:
-        trace = Trace(is_graphed=True, script=self._script)
+        trace = Trace(is_graphed=True, prologue=self._prologue)
         # The graph must hold its own gathers and casts, and those have no values yet for later calls.
         _clear_caches(world)
         try:
@@ -93,7 +95,7 @@ class Capture:
         ]
         return Graph(
             recording=self._recording,
-            script=self._script.finished(),
+            prologue=self._prologue.finished(),
             aliased=self._aliased,
             copied=copied,
             inputs=Copies([inputs[index] for index in copied]),
@@ -112,8 +114,8 @@ class Capture:
         if index in self._arguments.steps:  # On the device, the step can compute with the count but cannot read it.
             clock = Clock(self._arguments.steps.index(index))
             count = tensor.to(self._device, copy=True)
-            self._script.set_clock(count, clock)
-            self._script.feeds[clock] = count, clock.read
+            self._prologue.set_clock(count, clock)
+            self._prologue.scalars[clock] = count, clock.read
             return count
         if index not in self._aliased:
             return tensor.clone()
@@ -169,7 +171,7 @@ class Capture:
             zip(tensors, arguments, results.revisions(), strict=True)
         ):
             value: object = argument
-            if clock := self._script.clock_of(results.tensors[number]):
+            if clock := self._prologue.clock_of(results.tensors[number]):
                 source = ResultSource.STEP_COUNT
                 value = clock
             elif tensor.device != self._device:

@@ -13,7 +13,7 @@ from functional_fsdp import _torch
 from functional_fsdp._comm.watchdog import Watchdog
 from functional_fsdp._sharded import mark_donated
 from functional_fsdp._torch.pytree import PyTree
-from functional_fsdp._tracing.jit_trace import Script
+from functional_fsdp._tracing.jit_trace import ReplayPrologue
 
 from .cuda import Recording
 from .flat import Flat, FlatLeaf, Form, LeafWrapper, unflatten
@@ -68,7 +68,7 @@ class Graph:
     """
 
     recording: Recording
-    script: Script
+    prologue: ReplayPrologue
     aliased: dict[int, int]  # The arguments that it uses in place, with the address that each must have.
     copied: list[int]  # The arguments that are copied into `inputs` before a replay.
     inputs: Copies
@@ -102,7 +102,7 @@ class Graph:
             if tensor is None or _torch.version(tensor) != version:
                 return "a tensor on the CPU that it closes over"
         counts = _step_counts(arguments)
-        return next((name for name, holds in self.script.conditions.values() if not holds(counts)), None)
+        return next((name for name, holds in self.prologue.conditions.values() if not holds(counts)), None)
 
     def feed(self, arguments: Flat) -> list[float]:
         """The values of the graph's scalars for this call, such as learning rates.
@@ -110,7 +110,7 @@ class Graph:
         It calls the user's schedules, which may raise, and so comes before the ranks agree to replay.
         """
         counts = _step_counts(arguments)
-        return [value(counts) for _, value in self.script.feeds.values()]
+        return [value(counts) for _, value in self.prologue.scalars.values()]
 
     def replay(self, arguments: Flat, feed: list[float], watchdog: Watchdog) -> PyTree:
         tensors = arguments.tensors
@@ -118,7 +118,7 @@ class Graph:
         revisions = arguments.revisions()
         with torch.no_grad():
             self.inputs.fill([tensors[index] for index in self.copied])
-            for (scalar, _), number in zip(self.script.feeds.values(), feed, strict=True):
+            for (scalar, _), number in zip(self.prologue.scalars.values(), feed, strict=True):
                 scalar.fill_(number)
             with watchdog:  # Its collectives are launched and waited for in here.
                 self.recording.replay()

@@ -127,8 +127,8 @@ class Guard(TorchDispatchMode):
                 self.older.setdefault(tensor.untyped_storage(), generation_of(tensor))
         for storage in (tensor.untyped_storage() for tensor in written if has_memory(tensor)):
             self.written.add(storage)
-            if script := jit_trace.script():
-                script.seals.pop(storage, None)
+            if prologue := jit_trace.prologue():
+                prologue.contents_tokens.pop(storage, None)
 
     def _check(self, op: OpOverload, name: str, args: Args, kwargs: Kwargs, target: torch.device | None) -> None:
         """Refuses an operation that makes the host wait for a value on the device."""

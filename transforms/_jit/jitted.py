@@ -157,7 +157,7 @@ class Jitted:
                     mark_donated(tensor)
             if is_warm_up:
                 self._environment.learn(trace.models)
-        handshake = world.coordinator.meet if is_warm_up else world.coordinator.check
+        handshake = world.coordinator.meet if is_warm_up else world.coordinator.meet_unless_promised
         handshake(f"the end of {self._name}")
         return result
 

@@ -55,21 +55,21 @@ class Checkpoint:
         key = node["key"]
         dtype = dtype_named(node["dtype"])
         leaf = Leaf((key,), checked_shape(node["shape"]), is_weight=node["kind"] == "sharded")
-        if not leaf.is_split:
+        if not leaf.is_row_sharded:
             return self._rows(leaf, dtype, [0 if node.get("as_rank_0") else rank])
         (replicas, slices, shards) = self.grid.shape
         replica = node.get("replica", 0)
-        cut = node.get("cut")
-        if replica not in range(replicas) or cut not in (None, *range(len(leaf.shape))):
-            raise ValueError(f"{key} claims to be in replica {replica}, and cut in dimension {cut}")
-        leaf = dataclasses.replace(leaf, cut=cut)
+        tp_dim = node.get("cut")
+        if replica not in range(replicas) or tp_dim not in (None, *range(len(leaf.shape))):
+            raise ValueError(f"{key} claims to be in replica {replica}, and cut in dimension {tp_dim}")
+        leaf = dataclasses.replace(leaf, tp_dim=tp_dim)
         tiles = []
-        for number in range(1 if cut is None else slices):
+        for number in range(1 if tp_dim is None else slices):
             place = Place(slice=number, slices=slices)
             first = (replica * slices + number) * shards
             rows = self._rows(place.sliced(leaf), dtype, self.grid.ranks[first : first + shards])
             tiles.append(([span.start for span in place.block(leaf)], rows))
-        return tiles[0][1] if cut is None else Tiled(leaf.shape, dtype, tiles)
+        return tiles[0][1] if tp_dim is None else Tiled(leaf.shape, dtype, tiles)
 
     def _rows(self, leaf: Leaf, dtype: torch.dtype, ranks: Sequence[int]) -> DeferredTensor:
         """A tensor whose rows are in the files of these ranks."""

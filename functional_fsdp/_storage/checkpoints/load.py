@@ -120,7 +120,7 @@ class Restorer:
         self._states: list[str] = []  # The paths of optimizers' states.
         self._steps: list[Tensor] = []  # The step counts of the states that are donated.
         self._spare: dict[str, Tensor] = {}  # Their tensors, by path.
-        self._cuts: dict[tuple[str, tuple[int, ...]], int | None] = {}  # Of the weights, by name and shape.
+        self._tp_dims: dict[tuple[str, tuple[int, ...]], int | None] = {}  # Of the weights, by name and shape.
 
     def refuse_differences(self, what: str) -> None:
         """Raises one error for everything that did not fit."""
@@ -194,7 +194,7 @@ class Restorer:
 
     def _params(self, saved: SavedParams, like: Params, path: str) -> Reader:
         self._compare(saved.leaves, like, path)
-        self._cuts |= {(name, leaf.shape): leaf.cut for name, leaf in like._layout.leaves.items()}
+        self._tp_dims |= {(name, leaf.shape): leaf.tp_dim for name, leaf in like._layout.leaves.items()}
         names = [name for name in like if name in saved.leaves]
         for name in names:
             leaf = like._layout.leaves[name]
@@ -275,12 +275,12 @@ class Restorer:
         named after.
         """
         shape = saved.stored.shape
-        cut = None
+        tp_dim = None
         if isinstance(like, DTensor) and like.shape == shape:
-            cut = leaf_of(like, path, self.world).cut
+            tp_dim = leaf_of(like, path, self.world).tp_dim
         elif Axis.SLICE in self.world.axes:
-            cut = self._cuts.get((path.rpartition("/")[0].rpartition("/")[2], shape), saved.cut)
-        return Leaf((path,), shape, is_weight=True, cut=cut)
+            tp_dim = self._tp_dims.get((path.rpartition("/")[0].rpartition("/")[2], shape), saved.tp_dim)
+        return Leaf((path,), shape, is_weight=True, tp_dim=tp_dim)
 
     def _device(self, kind: str) -> torch.device:
         return torch.device("cpu") if kind == "cpu" else self.world.device

@@ -78,7 +78,7 @@ class SavedTensor:
     is_sharded: bool
     device: str | None  # The type of the one that it was on, if that tells where it belongs.
     is_unused: bool = False
-    cut: int | None = None
+    tp_dim: int | None = None
 
 
 @dataclasses.dataclass
@@ -211,12 +211,12 @@ class Encoder:
         kind = "sharded" if leaf else "tensor"
         node: TensorNode = {"kind": kind, "key": key, "shape": shape, "dtype": dtype_name(local.dtype)}
         if leaf:
-            self.shared[key] = shape, node["dtype"], leaf.cut
+            self.shared[key] = shape, node["dtype"], leaf.tp_dim
         elif self.world.device.type != "cpu" or not local.is_cpu:
             node["device"] = local.device.type
-        if leaf and leaf.cut is not None and self.world.place.slices > 1:
-            node["cut"] = leaf.cut
-        if leaf and leaf.is_split:
+        if leaf and leaf.tp_dim is not None and self.world.place.slices > 1:
+            node["cut"] = leaf.tp_dim
+        if leaf and leaf.is_row_sharded:
             self._split[key] = leaf, node
         else:
             self.plain[key] = node

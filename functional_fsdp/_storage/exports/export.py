@@ -116,7 +116,7 @@ class WeightGatherer:
         self._world = params._world
         self._dtype = dtype
         leaves = (params._layout.leaves[name] for name in params)
-        self._weights = [(leaf, params._local_shard(leaf.name)) for leaf in leaves if leaf.is_split]
+        self._weights = [(leaf, params._local_shard(leaf.name)) for leaf in leaves if leaf.is_row_sharded]
         self.checksum = checksum(
             [(leaf, stored_as(shard.local, dtype), shard.revision) for leaf, shard in self._weights]
         )
@@ -163,7 +163,7 @@ class WeightGatherer:
             flat = world.transport.exchange(flat[: sent[0]], sent, nothing if world.rank else sizes)
             if world.rank:
                 return flat
-            if leaf.cut is None:  # The rows came in order.
+            if leaf.tp_dim is None:  # The rows came in order.
                 return flat.view(rows.dtype).view(leaf.shape)
             parts = flat.view(rows.dtype).split([math.prod(shape) for shape in shapes.values()])
             return assembled(leaf, {place: part.view(shapes[place]) for place, part in zip(shapes, parts, strict=True)})
