@@ -10,19 +10,18 @@ import enum
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, NoReturn, Protocol
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NoReturn
 
 import torch
 
 from functional_fsdp import _errors, _torch
 from functional_fsdp._errors import RankError, RankLost
-from functional_fsdp._schedule.pending import PendingCollective
 from functional_fsdp._schedule.phase import Phase, Prefetch
 from functional_fsdp._schedule.plans import Event, Plan, Plans
 from functional_fsdp._schedule.unit_cache import UnitCache
-from functional_fsdp._streams.call_stream import CallStream
 
+from .activity import Activity, ScheduledCall
 from .handshake import Failure, Handshaker, HandshakeRecord, checksum
 from .promises import PathPromises
 from .watchdog import Watchdog
@@ -34,85 +33,18 @@ class Request(enum.IntEnum):
     """What a rank can ask for at a handshake, in order of precedence."""
 
     EVENT = 0  # A gather or a reduction that the plan lacks.
-    LOAD = 1  # To begin a call's backward plan.
+    BEGIN_BACKWARD = 1  # To begin a call's backward plan.
     COLLECT = 2  # A call's gradients, which needs every rank to be done with that call.
     MEET = 3  # A point that all ranks must reach.
     FAIL = 4
 
 
-class CallGradients(Protocol):
-    """A call's gradients, as the coordinator sees them. `GradReducer` explains each member."""
-
-    @property
-    def received(self) -> int: ...
-    @property
-    def reduced(self) -> int: ...
-    def flush(self) -> None: ...
-    def settle(self, received_anywhere: int) -> None: ...
-    def deliver(self) -> None: ...
-
-
-class CallOptions(Protocol):
-    @property
-    def same_paths(self) -> bool: ...
-
-
-class ScheduledCall(Protocol):
-    """A call, as the coordinator sees it. `CallState` is one."""
-
-    @property
-    def number(self) -> int: ...
-    @property
-    def is_running(self) -> bool: ...
-    @property
-    def options(self) -> CallOptions: ...
-    @property
-    def prefetch(self) -> Prefetch: ...
-    @property
-    def stream(self) -> CallStream: ...
-    @property
-    def grads(self) -> CallGradients: ...
-    def start(self, event: Event, is_last: bool) -> PendingCollective[object]: ...
-    def size(self, unit: int) -> int: ...
-    def backward_plan(self, phase: int, bits: Mapping[str, int]) -> tuple[Hashable, Plan]: ...
-    def discard(self) -> None: ...
-
-
-class Activity:
-    """Something that all ranks are in together: a call, a backward pass, or a `grad` around those."""
-
-    has_phases = True  # False for one that only carries exceptions to the other ranks.
-
-    def __init__(self, label: str, is_promised: bool = False) -> None:
-        self.is_promised = is_promised  # All ranks take the same path through it, so handshakes may be skipped.
-        self.label = label  # For messages. It is empty outside any call or pass.
-        self.context = checksum(label)  # The ranks compare it at each handshake.
-        self.task: int | None = _torch.backward_id()  # The run of autograd that it began in, or -1.
-        self.thread = threading.get_ident()
-        self.failure: BaseException | None = None  # Set once the other ranks know.
-        self.pinned: dict[int, ScheduledCall] = {}  # The calls that every rank is known to hold.
-        self.touched: dict[int, ScheduledCall] = {}  # Those with gradients here.
-        self.loads: dict[int, int] = {}  # By call: the number of its latest backward phase.
-        self.loaded: set[int] = set()  # The calls whose backward plan has begun since the last meeting.
-        self.gathering: Phase | None = None  # The last of its phases that had a gather.
-
-    def next_phase(self) -> tuple[Hashable, Plan, int] | None:
-        """The key, the first plan and the call of the phase that follows a meeting, if it needs no handshake."""
-        return None
-
-    def phase_ended(self, gathered: list[int]) -> None:
-        """`gathered` are the units that some rank used in it."""
-
-    def abandon_if_left(self) -> None:
-        """Abandons this activity if it was left without notice."""
-
-    def abandon(self) -> None:
-        """Ends it, because something outside it is ending."""
-        raise RuntimeError("calls on sharded weights must come from one thread at a time")
-
-
 class Coordinator:
-    """One for each set of ranks, shared by all of their models. A *meeting* is a handshake that all ranks ask for."""
+    """One for each set of ranks, shared by all of their models.
+
+    A *meeting* is a point that all ranks must reach. It takes one handshake, or more if some rank still has requests.
+    Its *bits* are named integers, which are combined over the ranks with "or".
+    """
 
     def __init__(self, rank: int, handshaker: Handshaker, watchdog: Watchdog) -> None:
         self.rank = rank
@@ -159,7 +91,7 @@ class Coordinator:
 
     def note_gradients(self, number: int) -> None:
         """This call has gradients on this rank, which must be sent before the next meeting."""
-        self.current.touched[number] = self.calls[number]
+        self.current.with_gradients[number] = self.calls[number]
 
     @contextlib.contextmanager
     def inside(self, activity: Activity) -> Iterator[None]:
@@ -195,7 +127,7 @@ class Coordinator:
                 activity.failure = None  # Its traceback leads back here.
                 if activity.has_phases:
                     self._phase = None
-                    activity.pinned.clear()
+                    activity.held_by_all.clear()
                     activity.gathering = None
 
     @_torch.never_compiled
@@ -209,10 +141,12 @@ class Coordinator:
                     return phase.use(event)
                 call = self.calls[event.call]
                 may_skip = call.options.same_paths and self._is_promised()
-                if phase and (not phase.backward or call.number in activity.loaded):
-                    self._round([Request.EVENT, self._age(call), *phase.urgency(event), event.unit], {}, "", may_skip)
+                if phase and (not phase.backward or call.number in activity.backward_begun):
+                    self._handshake(
+                        [Request.EVENT, self._age(call), *phase.urgency(event), event.unit], {}, "", may_skip
+                    )
                 else:
-                    self._round([Request.LOAD, self._age(call)], bits(), "", may_skip)
+                    self._handshake([Request.BEGIN_BACKWARD, self._age(call)], bits(), "", may_skip)
 
     def collect(self, call: ScheduledCall) -> None:
         """Returns when every rank's gradients for this call are averaged."""
@@ -223,7 +157,9 @@ class Coordinator:
         self.current.abandon_if_left()
         return self._until([Request.MEET, checksum(doing)], bits or {}, doing, is_promised=False).bits
 
-    def check(self, doing: str, bits: dict[str, int] | None = None, is_promised: bool | None = None) -> dict[str, int]:
+    def meet_unless_promised(
+        self, doing: str, bits: dict[str, int] | None = None, is_promised: bool | None = None
+    ) -> dict[str, int]:
         """A meeting that is part of every step, and is no barrier: ranks that promised the same paths may skip it.
 
         The meeting that opens a call gives that function's promise. Every other one follows what it is a part of.
@@ -234,7 +170,7 @@ class Coordinator:
         return self._until([Request.MEET, checksum(doing)], bits or {}, doing, is_promised).bits
 
     def _is_promised(self) -> bool:
-        """By all that this rank is inside. In anything else, another rank may be waiting to be served."""
+        """Whether every open call and pass is under `same_paths`. In any other, a rank may be waiting to be served."""
         return all(activity.is_promised for activity in self.stack if activity.has_phases)
 
     def _age(self, call: ScheduledCall) -> int:
@@ -245,9 +181,11 @@ class Coordinator:
     def _until(self, request: list[int], bits: dict[str, int], doing: str, is_promised: bool) -> HandshakeRecord:
         """Serves the requests that win, until this one does."""
         with self._working():
-            for call in list(self.current.touched.values()):
+            for call in list(self.current.with_gradients.values()):
                 call.grads.flush()
-            while (record := self._round(request, bits, doing, is_promised and self._is_promised())).request != request:
+            while (
+                record := self._handshake(request, bits, doing, is_promised and self._is_promised())
+            ).request != request:
                 pass
             return record
 
@@ -272,11 +210,11 @@ class Coordinator:
     def _begin(self, key: Hashable, guess: Plan, call: int, backward: bool) -> None:
         plan = self.plans.get(key)
         activity = self.current
-        pinned = activity.pinned
+        held_by_all = activity.held_by_all
         self._phase = Phase(
-            lambda event, is_last: pinned[event.call].start(event, is_last),
-            lambda event: pinned[event.call].size(event.unit),
-            pinned[call].prefetch if call in pinned else Prefetch(),
+            lambda event, is_last: held_by_all[event.call].start(event, is_last),
+            lambda event: held_by_all[event.call].size(event.unit),
+            held_by_all[call].prefetch if call in held_by_all else Prefetch(),
             key,
             guess if plan is None else plan,
             call,
@@ -292,15 +230,15 @@ class Coordinator:
             phase.finish_reductions()
             bits = bits | phase.report()
         if request[0] != Request.EVENT:
-            calls = [call for call in activity.touched.values() if call.grads.received]
+            calls = [call for call in activity.with_gradients.values() if call.grads.received]
             bits = bits | {f"got {self._age(call)}": call.grads.received for call in calls}
         return HandshakeRecord(request, activity.context, bits, failure)
 
-    def _round(self, request: list[int], bits: dict[str, int], doing: str, may_skip: bool) -> HandshakeRecord:
+    def _handshake(self, request: list[int], bits: dict[str, int], doing: str, may_skip: bool) -> HandshakeRecord:
         """Makes one handshake, and does what the winning request asks for."""
         mine = self._record_for(request, bits)
         if may_skip:
-            record = self.handshaker.exchange_if_new(mine, is_fresh_start=not self.current.label)
+            record = self.handshaker.exchange_if_new(mine, is_fresh_start=not self.current.is_call_or_pass)
         else:
             record = self.handshaker.exchange(mine)
         if record.failure:
@@ -313,30 +251,32 @@ class Coordinator:
         kind = record.request[0]
         if kind == Request.EVENT and self._phase:
             _, _, visit, _, event_kind, unit = record.request
-            self._phase.grant(Event(event_kind, self._pin(record).number, unit), visit)
+            self._phase.grant(Event(event_kind, self._call_named_by(record).number, unit), visit)
             self.watchdog.counters.negotiations += 1
             return record
         if phase := self._phase:
             self._phase = None
             activity.phase_ended(phase.learn(self.plans, record.bits))
-        if kind == Request.LOAD:
-            call = self._pin(record)
-            load = activity.loads[call.number] = activity.loads.get(call.number, -1) + 1
-            self._begin(*call.backward_plan(load, record.bits), call.number, backward=True)
-            activity.loaded.add(call.number)
+        if kind == Request.BEGIN_BACKWARD:
+            call = self._call_named_by(record)
+            number_of_phase = activity.backward_phase_of[call.number] = (
+                activity.backward_phase_of.get(call.number, -1) + 1
+            )
+            self._begin(*call.backward_plan(number_of_phase, record.bits), call.number, backward=True)
+            activity.backward_begun.add(call.number)
             return record
-        activity.loaded.clear()
+        activity.backward_begun.clear()
         if kind == Request.COLLECT:
-            call = self._pin(record)
-            activity.touched[call.number] = call
+            call = self._call_named_by(record)
+            activity.with_gradients[call.number] = call
             call.grads.settle(record.bits.get(f"got {self._age(call)}", 0))
         return record
 
-    def _pin(self, record: HandshakeRecord) -> ScheduledCall:
+    def _call_named_by(self, record: HandshakeRecord) -> ScheduledCall:
         """The call that a request names. A rank that did not ask may have freed it, and must say so first."""
         number = self.newest - record.request[1]
-        pinned = self.current.pinned
-        if number not in pinned:
+        held_by_all = self.current.held_by_all
+        if number not in held_by_all:
             call = self.calls.get(number)
             lacking = 0  # A bit for each rank.
             if not record.same_request:
@@ -345,9 +285,9 @@ class Coordinator:
                 ranks = _errors.ranks_named(rank for rank in range(lacking.bit_length()) if lacking >> rank & 1)
                 advice = "Keep the call's Params until its backward pass is over, or use ff.grad."
                 self._abort(RankError(f"a rank needs an earlier call's weights, which {ranks} freed. {advice}"), 0)
-            pinned[number] = call
+            held_by_all[number] = call
             self.current.is_promised &= call.options.same_paths
-        return pinned[number]
+        return held_by_all[number]
 
     def _fail(self, error: BaseException) -> None:
         """Finishes this rank's part of the plan, which others may be waiting for, and sends them the error."""
@@ -384,13 +324,13 @@ class Coordinator:
         for activity in self.stack[depth:]:
             activity.failure = error
         self._phase = None
-        self.current.loaded.clear()
+        self.current.backward_begun.clear()
         self.current.gathering = None
         self.cache.clear()
         self.handshaker.forget_history()
         self.promises = PathPromises()
         for activity in self.stack[depth:]:
-            for call in (activity.pinned | activity.touched).values():
+            for call in (activity.held_by_all | activity.with_gradients).values():
                 call.discard()
 
     def _describe_mismatch(self, doing: str) -> str:

@@ -35,9 +35,10 @@ def global_norm(tree: PyTree) -> Tensor:
 
     A plain tensor counts once, by the mean of its square over the ranks. The norm is differentiable.
 
-    >>> import torch, functional_fsdp as ff
-    >>> ff.global_norm(ff.shard(torch.nn.LayerNorm(4), device="cpu").init())
-    tensor(2.)
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> ff.global_norm(ff.shard(torch.nn.LayerNorm(4), device="cpu").init())
+        tensor(2.)
     """
     world = _world_of(tree)
     with world.coordinator.together():
@@ -56,9 +57,10 @@ def clip_by_global_norm(grads: PyTree, limit: float | Tensor) -> tuple[PyTree, T
 
     Returns the new gradients, and the norm before clipping.
 
-    >>> import torch, functional_fsdp as ff
-    >>> ff.clip_by_global_norm([torch.tensor([3.0, 4.0])], 1.0)
-    ([tensor([0.6000, 0.8000])], tensor(5.))
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> ff.clip_by_global_norm([torch.tensor([3.0, 4.0])], 1.0)
+        ([tensor([0.6000, 0.8000])], tensor(5.))
     """
     if not isinstance(limit, Tensor | int | float):
         raise TypeError(f"limit must be a number, not {type(limit).__name__}")
@@ -119,7 +121,7 @@ def _scaled_params(params: Params, factor: Tensor) -> Params:
 
 def sum_over(world: World, tensor: Tensor) -> Tensor:
     """`all_sum` of one tensor, over these ranks."""
-    world.coordinator.check("a sum over ranks")
+    world.coordinator.meet_unless_promised("a sum over ranks")
     total: Tensor = SumOverRanks.apply(world, moved_to(world.device, tensor))[0].to(tensor.device)
     return total
 
@@ -131,7 +133,7 @@ def on_any_rank(world: World, flag: Tensor | bool) -> Tensor:
     """
     flag = flag if isinstance(flag, Tensor) else torch.full((), flag, device="cpu")
     count = flag.reshape(()).bool().float()
-    if world.coordinator.check("a flag of any rank", {"device": int(not count.is_cpu)})["device"]:
+    if world.coordinator.meet_unless_promised("a flag of any rank", {"device": int(not count.is_cpu)})["device"]:
         count = moved_to(world.device, count)
     world.transport_for(count).sum(count)
     return count > 0
@@ -156,7 +158,7 @@ def _local_parts(tree: PyTree, world: World) -> list[_LocalPart]:
                 raise ValueError("these Params are sharded over different ranks or devices, so take them one at a time")
             for name in node:
                 leaf = node._layout.leaves[name]
-                placements = placement_of(leaf, world) if leaf.is_split else None
+                placements = placement_of(leaf, world) if leaf.is_row_sharded else None
                 parts.append(_LocalPart(node._local_shard(name).tracked(), world.place.copies(leaf), placements))
         elif isinstance(node, DTensor):
             parts.append(_part_of(node, world))
@@ -210,7 +212,7 @@ def _dot(first: list[Tensor], second: list[Tensor], device: torch.device) -> Ten
 
 
 def _total(world: World, doing: str, sums: dict[int, Tensor]) -> Tensor:
-    world.coordinator.check(doing)
+    world.coordinator.meet_unless_promised(doing)
     total: Tensor = _Total.apply(world, list(sums), *sums.values())
     return total
 

@@ -36,15 +36,17 @@ class UncheckedLeaf:
 class Params(Mapping[str, Tensor]):
     """This rank's shards of a model's state: an immutable mapping and a pytree, keyed as `state_dict()` is.
 
-    Weights are `DTensor`s split by rows, and buffers are plain tensors. Tied weights are one leaf, under their
-    first name. `ShardFn.init` makes one.
+    Weights are `DTensor`s split by rows, except that a scalar is replicated. Buffers are plain tensors. Tied
+    weights are one leaf, under their first name. Which leaves are trainable is part of the structure.
+    `ShardFn.init` makes one.
 
-    >>> import torch, functional_fsdp as ff
-    >>> params = ff.shard(torch.nn.Linear(4, 3), device="cpu").init()
-    >>> params.freeze("bias")
-    Params(15 values, 12 trainable, 60 B on rank 0 of 1, cpu)
-      weight  (3, 4)  float32
-      bias    (3,)    float32  frozen
+    Examples:
+        >>> import torch, functional_fsdp as ff
+        >>> params = ff.shard(torch.nn.Linear(4, 3), device="cpu").init()
+        >>> params.freeze("bias")
+        Params(15 values, 12 trainable, 60 B on rank 0 of 1, cpu)
+          weight  (3, 4)  float32
+          bias    (3,)    float32  frozen
     """
 
     __slots__ = ("__weakref__", "_calls", "_is_gradient", "_layout", "_local_shards", "_trainable", "_world")
@@ -91,7 +93,11 @@ class Params(Mapping[str, Tensor]):
         return Params(self._world, self._layout, local_shards, self._trainable)
 
     def freeze(self, *patterns: str) -> "Params":
-        """The same values, with the matching weights not trainable. A pattern is a module's path or a glob."""
+        """Returns the same values, with the matching weights not trainable.
+
+        Args:
+            *patterns: Module paths or globs. Each must match some weight.
+        """
         return self._replace({}, self._trainable - self._matching(patterns))
 
     def unfreeze(self, *patterns: str) -> "Params":
@@ -111,7 +117,12 @@ class Params(Mapping[str, Tensor]):
         return self._replace(local_shards)
 
     def __or__(self, updates: Mapping[str, Tensor]) -> "Params":
-        """With some leaves replaced, by sharded values or by whole tensors that are the same on all ranks."""
+        """`params | updates` returns `Params` with some leaves replaced.
+
+        Args:
+            updates: Sharded tensors, or whole ones that are the same on all ranks. A whole one takes the leaf's
+                dtype.
+        """
         if not isinstance(updates, Mapping):
             return NotImplemented
         leaves = self._layout.leaves
@@ -127,7 +138,9 @@ class Params(Mapping[str, Tensor]):
         ]
         wrong = [wrong_shape(name, shapes[name], leaf.shape) for name, leaf in misshapen]
         refuse_differences("the updates do not fit these Params", (), (n for n in shapes if n not in known), wrong)
-        if sibling is not None and all(sibling._layout.leaves[name].cut == leaf.cut for name, leaf in known.items()):
+        if sibling is not None and all(
+            sibling._layout.leaves[name].tp_dim == leaf.tp_dim for name, leaf in known.items()
+        ):
             return self._replace({leaf.name: sibling._local_shard(name) for name, leaf in known.items()})
         local_shards = {}
         for name, leaf in known.items():
@@ -169,7 +182,7 @@ class Params(Mapping[str, Tensor]):
         notes = {
             "buffer": not leaf.is_weight,
             "frozen": leaf.is_weight and name not in self._trainable,
-            f"tensor-parallel in dimension {leaf.cut}": leaf.cut is not None,
+            f"tensor-parallel in dimension {leaf.tp_dim}": leaf.tp_dim is not None,
             "unused": local_shard.is_unused,
             "donated": local_shard.is_donated,
             f"tied to {listed(leaf.names[1:], 2)}": len(leaf.names) > 1,

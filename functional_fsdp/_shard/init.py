@@ -77,7 +77,7 @@ def initial_params(
     bits["seed"] = (seed or 0) % 2**64 if world.rank == 0 else 0
     bits = coordinator.meet(label, bits)
     _require_slices(layout, bits)
-    world.inits += 1
+    world.start_history()
 
     # What a rank makes or reads for itself, by the id of the model's tensor.
     ready = _initialise_empty(slots.model, layout, own, unsaved, bits, world)
@@ -102,7 +102,7 @@ def initial_params(
             else:
                 value = slices.get(name, values.get(name))
                 local = _shard_of(_broadcast(value, own[name], world), leaf, world)
-            local_shards[name] = LocalShard(local, revision=world.inits << 32)
+            local_shards[name] = LocalShard(local, revision=world.first_revision)
         _share_unsaved_buffers(slots, unsaved, ready, device, world)
     return Params(world, layout, local_shards, trainable)
 
@@ -214,7 +214,7 @@ def _slices_among(
                 )
             slices[name] = _torch.local_of(value)
         has_values = name in slices and not slices[name].is_meta
-        if leaf.cut is not None and world.data.rank == 0:  # A slice comes from the first rank that has it.
+        if leaf.tp_dim is not None and world.data.rank == 0:  # A slice comes from the first rank that has it.
             bits["sliced"] |= (world.rank == 0 and name in slices) << index
             bits["given"] |= (world.rank == 0 and name in given) << index
             bits["lacks given"] |= (not has_values or name not in given) << index

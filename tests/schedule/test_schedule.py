@@ -7,7 +7,8 @@ import types
 
 import pytest
 
-from functional_fsdp._comm.coordinator import Activity, Coordinator
+from functional_fsdp._comm.activity import Activity
+from functional_fsdp._comm.coordinator import Coordinator
 from functional_fsdp._comm.handshake import HandshakeRecord, partners
 from functional_fsdp._comm.watchdog import Watchdog
 from functional_fsdp._schedule import plans as _plans
@@ -45,7 +46,7 @@ class Call(Activity):
         self.prefetch, self.stages = Prefetch(legs), legs
         self.issued, self.gathered = [], []
         self.number = engine.register(self)
-        self.pinned[self.number] = self
+        self.held_by_all[self.number] = self
 
     def next_phase(self):
         return "forward", _plans.in_module_order(BLOCKS), self.number
