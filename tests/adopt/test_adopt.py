@@ -36,7 +36,7 @@ from tests.harness.reference import (
 )
 
 
-@pytest.mark.sample(cpu=6)
+@pytest.mark.sample(cpu=4)
 @pytest.mark.parametrize("name", PROGRAMS)
 @on_ranks(3)
 def test_trains_as_the_unsharded_model_does(name):

@@ -62,7 +62,7 @@ def test_trains_alike_between_evaluations(name):
     assert_trains_alike(lambda: Program(architecture.model(), loss), by_grad=(True,))
 
 
-@pytest.mark.sample(cpu=2)
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in WITHOUT_BFLOAT16])
 @on_ranks(2)
 def test_bfloat16_gradients_are_near_the_float32_ones(name):

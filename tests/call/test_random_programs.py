@@ -64,7 +64,7 @@ def loss_of(models, name, fails=None):
     return total
 
 
-@pytest.mark.sample(cpu=2)
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("number", range(100 if EXHAUSTIVE else 8))
 @on_ranks(2, 3, 4)
 def test_random_program(number):

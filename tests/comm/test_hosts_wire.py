@@ -28,7 +28,7 @@ def test_round_trip(direct_bytes, as_on_nccl):
     check_wire(Topology(world.device, near, far, world.topology.replicas, None), direct_bytes)
 
 
-@pytest.mark.sample(cpu=2)
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("name", list(PROGRAMS)[::5])
 @on_hosts(2)

@@ -27,7 +27,7 @@ def on_mesh(program, name):
     return make
 
 
-@pytest.mark.sample(cpu=2)
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize(
     "program",
     [

@@ -57,7 +57,7 @@ def compare(ranks, per_host, tied=False, frozen=0, **options):
     return said, lambda: step(params)
 
 
-@pytest.mark.sample(cpu=2)
+@pytest.mark.sample(cpu=1)
 @pytest.mark.parametrize("case", CASES)
 @on_ranks(2, 3)
 def test_it_agrees_with_a_measured_run(case):

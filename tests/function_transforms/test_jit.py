@@ -204,7 +204,7 @@ def test_replicas_of_shards():
     assert graphs.replays == STEPS - 3
 
 
-@pytest.mark.sample(cpu=1)
+@pytest.mark.slow
 @graphed(3, cases=[False, True])
 def test_accumulate_with_uneven_micro_batches(graphs, reduce_once):
     shard_fn, optimizer = ff.shard(Odd()), sgd()

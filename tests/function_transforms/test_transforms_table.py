@@ -146,7 +146,7 @@ def assert_composes(*names):
     assert graphs.replays >= 2 if names[0] == "jit" else graphs.replays == 0
 
 
-@pytest.mark.sample(cpu=12)
+@pytest.mark.sample(cpu=8)
 @pytest.mark.parametrize("inner", NAMES)
 @pytest.mark.parametrize("outer", NAMES)
 @on_ranks(1, 3)

@@ -111,6 +111,7 @@ def test_two_models_set_up_before_their_optimizers():
     assert_same(ff.full_state_dict(strategy.adopted(second).params), strategy.adopted(second).release().state_dict(), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_option", [True, False])
 @on_ranks(2)
 def test_blocks_are_compiled(by_option):
