@@ -60,7 +60,7 @@ def check_wire(wire, direct_bytes):
         grads = {at: torch.randn(shape).to(compute) for at, shape in enumerate(SHAPES) if (at, rank()) != (5, 1)}
         wants = [total(grads.get(at, torch.zeros(shape)).to(stored)) / world_size() for at, shape in enumerate(SHAPES)]
         for chosen in (weights, weights[1:]):  # With the scalar, NCCL never uses a reduce-scatter.
-            means = PendingCollective(MessagePlan(chosen, wire).reduce(grads)).wait()
+            means = PendingCollective(MessageLayout(chosen, wire).reduce(grads)).wait()
             for weight in chosen:
                 want = weight.leaf.part(wants[weight.index], rank(), world_size())
                 torch.testing.assert_close(means[weight.index], want)
