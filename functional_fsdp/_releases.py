@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 TESTED = "2.11 to 2.16"
-# By the module or class that has them. `tests/test_releases.py` compares these with the source.
+# By the module or class that has them. `tests/pytorch/test_releases.py` compares these with the source.
 CORE = {
     "torch": "_cudnn_rnn_flatten_weight _foreach_copy_ _foreach_mul _foreach_norm _lazy_clone",
     "torch:Tensor": "_backward_hooks _base _indices _is_zerotensor _make_wrapper_subclass "

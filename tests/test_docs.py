@@ -10,10 +10,10 @@ from unittest import mock
 
 import pytest
 import torch
-from ranks import on_ranks, rank, world_size
 from safetensors.torch import load_file, save_model
 
 import functional_fsdp as ff
+from tests.harness.ranks import on_ranks, rank, world_size
 
 MOVES_ITS_TENSORS = True
 ROOT = next(folder for folder in Path(__file__).parents if (folder / "pyproject.toml").exists())

@@ -6,6 +6,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 PROGRAM = """
 import sys, torch, functional_fsdp as ff
@@ -20,6 +22,7 @@ if rank == 0:
 """
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_the_sdist_trains_under_torchrun(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, ROOT], check=True, capture_output=True

@@ -127,7 +127,8 @@ class ProcessGroups:
             backend = self._backend(partition) if len(mine) > 1 else None
             kind = PointToPoint if self._kind == "gloo" or backend is None else Collectives
             transport = kind(backend, mine.index(self._rank), [self._hosts[r] for r in mine], self._watchdog)
-            if isinstance(transport, Collectives) and is_nccl(self._groups[mine]):
+            # `explain` has backends but no groups.
+            if isinstance(transport, Collectives) and mine in self._groups and is_nccl(self._groups[mine]):
                 self._watchdog.stalls.watch(self._device)
                 transport.connect(self._device)
             self._transports[mine] = transport

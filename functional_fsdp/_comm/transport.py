@@ -181,7 +181,8 @@ class Collectives(Transport):
     def __init__(self, backend: _torch.Backend | None, rank: int, hosts: Sequence[int], watchdog: Watchdog) -> None:
         super().__init__(backend, rank, hosts, watchdog)
         self.direct_bytes = 2**26 if self.spans_hosts else 2**24  # A slower link has more latency to spread.
-        self._is_near = not self.spans_hosts or (len(self._remote) == len(self._peers) < self.most_peers)
+        # All ranks must choose alike, so this looks at every host, and not only at this rank's own.
+        self._is_near = not self.spans_hosts or len(set(hosts)) == self.ranks <= self.most_peers
 
     def start_gather(self, tables: Sequence[Tensor]) -> Wait:
         rows = [table.view(torch.uint8) for table in tables if table.numel()]
