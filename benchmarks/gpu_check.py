@@ -28,7 +28,7 @@ import limited
 ROOT = Path(__file__).resolve().parents[1]
 BUDGET_S = 520  # Stopping the last stage takes up to two seconds more.
 PROBE_S = 90  # For PyTorch's first import, from a cold disk.
-REQUIRED = "torch", "einops", "numpy", "safetensors", "tqdm"
+REQUIRED = "torch", "einops", "numpy", "tqdm"
 SUMMARY, CHECK, TESTS, BENCHMARKS = "summary.txt", "check.txt", "tests.txt", "benchmarks.txt"
 TEST_LINE = re.compile(r"(tests/\S+::.+?) ?(?:(PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS)\b.*)?")
 

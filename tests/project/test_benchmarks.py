@@ -18,7 +18,7 @@ from tests.harness.hosts import HostPool, bytes_crossing, needs_hosts, on_hosts
 from tests.harness.ranks import Pool, rank
 
 pytestmark = pytest.mark.slow
-FOLDER = Path(__file__).parents[1] / "benchmarks"
+FOLDER = Path(__file__).parents[2] / "benchmarks"
 TINY = "tiny 4 --blocks 2 --repeats 2 --device cpu"
 WEIGHT_BYTES = 4 * jobs.llama("tiny", torch.device("meta"), blocks=2).num_parameters()
 

@@ -16,7 +16,7 @@ import functional_fsdp as ff
 from tests.harness.ranks import on_ranks, rank, world_size
 
 MOVES_ITS_TENSORS = True
-ROOT = next(folder for folder in Path(__file__).parents if (folder / "pyproject.toml").exists())
+ROOT = Path(__file__).parents[2]
 GUIDES = sorted(page.stem for page in (ROOT / "docs/guides").glob("*.md"))
 HUB_NAME = "HuggingFaceTB/SmolLM2-135M"
 
