@@ -93,9 +93,9 @@ def export(checkpoint: Checkpoint, output: Path, key: str | None, dtype: str | N
     params = by_path[key or next(iter(by_path))]
     weights_folder.write(
         output,
-        {name: leaf.stored for name, leaf in params.leaves.items()},
-        lambda name, stored: stored_as(
-            stored.meta, dtype_named(dtype) if dtype and params.leaves[name].is_sharded else None
+        {name: leaf.deferred for name, leaf in params.leaves.items()},
+        lambda name, deferred: stored_as(
+            deferred.meta, dtype_named(dtype) if dtype and params.leaves[name].is_sharded else None
         ),
         ties=params.ties,
         file_bytes=FILE_BYTES,
@@ -112,10 +112,12 @@ def _summary(checkpoint: Checkpoint) -> str:
 
 def _described(saved: object) -> str:
     if isinstance(saved, SavedParams):
-        return f"Params, {sum(leaf.stored.meta.numel() for leaf in saved.leaves.values() if leaf.is_sharded):,} values"
+        return (
+            f"Params, {sum(leaf.deferred.meta.numel() for leaf in saved.leaves.values() if leaf.is_sharded):,} values"
+        )
     if isinstance(saved, SavedTensor):
         note = ", sharded" if saved.is_sharded else ""
-        return f"{saved.stored.shape} {dtype_name(saved.stored.dtype)}{note}"
+        return f"{saved.deferred.shape} {dtype_name(saved.deferred.dtype)}{note}"
     if isinstance(saved, PerRank | SavedGenerator):
         return "one for each rank"
     text = " ".join(repr(saved).split())

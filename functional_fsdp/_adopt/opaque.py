@@ -37,8 +37,8 @@ class PlainTensorStep:
     """Takes one opaque optimizer's steps for it, from the last hook before its own `step`."""
 
     def __init__(self) -> None:
-        self._planner = StrategyCache()
-        self._twins: dict[str, OptimizerCloner] = {}
+        self._strategies = StrategyCache()
+        self._cloners: dict[str, OptimizerCloner] = {}
         self._counts: set[str] = set()  # What the optimizer itself changes in its groups.
         self._hook = contextlib.ExitStack()
 
@@ -60,7 +60,7 @@ class PlainTensorStep:
         with torch.enable_grad():
             loss = closure() if closure else None
         self._step(optimizer)
-        idle = self._twin(optimizer, {})([nn.Parameter(torch.zeros(1))], **options_of(optimizer.param_groups[0]))
+        idle = self._cloner(optimizer, {})([nn.Parameter(torch.zeros(1))], **options_of(optimizer.param_groups[0]))
         return (idle,), {"closure": lambda: loss} if closure else {}
 
     def _step(self, optimizer: Optimizer) -> None:
@@ -74,12 +74,12 @@ class PlainTensorStep:
                     continue
                 target = _target(weight, f"weight {index} of group {number}")
                 if (grad := _gradient(weight, target)) is not None:
-                    twin = self._twin(optimizer, overrides.get((number, index), {}))
-                    recipe = self._planner.config_for(twin, options, switches, target)
+                    cloner = self._cloner(optimizer, overrides.get((number, index), {}))
+                    config = self._strategies.config_for(cloner, options, switches, target)
                     state = unwrap_subclasses(optimizer.state.get(weight, {}))
                     value = target.local_shard.local.detach().contiguous()
                     with _torch.plain_mode():
-                        tasks.append((number, weight, task_for(target, recipe, value, grad, state)))
+                        tasks.append((number, weight, task_for(target, config, value, grad, state)))
         with _torch.plain_mode():
             prepare_step([task for _, _, task in tasks])()
             for _, weight, task in tasks:
@@ -94,16 +94,16 @@ class PlainTensorStep:
         for number, group in enumerate(optimizer.param_groups):
             if number not in counts:  # It goes on counting without gradients.
                 idle = Job(torch.zeros(1), None, {}, options_of(group))
-                counts[number] = group_entries(advance_group_state(self._twin(optimizer, {}), idle, [], None))
+                counts[number] = group_entries(advance_group_state(self._cloner(optimizer, {}), idle, [], None))
             group.update(counts[number])
             self._counts.update(counts[number])
 
-    def _twin(self, optimizer: Optimizer, overrides: dict[str, object]) -> OptimizerCloner:
+    def _cloner(self, optimizer: Optimizer, overrides: dict[str, object]) -> OptimizerCloner:
         """What makes copies of the optimizer, with the settings that it overrides for some weight."""
         key = repr(overrides)
-        if key not in self._twins:
-            self._twins[key] = OptimizerCloner(optimizer, overrides)
-        return self._twins[key]
+        if key not in self._cloners:
+            self._cloners[key] = OptimizerCloner(optimizer, overrides)
+        return self._cloners[key]
 
 
 # For each optimizer that has stepped. None if it works on sharded tensors.

@@ -37,7 +37,7 @@ class NullBackend:
 class NullProcessGroups(ProcessGroups):
     """The process groups of a grid of ranks that do not exist."""
 
-    def _backend(self, teams: list[GroupRanks]) -> Any:
+    def _backend(self, partition: list[GroupRanks]) -> Any:
         return NullBackend()
 
 

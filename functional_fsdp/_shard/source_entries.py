@@ -65,7 +65,7 @@ def find_entries(layout: Layout, model: nn.Module, source: object, keys: KeyOpti
     by_name = {
         name: tensors[plain] for name, plain in plain_names.items() if plain in tensors and name in layout.first_names
     }
-    by_name |= {key: stored for key, stored in tensors.items() if key not in names}
+    by_name |= {key: deferred for key, deferred in tensors.items() if key not in names}
     for name, weight in layout.quantised.items():
         entries = [tensors.get(plain_names.get(key, key)) for key in weight.entry_names(name)]
         if all(entries):
@@ -93,7 +93,7 @@ def _check_quantised(layout: Layout, entries: Entries, description: str) -> None
 
 def tensor_in(name: str, tied: Mapping[str, Any]) -> Tensor:
     """A leaf's tensor in a state dict. A tied weight may be stored under any of its names, or under all."""
-    (_, first), *others = ((alias, stored.tensor) for alias, stored in tied.items())
+    (_, first), *others = ((alias, deferred.tensor) for alias, deferred in tied.items())
     if first.is_meta:
         raise ValueError(f"{name} in the state dict has no values: it is on the meta device")
     for alias, other in others:

@@ -119,11 +119,11 @@ def as_opt_state(saved: dict[str, object], like: OptState) -> SavedNode:
     if not isinstance(saved["state"], dict):
         raise ValueError("the optimizer's state is keyed by numbers. Save get_optimizer_state_dict(model, optimizer).")
     counts = [state["step"] for state in saved["state"].values() if "step" in state]
-    step = max((int(count.stored.read() if isinstance(count, SavedTensor) else count) for count in counts), default=0)
+    step = max((int(count.deferred.read() if isinstance(count, SavedTensor) else count) for count in counts), default=0)
     leaves: dict[str, dict[str, object]] = {name: {} for name in like.leaves} | saved["state"]
     for state in leaves.values():  # One rank writes one block, which does not show that it was sharded.
         for value in state.values():
-            if isinstance(value, SavedTensor) and value.stored.shape:
+            if isinstance(value, SavedTensor) and value.deferred.shape:
                 value.is_sharded = True
     count = SavedTensor(InMemory(torch.tensor(step, device="cpu")), False, "cpu")
     return SavedNode("OptState", {"step": count, "leaves": leaves})

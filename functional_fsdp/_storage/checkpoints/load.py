@@ -198,13 +198,13 @@ class Restorer:
         names = [name for name in like if name in saved.leaves]
         for name in names:
             leaf = like._layout.leaves[name]
-            stored = saved.leaves[name].stored
+            deferred = saved.leaves[name].deferred
             old = like._local_shards[name]
-            if leaf.is_weight and stored.shape != leaf.shape:
-                self.wrong.append(wrong_shape(joined(path, name), stored.shape, leaf.shape))
-            elif leaf.is_weight and isinstance(old, LocalShard) and stored.dtype != old.local.dtype:
+            if leaf.is_weight and deferred.shape != leaf.shape:
+                self.wrong.append(wrong_shape(joined(path, name), deferred.shape, leaf.shape))
+            elif leaf.is_weight and isinstance(old, LocalShard) and deferred.dtype != old.local.dtype:
                 self._wrong_type(
-                    joined(path, name), f"is {dtype_name(stored.dtype)}, not {dtype_name(old.local.dtype)}"
+                    joined(path, name), f"is {dtype_name(deferred.dtype)}, not {dtype_name(old.local.dtype)}"
                 )
         return lambda: like._replace({name: self._local_shard(saved.leaves[name], like, name) for name in names})
 
@@ -219,7 +219,7 @@ class Restorer:
         if out is None and isinstance(old, LocalShard) and old.local.is_pinned():
             out = empty_as(old.local)
         local_shard = LocalShard(
-            saved.stored.shard(leaf, world, saved.stored.dtype, out), world.first_revision, saved.is_unused
+            saved.deferred.shard(leaf, world, saved.deferred.dtype, out), world.first_revision, saved.is_unused
         )
         if isinstance(old, LocalShard) and old.source().requires_grad:
             local_shard.as_tensor(leaf, world).requires_grad_()
@@ -239,10 +239,10 @@ class Restorer:
         return local.detach()
 
     def _tensor(self, saved: SavedTensor, like: PyTree, path: str) -> Reader:
-        stored = saved.stored
+        deferred = saved.deferred
         is_tensor = isinstance(like, Tensor)
-        if is_tensor and like.numel() and like.shape != stored.shape:
-            self.wrong.append(wrong_shape(path, stored.shape, like.shape))
+        if is_tensor and like.numel() and like.shape != deferred.shape:
+            self.wrong.append(wrong_shape(path, deferred.shape, like.shape))
         needs_grad = is_tensor and like.requires_grad
         if isinstance(like, DTensor) or (saved.is_sharded and not is_tensor):
 
@@ -250,11 +250,11 @@ class Restorer:
                 old = self._spare.get(path)
                 out = None
                 leaf = self._leaf(saved, like, path)
-                if old is not None and fits_leaf(old, leaf, self.world) and old.dtype == stored.dtype:
+                if old is not None and fits_leaf(old, leaf, self.world) and old.dtype == deferred.dtype:
                     while self._steps:
                         mark_donated(self._steps.pop())
                     out = self._donated(local_shard_of(old, leaf))
-                tensor: DTensor = wrap_shard(stored.shard(leaf, self.world, stored.dtype, out), leaf, self.world)
+                tensor: DTensor = wrap_shard(deferred.shard(leaf, self.world, deferred.dtype, out), leaf, self.world)
                 if isinstance(like, DTensor) and like.placements != tensor.placements:
                     tensor = tensor.redistribute(placements=like.placements)
                 return tensor.requires_grad_() if needs_grad else tensor
@@ -274,7 +274,7 @@ class Restorer:
         A fresh optimizer state does not say how tensor parallelism will split it, so it follows the weight that it is
         named after.
         """
-        shape = saved.stored.shape
+        shape = saved.deferred.shape
         tp_dim = None
         if isinstance(like, DTensor) and like.shape == shape:
             tp_dim = leaf_of(like, path, self.world).tp_dim
@@ -296,7 +296,7 @@ class Restorer:
 
 
 def _whole(saved: SavedTensor, device: torch.device) -> Tensor:
-    return saved.stored.read_into(torch.empty(saved.stored.shape, dtype=saved.stored.dtype, device=device))
+    return saved.deferred.read_into(torch.empty(saved.deferred.shape, dtype=saved.deferred.dtype, device=device))
 
 
 def _rebuilt(saved: PyTree, like: PyTree, children: dict[Any, PyTree]) -> PyTree:

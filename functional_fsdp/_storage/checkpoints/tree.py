@@ -74,7 +74,7 @@ Json = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | Tens
 class SavedTensor:
     """A tensor of a decoded tree, not read yet."""
 
-    stored: DeferredTensor
+    deferred: DeferredTensor
     is_sharded: bool
     device: str | None  # The type of the one that it was on, if that tells where it belongs.
     is_unused: bool = False

@@ -96,7 +96,7 @@ def export(
         weights_folder.write(
             target,
             contents.tensors,
-            lambda _, stored: stored.dtype if id(stored) in buffers else stored_as(stored.meta, dtype),
+            lambda _, deferred: deferred.dtype if id(deferred) in buffers else stored_as(deferred.meta, dtype),
             ties=contents.ties,
             stem=contents.stem,
             file_bytes=max_file_bytes if contents.has_index else None,
@@ -219,8 +219,8 @@ def _contents(
         return ExportContents(naming.renamed(adapter, rename), "adapter_model", has_index=False, add_files=add_files)
     if is_whole and huggingface.is_transformers(model):
         sizes = collections.Counter[torch.dtype]()
-        for stored in tensors.values():
-            sizes[stored_as(stored.meta, dtype)] += stored.meta.numel() if stored.dtype.is_floating_point else 0
+        for deferred in tensors.values():
+            sizes[stored_as(deferred.meta, dtype)] += deferred.meta.numel() if deferred.dtype.is_floating_point else 0
         tensors, is_untied = huggingface.without_declared_ties(model, tensors)
         common = max(sizes, key=sizes.__getitem__, default=None)
         add_files = functools.partial(huggingface.write_config, model, dtype=common, is_untied=is_untied)

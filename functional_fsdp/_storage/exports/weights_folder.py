@@ -22,10 +22,10 @@ STAGING = ".export.partial"
 def without_ties(tensors: Mapping[str, DeferredTensor]) -> tuple[dict[str, DeferredTensor], dict[str, str]]:
     """Tied tensors under their first name, and the other names as `safetensors.torch.save_model` notes them."""
     first: dict[int, str] = {}
-    for name, stored in tensors.items():
-        first.setdefault(id(stored), name)
-    ties = {name: first[id(stored)] for name, stored in tensors.items() if first[id(stored)] != name}
-    return {name: stored for name, stored in tensors.items() if name not in ties}, ties
+    for name, deferred in tensors.items():
+        first.setdefault(id(deferred), name)
+    ties = {name: first[id(deferred)] for name, deferred in tensors.items() if first[id(deferred)] != name}
+    return {name: deferred for name, deferred in tensors.items() if name not in ties}, ties
 
 
 def write(
@@ -43,7 +43,7 @@ def write(
 
     Everything is written aside first, so that a failure leaves an earlier export as it was.
     """
-    likes = {name: stored.meta.to(dtype_of(name, stored)) for name, stored in tensors.items()}
+    likes = {name: deferred.meta.to(dtype_of(name, deferred)) for name, deferred in tensors.items()}
     if odd := [name for name, like in likes.items() if like.dtype not in tensor_file.CODES]:
         raise ValueError(f"{odd[0]} is {likes[odd[0]].dtype}, which safetensors cannot hold")
     is_file = path.suffix == ".safetensors"

@@ -44,7 +44,7 @@ def adapter_of(model: Any, tensors: Mapping[str, DeferredTensor]) -> dict[str, D
 
     if len(active := model.active_adapters) != 1:
         raise ValueError(f"the adapters {active} are active, and a folder holds one. Choose with model.set_adapter.")
-    metas = {name: stored.meta.clone() for name, stored in tensors.items()}
+    metas = {name: deferred.meta.clone() for name, deferred in tensors.items()}
     origins = {id(meta): tensors[name] for name, meta in metas.items()}
     # For some methods peft computes what it saves from the model's own weights, which are not the trained ones.
     chosen = {} if model.active_peft_config.is_prompt_learning else get_peft_model_state_dict(model, metas, active[0])
@@ -101,9 +101,9 @@ def _origins_of(layer: nn.Module, origins: Mapping[int, DeferredTensor]) -> list
 def _merge(layer: nn.Module, origins: list[DeferredTensor | None], name: str) -> Tensor:
     """One tensor of a layer with its adapters merged in, by peft's own code, on a whole copy of that layer."""
     whole: Any = meta_copy(layer)
-    for (_, table, key), stored in zip(list(slots_of(whole)), origins, strict=True):
-        if stored is not None:
-            table[key] = parameter_like(stored.read(), like=table[key])
+    for (_, table, key), deferred in zip(list(slots_of(whole)), origins, strict=True):
+        if deferred is not None:
+            table[key] = parameter_like(deferred.read(), like=table[key])
     with torch.no_grad():
         for module in list(whole.modules()):
             if is_adapted(module) and not module.merged:

@@ -56,11 +56,11 @@ def _of_tree(tree: object) -> dict[str, DeferredTensor]:
     leaves = {path.replace("/", "."): leaf for path, leaf in walk(tree)}
     if models := {path: leaf for path, leaf in leaves.items() if isinstance(leaf, SavedParams)}:
         return {
-            f"{path}.{name}".lstrip("."): params.leaves[params.ties.get(name, name)].stored
+            f"{path}.{name}".lstrip("."): params.leaves[params.ties.get(name, name)].deferred
             for path, params in models.items()
             for name in (*params.leaves, *params.ties)
         }
-    return {path: leaf.stored for path, leaf in leaves.items() if isinstance(leaf, SavedTensor)}
+    return {path: leaf.deferred for path, leaf in leaves.items() if isinstance(leaf, SavedTensor)}
 
 
 def _weights_in(folder: Path) -> Path:

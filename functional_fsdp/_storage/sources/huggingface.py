@@ -82,7 +82,7 @@ def as_published(model: Any, tensors: Mapping[str, DeferredTensor]) -> dict[str,
     for name, converter, members in groups:
         convert = functools.partial(_convert, model, converter, name, members)
         result |= computed_together(convert(is_dry=True), convert)
-    return {loading.rename_source_key(key, renamings, [])[0]: stored for key, stored in result.items()}
+    return {loading.rename_source_key(key, renamings, [])[0]: deferred for key, deferred in result.items()}
 
 
 def without_declared_ties(model: Any, tensors: Mapping[str, DeferredTensor]) -> tuple[dict[str, DeferredTensor], bool]:
@@ -91,7 +91,7 @@ def without_declared_ties(model: Any, tensors: Mapping[str, DeferredTensor]) -> 
     pairs = {target: source for target, source in ties.items() if target in tensors and source in tensors}
     if any(tensors[target] is not tensors[source] for target, source in pairs.items()):
         return dict(tensors), True
-    return {name: stored for name, stored in tensors.items() if name not in pairs}, False
+    return {name: deferred for name, deferred in tensors.items() if name not in pairs}, False
 
 
 def write_config(model: Any, folder: Path, dtype: torch.dtype | None, is_untied: bool) -> None:
@@ -170,8 +170,8 @@ def _stacks_rows(converter: "WeightConverter") -> bool:
 def _convert(model: Any, converter: Any, name: str, members: Members, is_dry: bool = False) -> dict[str, Tensor]:
     """Runs one of transformers' converters. With `is_dry`, it runs on meta tensors and reads nothing."""
     converter = copy.deepcopy(converter)
-    for key, pattern, stored in members:
-        converter.add_tensor(name, key, pattern, stored.meta if is_dry else stored.read)
+    for key, pattern, deferred in members:
+        converter.add_tensor(name, key, pattern, deferred.meta if is_dry else deferred.read)
     try:
         outputs = converter.convert(name, model=model, config=model.config)
     except RuntimeError as error:

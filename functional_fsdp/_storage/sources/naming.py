@@ -107,9 +107,9 @@ def match(
     for name, leaf in layout.leaves.items():
         given = {alias: tensors[alias] for alias in leaf.names if alias in tensors}
         misshapen = [
-            wrong_shape(alias, stored.shape, leaf.shape)
-            for alias, stored in given.items()
-            if stored.shape != leaf.shape
+            wrong_shape(alias, deferred.shape, leaf.shape)
+            for alias, deferred in given.items()
+            if deferred.shape != leaf.shape
         ]
         if given and not misshapen:
             by_leaf[name] = given
