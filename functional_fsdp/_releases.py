@@ -19,7 +19,7 @@ CORE = {
     "_meta_in_tls_dispatch_include _only_lift_cpu_tensors _set_conj _set_grad_enabled "
     "_set_meta_in_tls_dispatch_include _set_neg _set_only_lift_cpu_tensors _set_throw_on_mutable_data_ptr "
     "_swap_tensor_impl _will_engine_execute_node _AutoDispatchBelowADInplaceOrView _SetExcludeDispatchKeyGuard "
-    "_push_on_torch_dispatch_stack",
+    "_len_torch_dispatch_stack _pop_torch_dispatch_stack _push_on_torch_dispatch_stack",
     "torch._guards": "TracingContext",
     "torch._ops": "OpOverload",
     "torch:ops.aten": "_has_compatible_shallow_copy_type",
@@ -46,10 +46,10 @@ CORE = {
     "torch.nn.utils.stateless": "_reparametrize_module",
     "torch.optim.optimizer": "_foreach_supported_types",
     "torch.utils._foreach_utils": "_foreach_supported_types",
-    "torch.utils._python_dispatch": "TorchDispatchMode",
+    "torch.utils._python_dispatch": "TorchDispatchMode _get_current_dispatch_mode",
     "torch.utils._pytree": "GetAttrKey MappingKey SUPPORTED_NODES TreeSpec _get_node_type keystr register_pytree_node "
     "tree_is_leaf tree_leaves tree_leaves_with_path tree_structure tree_unflatten",
-    "torch.utils.checkpoint": "_StopRecomputationError",
+    "torch.utils.checkpoint": "_CachedTorchDispatchMode _CachingTorchDispatchMode _StopRecomputationError",
 }
 COMPILER = {
     "torch": "_TorchCompileInductorWrapper _TorchCompileWrapper",

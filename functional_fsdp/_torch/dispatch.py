@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
 from . import pytree
 from .typedefs import _C, Args, Kwargs, OpOverload
 
+_SELECTIVE_MODES = _CachingTorchDispatchMode, _CachedTorchDispatchMode
 foreach_copy = torch._foreach_copy_  # One kernel for a list. PyTorch's optimizers are built on these.
 foreach_mul = torch._foreach_mul
 foreach_norm = torch._foreach_norm
@@ -75,13 +78,34 @@ def before_data_is_set(check: Callable[[Tensor, Tensor], None]) -> torch.library
     return library
 
 
+class outside_selective_checkpoints:
+    """Hides work from a selective checkpoint, which requires its recomputation to run the operators that it first saw.
+
+    Whether a use of a weight needs a gather differs between the two runs.
+    """
+
+    __slots__ = ("_hidden",)
+
+    def __enter__(self) -> None:
+        self._hidden: list[object] = []
+        while isinstance(_get_current_dispatch_mode(), _SELECTIVE_MODES):
+            self._hidden.append(_C._pop_torch_dispatch_stack(None))
+
+    def __exit__(self, *error: object) -> None:
+        for mode in reversed(self._hidden):
+            _C._push_on_torch_dispatch_stack(mode)
+
+
 class plain_mode:
     """Hides the transforms and modes of the model's code from the library's own tensor work."""
 
     __slots__ = ("_guards",)
 
     def __enter__(self) -> None:
-        self._guards = guards = _C._DisableFuncTorch(), _C._InferenceMode(False), _C.DisableTorchFunction()
+        guards = [_C._DisableFuncTorch(), _C._InferenceMode(False), _C.DisableTorchFunction()]
+        if _C._len_torch_dispatch_stack():
+            guards.append(outside_selective_checkpoints())
+        self._guards = guards
         for guard in guards:
             guard.__enter__()
         _C._set_grad_enabled(False)  # Leaving `_InferenceMode` restores it.

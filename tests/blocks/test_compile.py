@@ -136,11 +136,25 @@ def test_with_remat(name, choice):
     if EXHAUSTIVE:
         try:
             assert_trains_alike(make, (True,))
+            survives = True
         except Exception:  # Not every habit survives a checkpoint, compiled or not.
+            survives = False
+        if total(torch.tensor(float(not survives))):  # It may fail on one rank only.
             return
+    if name == "loss_from_inner_tensor":  # Its hook is gone by the time of the recomputation.
+        with pytest.raises((torch.utils.checkpoint.CheckpointError, ff.RankError), match="forward"):
+            trained(make)
+        return
     backend = trained(make)
     # "selective" runs a block that writes to its buffers eagerly.
     assert backend.runs or not (name == "plain" or (name == "batch_norm" and choice is True))
+
+
+@pytest.mark.parametrize("name", ["frozen_for_one_use", "buffer_reassigned"])
+@on_ranks(2)
+def test_selective_remat_of_a_block_that_cannot_be_compiled(name):
+    """Its parts are compiled inside the checkpoint, which must not see their gathers."""
+    trained(lambda: dataclasses.replace(CASES[name](), options={"remat": "selective"}))
 
 
 @pytest.mark.sample(cpu=1, cuda=0)

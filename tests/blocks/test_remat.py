@@ -24,6 +24,7 @@ from tests.harness.reference import (
     seed,
     squared,
     used,
+    with_options,
 )
 
 CHOICES = {"all": True, "selective": "selective", "by name": lambda name, module: name.endswith(".1")}
@@ -172,3 +173,8 @@ def test_the_model_is_left_as_it_was():
     shard_fn = ff.shard(model := Tower(), remat=True)
     ff.grad(shard_fn.method(squared))(shard_fn.init())
     assert all(block._compiled_call_impl is None for block in model.blocks)
+
+
+@on_ranks(2)
+def test_a_selective_recomputation_may_gather_more_often_than_its_first_run():
+    assert_trains_alike(with_options(PROGRAMS["loss_from_inner_tensor"], remat="selective"))

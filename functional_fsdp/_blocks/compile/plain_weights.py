@@ -80,7 +80,7 @@ class PlainWeights:
                     self.cast_arguments.add(storage)
             self._contexts.enter_context(full_precision.untracked([tensor for tensor, _ in tracked]))
         handles = {id(handle): handle for _, _, handle in self.handle_slots}
-        with _torch.no_overrides():
+        with _torch.no_overrides(), _torch.outside_selective_checkpoints():
             plain = self._gather(handles, call)
         for container, key, handle in self.handle_slots:
             self._replaced.append((container, key, handle))
