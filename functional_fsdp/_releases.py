@@ -53,7 +53,7 @@ CORE = {
 }
 COMPILER = {
     "torch": "_TorchCompileInductorWrapper _TorchCompileWrapper",
-    "torch._C": "_disabled_torch_dispatch_impl _get_function_stack_at _get_tracing_state _len_torch_dispatch_stack "
+    "torch._C": "_disabled_torch_dispatch_impl _get_function_stack_at _get_tracing_state "
     "_len_torch_function_stack _pop_torch_function_stack _push_on_torch_function_stack",
     "torch._dynamo": "run",
     "torch._dynamo.comptime": "comptime",

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from functional_fsdp._layout.leaves import wrong_shape
 from functional_fsdp._params.local_shard import LocalShard
 from functional_fsdp._params.params import Params, is_inexact, is_params
-from functional_fsdp._sharded import as_sharded
+from functional_fsdp._sharded import full_tensor_of
 from functional_fsdp._torch import pytree
 from functional_fsdp._torch.pytree import PyTree
 from functional_fsdp._tracing import grad_tape
@@ -157,15 +156,11 @@ def _pairs(node: PyTree, given: PyTree, argument_name: str, result_name: str) ->
     if given.shape != node.shape:
         problem = wrong_shape("it", given.shape, node.shape)
         raise ValueError(f"the {argument_name} must have the shape of the {result_name}: {problem}")
-    yield _whole(node), _whole(given).to(node.device, node.dtype)
+    yield full_tensor_of(node), full_tensor_of(given).to(node.device, node.dtype)
 
 
 def _is_differentiable(node: PyTree) -> bool:
     return isinstance(node, Params) or (isinstance(node, Tensor) and is_inexact(node))
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    return as_sharded(tensor).full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def _zeros_like(node: PyTree) -> PyTree:

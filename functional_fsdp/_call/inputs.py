@@ -14,7 +14,7 @@ from torch import Tensor
 from functional_fsdp import _torch
 from functional_fsdp._handle import full_precision
 from functional_fsdp._handle.source import merged
-from functional_fsdp._layout.leaves import byte_range
+from functional_fsdp._layout.leaves import byte_range, share_an_element
 from functional_fsdp._torch.typedefs import Args, Kwargs
 
 from .containers import Replacement, TensorReplacer, entries_of
@@ -138,7 +138,4 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
     low, high = byte_range(second)
     if end <= low or high <= start:
         return False
-    # Keys and values that are slices of one tensor may be interleaved.
-    marks = torch.zeros(first.untyped_storage().nbytes() // first.itemsize, dtype=torch.bool, device="cpu")
-    marks.as_strided(first.shape, first.stride(), first.storage_offset()).fill_(True)
-    return bool(marks.as_strided(second.shape, second.stride(), second.storage_offset()).any())
+    return share_an_element(first, second)  # Keys and values that are slices of one tensor may be interleaved.

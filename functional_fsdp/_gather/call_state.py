@@ -3,7 +3,6 @@
 Handles and autograd nodes point here, and nothing here holds them, so a call is freed without the garbage collector.
 """
 
-import contextlib
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Protocol, cast
@@ -18,6 +17,7 @@ from functional_fsdp._schedule.pending import PendingCollective
 from functional_fsdp._schedule.phase import Prefetch
 from functional_fsdp._schedule.plans import GATHER, REDUCE, Event, Plan
 
+from .backward import Rebindable
 from .call_info import CallInfo, OwnedModel
 from .call_spec import CallSpec
 from .edits import ModelEdits, RawPointers
@@ -46,7 +46,7 @@ class BoundModel(OwnedModel, Protocol):
         """The binding whose handles are in the model now."""
 
 
-class CallBinding(Protocol):
+class CallBinding(Rebindable, Protocol):
     """What handles and autograd nodes need of their call's `Binding`."""
 
     @property
@@ -63,10 +63,6 @@ class CallBinding(Protocol):
     def seen(self) -> Sequence[Tensor]:
         """What is in each weight's slots: its handle, or a wrapper around it."""
 
-    @property
-    def is_bound(self) -> bool: ...
-
-    def again(self) -> contextlib.AbstractContextManager[None]: ...
     def is_recomputing(self) -> bool: ...
     def connect_hooks(self, index: int) -> None: ...
     def has_hooks(self, index: int) -> bool: ...
@@ -87,7 +83,7 @@ class CallState(CallInfo):
         key: str,
         options: Options,
         *,
-        requires_grad: Sequence[bool] = (),
+        requires_grad: list[bool] | None = None,
         is_mixed: bool = False,
         may_write: bool = False,
     ) -> None:
@@ -101,7 +97,7 @@ class CallState(CallInfo):
         self.grads = GradReducer(this)
         self.weights = WeightFetcher(this, self.grads)
         self.pointers = RawPointers(this, self.weights)
-        self.edits = ModelEdits(list(requires_grad))
+        self.edits = ModelEdits(requires_grad or [])
         self.outer_hooks = _torch.saved_tensor_hooks()  # All others are those of a checkpoint inside the call.
         self.hooked: set[int] = set()  # Weights with a hook that runs once `.grad` is there.
         self.passes = 0  # The backward passes that it has had.

@@ -223,6 +223,11 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors whose address ranges meet share an element. Column slices of one matrix do not."""
     if first.dtype != second.dtype or first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr():
         return True
+    return share_an_element(first, second)
+
+
+def share_an_element(first: Tensor, second: Tensor) -> bool:
+    """For two views of one storage with the same dtype, which may be interleaved."""
     marks = torch.zeros(first.untyped_storage().nbytes() // first.element_size(), dtype=torch.bool, device="cpu")
     marks.as_strided(first.shape, first.stride(), first.storage_offset()).fill_(True)
     return bool(marks.as_strided(second.shape, second.stride(), second.storage_offset()).any())

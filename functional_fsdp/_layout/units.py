@@ -25,7 +25,7 @@ def find_units(model: nn.Module) -> list[list[Tensor]]:
     """The weights of each unit, in module order. A tied weight belongs to the first unit that has it."""
     seen: set[int] = set()
     units = []
-    for group in _split(model, _size(model), in_list=False, is_root=True):
+    for group in _split(model, size_of(model), in_list=False, is_root=True):
         fresh = type(group)({id(weight): weight for weight in group if id(weight) not in seen}.values())
         seen.update(map(id, fresh))
         if fresh:
@@ -35,9 +35,9 @@ def find_units(model: nn.Module) -> list[list[Tensor]]:
 
 def find_blocks(module: nn.Module, total: int | None = None) -> Iterator[nn.Module]:
     """The repeated members of the model's lists, such as a transformer's layers."""
-    total = _size(module) if total is None else total
+    total = size_of(module) if total is None else total
     for name, child in module.named_children():
-        if name.isdigit() and _size(child) and _is_block(child, total):
+        if name.isdigit() and size_of(child) and _is_block(child, total):
             yield child
         else:
             yield from find_blocks(child, total)
@@ -58,7 +58,7 @@ def _split(module: nn.Module, total: int, in_list: bool, is_root: bool = False) 
     if not is_root and _is_unit(module, total, in_list):
         yield list(module.parameters())
         return
-    if in_list and _size(module) > LARGEST and _is_block(module, total):
+    if in_list and size_of(module) > LARGEST and _is_block(module, total):
         parts = list(_split(module, total, in_list=False, is_root=True))
         yield _SmallWeights(weight for part in parts if _count(part) < LARGEST // 512 for weight in part)
         yield from (part for part in parts if _count(part) >= LARGEST // 512)
@@ -73,7 +73,7 @@ def _split(module: nn.Module, total: int, in_list: bool, is_root: bool = False) 
 
 
 def _is_unit(module: nn.Module, total: int, in_list: bool) -> bool:
-    if (size := _size(module)) > LARGEST:
+    if (size := size_of(module)) > LARGEST:
         return False
     return (in_list or size <= total / 8) and _is_block(module, total)
 
@@ -81,16 +81,16 @@ def _is_unit(module: nn.Module, total: int, in_list: bool) -> bool:
 def _is_block(member: nn.Module, total: int) -> bool:
     """Whether a member of a list is one block, and not a stage or a tower that is made of blocks."""
     lists = (_members(inner) for inner in member.modules())
-    return not any(_is_stack(members) or (len(members) > 3 and _size(member) > total / 8) for members in lists)
+    return not any(_is_stack(members) or (len(members) > 3 and size_of(member) > total / 8) for members in lists)
 
 
 def _members(module: nn.Module) -> list[nn.Module]:
-    return [child for name, child in module.named_children() if name.isdigit() and _size(child)]
+    return [child for name, child in module.named_children() if name.isdigit() and size_of(child)]
 
 
 def _is_stack(members: list[nn.Module]) -> bool:
     """Whether a list repeats a class of module that has several children with weights."""
-    kinds = collections.Counter(type(m) for m in members if sum(bool(_size(child)) for child in m.children()) > 1)
+    kinds = collections.Counter(type(m) for m in members if sum(bool(size_of(child)) for child in m.children()) > 1)
     return any(count > 1 for count in kinds.values())
 
 
@@ -129,7 +129,7 @@ def _merge_small(units: list[list[Tensor]]) -> list[list[Tensor]]:
     return merged
 
 
-def _size(module: nn.Module) -> int:
+def size_of(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 

@@ -5,7 +5,7 @@ Start with `tensor`, which has the class, and `torch_dispatch`, which says how i
 
 from . import torch_dispatch, torch_function  # noqa: F401  Importing them installs `Sharded`'s two overrides.
 from .aliases import DONATED, edits_of, generation_of, is_exposed, mark_donated, mark_exposed, note_edit
-from .tensor import Sharded, as_sharded, check_alive, leaf_of, placement_of, set_write_hook, wrap_shard
+from .tensor import Sharded, as_sharded, check_alive, full_tensor_of, leaf_of, placement_of, set_write_hook, wrap_shard
 
 __all__ = [
     "DONATED",
@@ -13,6 +13,7 @@ __all__ = [
     "as_sharded",
     "check_alive",
     "edits_of",
+    "full_tensor_of",
     "generation_of",
     "is_exposed",
     "leaf_of",

@@ -165,6 +165,11 @@ def current_local(tensor: Sharded) -> Tensor:
     return _torch.local_of(tensor)
 
 
+def full_tensor_of(tensor: Tensor) -> Tensor:
+    """A `DTensor` made whole, differentiably. A plain tensor is returned as it is."""
+    return as_sharded(tensor).full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
 def gathered(tensor: Tensor) -> Tensor:
     """The whole of any tensor, only to read, and outside any graph. Collective for a split tensor."""
     return tensor._sharding.gather(current_local(tensor)) if isinstance(tensor, Sharded) else tensor

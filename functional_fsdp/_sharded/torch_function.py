@@ -20,7 +20,7 @@ from . import gradients, unused
 from .averaging import with_averaged_gradient
 from .operators import may_be_view, tags_of
 from .raw_memory import OVERRIDES
-from .tensor import Sharded, as_sharded
+from .tensor import Sharded, as_sharded, full_tensor_of
 from .torch_dispatch import sharded_dispatch
 
 # Functions that take only metadata from their other operand.
@@ -44,7 +44,7 @@ def intercept(cls: type, func: Func, types: Types, args: Args = (), kwargs: Kwar
     kwargs = kwargs or {}
     name = name_of(func)
     if func in DIFFERENTIATE:
-        return _convert_all(differentiate(func, _whole, args, kwargs))
+        return _convert_all(differentiate(func, full_tensor_of, args, kwargs))
     with _torch.no_overrides():
         if name in _QUERIES and func not in _VIEW_PROPERTIES:  # An optimizer makes several for each weight.
             result = func(*args, **kwargs)
@@ -117,7 +117,7 @@ def _run_on_wholes(func: Func, name: str, args: Args, kwargs: Kwargs) -> object:
         if isinstance(tensor, DTensor) and id(tensor) not in wholes:
             is_enabled = torch.is_grad_enabled()
             with torch.inference_mode(False), torch.set_grad_enabled(is_enabled):
-                value = _whole(tensor)
+                value = full_tensor_of(tensor)
             wholes[id(tensor)] = as_sharded(tensor), value, _torch.version(value)
         return wholes[id(tensor)][1] if id(tensor) in wholes else tensor
 
@@ -189,10 +189,6 @@ def _is_whole(tensor: Tensor) -> bool:
 
 def _is_replicated(tensor: DTensor) -> bool:
     return all(placement.is_replicate() for placement in tensor.placements)
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    return as_sharded(tensor).full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def _convert_all(result: object) -> object:

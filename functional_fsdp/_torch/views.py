@@ -16,6 +16,10 @@ SAME = {
 Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
 
 
+def geometry_of(tensor: Tensor) -> Geometry:
+    return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+
+
 class View:
     """Most views only change the strides. The few that reinterpret the elements are replayed."""
 
@@ -25,7 +29,7 @@ class View:
         self.meta = meta
         self.replays = replays or ()
         self.is_whole = replays is None  # It is the weight itself, and no view.
-        self.geometry: Geometry = (tuple(meta.shape), meta.stride(), int(meta.storage_offset()))
+        self.geometry = geometry_of(meta)
         self.has_lazy_bits = meta.is_conj() or meta.is_neg()
         self._transposed: View | None = None
 

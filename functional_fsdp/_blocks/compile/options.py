@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from functional_fsdp._gather.options import Compile
-from functional_fsdp._layout.units import find_blocks
+from functional_fsdp._layout.units import find_blocks, size_of
 from functional_fsdp._torch.compiler.compiled_modules import (
     CompileOptions,
     is_excluded,
@@ -30,7 +30,7 @@ def choose_compiled(
     chosen: dict[nn.Module, CompileOptions] = {}
     for outer, options in wanted.items():
         inner = [module for module in outer.modules() if module in blocks]
-        inner = inner or _small_parts(unwrapped(outer), max(SMALL, _size(model) // 8), outer is model)
+        inner = inner or _small_parts(unwrapped(outer), max(SMALL, size_of(model) // 8), outer is model)
         chosen |= dict.fromkeys(map(unwrapped, inner), options)
     return chosen
 
@@ -62,13 +62,13 @@ def parts_of(module: nn.Module) -> Iterator[nn.Module]:
         is_builtin = type(child).__module__.startswith("torch.")
         if isinstance(child, nn.ModuleList | nn.ModuleDict):
             yield from parts_of(child)
-        elif _size(child) and not (is_builtin and next(child.children(), None) is None):
+        elif size_of(child) and not (is_builtin and next(child.children(), None) is None):
             yield unwrapped(child)
 
 
 def _small_parts(module: nn.Module, max_size: int, is_root: bool) -> list[nn.Module]:
     """The largest modules within the size. A call may enter the root by any method, so its parts count too."""
-    if _size(module) <= max_size:
+    if size_of(module) <= max_size:
         return [module, *parts_of(module)] if is_root else [module]
     return [small for part in parts_of(module) for small in _small_parts(part, max_size, False)]
 
@@ -81,11 +81,7 @@ def _without_cuda_graphs(options: CompileOptions) -> CompileOptions:
     return options | {"mode": None, "options": {**settings, "triton.cudagraphs": False}}
 
 
-def _size(module: nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters())
-
-
 def compiled_by_user(model: nn.Module) -> dict[nn.Module, CompileOptions]:
     """The modules with weights that `module.compile()` or `torch.compile(module)` has made, and their options."""
     pairs = ((module, options_of(module)) for module in model.modules())
-    return {module: options for module, options in pairs if options is not None and _size(module)}
+    return {module: options for module, options in pairs if options is not None and size_of(module)}

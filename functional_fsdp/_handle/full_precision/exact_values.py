@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from functional_fsdp import _torch
-from functional_fsdp._torch.views import Geometry
+from functional_fsdp._torch.views import geometry_of
 
 from ..handle import Handle
 from ..source import laid_out, merged
@@ -181,7 +181,3 @@ def expression_of(tensor: Tensor) -> Expression:
     if exact and exact.argument is None:
         return exact.expression_for(tensor)
     return ConstantExpr(tensor.detach().clone())
-
-
-def geometry_of(tensor: Tensor) -> Geometry:
-    return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())

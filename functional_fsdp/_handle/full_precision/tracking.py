@@ -10,11 +10,12 @@ from torch import Tensor
 from functional_fsdp import _torch
 from functional_fsdp._torch.arguments import name_of, written_by
 from functional_fsdp._torch.typedefs import Args, Func, Kwargs, Types
+from functional_fsdp._torch.views import geometry_of
 
 from ..handle import Handle
 from ..operations import RESHAPING, is_arithmetic, is_known
 from . import exact_values
-from .exact_values import ExactValue, StoredTensor, exact_value_of, expression_of, geometry_of, mark_exposed
+from .exact_values import ExactValue, StoredTensor, exact_value_of, expression_of, mark_exposed
 from .expressions import Expression, ItemExpr, OperationExpr, ViewExpr
 from .propagation import has_memory, is_dense, is_within_limits, operands_of, rounded_to
 from .writes import SET_DATA, Runner, exact_operand, stored_dtype_of, write_exactly
