@@ -59,7 +59,9 @@ nav:
       - guides/transforms.md
       - guides/optimizers.md
       - guides/mixed-precision.md
+      - guides/pretrained.md
       - guides/checkpoints.md
+      - guides/export.md
       - guides/weights.md
       - guides/quantised.md
   - Scaling up:

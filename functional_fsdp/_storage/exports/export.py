@@ -22,7 +22,7 @@ from functional_fsdp._params.state_dict import follow_model_changes
 from ..checkpoints.save import Location, checked_path
 from ..sources import adapters, huggingface, naming
 from ..stored import Computed, DeferredTensor, InMemory
-from . import weights_folder
+from . import peft_models, published, weights_folder
 
 FILE_BYTES = 5 * 10**9
 
@@ -207,24 +207,24 @@ def _contents(
             "a quantised model cannot be exported or merged, only its peft adapter. Use ff.save, or ff.full_state_dict."
         )
     if merge:
-        model, tensors = adapters.merged(model, tensors)
+        model, tensors = peft_models.merged(model, tensors)
     elif adapters.is_peft(model):
-        adapter = adapters.adapter_of(model, tensors)
+        adapter = peft_models.adapter_of(model, tensors)
         saved = set(map(id, adapter.values()))
         if lost := [name for name in params.trainable() if id(tensors.get(naming.unwrapped(name))) not in saved]:
             warnings.warn(
                 f"{listed(lost, 3)} can be trained and is not in the adapter. merge=True exports it.", stacklevel=3
             )
-        add_files = functools.partial(adapters.write_config, model)
+        add_files = functools.partial(peft_models.write_config, model)
         return ExportContents(naming.renamed(adapter, rename), "adapter_model", has_index=False, add_files=add_files)
     if is_whole and huggingface.is_transformers(model):
         sizes = collections.Counter[torch.dtype]()
         for deferred in tensors.values():
             sizes[stored_as(deferred.meta, dtype)] += deferred.meta.numel() if deferred.dtype.is_floating_point else 0
-        tensors, is_untied = huggingface.without_declared_ties(model, tensors)
+        tensors, is_untied = published.without_declared_ties(model, tensors)
         common = max(sizes, key=sizes.__getitem__, default=None)
-        add_files = functools.partial(huggingface.write_config, model, dtype=common, is_untied=is_untied)
-        return ExportContents(naming.renamed(huggingface.as_published(model, tensors), rename), add_files=add_files)
+        add_files = functools.partial(published.write_config, model, dtype=common, is_untied=is_untied)
+        return ExportContents(naming.renamed(published.as_published(model, tensors), rename), add_files=add_files)
     if is_whole and huggingface.is_diffusers(model):
         return ExportContents(naming.renamed(tensors, rename), "diffusion_pytorch_model", add_files=model.save_config)
     tensors, ties = weights_folder.without_ties(naming.renamed(tensors, rename))

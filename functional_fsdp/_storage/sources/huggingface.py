@@ -1,16 +1,14 @@
-"""What transformers and diffusers expect of a folder, and how transformers converts the weights in one."""
+"""Recognises the models of transformers and diffusers, and converts published weights as transformers does."""
 
 import copy
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
-from ..stored import Computed, DeferredTensor, computed_together
+from ..stored import Computed, DeferredTensor
 
 if TYPE_CHECKING:
     from transformers.core_model_loading import WeightConverter, WeightRenaming
@@ -47,7 +45,7 @@ def as_loaded(
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    renamings, converters = _by_kind(get_model_conversion_mapping(model))
+    renamings, converters = by_kind(get_model_conversion_mapping(model))
     prefix = model.base_model_prefix
     wanted = dict(names)
 
@@ -55,9 +53,9 @@ def as_loaded(
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, wanted)
         return (name, pattern) if name in wanted else loading.rename_source_key(key, [], [], prefix, wanted)
 
-    result, groups = _grouped(tensors, route, converters)
+    result, groups = grouped(tensors, route, converters)
     for name, converter, members in groups:
-        convert = functools.partial(_convert, model, converter, name)
+        convert = functools.partial(run_converter, model, converter, name)
         likes = convert(members, is_dry=True)
         for output, like in likes.items():
             if len(likes) == 1 and _stacks_rows(converter):
@@ -65,54 +63,6 @@ def as_loaded(
             else:
                 result[output] = Computed(like, functools.partial(_output, output, convert, members))
     return result
-
-
-def as_published(model: Any, tensors: Mapping[str, DeferredTensor]) -> dict[str, DeferredTensor]:
-    """The reverse of `as_loaded`, as `save_pretrained` does it. Other readers, such as vLLM, know only these names."""
-    from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    # What `from_pretrained` applied, which `save_pretrained` undoes. It has no public name.
-    forward = getattr(model, "_weight_conversions", None)
-    if forward is None:
-        forward = get_model_conversion_mapping(model, add_legacy=False)
-        forward = [step for step in forward if not isinstance(step, loading.PrefixChange)]
-    renamings, converters = _by_kind([step.reverse_transform() for step in reversed(forward)])
-    result, groups = _grouped(tensors, lambda key: loading.rename_source_key(key, [], converters), converters)
-    for name, converter, members in groups:
-        convert = functools.partial(_convert, model, converter, name, members)
-        result |= computed_together(convert(is_dry=True), convert)
-    return {loading.rename_source_key(key, renamings, [])[0]: deferred for key, deferred in result.items()}
-
-
-def without_declared_ties(model: Any, tensors: Mapping[str, DeferredTensor]) -> tuple[dict[str, DeferredTensor], bool]:
-    """Drops the names that `from_pretrained` will tie again. The flag says that the ties no longer hold."""
-    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
-    pairs = {target: source for target, source in ties.items() if target in tensors and source in tensors}
-    if any(tensors[target] is not tensors[source] for target, source in pairs.items()):
-        return dict(tensors), True
-    return {name: deferred for name, deferred in tensors.items() if name not in pairs}, False
-
-
-def write_config(model: Any, folder: Path, dtype: torch.dtype | None, is_untied: bool) -> None:
-    """Writes the config files that `save_pretrained` would."""
-    config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__]
-    config.dtype = dtype
-    for part in (getattr(config, name, None) for name in config.sub_configs):
-        if part is not None:
-            part.dtype = dtype
-    if is_untied:
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    config.save_pretrained(folder)
-    if model.can_generate():
-        # Its `save_pretrained` refuses some settings that published models have, and would lose the export.
-        model.generation_config.to_json_file(folder / "generation_config.json")
-    if model.is_remote_code():
-        from transformers.dynamic_module_utils import custom_object_save
-
-        custom_object_save(model, folder, config=config)
-        config.save_pretrained(folder)
 
 
 class StackedExperts(DeferredTensor):
@@ -133,13 +83,13 @@ class StackedExperts(DeferredTensor):
         return tensor
 
 
-def _by_kind(steps: Sequence[object]) -> tuple[list["WeightRenaming"], list["WeightConverter"]]:
+def by_kind(steps: Sequence[object]) -> tuple[list["WeightRenaming"], list["WeightConverter"]]:
     from transformers.core_model_loading import WeightConverter, WeightRenaming
 
     return [s for s in steps if isinstance(s, WeightRenaming)], [s for s in steps if isinstance(s, WeightConverter)]
 
 
-def _grouped(
+def grouped(
     tensors: Mapping[str, DeferredTensor],
     route: Callable[[str], tuple[str, str | None]],
     converters: list["WeightConverter"],
@@ -167,7 +117,7 @@ def _stacks_rows(converter: "WeightConverter") -> bool:
     return steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 
 
-def _convert(model: Any, converter: Any, name: str, members: Members, is_dry: bool = False) -> dict[str, Tensor]:
+def run_converter(model: Any, converter: Any, name: str, members: Members, is_dry: bool = False) -> dict[str, Tensor]:
     """Runs one of transformers' converters. With `is_dry`, it runs on meta tensors and reads nothing."""
     converter = copy.deepcopy(converter)
     for key, pattern, deferred in members:
