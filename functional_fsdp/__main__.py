@@ -12,7 +12,6 @@ from functional_fsdp._storage.checkpoints import folder
 from functional_fsdp._storage.checkpoints.checkpoint import Checkpoint
 from functional_fsdp._storage.checkpoints.tree import PerRank, SavedGenerator, SavedParams, SavedTensor, joined, walk
 from functional_fsdp._storage.exports import weights_folder
-from functional_fsdp._storage.exports.export import FILE_BYTES
 from functional_fsdp._storage.stored import dtype_name, dtype_named
 
 
@@ -91,16 +90,13 @@ def export(checkpoint: Checkpoint, output: Path, key: str | None, dtype: str | N
     if key not in by_path and (key is not None or len(by_path) > 1):
         raise ValueError(f"choose the Params with --key: the checkpoint has {listed(by_path)}")
     params = by_path[key or next(iter(by_path))]
-    weights_folder.write(
-        output,
-        {name: leaf.deferred for name, leaf in params.leaves.items()},
-        lambda name, deferred: stored_as(
-            deferred.meta, dtype_named(dtype) if dtype and params.leaves[name].is_sharded else None
-        ),
-        ties=params.ties,
-        file_bytes=FILE_BYTES,
-        progress=True,
-    )
+    cast = dtype_named(dtype) if dtype else None
+    tensors = {name: leaf.deferred for name, leaf in params.leaves.items()}
+    dtypes = {
+        name: stored_as(leaf.deferred.meta, cast if leaf.is_sharded else None) for name, leaf in params.leaves.items()
+    }
+    contents = weights_folder.Contents(tensors, ties=params.ties)
+    weights_folder.write(output, contents, dtypes, file_bytes=weights_folder.FILE_BYTES, progress=True)
 
 
 def _summary(checkpoint: Checkpoint) -> str:

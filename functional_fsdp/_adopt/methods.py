@@ -13,6 +13,8 @@ from functional_fsdp import _torch
 from functional_fsdp._torch.compiler.compiled_modules import options_of
 from functional_fsdp._torch.typedefs import Args, Func, Kwargs
 
+from . import saving, writer
+
 _OF_EVERY_MODULE = frozenset(dir(nn.Module)) - {"forward"}
 # What runs in a method's place. It gets the module, the method's name, the method, and the call's arguments.
 Route = Callable[[nn.Module, str, Func, Args, Kwargs], object]
@@ -61,6 +63,7 @@ def route_methods(model: nn.Module, route: Route, pause: Callable[[], None]) -> 
         undo.append((module, name, vars(module).get(name)))
         vars(module)[name] = routed
 
+    saving.route_libraries()
     for module in model.modules():
         if next(module.parameters(), None) is None:
             continue
@@ -69,10 +72,10 @@ def route_methods(model: nn.Module, route: Route, pause: Callable[[], None]) -> 
         replace(module, _torch.CALL_SLOT, RoutedMethod(route, module, "forward", call))
         install(module, "_apply", _convert_buffers)
         install(module, "__getstate__", functools.partial(_plain_state, pause))
-        for name in ("state_dict", "_load_from_state_dict"):
-            install(module, name, functools.partial(_on_shards, pause))
+        install(module, "state_dict", functools.partial(writer.state_dict, pause))
+        install(module, "_load_from_state_dict", functools.partial(_on_shards, pause))
         for name in _method_names(type(module)):  # type: ignore[arg-type]
-            install(module, name, route)
+            install(module, name, saving.save if saving.is_saving_method(module, name) else route)
 
     def remove() -> None:
         for module, name, before in undo:
@@ -108,7 +111,7 @@ def _bound(cls: type, name: str, module: nn.Module) -> types.MethodType:
 def _on_shards(
     pause: Callable[[], None], module: nn.Module, _: str, method: Func, args: Args, kwargs: Kwargs
 ) -> object:
-    """The route of the methods that save and load state, which must see shards and not handles."""
+    """The route of loading state, which must see shards and not handles."""
     pause()
     return method(*args, **kwargs)
 

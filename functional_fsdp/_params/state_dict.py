@@ -1,7 +1,7 @@
 """Whole weights, for the unsharded model and for other tools."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -79,48 +79,67 @@ def whole_leaves(params: Params, dtype: torch.dtype | None, doing: str) -> Itera
     leaves = params._layout.leaves
     with world.coordinator.together():
         local_shards = {name: params._local_shard(name) for name in params}
-    shards = [local_shard.local.detach() for local_shard in local_shards.values()]
-    metas = [
-        torch.empty(leaves[name].shape, dtype=stored_as(shard, None if leaves[name].part_of else dtype), device="meta")
-        for name, shard in zip(local_shards, shards, strict=True)
-    ]
+    shards = {name: local_shard.local.detach() for name, local_shard in local_shards.items()}
+    metas = {
+        name: torch.empty(
+            leaves[name].shape, dtype=stored_as(shard, None if leaves[name].part_of else dtype), device="meta"
+        )
+        for name, shard in shards.items()
+    }
     revisions = [
-        (name, meta.dtype, meta.shape, local_shard.revision)
-        for (name, local_shard), meta in zip(local_shards.items(), metas, strict=True)
+        (name, meta.dtype, meta.shape, local_shards[name].revision)
+        for name, meta in metas.items()
         if leaves[name].is_weight
     ]
     world.coordinator.meet(f"{doing} of Params #{checksum((list(local_shards), revisions)):08x}")
-    buffers = {
-        name: [list(local_shard.local.shape), str(stored_as(local_shard.local, dtype))]
-        for name, local_shard in local_shards.items()
-        if not leaves[name].is_weight
-    }
+    buffers = {name: _described(shard, dtype) for name, shard in shards.items() if not leaves[name].is_weight}
     buffers = world.handshaker.collect(buffers if world.rank == 0 else None).get(0, buffers)  # A buffer may have grown.
-    batch: list[Weight] = []
+    batch: list[str] = []
+    batch_bytes = 0  # By whole sizes, since ranks with slices of other sizes must send at the same points.
 
-    def send() -> list[tuple[str, Tensor]]:
-        with _torch.plain_mode():
-            wholes = PendingCollective(MessageLayout(batch, world.topology).gather(shards)).wait()
-            done = [
-                (weight.leaf.name, _joined(wholes.pop(weight.index), leaves[weight.leaf.name], world))
-                for weight in batch
-            ]
-        batch.clear()
-        return done
+    def gathered(names: list[str]) -> list[tuple[str, Tensor]]:
+        wholes = gather_weights([(leaves[name], shards[name], metas[name].dtype) for name in names], world)
+        return list(zip(names, wholes, strict=True))
 
-    for index, (name, meta) in enumerate(zip(local_shards, metas, strict=True)):
-        if leaves[name].is_weight:
-            # By whole sizes, since ranks with slices of other sizes must send at the same points.
-            if sum(metas[weight.index].nbytes for weight in batch) + meta.nbytes > BATCH_BYTES:
-                yield from send()
-            sliced = world.place.sliced(leaves[name])
-            batch.append(Weight(index, 0, sliced, meta.new_empty(sliced.shape), meta.dtype))
+    for name, meta in metas.items():
+        if not leaves[name].is_weight:
+            yield name, _broadcast(shards[name], buffers[name], world)
             continue
-        shape, dtype_name = buffers[name]
-        whole = torch.empty(shape, dtype=getattr(torch, dtype_name.removeprefix("torch.")), device=world.device)
-        world.transport.broadcast(whole.copy_(shards[index]) if world.rank == 0 else whole)
-        yield name, whole
-    yield from send()
+        if batch_bytes + meta.nbytes > BATCH_BYTES:
+            yield from gathered(batch)
+            batch = []
+            batch_bytes = 0
+        batch.append(name)
+        batch_bytes += meta.nbytes
+    yield from gathered(batch)
+
+
+def gather_weights(parts: Sequence[tuple[Leaf, Tensor, torch.dtype]], world: World) -> list[Tensor]:
+    """Whole weights on every rank, each from its leaf, its local shard and the dtype to give it. Collective."""
+    weights = []
+    for index, (leaf, _, dtype) in enumerate(parts):
+        sliced = world.place.sliced(leaf)
+        weights.append(Weight(index, 0, sliced, torch.empty(sliced.shape, dtype=dtype, device="meta"), dtype))
+    with _torch.plain_mode():
+        slices = PendingCollective(MessageLayout(weights, world.topology).gather([part[1] for part in parts])).wait()
+        return [_joined(slices.pop(index), leaf, world) for index, (leaf, _, _) in enumerate(parts)]
+
+
+def broadcast_buffer(buffer: Tensor, dtype: torch.dtype | None, world: World) -> Tensor:
+    """A copy of rank 0's buffer, whose shape may differ from this rank's. Collective."""
+    mine = _described(buffer, dtype)
+    return _broadcast(buffer, world.handshaker.collect(mine if world.rank == 0 else None).get(0, mine), world)
+
+
+def _described(buffer: Tensor, dtype: torch.dtype | None) -> tuple[list[int], str]:
+    return list(buffer.shape), str(stored_as(buffer, dtype))
+
+
+def _broadcast(buffer: Tensor, description: tuple[list[int], str], world: World) -> Tensor:
+    shape, dtype_name = description
+    whole = torch.empty(shape, dtype=getattr(torch, dtype_name.removeprefix("torch.")), device=world.device)
+    world.transport.broadcast(whole.copy_(buffer) if world.rank == 0 else whole)
+    return whole
 
 
 def _joined(own_slice: Tensor, leaf: Leaf, world: World) -> Tensor:

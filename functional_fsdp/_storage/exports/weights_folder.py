@@ -1,11 +1,12 @@
 """Writes whole tensors as a folder of safetensors with an index, or as one file. No process group is needed here."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -16,7 +17,62 @@ from .. import tensor_file
 from ..checkpoints import folder
 from ..stored import DeferredTensor
 
+FILE_BYTES = 5 * 10**9
 STAGING = ".export.partial"
+
+
+@dataclasses.dataclass(frozen=True)
+class FileNames:
+    """What one set of weights is called in a folder: a single file, or numbered files and their index."""
+
+    stem: str
+    extension: str = "safetensors"
+    variant: str | None = None
+
+    def file(self, numbers: str = "") -> str:
+        return f"{self.stem}{self._variant}{numbers}.{self.extension}"
+
+    @property
+    def index(self) -> str:
+        return f"{self.stem}.{self.extension}.index{self._variant}.json"
+
+    def found_in(self, root: Path) -> list[Path]:
+        """Its files, in an order to remove them in.
+
+        Some readers prefer the single file and some the index. In this order, none falls back from one to the other.
+        """
+        numbered = re.compile(re.escape(self.file("\0")).replace("\0", r"-\d+-of-\d+"))
+        names = [*sorted(filter(numbered.fullmatch, os.listdir(root))), self.file(), self.index]
+        return [root / name for name in names if os.path.lexists(root / name)]
+
+    @property
+    def _variant(self) -> str:
+        return "" if self.variant is None else f".{self.variant}"
+
+
+MODEL = FileNames("model")
+DIFFUSERS = FileNames("diffusion_pytorch_model")
+ADAPTER = FileNames("adapter_model")
+# A format that readers fall back to comes first, so that removing the other does not bring it to light.
+ALL_MODELS = FileNames("pytorch_model", "bin"), FileNames(DIFFUSERS.stem, "bin"), DIFFUSERS, MODEL
+ALL_ADAPTERS = FileNames(ADAPTER.stem, "bin"), ADAPTER
+
+
+def earlier_exports(root: Path) -> list[Path]:
+    """The files that a whole model replaces. Its weights go before its adapter's, or it would open without that."""
+    weights = [file for names in (*ALL_MODELS, *ALL_ADAPTERS) for file in names.found_in(root)]
+    return [*weights, root / "adapter_config.json"]
+
+
+@dataclasses.dataclass
+class Contents:
+    """What to write: the tensors, the names of their files, and what else changes in the folder."""
+
+    tensors: Mapping[str, DeferredTensor]
+    names: FileNames = MODEL
+    ties: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    add_files: Callable[[Path], None] = lambda staging: None
+    stale_files: Callable[[Path], list[Path]] = earlier_exports  # In the order to remove them in.
 
 
 def without_ties(tensors: Mapping[str, DeferredTensor]) -> tuple[dict[str, DeferredTensor], dict[str, str]]:
@@ -28,83 +84,108 @@ def without_ties(tensors: Mapping[str, DeferredTensor]) -> tuple[dict[str, Defer
     return {name: deferred for name, deferred in tensors.items() if name not in ties}, ties
 
 
+def is_one_file(path: Path) -> bool:
+    return path.suffix == ".safetensors"
+
+
 def write(
-    path: Path,
-    tensors: Mapping[str, DeferredTensor],
-    dtype_of: Callable[[str, DeferredTensor], torch.dtype],
-    *,
-    ties: Mapping[str, str],
-    stem: str = "model",
-    file_bytes: float | None,
-    add_files: Callable[[Path], None] = lambda staging: None,
+    path: Path, contents: Contents, dtypes: Mapping[str, torch.dtype], *, file_bytes: float, progress: bool
+) -> None:
+    """Writes an export. It reads each tensor once, in order."""
+    likes = {name: deferred.meta.to(dtypes[name]) for name, deferred in contents.tensors.items()}
+    if path.exists() and path.is_dir() == is_one_file(path):
+        raise FileExistsError(f"{path} is a {'folder' if path.is_dir() else 'file'}, and the export is not")
+    if is_one_file(path):
+        with _staging(path.parent / f".{path.stem}{STAGING}") as staging:
+            _write_files(staging, contents, {path.name: likes}, progress)
+            os.replace(staging / path.name, path)
+            folder.sync(path.parent)
+    elif contents.names == ADAPTER:  # peft reads no index.
+        write_folder(path, contents, {ADAPTER.file(): likes}, None, progress)
+    else:
+        write_folder(path, contents, _files(likes, contents.names, file_bytes), {}, progress)
+
+
+def write_folder(
+    root: Path,
+    contents: Contents,
+    files: Mapping[str, Mapping[str, Tensor]],
+    index_notes: Mapping[str, int] | None,
     progress: bool,
 ) -> None:
-    """Reads each tensor once, in order. With no `file_bytes` there is one file and no index.
+    """Writes these files, each with meta tensors for what it holds, and an index unless its notes are None.
 
-    Everything is written aside first, so that a failure leaves an earlier export as it was.
+    Everything is written aside first, so that a failure leaves the folder as it was. Then the old weights go, the
+    configs arrive, and last come the new weights and their index. So in between, the folder does not open.
     """
-    likes = {name: deferred.meta.to(dtype_of(name, deferred)) for name, deferred in tensors.items()}
-    if odd := [name for name, like in likes.items() if like.dtype not in tensor_file.CODES]:
-        raise ValueError(f"{odd[0]} is {likes[odd[0]].dtype}, which safetensors cannot hold")
-    is_file = path.suffix == ".safetensors"
-    if path.exists() and path.is_dir() == is_file:
-        raise FileExistsError(f"{path} is a {'folder' if is_file else 'file'}, and the export is not")
-    root = path.parent if is_file else path
-    stem = path.stem if is_file else stem
-    files = _files(likes, stem, None if is_file else file_bytes)
-    staging = root / f".{stem}{STAGING}"
-    total = sum(like.nbytes for like in likes.values())
+    with _staging(root / STAGING) as staging:
+        contents.add_files(staging)
+        configs = [file.name for file in _files_in(staging)]
+        _write_files(staging, contents, files, progress)
+        index = []
+        if index_notes is not None:
+            size = sum(like.nbytes for likes in files.values() for like in likes.values())
+            places = dict(sorted((name, file) for file, likes in files.items() for name in likes))
+            text = json.dumps({"metadata": {**index_notes, "total_size": size}, "weight_map": places}, indent=2)
+            (staging / contents.names.index).write_text(text + "\n")
+            index.append(contents.names.index)
+        for name in (*configs, *index):
+            folder.sync(staging / name)
+        for file in contents.stale_files(root):
+            file.unlink(missing_ok=True)
+        _move_in(staging, root, configs)
+        _move_in(staging, root, [*files, *index])
+
+
+@contextlib.contextmanager
+def _staging(staging: Path) -> Iterator[Path]:
+    """An empty folder that is locked for the block, and then removed. A killed export may have left one."""
     staging.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, folder.lock(staging))
         stack.callback(shutil.rmtree, staging, ignore_errors=True)
-        for leftover in staging.glob("[!.]*"):
+        for leftover in _files_in(staging):
             leftover.unlink()
-        bar = stack.enter_context(tqdm(total=total, desc="Exporting", unit="B", unit_scale=True, disable=not progress))
+        yield staging
+
+
+def _files_in(staging: Path) -> list[Path]:
+    return sorted(file for file in staging.iterdir() if file.name != folder.LOCK)
+
+
+def _write_files(staging: Path, contents: Contents, files: Mapping[str, Mapping[str, Tensor]], progress: bool) -> None:
+    likes = {name: like for held in files.values() for name, like in held.items()}
+    if odd := [name for name, like in likes.items() if like.dtype not in tensor_file.CODES]:
+        raise ValueError(f"{odd[0]} is {likes[odd[0]].dtype}, which safetensors cannot hold")
+    total = sum(like.nbytes for like in likes.values())
+    with tqdm(total=total, desc="Exporting", unit="B", unit_scale=True, disable=not progress) as bar:
 
         def value(name: str) -> Tensor:
             bar.update(likes[name].nbytes)
-            return tensors[name].read()
+            return contents.tensors[name].read()
 
-        if not is_file:
-            add_files(staging)
         for file, held in files.items():
-            tensor_file.write(staging / file, held, value, {"format": "pt", **ties})
-        if file_bytes is not None and not is_file:
-            places = {name: file for file, held in files.items() for name in held}
-            index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(places.items()))}
-            (staging / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
-        _move_in(staging, root, None if is_file else stem)
+            tensor_file.write(staging / file, held, value, {"format": "pt", **contents.ties})
 
 
-def _files(likes: Mapping[str, Tensor], stem: str, most: float | None) -> dict[str, dict[str, Tensor]]:
+def _files(likes: Mapping[str, Tensor], names: FileNames, most: float) -> dict[str, dict[str, Tensor]]:
     """Divides the tensors, in order, among files of at most `most` bytes."""
     groups: list[dict[str, Tensor]] = [{}]
     size = 0
     for name, like in likes.items():
-        if most is not None and groups[-1] and size + like.nbytes > most:
+        if groups[-1] and size + like.nbytes > most:
             groups.append({})
             size = 0
         groups[-1][name] = like
         size += like.nbytes
     if len(groups) == 1:
-        return {f"{stem}.safetensors": groups[0]}
-    return {f"{stem}-{at:05}-of-{len(groups):05}.safetensors": held for at, held in enumerate(groups, 1)}
+        return {names.file(): groups[0]}
+    return {names.file(f"-{at:05}-of-{len(groups):05}"): held for at, held in enumerate(groups, 1)}
 
 
-def _move_in(staging: Path, root: Path, stem: str | None) -> None:
-    """Moves the new files into place.
-
-    The old index goes first and the new one comes last, so no reader mixes two exports.
-    """
-    new = sorted(staging.glob("[!.]*" if stem else "*.safetensors"), key=lambda file: file.name.endswith(".index.json"))
-    for file in new:
-        folder.sync(file)
-    if stem:
-        (root / f"{stem}.safetensors.index.json").unlink(missing_ok=True)
-        for old in list(root.iterdir()):
-            if re.fullmatch(rf"{stem}(-\d+-of-\d+)?\.safetensors", old.name) and not (staging / old.name).exists():
-                old.unlink()
-    for file in new:
-        os.replace(file, root / file.name)
+def _move_in(staging: Path, root: Path, names: Sequence[str]) -> None:
+    """Moves files into place, once all earlier changes to the folder would survive a power cut."""
+    folder.sync(root)
+    for name in names:
+        os.replace(staging / name, root / name)
     folder.sync(root)
