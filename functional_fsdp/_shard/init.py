@@ -23,6 +23,7 @@ from functional_fsdp._layout.units import find_units
 from functional_fsdp._params.local_shard import LocalShard, to_local_shard
 from functional_fsdp._params.params import Params
 from functional_fsdp._storage.checkpoints.save import finish_pending
+from functional_fsdp._storage.sources.adapters import has_adapters
 from functional_fsdp._storage.sources.seeded import SeededInitializer
 
 from .source_entries import Entries, KeyOptions, find_entries, read_shard, tensor_in
@@ -45,8 +46,13 @@ def initial_params(
     coordinator = world.coordinator
     layout = matcher.layout
     is_files = isinstance(source, str | os.PathLike)
+    has_values = False
     if is_files:
         finish_pending(world)
+    if is_files and has_adapters(getattr(slots.model, "_orig_mod", slots.model)):
+        # Whether an adapter needs its base model's files depends on rank 0's model, which the others may not share.
+        is_empty = world.rank == 0 and any(weight.is_meta for weight in slots.weights)
+        has_values = not coordinator.meet("the start of init", {"empty": is_empty})["empty"]
 
     # What this rank has.
     with coordinator.together():
@@ -57,7 +63,7 @@ def initial_params(
         if source is not None:
             if not is_files and world.rank != 0:  # Only rank 0's state dict must be complete.
                 keys = keys._replace(missing="*")
-            entries = find_entries(layout, slots.model, source, keys)
+            entries = find_entries(layout, slots.model, source, keys, has_values)
         elif world.rank == 0:
             _check_without_source(own, seed, has_options=any(keys))
         given = {} if is_files else {name: tensor_in(name, tied) for name, tied in entries.items()}

@@ -71,6 +71,17 @@ class Computed(DeferredTensor):
         return self._compute() if rows is None else self._compute()[rows]
 
 
+class Refused(DeferredTensor):
+    """Stands for an entry that cannot be a weight's values. It is an error only if the model needs that entry."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__((), torch.uint8)
+        self.reason = reason
+
+    def read(self, rows: slice | None = None) -> Tensor:
+        raise ValueError(self.reason)
+
+
 class Tiled(DeferredTensor):
     """A tensor that is made of others, each with the index of its first element.
 

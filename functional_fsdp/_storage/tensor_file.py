@@ -15,19 +15,20 @@ import struct
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
 
-from .stored import DeferredTensor
+from .bounds import parse_json
+from .stored import DeferredTensor, Refused
 
 BLOCK = 2**20  # Bytes under one checksum. It is part of format 1.
 LARGEST_HEADER = 10**8  # As in the safetensors library.
 READERS = 4
 STAGING_BYTES = 2**23  # For a tensor that is cast or moved on its way.
 LENGTH = struct.Struct("<Q")
-DTYPES = {
+CHECKPOINT_DTYPES = {  # Part of format 1, which stores any other dtype as bytes.
     "BOOL": torch.bool,
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -38,6 +39,12 @@ DTYPES = {
     "F8_E8M0": torch.float8_e8m0fnu,
     "C64": torch.complex64,
 }
+DTYPES = CHECKPOINT_DTYPES | {
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F4": torch.float4_e2m1fn_x2,  # A header's shape counts values, and PyTorch's counts pairs of them.
+}
+NARROW_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}  # PyTorch has no dtype of six bits.
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
@@ -57,9 +64,22 @@ def parsing(path: Path) -> Iterator[None]:
 
 
 def size_of(path: Path) -> int:
+    if path.is_symlink() and not path.exists():
+        raise damaged(path, f"it is a link to {path.readlink()}, which is missing. Copy such a folder with `cp -rL`.")
     if not path.is_file():
         raise damaged(path, "it is missing")
     return path.stat().st_size
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """An index or a config."""
+    with parsing(path):
+        if size_of(path) > LARGEST_HEADER:
+            raise ValueError("it is far too large")
+        contents = parse_json(path.read_bytes())
+        if not isinstance(contents, dict):
+            raise ValueError("it is not a JSON object")
+    return contents
 
 
 def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
@@ -177,30 +197,41 @@ class TensorFile:
         with path.open("rb") as file, parsing(path):
             prefix = file.read(LENGTH.size).ljust(LENGTH.size, b"\xff")
             (length,) = LENGTH.unpack(prefix)
-            if length > min(size - LENGTH.size, LARGEST_HEADER):
+            if LARGEST_HEADER < length <= size - LENGTH.size:
+                raise ValueError(f"its header has {length:,} bytes, which is far too large")
+            if length > size - LENGTH.size:
                 raise ValueError(f"it is cut short or is not safetensors, as its {size} bytes cannot hold its header")
             text = file.read(length)
             if checksum is not None and f"{zlib.crc32(prefix + text):08x}" != checksum:
                 raise ValueError("its header does not match its checksum")
-            header = json.loads(text)
+            header = parse_json(text)
             self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
             checksums = json.loads(self.metadata["crc32"]) if checksum else {}
             start = LENGTH.size + length
             end = start
             for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-                if entry["dtype"] not in DTYPES:
-                    raise ValueError(f"{name} has the unknown dtype {entry['dtype']}")
+                code = entry["dtype"]
+                if code not in DTYPES and code not in NARROW_BITS:
+                    raise ValueError(f"{name} has the unknown dtype {code}")
                 shape = checked_shape(entry["shape"])
-                dtype = DTYPES[entry["dtype"]]
-                count = math.prod(shape) * dtype.itemsize
-                if entry["data_offsets"] != [end - start, end - start + count]:
+                count, odd_bits = divmod(math.prod(shape) * (NARROW_BITS.get(code) or 8 * DTYPES[code].itemsize), 8)
+                if odd_bits or entry["data_offsets"] != [end - start, end - start + count]:
                     raise ValueError(f"{name} claims the shape {shape} and the bytes {entry['data_offsets']}")
                 span = Span(path, name, end, count, str(checksums[name]) if checksum else None)
                 self.spans[name] = span
-                self.tensors[name] = OnDisk(shape, dtype, [span].__getitem__, count)
+                self.tensors[name] = _tensor_in(span, code, shape)
                 end += count
-            if end != size:
+            if end > size:
+                raise ValueError(f"it is cut short: it has {size:,} bytes, and its header claims {end:,}")
+            if end < size:
                 raise ValueError(f"it has {size:,} bytes, and its header claims {end:,}")
+
+
+def _tensor_in(span: Span, code: str, shape: tuple[int, ...]) -> DeferredTensor:
+    if code not in DTYPES or (code == "F4" and shape[-1] % 2):
+        return Refused(f"{span.name} in {span.path} is {code} of the shape {shape}, which PyTorch cannot hold")
+    shape = (*shape[:-1], shape[-1] // 2) if code == "F4" else shape
+    return OnDisk(shape, DTYPES[code], [span].__getitem__, span.size)
 
 
 def write(
@@ -219,7 +250,10 @@ def write(
     end = 0
     for name in sorted(likes, key=lambda name: -likes[name].element_size()):  # Keeps every tensor aligned.
         like = likes[name]
-        code, shape = (CODES[like.dtype], list(like.shape)) if like.dtype in CODES else ("U8", [like.nbytes])
+        is_known = CODES.get(like.dtype) in (CHECKPOINT_DTYPES if checksummed else DTYPES)
+        code, shape = (CODES[like.dtype], list(like.shape)) if is_known else ("U8", [like.nbytes])
+        if code == "F4":
+            shape = [*shape[:-1], 2 * math.prod(shape[-1:])]
         entries[name] = {"dtype": code, "shape": shape, "data_offsets": [end, end + like.nbytes]}
         offsets[name] = end
         end += like.nbytes

@@ -7,7 +7,7 @@ import functools
 import io
 import math
 import pickle
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,15 @@ from functional_fsdp._optim.optimizer import OptState
 from functional_fsdp._params.params import Params
 from functional_fsdp._torch.pytree import PyTree
 
+from ..bounds import DEEPEST, TOO_DEEP, check_nesting, check_pickle
 from ..stored import DeferredTensor, InMemory, Tiled
 from ..tensor_file import checked_shape, damaged, inside, parsing, size_of
 from .folder import MANIFEST
 from .tree import SavedNode, SavedParams, SavedTensor
 
 METADATA = ".metadata"
+LARGEST_METADATA = 2**30  # A block takes about 200 bytes, and each rank has one for each tensor.
+SMALL_METADATA = 2**20
 Extent = tuple[Path, int, int]  # A file, an offset and a size.
 
 
@@ -46,11 +49,11 @@ class Unreadable(str):
 class Unpickler(pickle.Unpickler):
     """An unpickler that imports nothing, and calls nothing that the pickle names."""
 
-    def find_class(self, module: str, name: str) -> type | torch.dtype:
+    def find_class(self, module: str, name: str) -> Callable[..., object] | torch.dtype:
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
         if (module, name) == ("torch", "Size"):
-            return tuple
+            return lambda sizes: checked_shape(sizes)
         is_inert = module.startswith(("torch.distributed.checkpoint.", "pathlib")) or name == "_get_layout"
         if not is_inert:
             raise ValueError(f"it is a pickle that asks for {module}.{name}, and loading never runs code")
@@ -78,25 +81,39 @@ def read_tree(folder: Path) -> dict[Hashable, object]:
     path = folder / METADATA
     with parsing(path):
         try:
-            metadata = Unpickler(io.BytesIO(path.read_bytes())).load().state
-        except (pickle.UnpicklingError, EOFError, MemoryError) as error:
+            metadata = Unpickler(io.BytesIO(_checked_metadata(path))).load().state
+        except (pickle.UnpicklingError, EOFError) as error:
             raise ValueError(f"it is not a whole pickle: {error}") from None
         places = {}
+        find = functools.cache(lambda name: (inside(folder, name), size_of(folder / name)))
         for index, place in metadata["storage_data"].items():
-            file = inside(folder, place.state["relative_path"])
+            file, file_size = find(place.state["relative_path"])
             offset = place.state["offset"]
             size = place.state["length"]
             if place.state.get("transform_descriptors"):
                 raise ValueError("its tensors are compressed or encrypted, which is not supported")
-            if not 0 <= offset <= offset + size <= size_of(file):
+            if not 0 <= offset <= offset + size <= file_size:
                 raise damaged(file, f"it is shorter than {path.name} claims")
             places[index.state["fqn"], index.state.get("offset")] = file, offset, size
         tree: dict[Hashable, PyTree] = {}
         for key, entry in metadata["state_dict_metadata"].items():
             *parents, last = (metadata.get("planner_data") or {}).get(key, (key,))
+            if len(parents) > DEEPEST:
+                raise ValueError(TOO_DEEP)
             value = _tensor(key, entry.state, places) if entry.state else _item(places[key, None])
             functools.reduce(lambda node, part: node.setdefault(part, {}), parents, tree)[last] = value
     return {key: _with_lists(child) for key, child in tree.items()}
+
+
+def _checked_metadata(path: Path) -> bytes:
+    """The pickle's bytes. A block takes more in its data file than here, so those files set a limit."""
+    size = size_of(path)
+    data = sum(file.stat().st_size for file in path.parent.iterdir() if file != path and file.is_file())
+    if size > min(data + SMALL_METADATA, LARGEST_METADATA):
+        raise ValueError(f"its {size:,} bytes are far too large for the {data:,} bytes of data beside it")
+    contents = path.read_bytes()
+    check_pickle(contents)
+    return contents
 
 
 def as_params(saved: dict[str, object], like: Params) -> SavedParams:
@@ -159,6 +176,8 @@ def _item(place: Extent, shape: tuple[int, ...] | None = None) -> Any:
             if shape is None:
                 return Unreadable(f"{path} holds a pickled object, and loading never runs code")
             raise damaged(path, str(error)) from None
+    with parsing(path):
+        check_nesting(value)
     if shape is not None and getattr(value, "shape", None) != shape:
         raise damaged(path, f"a block does not have the shape {shape}")
     return value

@@ -1,16 +1,10 @@
 """Finds the tensors in a file, a folder or a hub repository. Only their descriptions are read here."""
 
 import dataclasses
-import json
 import os
-import pickle
-import re
-import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-
-import torch
-from torch import Tensor
+from typing import Any
 
 from functional_fsdp._errors import listed
 
@@ -18,14 +12,15 @@ from ..checkpoints import dcp
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.folder import MANIFEST
 from ..checkpoints.tree import SavedParams, SavedTensor, walk
-from ..stored import DeferredTensor, InMemory
-from ..tensor_file import LARGEST_HEADER, TensorFile, damaged, inside, parsing, size_of
+from ..stored import DeferredTensor
+from ..tensor_file import TensorFile, damaged, inside, parsing, read_json, size_of
+from . import adapters, hub, rank_files, torch_file
+from .folders import ADAPTER_CONFIG, ADAPTERS, CONFIG, RANK_FILES, SHARD, Folder
+from .formats import Format, format_of
+from .huggingface import extra_files, is_transformers
 
-# In order of preference. Each may also be split, with an index.
-NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin", "diffusion_pytorch_model.bin")
-INDEX = ".index.json"
-TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
-HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(?P<folder>(/\w[\w.-]*)*)(@(?P<revision>\S+))?", re.ASCII)
+LONGEST_KEY = 2**12
+Source = str | os.PathLike[str]
 
 
 @dataclasses.dataclass
@@ -33,112 +28,167 @@ class OpenedSource:
     """The tensors of a source by key, and what kind of source it is."""
 
     tensors: dict[str, DeferredTensor]
-    is_published: bool = False  # Its names may be those that transformers converts.
+    is_published: bool = False  # Its names may be those that transformers or diffusers converts.
     is_training_state: bool = False  # The model is only a part of it.
+    parts: dict[str, str] = dataclasses.field(default_factory=dict)  # The path of the dict that a key is in, if any.
+    unlisted: set[str] = dataclasses.field(default_factory=set)  # Keys that its files have and its index lacks.
+    quantisation: str | None = None  # The method that its config declares.
+    adapter: dict[str, DeferredTensor] | None = None  # As peft saved it. `tensors` are then its base model's.
+    note: str = ""  # A likely reason why it does not fit a model.
 
 
-def open_source(source: str | os.PathLike[str]) -> OpenedSource:
-    """Opens a checkpoint, a file or folder of weights, or a repository on the hub."""
-    path = Path(source).expanduser()
-    if isinstance(source, str) and not path.exists() and (name := _hub_name(source)):
-        path = _download(name)
-    if not path.exists() or not os.fspath(source):
-        raise FileNotFoundError(f"there is no file or folder {os.fspath(source)!r}")
-    if (path / MANIFEST).exists():
-        return OpenedSource(_of_tree(Checkpoint(path).tree()), is_training_state=True)
-    if dcp.is_dcp(path):
-        return OpenedSource(_of_tree(dcp.read_tree(path)), is_training_state=True)
-    return _open_file(_weights_in(path) if path.is_dir() else path)
+def open_source(source: Source, model: object = None, needs_base: bool = True) -> OpenedSource:
+    """Opens a checkpoint, a file or folder of weights, or a repository on the hub, as the model's library would.
 
-
-def _of_tree(tree: object) -> dict[str, DeferredTensor]:
-    """The tensors of a checkpoint by dotted path: those of its Params if it has any, and else all."""
-    leaves = {path.replace("/", "."): leaf for path, leaf in walk(tree)}
-    if models := {path: leaf for path, leaf in leaves.items() if isinstance(leaf, SavedParams)}:
-        return {
-            f"{path}.{name}".lstrip("."): params.leaves[params.ties.get(name, name)].deferred
-            for path, params in models.items()
-            for name in (*params.leaves, *params.ties)
-        }
-    return {path: leaf.deferred for path, leaf in leaves.items() if isinstance(leaf, SavedTensor)}
-
-
-def _weights_in(folder: Path) -> Path:
-    """The file of weights, or the index, in a folder."""
-    for name in (name + suffix for name in NAMES for suffix in ("", INDEX)):
-        if (folder / name).exists():
-            return folder / name
-    candidates = sorted(folder.glob(f"*.safetensors{INDEX}")) or sorted(folder.glob("*.safetensors"))
-    if len(candidates) != 1:
-        holds = listed(sorted(entry.name for entry in folder.iterdir())) or "nothing"
-        raise FileNotFoundError(f"{folder} has no {NAMES[0]} and no index. It holds {holds}. Pass the file to load.")
-    return candidates[0]
-
-
-def _open_file(path: Path) -> OpenedSource:
-    if path.name.endswith(INDEX):
-        return OpenedSource(_open_index(path), is_published=True)
-    if path.suffix == ".safetensors":
-        return OpenedSource(TensorFile(path).tensors, is_published=True)
-    size_of(path)
-    try:
-        # A memory map reads only the rows that are touched. The format from before 2020 cannot be mapped.
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError as error:
-        raise ValueError(f"{path} is not a file of plain tensors, and loading never runs code") from error
-    except (RuntimeError, EOFError, LookupError) as error:
-        raise damaged(path, f"torch.load cannot read it ({error})") from None
-    if not isinstance(state, Mapping):
-        raise ValueError(f"{path} holds a {type(state).__name__}, not a state dict")
-    is_nested = any(isinstance(value, Mapping) for value in state.values())
-    return OpenedSource(dict(_flattened(state, "")), is_published=not is_nested, is_training_state=is_nested)
-
-
-def _open_index(path: Path) -> dict[str, DeferredTensor]:
-    """The tensors of a model that is split over several files."""
-    with parsing(path):
-        if size_of(path) > LARGEST_HEADER:
-            raise ValueError("it is far too large")
-        files = {name: inside(path.parent, file) for name, file in json.loads(path.read_bytes())["weight_map"].items()}
-        if any(file.name.endswith(INDEX) for file in files.values()):
-            raise ValueError("it points to an index")
-    contents = {file: _open_file(file).tensors for file in dict.fromkeys(files.values())}
-    for name, file in files.items():
-        if name not in contents[file]:
-            raise damaged(file, f"it lacks {name}, which {path.name} says is there")
-    return {name: contents[file][name] for name, file in files.items()}
-
-
-def _flattened(state: Mapping[object, object], prefix: str) -> Iterator[tuple[str, DeferredTensor]]:
-    for key, value in state.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{key}.")
-        elif isinstance(value, Tensor):
-            yield f"{prefix}{key}", InMemory(value)
-
-
-def _hub_name(source: str) -> re.Match[str] | None:
-    """The parts of a hub repository's name. None for what may be a mistyped path, which must stay off the network."""
-    is_local = source.endswith((".safetensors", ".json", *TORCH_SUFFIXES)) or os.path.isdir(source.partition("/")[0])
-    return None if is_local else HUB_NAME.fullmatch(source)
-
-
-def _download(name: re.Match[str]) -> Path:
-    """Fetches a repository's weights.
-
-    Every rank asks, since hosts may not share a cache. The hub's locks leave one download for each cache.
+    With `needs_base`, an adapter's folder is opened together with the base model that it names.
     """
+    place = _locate(source)
+    if isinstance(place, Folder):
+        folder = place
+        adapter = folder.adapter()
+    else:
+        folder = Folder(place.parent)
+        adapter = place if place.name in ADAPTERS and folder.adapter() else None
+    if adapter and adapters.has_adapters(model):
+        return _open_adapter(adapter, folder, model, needs_base)
+    if adapter and place is folder and (is_transformers(model) or not folder.standard_weights(model)):
+        raise ValueError(_about_adapter(folder, model))
+    return _open_weights(place, adapters.base_of(model))
+
+
+def _locate(source: Source) -> Path | Folder:
+    """A file, or a folder."""
+    path = Path(source).expanduser()
+    if isinstance(source, str) and not path.exists() and (name := hub.parse_name(source)):
+        return Folder(name)
+    if not os.path.lexists(path) or not os.fspath(source):
+        hint = ". A model on the hub is named as 'org/name'." if "://" in os.fspath(source) else ""
+        raise FileNotFoundError(f"there is no file or folder {os.fspath(source)!r}{hint}")
+    if path.is_dir():
+        return Folder(path)
+    size_of(path)
+    is_inner = path.name in (MANIFEST, dcp.METADATA) or path.suffix == ".distcp"
+    return Folder(path.parent) if is_inner else path
+
+
+def _open_weights(place: Path | Folder, model: object) -> OpenedSource:
+    if isinstance(place, Path):
+        opened = _open_file(place, Folder(place.parent))
+        if SHARD.search(place.name):
+            opened.note = f"It is one of a model's several files. Pass their folder, {str(place.parent)!r}."
+        return opened
+    if (place.path / MANIFEST).exists():
+        return _of_entries(_tree_entries(Checkpoint(place.path).tree()), is_training_state=True)
+    if dcp.is_dcp(place.path):
+        return _of_entries(_tree_entries(dcp.read_tree(place.path)), is_training_state=True)
+    if files := sorted(place.path.glob(RANK_FILES)):
+        return OpenedSource(rank_files.read_tensors(files))
+    opened = _open_file(place.weights(model), place)
+    for path in filter(None, (place.first([name]) for name in extra_files(model))):
+        opened.tensors |= _open_tensors(path).tensors
+    if isinstance(settings := place.config(model).get("quantization_config"), dict):
+        opened.quantisation = str(settings.get("quant_method", "quantization_config"))
+    return opened
+
+
+def _open_adapter(file: Path, folder: Folder, model: object, needs_base: bool) -> OpenedSource:
+    """An adapter, over the weights beside it, or else over those of the base model that its config names."""
+    config = read_json(folder.path / ADAPTER_CONFIG)
+    adapters.check_config(model, config, folder.name)
+    adapter = _open_tensors(file).tensors
+    base = adapters.base_of(model)
+    if (folder.first([CONFIG]) or not is_transformers(base)) and folder.standard_weights(base):
+        opened = _open_weights(folder, base)
+    elif needs_base:
+        opened = _open_weights(_base_named_in(config, folder), base)
+    else:
+        opened = OpenedSource({})
+    return dataclasses.replace(opened, adapter=adapter)
+
+
+def _base_named_in(config: dict[str, Any], folder: Folder) -> Path | Folder:
+    name = config.get("base_model_name_or_path")
+    problem = f"{folder.name} holds only an adapter, and the model is on the meta device"
+    advice = f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to the base model's folder or hub name."
+    if not name or not isinstance(name, str):
+        raise ValueError(f"{problem}. {advice}")
     try:
-        from huggingface_hub import snapshot_download
-    except ImportError:
-        raise FileNotFoundError(f"there is no folder {name[0]!r}, and a hub name needs huggingface_hub") from None
-    prefix = f"{name['folder']}/".lstrip("/")
-    for names in (NAMES[:2], NAMES[2:]):
-        patterns = [prefix + form for n in names for form in (n, n + INDEX, n.replace(".", "-?????-of-?????."))]
-        try:
-            folder = Path(snapshot_download(name["repo"], revision=name["revision"], allow_patterns=patterns)) / prefix
-        except (OSError, ValueError) as error:
-            raise FileNotFoundError(f"there is no folder {name[0]!r}, and the hub says: {error}") from error
-        if any((folder / (n + suffix)).exists() for n in names for suffix in ("", INDEX)):
-            return folder
-    raise FileNotFoundError(f"{name[0]} on the hub has none of {listed(NAMES)}")
+        place = _locate(name)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"{problem}. As for its base model, {error}\n{advice}") from None
+    if isinstance(place, Folder) and place.adapter() and not place.standard_weights(None):
+        raise ValueError(f"{problem}. Its base model, {name}, is an adapter too. {advice}")
+    return place
+
+
+def _about_adapter(folder: Folder, model: object) -> str:
+    """The error for an adapter's folder and a model that has no place for the adapter."""
+    weights = folder.standard_weights(model)
+    base = str(weights) if weights else read_json(folder.path / ADAPTER_CONFIG).get("base_model_name_or_path")
+    return (
+        f"{folder.name} holds a peft adapter, and the model has none. Add it before sharding:\n"
+        f"{adapters.wrapping_lines(folder.name)}" + (f"\nFor the base model alone, pass {base!r}." if base else "")
+    )
+
+
+def _tree_entries(tree: object) -> Iterator[torch_file.Entry]:
+    """The tensors of a checkpoint: those of its Params if it has any, and else all."""
+    leaves = dict(walk(tree))
+    models = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, SavedParams)}
+    for path, params in models.items():
+        part = f"{path.replace('/', '.')}.".lstrip(".")
+        for name in (*params.leaves, *params.ties):
+            yield part, name, params.leaves[params.ties.get(name, name)].deferred
+    for path, leaf in () if models else leaves.items():
+        if isinstance(leaf, SavedTensor):
+            parent, slash, key = path.rpartition("/")
+            yield (parent + slash).replace("/", "."), key, leaf.deferred
+
+
+def _of_entries(entries: Iterable[torch_file.Entry], is_training_state: bool = False) -> OpenedSource:
+    opened = OpenedSource({})
+    for part, key, deferred in entries:
+        opened.tensors[part + key] = deferred
+        opened.parts[part + key] = part
+    opened.is_training_state = is_training_state or any(opened.parts.values())
+    opened.is_published = not opened.is_training_state
+    return opened
+
+
+def _open_file(path: Path, folder: Folder) -> OpenedSource:
+    return _open_index(path, folder) if format_of(path) is Format.JSON else _open_tensors(path)
+
+
+def _open_tensors(path: Path) -> OpenedSource:
+    match format_of(path):
+        case Format.SAFETENSORS:
+            opened = OpenedSource(TensorFile(path).tensors, is_published=True)
+        case Format.TORCH:
+            opened = _of_entries(torch_file.read_entries(path))
+        case Format.JSON:
+            raise damaged(path, "it is JSON, where an index or a config promises tensors")
+    if any(len(key) > LONGEST_KEY for key in opened.tensors):
+        raise damaged(path, f"it has a key of more than {LONGEST_KEY:,} characters")
+    return opened
+
+
+def _open_index(path: Path, folder: Folder) -> OpenedSource:
+    """The tensors of a model that is split over several files. As for `from_pretrained`, the index only lists those."""
+    index = read_json(path)
+    if "weight_map" not in index:
+        raise ValueError(f"{path} is no index, as it has no weight_map. Pass the weights' file, or their folder.")
+    with parsing(path):
+        places = index["weight_map"]
+        files = {name: inside(folder.path, name) for name in sorted(set(places.values()))}
+    folder.fetch(list(files))
+    if absent := [name for name, file in files.items() if not os.path.lexists(file)]:
+        raise damaged(
+            files[absent[0]],
+            f"it is missing. {path.name} lists {len(files)} files, of which the folder lacks {listed(absent, 3)}. "
+            "Its save or its download did not finish, or the index is left from an earlier save.",
+        )
+    tensors = {key: deferred for file in files.values() for key, deferred in _open_tensors(file).tensors.items()}
+    for key, name in places.items():
+        if key not in tensors:
+            raise damaged(files[name], f"it lacks {key}, which {path.name} says is there")
+    return OpenedSource(tensors, is_published=True, unlisted=tensors.keys() - places.keys())

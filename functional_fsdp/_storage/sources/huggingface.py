@@ -1,4 +1,4 @@
-"""Recognises the models of transformers and diffusers, and converts published weights as transformers does."""
+"""Recognises the models of transformers and diffusers, and converts published weights as those libraries do."""
 
 import copy
 import functools
@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from ..stored import Computed, DeferredTensor
+from ..meta_model import meta_copy
+from ..stored import Computed, DeferredTensor, Refused
 
 if TYPE_CHECKING:
     from transformers.core_model_loading import WeightConverter, WeightRenaming
@@ -34,8 +35,29 @@ def is_diffusers(model: object) -> bool:
 
 
 def ignored_on_load(model: Any) -> tuple[list[str], list[str]]:
-    """Patterns of the missing and the unexpected keys that a transformers model expects. They have no public name."""
-    return list(model._keys_to_ignore_on_load_missing or ()), list(model._keys_to_ignore_on_load_unexpected or ())
+    """Patterns of the missing and the unexpected keys that a model's library expects. They have no public name."""
+    if is_diffusers(model):
+        return [], list(model._keys_to_ignore_on_load_unexpected or ())
+    if not is_transformers(model):
+        return [], []
+    computed = [r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$"]
+    return list(model._keys_to_ignore_on_load_missing or ()), [
+        *(model._keys_to_ignore_on_load_unexpected or ()),
+        *computed,
+    ]
+
+
+def extra_files(model: Any) -> Sequence[str]:
+    """The files of weights that a transformers model reads beside the usual ones."""
+    return getattr(type(model.config), "extra_files", ()) if is_transformers(model) else ()
+
+
+def as_diffusers_loads(model: Any, tensors: Mapping[str, DeferredTensor]) -> dict[str, DeferredTensor]:
+    """Published tensors, with the names that old attention blocks had changed as `from_pretrained` changes them."""
+    result = dict(tensors)
+    stand_in: Any = meta_copy(model)  # Some models also change themselves to fit the keys.
+    stand_in._fix_state_dict_keys_on_load(result)
+    return result
 
 
 def as_loaded(
@@ -55,6 +77,9 @@ def as_loaded(
 
     result, groups = grouped(tensors, route, converters)
     for name, converter, members in groups:
+        if refused := [deferred for _, _, deferred in members if isinstance(deferred, Refused)]:
+            result[name] = refused[0]
+            continue
         convert = functools.partial(run_converter, model, converter, name)
         likes = convert(members, is_dry=True)
         for output, like in likes.items():

@@ -2,6 +2,7 @@
 
 import collections
 import fnmatch
+import glob
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TypeVar
@@ -9,7 +10,7 @@ from typing import TypeVar
 from functional_fsdp._errors import listed
 from functional_fsdp._layout.leaves import Layout, refuse_differences, wrong_shape
 
-from ..stored import DeferredTensor
+from ..stored import DeferredTensor, Refused
 
 Rename = Mapping[str, str] | Callable[[str], str | None] | None
 Patterns = str | Iterable[str]
@@ -79,9 +80,11 @@ def with_fitting_prefix(
     (old, new), *ties = [change for change, count in matches.items() if count == most]
     if ties and old:
         prefixes = listed(repr(a or b) for a, b in [(old, new), *ties])
-        raise ValueError(
-            f"the source has the model's keys under each of {prefixes}. Choose with rename={{'^{old}': ''}}."
-        )
+        advice = f"rename={ {f'^{re.escape(old)}': ''} }"
+        if not drop_rest:
+            chosen = [key.removeprefix(old) for key in tensors if key.startswith(old)]
+            advice += f", unexpected={_patterns_for([key for key in tensors if not key.startswith(old)], chosen)}"
+        raise ValueError(f"the source has the model's keys under each of {prefixes}. Choose with {advice}.")
     if ties:
         return tensors
 
@@ -93,19 +96,46 @@ def with_fitting_prefix(
     return renamed(tensors, change)
 
 
+def in_chosen_part(
+    tensors: Mapping[str, DeferredTensor],
+    names: Collection[str],
+    stored: Mapping[str, DeferredTensor],
+    parts: Mapping[str, str],
+) -> dict[str, DeferredTensor]:
+    """Of a training checkpoint's renamed tensors, the model's and those stored beside them: no average or optimizer.
+
+    `stored` has them under their first keys, and `parts` has the path of the dict that each of those keys was in.
+    """
+    origins = {id(deferred): key for key, deferred in stored.items()}
+    chosen = set()
+    for name in tensors.keys() & names:
+        key = origins[id(tensors[name])]
+        part = parts.get(key, "")
+        chosen.add((part, max(part, key.removesuffix(name) if key.endswith(name) else "", key=len)))
+
+    def is_chosen(key: str) -> bool:
+        return any(parts.get(key, "") == part and key.startswith(prefix) for part, prefix in chosen)
+
+    return {name: deferred for name, deferred in tensors.items() if not chosen or is_chosen(origins[id(deferred)])}
+
+
 def match(
     layout: Layout,
     tensors: Mapping[str, DeferredTensor],
     may_lack: Callable[[str], bool],
     may_have: Callable[[str], bool],
     what: str,
+    note: str = "",
 ) -> dict[str, dict[str, DeferredTensor]]:
-    """For each leaf that the source has, what it has under each of the leaf's names."""
+    """For each leaf that the source has, what it has under each of the leaf's names. `note` goes in an error."""
     by_leaf = {}
     missing = []
     wrong = []
+    lacking = []
     for name, leaf in layout.leaves.items():
         given = {alias: tensors[alias] for alias in leaf.names if alias in tensors}
+        if refused := [deferred for deferred in given.values() if isinstance(deferred, Refused)]:
+            raise ValueError(f"{what} cannot give {name}: {refused[0].reason}")
         misshapen = [
             wrong_shape(alias, deferred.shape, leaf.shape)
             for alias, deferred in given.items()
@@ -114,6 +144,7 @@ def match(
         if given and not misshapen:
             by_leaf[name] = given
         elif not any(map(may_lack, leaf.names)):
+            lacking.append(name)
             wrong += misshapen
             if not misshapen:
                 missing.append(name)
@@ -122,11 +153,36 @@ def match(
     try:
         refuse_differences(f"{what} does not fit the model", missing, unexpected, wrong)
     except ValueError as error:
-        advice = (
-            "rename= changes keys, missing=[patterns] takes weights from the model, unexpected=[patterns] skips keys."
-        )
-        raise ValueError(f"{error}\n{advice}") from None
+        reasons = [deferred.reason for key in unexpected if isinstance(deferred := tensors[key], Refused)]
+        lines = [str(error), note, *reasons[:1], _advice(lacking, unexpected, by_leaf)]
+        raise ValueError("\n".join(filter(None, lines))) from None
     return by_leaf
+
+
+def _advice(lacking: Collection[str], unexpected: Collection[str], fitting: Collection[str]) -> str:
+    """The options that would mend a misfit, with their values if those are few and something fits at all."""
+    options = []
+    for option, keys, effect in [
+        ("missing", lacking, "takes those weights from the model"),
+        ("unexpected", unexpected, "skips those keys"),
+    ]:
+        patterns = _patterns_for(keys, fitting)
+        if patterns:
+            options.append(f"{option}={patterns if fitting and len(patterns) <= 8 else '[patterns]'} {effect}")
+    return ", ".join(["rename= changes keys"] * bool(lacking and unexpected) + options) + "."
+
+
+def _patterns_for(keys: Collection[str], others: Collection[str]) -> list[str]:
+    """A few patterns that match all of `keys`, and none of `others`."""
+    words = {word for key in others for word in key.split(".")}
+    paths = {prefix for key in others for prefix, _ in _splits(key)}
+
+    def pattern(key: str) -> str:
+        path = next((prefix[:-1] for prefix, _ in _splits(key) if prefix not in paths), key)
+        parent, _, word = path.rpartition(".")
+        return f"*.{glob.escape(word)}" if parent and word not in words and not word.isdigit() else glob.escape(path)
+
+    return list(dict.fromkeys(map(pattern, keys)))
 
 
 def _splits(key: str) -> Iterator[tuple[str, str]]:
