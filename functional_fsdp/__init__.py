@@ -35,6 +35,7 @@ __all__ = [
     "load",
     "loss_scale",
     "moving_average",
+    "named_weights",
     "optimizer",
     "remat",
     "save",
@@ -60,7 +61,7 @@ try:
     from ._params.params import Params
     from ._params.state_dict import full_state_dict
     from ._shard.function import ShardFn, shard, with_state
-    from ._storage import PendingSave, PerRank, export, from_torch_state, load, save, to_torch_state
+    from ._storage import PendingSave, PerRank, export, from_torch_state, load, named_weights, save, to_torch_state
     from .transforms import (
         accumulate,
         all_mean,

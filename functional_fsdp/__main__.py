@@ -2,12 +2,14 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+
+from torch import Tensor
 
 from functional_fsdp._check.run import check
 from functional_fsdp._errors import in_bytes, listed
-from functional_fsdp._params.params import stored_as
+from functional_fsdp._params.params import is_inexact, stored_as
 from functional_fsdp._storage.checkpoints import folder
 from functional_fsdp._storage.checkpoints.checkpoint import Checkpoint
 from functional_fsdp._storage.checkpoints.tree import PerRank, SavedGenerator, SavedParams, SavedTensor, joined, walk
@@ -92,11 +94,31 @@ def export(checkpoint: Checkpoint, output: Path, key: str | None, dtype: str | N
     params = by_path[key or next(iter(by_path))]
     cast = dtype_named(dtype) if dtype else None
     tensors = {name: leaf.deferred for name, leaf in params.leaves.items()}
-    dtypes = {
-        name: stored_as(leaf.deferred.meta, cast if leaf.is_sharded else None) for name, leaf in params.leaves.items()
-    }
+    weights = {name: leaf.deferred.meta for name, leaf in params.leaves.items() if leaf.is_sharded}
+    quantised = _quantised(weights)
+    if cast and quantised:
+        print(f"note: quantised weights keep their dtypes: {listed(quantised, 3)}", file=sys.stderr)
+    dtypes = {name: deferred.dtype for name, deferred in tensors.items()}
+    dtypes |= {name: stored_as(weights[name], cast) for name in weights.keys() - quantised}
     contents = weights_folder.Contents(tensors, ties=params.ties)
     weights_folder.write(output, contents, dtypes, file_bytes=weights_folder.FILE_BYTES, progress=True)
+
+
+def _quantised(weights: Mapping[str, Tensor]) -> list[str]:
+    """The codes and scales of quantised weights, which a cast would ruin.
+
+    A checkpoint does not mark them. Codes are integers or 8-bit floats, or have parts under their own name, as in
+    bitsandbytes. Whatever else their layer has, but for a bias, counts as their scales.
+    """
+
+    def layer(name: str) -> str:
+        before, found, _ = f".{name}".partition(".weight.")
+        return before if found else f".{name}".rpartition(".")[0]
+
+    codes = {name for name, weight in weights.items() if not is_inexact(weight) or weight.element_size() == 1}
+    codes |= {part for name in weights if (whole := name.rpartition(".")[0]) in weights for part in (whole, name)}
+    layers = set(map(layer, codes))
+    return [name for name in weights if layer(name) in layers and f".{name}" != f"{layer(name)}.bias"]
 
 
 def _summary(checkpoint: Checkpoint) -> str:

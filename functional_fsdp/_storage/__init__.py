@@ -5,5 +5,6 @@ from .checkpoints.save import PendingSave, save
 from .checkpoints.torch_optim import from_torch_state, to_torch_state
 from .checkpoints.tree import PerRank
 from .exports.export import export
+from .exports.named_weights import named_weights
 
-__all__ = ["PendingSave", "PerRank", "export", "from_torch_state", "load", "save", "to_torch_state"]
+__all__ = ["PendingSave", "PerRank", "export", "from_torch_state", "load", "named_weights", "save", "to_torch_state"]

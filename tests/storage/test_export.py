@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import json
+import sys
 from unittest import mock
 
 import pytest
@@ -10,10 +11,12 @@ import safetensors.torch
 import torch
 
 import functional_fsdp as ff
+from functional_fsdp.__main__ import main
 from tests.harness.ranks import on_ranks, rank
 from tests.harness.reference import assert_same, shards
+from tests.layout.test_quantised import FAMILIES, build
 from tests.storage.test_checkpoint import Net
-from tests.storage.test_load import TOKENS, assert_same_logits, on_meta, tiny
+from tests.storage.test_load import TOKENS, assert_same_logits, on_meta, once, tiny
 
 
 def trained(model):
@@ -133,3 +136,100 @@ def test_what_an_adapter_would_lose_is_not_lost_silently(tmp_path):
     _shard_fn, params = trained(peft.get_peft_model(tiny("llama"), prompt))
     with pytest.raises(ValueError, match="PROMPT_TUNING adapter"):
         ff.export(params, tmp_path)
+
+
+def lora(**options):
+    import peft
+
+    return peft.LoraConfig(r=2, init_lora_weights=False, **{"target_modules": ["q_proj", "v_proj"], **options})
+
+
+@on_ranks(3)
+def test_after_add_adapter_it_writes_the_adapter_or_the_merged_model(tmp_path):
+    base = tiny("llama")
+    once(lambda: base.save_pretrained(tmp_path / "base"))
+    model = type(base).from_pretrained(tmp_path / "base")
+    model.add_adapter(lora(modules_to_save=["norm"]))
+    once(lambda: model.save_pretrained(tmp_path / "theirs"))
+    shard_fn, params = trained(model.eval())
+    for merge in (True, False, True):  # Each replaces the other.
+        ff.export(params, tmp_path / "ours", merge=merge, progress=False)
+        assert_same_logits(shard_fn, params, type(base).from_pretrained(tmp_path / "ours"))
+        ours, theirs = ({file.name for file in (tmp_path / name).iterdir()} for name in ("ours", "theirs"))
+        assert (ours == theirs) != merge
+
+
+@on_ranks(3)
+def test_adapters_that_from_pretrained_would_miss_are_refused_or_merged(tmp_path):
+    import peft
+
+    model = peft.inject_adapter_in_model(lora(), tiny("llama"))
+    shard_fn, params = trained(model)
+    with pytest.raises(ValueError, match=r"adapters inside it.*merge=True"):
+        ff.export(params, tmp_path, progress=False)
+    ff.export(params, tmp_path, merge=True, progress=False)
+    assert_same_logits(shard_fn, params, type(model).from_pretrained(tmp_path))
+    ff.export(params, tmp_path / "own.safetensors", progress=False)
+    assert_same(shards(shard_fn.init(tmp_path / "own.safetensors")), shards(params), tolerance=0)
+
+
+@on_ranks(1, 3)
+def test_merging_an_adopted_model_leaves_it_as_it_was(tmp_path):
+    import peft
+
+    model = peft.get_peft_model(tiny("llama"), lora(modules_to_save=["norm"])).eval()
+    want, before = copy.deepcopy(model).merge_and_unload(), copy.deepcopy(model.state_dict())
+    ff.export(ff.adopt(model).params, tmp_path, merge=True, progress=False)
+    assert_same(type(want).from_pretrained(tmp_path).state_dict(), want.state_dict())
+    assert_same(model.state_dict(), before, tolerance=0)
+    tokens = TOKENS.to(want.device)
+    assert_same({"logits": model(tokens).logits}, {"logits": want(tokens).logits})
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_model_that_init_filled_exports_its_sources_generation_config(tmp_path, is_old):
+    from transformers import GenerationConfig
+
+    settings = {"eos_token_id": [2, 7], "do_sample": True, "temperature": 0.6}
+    (model := tiny("llama")).generation_config = GenerationConfig(**settings)
+    model.save_pretrained(base := tmp_path / "base")
+    if is_old:
+        (base / "generation_config.json").unlink()
+        (base / "config.json").write_text(json.dumps(json.loads((base / "config.json").read_text()) | settings))
+    model = on_meta(lambda: tiny("llama"))
+    model.generation_config.max_new_tokens = 5
+    ff.export(ff.shard(model, device="cpu").init(base), tmp_path / "out", progress=False)
+    got = GenerationConfig.from_pretrained(tmp_path / "out")
+    assert {name: getattr(got, name) for name in settings} == settings and got.max_new_tokens == 5
+
+
+def test_keys_that_a_model_never_saves_are_left_out(tmp_path):
+    (model := tiny("llama"))._keys_to_ignore_on_save = ["model.norm.weight"]
+    ff.export(ff.shard(model, device="cpu").init(), tmp_path, progress=False)
+    assert set(model.state_dict()) - set(index_of(tmp_path)) == {"model.norm.weight", "lm_head.weight"}
+
+
+@pytest.mark.sample(cpu=1)
+@pytest.mark.parametrize("kind", [*FAMILIES, "nf4 in bfloat16"])
+def test_the_command_line_casts_no_quantised_weight(tmp_path, kind):
+    params = ff.shard(model := build(kind, depth=1), device="cpu").init()
+    ff.save(tmp_path / "saved", params)
+    assert main(["export", str(tmp_path / "saved"), str(tmp_path), "--dtype", "float16"]) == 0
+    want = {name: leaf.full_tensor() for name, leaf in params.items()}
+    want |= {name: want[name].half() for name, _ in model.named_parameters() if name != "0.base.weight"}
+    got = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)  # Codes may be stored as floats.
+
+
+def test_the_work_of_a_full_state_dict_grows_no_faster_than_the_number_of_weights():
+    def calls(count):
+        params = ff.shard(torch.nn.ParameterList(torch.ones(4) for _ in range(count)), device="cpu").init()
+        events = []
+        sys.setprofile(lambda frame, event, argument: events.append(event))
+        try:
+            ff.full_state_dict(params)
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    assert calls(600) < 11 * calls(60)

@@ -1,1 +1,1 @@
-"""`export`: whole weights, in the files that other tools read."""
+"""Whole weights for other tools: `export`, `named_weights`, and the files of an adopted model's `save_pretrained`."""

@@ -63,7 +63,7 @@ class Selection:
         is_whole = len(params) == len(params._layout.leaves)
         tensors = naming.renamed(self._state_dict(is_whole), naming.unwrapped)
         saves_adapter = peft_models.saves_adapter(model)
-        if self._merge and not (is_whole and peft_models.has_adapters(model)):
+        if self._merge and not (is_whole and peft_models.contains_adapters(model)):
             source = f"{'' if is_whole else 'a part of '}{type(model).__name__}"
             raise ValueError(f"merge needs all the Params of a peft model, and these are from {source}")
         if any(params._layout.leaves[name].part_of for name in params) and (self._merge or not saves_adapter):
@@ -78,7 +78,7 @@ class Selection:
         if not (is_whole and (huggingface.is_transformers(model) or huggingface.is_diffusers(model))):
             tensors, ties = without_ties(naming.renamed(tensors, self._rename))
             return Contents(tensors, ties=ties)
-        if is_folder and peft_models.has_adapters(model):
+        if is_folder and peft_models.contains_adapters(model):
             raise ValueError(
                 f"this {type(model).__name__} has adapters inside it, and from_pretrained would load neither them nor "
                 "the layers that they wrap. Pass merge=True, or export its own keys to a .safetensors file."

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from functional_fsdp import _torch
 
 from ..meta_model import meta_copy, parameter_like, slots_of
-from ..sources.adapters import is_adapted, is_peft
+from ..sources.adapters import base_of, is_adapted, is_peft
 from ..sources.huggingface import is_a, is_transformers
 from ..sources.naming import unwrapped
 from ..stored import Computed, DeferredTensor, InMemory
@@ -25,7 +25,8 @@ def saves_adapter(model: object) -> bool:
     return is_peft(model) or (is_transformers(model) and getattr(model, "_hf_peft_config_loaded", False))
 
 
-def has_adapters(model: nn.Module | None) -> bool:
+def contains_adapters(model: nn.Module | None) -> bool:
+    """Whether there are any, at whatever depth."""
     return model is not None and any(is_adapted(module) or is_peft(module) for module in model.modules())
 
 
@@ -52,7 +53,7 @@ def adapter_of(model: Any, tensors: Mapping[str, DeferredTensor]) -> dict[str, D
 def write_config(model: Any, folder: Path) -> None:
     """Writes the active adapter's config, as the model's `save_pretrained` does."""
     config = copy.deepcopy(model.peft_config[_active_adapter(model)])
-    config.base_model_name_or_path = _base_name(model)
+    config.base_model_name_or_path = next(iter(_base_names(model)), None)
     if not is_peft(model):
         write_generation_config(model, folder)
         config.save_pretrained(str(folder))
@@ -68,8 +69,7 @@ def stale_files(model: Any, root: Path) -> list[Path]:
 
     `from_pretrained` takes a model in the adapter's folder for its base, so that goes too, unless it is the base.
     """
-    base = _base_name(model)
-    is_base = base is not None and Path(base).resolve() == root
+    is_base = any(Path(name).expanduser().resolve() == root for name in _base_names(model))
     weights = [] if is_base else [file for names in ALL_MODELS for file in names.found_in(root)]
     adapters = [file for names in ALL_ADAPTERS for file in names.found_in(root)]
     return [*weights, *adapters, root / "config.json"] if weights else adapters
@@ -82,10 +82,10 @@ def _active_adapter(model: Any) -> str:
     return active[0]
 
 
-def _base_name(model: Any) -> str | None:
-    base = model.get_base_model() if is_peft(model) else model
+def _base_names(model: Any) -> list[str]:
+    """What the adapter's config calls the base model, and where that got its weights, as far as these are known."""
     named = model.peft_config[_active_adapter(model)].base_model_name_or_path
-    return named or getattr(base, "name_or_path", None) or None
+    return [name for name in (named, getattr(base_of(model), "name_or_path", None)) if name]
 
 
 def merged(model: nn.Module, tensors: Mapping[str, DeferredTensor]) -> tuple[nn.Module, dict[str, DeferredTensor]]:
