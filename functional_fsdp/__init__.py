@@ -46,11 +46,13 @@ __all__ = [
     "value_and_grad",
     "vjp",
     "vmap",
+    "whole_weights",
     "with_state",
 ]
 
 try:
     from ._adopt.adopted import Adopted, adopt
+    from ._adopt.serving.block import whole_weights
     from ._call.call import Method
     from ._comm.counters import Counters
     from ._comm.world import fence

@@ -10,14 +10,16 @@ TESTED = "2.11 to 2.16"
 # By the module or class that has them. `tests/pytorch/test_releases.py` compares these with the source.
 CORE = {
     "torch": "_cudnn_rnn_flatten_weight _foreach_copy_ _foreach_mul _foreach_norm _lazy_clone",
-    "torch:Tensor": "_backward_hooks _base _indices _is_zerotensor _make_wrapper_subclass "
+    "torch:Tensor": "_backward_hooks _base _indices _is_zerotensor _make_subclass _make_wrapper_subclass "
     "_post_accumulate_grad_hooks _values _version",
+    "torch:UntypedStorage": "_cdata",
     "torch._C": "DisableTorchFunction DisableTorchFunctionSubclass _DisableFuncTorch _DisableTorchDispatch "
     "_FunctionBase _InferenceMode _are_functorch_transforms_active _current_autograd_node _current_graph_task_id "
     "_disabled_torch_function_impl _dispatch_get_all_op_names _dispatch_has_kernel "
     "_dispatch_has_kernel_for_dispatch_key _dispatch_keyset_full_after _is_cow_tensor _is_fwd_grad_enabled "
     "_meta_in_tls_dispatch_include _only_lift_cpu_tensors _set_conj _set_grad_enabled "
     "_set_meta_in_tls_dispatch_include _set_neg _set_only_lift_cpu_tensors _set_throw_on_mutable_data_ptr "
+    "_storage_Use_Count "
     "_swap_tensor_impl _will_engine_execute_node _AutoDispatchBelowADInplaceOrView _SetExcludeDispatchKeyGuard "
     "_len_torch_dispatch_stack _pop_torch_dispatch_stack _push_on_torch_dispatch_stack",
     "torch._guards": "TracingContext",

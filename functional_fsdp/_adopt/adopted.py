@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -13,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from functional_fsdp import _torch
 from functional_fsdp._call.slots import Slots
 from functional_fsdp._handle.tensor_parallel import Split
+from functional_fsdp._layout.grid import Axis
 from functional_fsdp._layout.quantised import Flattened, Quantised
 from functional_fsdp._params.local_shard import LocalShard
 from functional_fsdp._params.params import Params, require_params
@@ -22,8 +24,10 @@ from functional_fsdp._shard.init import InitSource
 from functional_fsdp._shard.tree_changes import CurrentState
 from functional_fsdp._sharded import Sharded
 
+from .accumulation import NoSync
 from .adopter import Adopter, pause_all
-from .methods import route_methods
+from .copies import reduce_for_copying
+from .methods import RoutedMethod, route_methods
 from .optimizer_state import make_state_whole
 from .optimizers import watch_steps
 from .parameter import hollow_out, refill, restore
@@ -37,11 +41,11 @@ NOT_THE_MODEL = (
 class Adopted:
     """A model that is sharded in place. `adopt` makes one, and the model keeps it alive."""
 
-    def __init__(self, shard_fn: ShardFn, params: Params) -> None:
+    def __init__(self, shard_fn: ShardFn, params: Params, hold_gradients: bool = False) -> None:
         slots = shard_fn._slots
         self._slots = slots
         _return_buffers(slots, params, shard_fn.device)
-        adopter = Adopter(shard_fn, params, self)
+        adopter = Adopter(shard_fn, params, self, hold_gradients)
         self._adopter: Adopter = adopter
         slots.set_owner(adopter)
         for index, (name, weight) in enumerate(zip(slots.names, slots.weights, strict=True)):
@@ -50,13 +54,22 @@ class Adopted:
             if isinstance(wrapper, Flattened):
                 vars(weight)["_shard_owner"] = adopter
             else:
-                hollow_out(weight, name, first, adopter)
+                hollow_out(weight, name, index, adopter)
                 first = weight
             if isinstance(wrapper, Quantised):  # Outside a call, its parts are their shards.
                 wrapper.fill([first, *adopter.shards[index + 1 : index + wrapper.leaves]])
         self._undo = contextlib.ExitStack()
         self._undo.callback(route_methods(self.model, adopter.run, pause_all))
         self._undo.callback(watch_steps(adopter))
+        adopt_copy = functools.partial(Adopted, hold_gradients=hold_gradients)
+        copying = functools.partial(reduce_for_copying, adopter, adopt_copy)
+        for module in self.model.modules():
+            if next(module.parameters(), None) is not None:
+                self._add_method(
+                    module, "__reduce_ex__", RoutedMethod(copying, module, "__reduce_ex__", module.__reduce_ex__)
+                )
+        if not hasattr(self.model, "no_sync"):
+            self._add_method(self.model, "no_sync", NoSync(self.model, adopter.accumulation))
 
     @property
     def model(self) -> nn.Module:
@@ -120,7 +133,7 @@ class Adopted:
         local_shards = {name: LocalShard(adopter.params._local_shard(name).local.detach()) for name in slots.names}
         params = Params(adopter.params._world, adopter.params._layout, local_shards, ())
         world = params._world
-        members = [member for unit in adopter.shard_fn._units for member in unit]
+        members = adopter.members
         device = device or world.device
 
         def laid_out(index: int, whole: Tensor) -> Tensor:
@@ -154,6 +167,8 @@ class Adopted:
             else:
                 refill(weight, values[index], sharded.requires_grad)
             weight.grad = None if sharded.grad is None else unsharded(index, sharded.grad)
+            if index in adopter.accumulation.grads:
+                weight.grad = adopter.accumulation.grads[index].to(device)
         make_state_whole(slots.weights, unsharded)
         adopter.drop_shards()
         return self.model.to(device)
@@ -184,6 +199,10 @@ class Adopted:
             if not name.startswith("_") and hasattr(self.model, name):
                 raise AttributeError(NOT_THE_MODEL.format(f"set the model's {name!r}"))
             super().__setattr__(name, value)
+
+    def _add_method(self, module: nn.Module, name: str, method: RoutedMethod) -> None:
+        vars(module)[name] = method
+        self._undo.callback(vars(module).pop, name, None)
 
     def _current_state(self) -> CurrentState:
         """Ends the open call, and reads the model's leaves as they are now."""
@@ -255,7 +274,7 @@ def _unshard_derived_weights(model: nn.Module, weights: list[Tensor]) -> None:
                 table[name] = made[id(weight)][1]
 
 
-def adopt(model: nn.Module, *, source: InitSource = None, **options: Any) -> Adopted:
+def adopt(model: nn.Module, *, source: InitSource = None, hold_gradients: bool = False, **options: Any) -> Adopted:
     """Shards a model in place, for an ordinary training loop. Collective.
 
     `model(x)` and its other methods, `.backward()`, `torch.optim` and state dicts then work as they did. The
@@ -267,12 +286,15 @@ def adopt(model: nn.Module, *, source: InitSource = None, **options: Any) -> Ado
     `.backward()`, a state dict, and making or stepping an optimizer, so those are collective even inside a
     method.
 
-    Several models may be adopted, and one may call another, but they cannot share a weight. Under `offload`, the
+    Several models may be adopted, and one may call another, but they cannot share a weight. A `copy.deepcopy` of
+    the model, or of a module in it, is adopted too, with the same options. Under `offload`, the
     weights are on the CPU, while buffers and inputs belong on the device that calls run on.
 
     Args:
         model: Any module. With a `source` or a `seed` it may be on `meta`, and is then never whole anywhere.
         source: As for `ShardFn.init`.
+        hold_gradients: Makes `model.no_sync()` save traffic as DDP's does, which needs room for whole gradients on
+            every rank. Otherwise it changes nothing, and each backward pass adds to sharded gradients.
         **options: Those of `shard`, and the `seed`, `rename`, `missing` and `unexpected` of `ShardFn.init`.
 
     Examples:
@@ -286,4 +308,6 @@ def adopt(model: nn.Module, *, source: InitSource = None, **options: Any) -> Ado
     """
     for_init = {name: options.pop(name) for name in ("seed", "rename", "missing", "unexpected") if name in options}
     shard_fn = shard(model, **options)
-    return Adopted(shard_fn, shard_fn.init(source, **for_init))
+    if hold_gradients and (shard_fn._options.offload or Axis.SLICE in shard_fn._world.axes):
+        raise ValueError("hold_gradients cannot be combined with offload or tensor parallelism")
+    return Adopted(shard_fn, shard_fn.init(source, **for_init), hold_gradients)

@@ -9,8 +9,9 @@ import contextlib
 import dataclasses
 import itertools
 import operator
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 import torch
 from torch import nn
@@ -26,10 +27,41 @@ from functional_fsdp._torch.pytree import PyTree
 from functional_fsdp._torch.typedefs import Args, Func, Kwargs
 
 from . import hooks
+from .accumulation import Accumulation
 from .methods import routed_methods
 
 P = ParamSpec("P")
 T = TypeVar("T")
+ADVICE = " To use an adopted model on some ranks only, put that code in `with ff.whole_weights():`, on all ranks."
+
+
+class Server(Protocol):
+    """A block in which the ranks that do not use a model serve those that do."""
+
+    def open_call(self, adopter: "Adopter", differentiates: bool) -> None: ...
+    def serve(self) -> None: ...
+
+
+class Registry:
+    """The process's adopters. All ranks adopt the same models in the same order, and so number them alike."""
+
+    def __init__(self) -> None:
+        self.made = 0
+        self._live: weakref.WeakValueDictionary[int, Adopter] = weakref.WeakValueDictionary()
+
+    def add(self, adopter: "Adopter") -> int:
+        self.made += 1
+        self._live[self.made] = adopter
+        return self.made
+
+    def remove(self, adopter: "Adopter") -> None:
+        del self._live[adopter.number]
+
+    def live(self) -> list[tuple[int, "Adopter"]]:
+        return list(self._live.items())
+
+
+adopters = Registry()
 
 
 @dataclasses.dataclass
@@ -64,7 +96,7 @@ _open_calls: list[OpenCall] = []
 class Adopter:
     """Opens and closes one model's calls. It is the `ParameterOwner`, and the model's methods report to it too."""
 
-    def __init__(self, shard_fn: ShardFn, params: Params, adopted: object) -> None:
+    def __init__(self, shard_fn: ShardFn, params: Params, adopted: object, hold_gradients: bool) -> None:
         self.shard_fn = shard_fn
         self.params = params
         self.adopted: Any = adopted  # The `Adopted` that the user holds, whose module imports this one.
@@ -72,7 +104,17 @@ class Adopter:
         self._coordinator = shard_fn._world.coordinator
         self.shards: list[Any] = [params[name].requires_grad_(name in params._trainable) for name in self._slots.names]
         self.is_temporary = False
+        self.members = [member for unit in shard_fn._units for member in unit]  # Each leaf, with its strides.
+        self.accumulation = Accumulation(hold_gradients)
+        self.number = adopters.add(self)
         self._scope: Scope | None = None
+        self._server: Server | None = None
+        shard_fn._world.watchdog.advice = ADVICE
+
+    @property
+    def is_served(self) -> bool:
+        """Whether this is inside `whole_weights`, where a rank may use the model and its tensors by itself."""
+        return self._server is not None
 
     def mark_temporary(self) -> None:
         """Notes that a framework adopted the model for one run, so that whichever run ends next releases it."""
@@ -81,6 +123,8 @@ class Adopter:
     def drop_shards(self) -> None:
         """After a release, whoever still holds this object must not hold the shards."""
         self.shards.clear()
+        self.accumulation.grads.clear()
+        adopters.remove(self)
         del self.params
 
     # ---- What the model reports
@@ -170,7 +214,7 @@ class Adopter:
 
     def run_collective(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Runs code that all ranks run, but in which perhaps only some use the model. It costs one handshake."""
-        if self._is_open() or (self._scope and self._scope.is_collective):
+        if self._is_open() or self._server or (self._scope and self._scope.is_collective):
             return function(*args, **kwargs)
         with self.scoped(name, is_collective=True) as result:
             result.append(function(*args, **kwargs))
@@ -179,6 +223,8 @@ class Adopter:
 
     def serve(self) -> None:
         """In a collective scope, joins the other ranks' calls until all ranks are here. Call it before a collective."""
+        if self._server and not self._scope:
+            self._server.serve()
         if not (self._scope and self._scope.is_collective and self._is_in_scope()):
             return
         self.pause()
@@ -186,7 +232,7 @@ class Adopter:
             requests = self._coordinator.meet(self._scope.name)
             if not requests.get("opens"):
                 break
-            self._open_call(self._scope.name, bool(requests.get("differentiates")))
+            self.open_call(self._scope.name, bool(requests.get("differentiates")))
             self.pause()
 
     @contextlib.contextmanager
@@ -200,6 +246,18 @@ class Adopter:
         finally:
             self._scope = outer
 
+    @contextlib.contextmanager
+    def served_by(self, server: Server) -> Iterator[None]:
+        """In the block, calls open through the server. The ranks that serve one take another path through it."""
+        options = self.shard_fn._options
+        self.shard_fn._options = dataclasses.replace(options, same_paths=False)
+        self._server = server
+        try:
+            yield
+        finally:
+            self._server = None
+            self.shard_fn._options = options
+
     # ---- Calls
 
     def begin(self) -> None:
@@ -207,10 +265,12 @@ class Adopter:
         if not self._scope or self._is_open():
             return
         differentiates = self._scope.differentiates or torch.is_grad_enabled()
+        if self._server:
+            return self._server.open_call(self, differentiates)
         if self._scope.is_collective:
             requests = self._coordinator.meet(self._scope.name, {"opens": 1, "differentiates": int(differentiates)})
             differentiates = bool(requests.get("differentiates"))
-        self._open_call(self._scope.name, differentiates)
+        self.open_call(self._scope.name, differentiates)
 
     def pause(self, result: list[PyTree] | None = None) -> None:
         """Ends the open call, and those of other models that began inside it. `result` is updated in place."""
@@ -219,10 +279,16 @@ class Adopter:
             if not innermost._end(result if innermost is self else None):
                 break
 
-    def _open_call(self, name: str, differentiates: bool) -> None:
+    def open_call(self, name: str, differentiates: bool) -> None:
+        """Opens a call that all ranks have agreed on."""
+        accumulation = self.accumulation
+        if differentiates and accumulation.is_holding:
+            accumulation.take_over(self.shards)
         call = Call(Method(self.shard_fn, operator.call, name, returns_state=True), self.params)
         with contextlib.ExitStack() as contexts, torch.inference_mode(False), torch.set_grad_enabled(differentiates):
             binding = contexts.enter_context(call.running())
+            if accumulation.may_hold:
+                binding.call.grads.accumulate_in(accumulation)
             if self._scope:
                 binding.backdate(self._scope.first_node, self._scope.outer_hooks)
             contexts.enter_context(binding.installed())

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -19,11 +20,11 @@ from functional_fsdp._optim.nested import map_state
 from .adopter import Adopter, pause_all
 from .opaque import take_over_if_opaque
 from .optimizer_state import keep_sharded
-from .parameter import owner_of
+from .parameter import owner_of, refuse_data_parallel
 
 
 class _GlobalHooks:
-    """The hooks on all of the process's optimizers, which are installed while any model is adopted."""
+    """The hooks on all of the process's optimizers and modules, which are installed while any model is adopted."""
 
     def __init__(self) -> None:
         self._adopters: weakref.WeakSet[Adopter] = weakref.WeakSet()
@@ -35,6 +36,7 @@ class _GlobalHooks:
         self._installed.enter_context(register_optimizer_step_pre_hook(_before_step))
         self._installed.enter_context(register_optimizer_step_post_hook(_after_step))
         self._installed.enter_context(_watching_new_groups())
+        self._installed.enter_context(register_module_module_registration_hook(refuse_data_parallel))
         self._adopters.add(adopter)
 
     def remove(self, adopter: Adopter) -> None:
@@ -122,6 +124,8 @@ def _before_step(
     _replace_handles(optimizer)
     if not (adopters := _adopters_of(optimizer)):
         return None
+    for adopter in adopters:
+        adopter.accumulation.refuse_step()
     _count_step(adopters, 1)
     keep_sharded(optimizer)
     is_eager = not is_from_torch(type(optimizer)) and not take_over_if_opaque(optimizer)

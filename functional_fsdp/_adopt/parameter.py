@@ -33,6 +33,9 @@ _ARITHMETIC = frozenset(
 )
 _TRANSPOSES = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH")}
 _ASKED_AT_EVERY_STEP = {torch.is_complex, *(getattr(Tensor, name).__get__ for name in ("grad", "device"))}
+_GET_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
+_CHANGE_GRAD = Tensor.grad.__set__, Tensor.grad.__delete__  # type: ignore[union-attr]
+OWN_ATTRIBUTES = "_leaf_name", "_shard", "_shard_owner", "_index", "_number"  # What adoption gives a weight.
 _numbers = itertools.count()  # Orders the weights of all adopted models alike on every rank.
 # `weight.data` is a plain sharded tensor, and so is a gradient, which may well take rounded values.
 set_write_hook(functools.partial(full_precision.for_shards, refuses=False))
@@ -57,6 +60,7 @@ class AdoptedParameter(_Mixin):
     _shard: Sharded
     _shard_owner: Adopter
     _leaf_name: str
+    _index: int
     _number: int
 
     def __getattr__(self, name: str) -> object:
@@ -80,9 +84,12 @@ class AdoptedParameter(_Mixin):
     @classmethod
     def __torch_function__(cls, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> object:
         if func in _ASKED_AT_EVERY_STEP and args:
-            return func(_operand_for(args[0]))
+            is_held = func == _GET_GRAD and args[0]._index in args[0]._shard_owner.accumulation.grads
+            return args[0]._shard_owner.accumulation.grads[args[0]._index] if is_held else func(_operand_for(args[0]))
         kwargs = kwargs or {}
         name = name_of(func)
+        if name in ("__set__", "__delete__") and func in _CHANGE_GRAD and _replaces_held_gradient(*args):
+            return None
         computes = (name not in _BOOKKEEPING or func in _TRANSPOSES) and _computes(func, name, args, kwargs)
         if computes and name not in _BOOKKEEPING:
             may_be_update = not torch.is_grad_enabled() and _is_arithmetic(name, args, kwargs)
@@ -124,15 +131,16 @@ class AdoptedParameter(_Mixin):
         return args[0] if args and result is new_args[0] else result
 
 
-def hollow_out(weight: Tensor, name: str, shard: Sharded, adopter: Adopter) -> None:
-    """Frees a Parameter's memory and makes it an `AdoptedParameter` for `shard`, in place."""
+def hollow_out(weight: Tensor, name: str, index: int, adopter: Adopter) -> None:
+    """Frees a Parameter's memory and makes it an `AdoptedParameter` for its shard, in place."""
+    shard = adopter.shards[index]
     weight.grad = None
     if isinstance(weight, DTensor):  # It cannot stop being one, so it is what its shard is.
         _torch.become_dtensor(weight, shard.detach().requires_grad_(weight.requires_grad))
     else:
         torch.clear_autocast_cache()  # It would keep the weight from changing its contents.
         _torch.become(weight, _torch.hollow(_Hollow, shard, shard.device).requires_grad_(weight.requires_grad))
-    vars(weight).update(_leaf_name=name, _shard=shard, _shard_owner=adopter, _number=next(_numbers))
+    vars(weight).update(_leaf_name=name, _shard=shard, _shard_owner=adopter, _index=index, _number=next(_numbers))
     weight.__class__ = _adopted_class(type(weight))
     hooks.follow(weight)
 
@@ -145,6 +153,15 @@ class _Hollow(Tensor):
     @classmethod
     def __torch_dispatch__(cls, *args: object, **kwargs: object) -> object:
         return NotImplemented
+
+
+def _replaces_held_gradient(weight: AdoptedParameter, value: Tensor | None = None) -> bool:
+    """For an assignment to `.grad`. A whole value takes the place of a held gradient, and any other drops it."""
+    held = weight._shard_owner.accumulation.grads
+    if held.pop(weight._index, None) is None or type(value) is not Tensor:
+        return False
+    held[weight._index] = value
+    return True
 
 
 def _follow_dtype(weight: AdoptedParameter) -> None:
@@ -162,6 +179,18 @@ def owner_of(weight: object) -> Adopter | None:
     return getattr(weight, "_shard_owner", None)
 
 
+def refuse_data_parallel(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+    """A hook for when any module gets a child, which a wrapper's constructor does before it touches a weight."""
+    if module is None or not isinstance(parent, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return
+    ignored = getattr(parent, "parameters_to_ignore", ())
+    if any(owner_of(weight) for path, weight in module.named_parameters() if path not in ignored):
+        raise ValueError(
+            f"{type(parent).__name__} cannot wrap an adopted model, which averages its own gradients. Remove the "
+            "wrapper. If a framework adds it, use that framework's class from functional_fsdp.integrations."
+        )
+
+
 def sharding_of(weight: AdoptedParameter) -> tuple[Leaf, World]:
     """The weight's leaf, and the ranks that it is sharded over."""
     params = weight._shard_owner.params
@@ -177,7 +206,7 @@ def split_like(weight: AdoptedParameter, whole: Tensor) -> Tensor:
 def restore(weight: Tensor, cls: type) -> None:
     """Undoes `hollow_out`, giving the weight the class `cls`. It has no values until `refill`."""
     weight.__class__ = cls
-    for name in ("_leaf_name", "_shard", "_shard_owner", "_number"):
+    for name in OWN_ATTRIBUTES:
         delattr(weight, name)
     if not isinstance(weight, DTensor):  # Its class can no longer answer for a hollow tensor.
         with _torch.no_overrides():

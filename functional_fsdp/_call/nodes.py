@@ -36,6 +36,7 @@ class Enter(Function):
         backward = join_backward(call)
         if call.is_running or backward is None or backward.is_inner(call):
             return (None,) * (1 + len(call.inputs))
+        call.grads.send_held()
         call.coordinator.collect(call)
         grads = call.grads.take_means()
         if torch.is_grad_enabled():

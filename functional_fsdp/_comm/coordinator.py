@@ -343,4 +343,4 @@ class Coordinator:
             groups.setdefault(text, []).append(rank)
         lines = [f"\n  {_errors.ranks_named(ranks)}: {text}" for text, ranks in groups.items()]
         advice = "All ranks must make the same calls and backward passes, with the same Params, in the same order."
-        return f"the ranks are doing different things:{''.join(lines[:16])}\n{advice}"
+        return f"the ranks are doing different things:{''.join(lines[:16])}\n{advice}{self.watchdog.advice}"

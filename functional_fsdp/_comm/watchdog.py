@@ -52,6 +52,7 @@ class Watchdog:
         self.ranks = ranks
         self.timeout = timeout
         self.fatal_error: str | None = None
+        self.advice = ""  # Ends a message about ranks that are out of step.
         self.partners = [rank]  # In tensor parallelism.
         self.collectives = [0, 0]  # How many of its own the program has made: with all ranks, and with the partners.
         self.last_collective = ""
@@ -226,7 +227,7 @@ class Watchdog:
         here = f"rank {self.rank} was waiting at {answers[self.rank]['line']}"
         if self._connection_error:
             if absent:
-                return f"{ranks_named(absent)} died or exited while {here}"
+                return f"{ranks_named(absent)} died or exited while {here}.{self.advice}"
             return f"communication failed on rank {self.rank}: {self._connection_error}"
         if self._waited() < min(FIRST_CHECK_S, self.timeout):  # The wait ended during the liveness check.
             return None
@@ -238,7 +239,7 @@ class Watchdog:
             if answer["leaving"] and answer["handshakes"] < self.counters.handshakes
         ]
         if gone:
-            return f"{ranks_named(gone)} died or exited while {here}"
+            return f"{ranks_named(gone)} died or exited while {here}.{self.advice}"
         furthest = max(answers.values(), key=lambda answer: answer["skipped"])
         for rank, answer in answers.items():
             if answer["skipped"] < furthest["skipped"] and answer["handshakes"] > furthest["handshakes"]:
@@ -253,7 +254,9 @@ class Watchdog:
             )
             if self._why_not_skipped.startswith("raised"):
                 here += f", having {self._why_not_skipped}"
-            return f"the ranks are deadlocked: {blocked}, while {here}. All ranks must make the same calls."
+            return (
+                f"the ranks are deadlocked: {blocked}, while {here}. All ranks must make the same calls.{self.advice}"
+            )
         if self._waited() > self.timeout:
             stalled = [f"rank {rank} is at {answer['line']}" for rank, answer in away.items()]
             stalled += [f"rank {rank} does not answer" for rank in absent]

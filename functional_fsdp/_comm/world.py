@@ -7,7 +7,7 @@ import secrets
 import socket
 import threading
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
@@ -28,6 +28,11 @@ from .transport import PointToPoint, Transport
 from .watchdog import Watchdog
 
 CPU = torch.device("cpu")
+
+
+class Server(Protocol):
+    def serve(self) -> None:
+        """Returns when all ranks are here, having done its part of what they asked for on the way."""
 
 
 class World:
@@ -78,12 +83,21 @@ class World:
         self.groups = [self.group, *(self.mesh_groups if mesh is None else ())]  # The library's own.
         self.coordinator = Coordinator(self.rank, self.handshaker, self.watchdog)
         self.first_revision = 0  # Of the Params that were made or loaded last.
+        self.server: Server | None = None  # Set in a block in which ranks may use the models alone.
 
     def offloading(self, device: torch.device) -> Topology:
         """The topology for calls on `device`, from shards on the host. Collective the first time."""
         if device not in self._offloading:
             self._offloading[device] = self._groups_on(device).topology(HostCopier(device))
         return self._offloading[device]
+
+    @contextlib.contextmanager
+    def served_by(self, server: Server) -> Iterator[None]:
+        self.server = server
+        try:
+            yield
+        finally:
+            self.server = None
 
     def start_history(self) -> None:
         """For new Params, whose revisions must differ from those that any earlier ones can reach by their steps."""
@@ -237,6 +251,8 @@ def _before_collective(name: str, group: dist.ProcessGroup) -> None:
         if world.ranks == 1 or group.size() == 1 or world.parent is not dist.group.WORLD:
             continue
         is_everyone = group.size() == dist.get_world_size()
+        if world.server is not None and group.size() == world.ranks:
+            world.server.serve()
         if group.group_name in world.tp_groups:  # Those ranks take one path, so they need no fence.
             world.watchdog.note_collective(f"tensor parallelism's {name}", among_partners=True)
         elif group in world.groups or world.coordinator.is_inside(

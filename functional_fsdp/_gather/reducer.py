@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -21,6 +22,15 @@ from .write_detector import first_flagged
 PENDING_UNITS = 2  # Units whose whole gradients autograd may hold while it waits for more, as for a tied embedding.
 
 
+class HeldGradients(Protocol):
+    """Whole gradients that a model adds up over several passes, to send them once."""
+
+    grads: dict[int, Tensor]  # By weight.
+
+    @property
+    def is_holding(self) -> bool: ...
+
+
 class GradReducer:
     """A gradient is averaged over the shards' ranks, and then over the replicas, unless a sink takes it earlier."""
 
@@ -33,6 +43,8 @@ class GradReducer:
         self._partial: dict[int, list[Tensor]] = {}  # By unit: means that wait for more before they go to the replicas.
         self._means: dict[int, Tensor] = {}
         self._finite_checks: list[tuple[Weight, Tensor]] = []  # Each flag is still on the device.
+        self._held: HeldGradients | None = None
+        self._may_hold = False
         self.received = 0  # A bit for each weight that has a gradient on this rank, until the ranks compare.
         self.reduced = 0  # A bit for each that had one on any rank, until its mean is taken from here.
 
@@ -53,6 +65,18 @@ class GradReducer:
         elif all(map(sink.covers, inputs)):
             self._averages_replicas = False
 
+    def accumulate_in(self, held: HeldGradients) -> None:
+        """A pass adds to these if they are holding, both now and then. Any other sends them with its own."""
+        self._held = held
+        self._may_hold = held.is_holding
+
+    def send_held(self) -> None:
+        """Sends the held gradients of the weights that the running pass has not reached."""
+        if self._held and self._held.grads and _accumulates() and not self._is_holding():
+            for unit, weights in reversed(self._call.spec.live_units.items()):
+                if rest := {w.index: self._held.grads.pop(w.index) for w in weights if w.index in self._held.grads}:
+                    self.receive(unit, rest, is_complete=True)
+
     def bypass_sink(self) -> None:
         """A whole gradient with a graph must come back through the entry node."""
         self._takers = {}
@@ -71,6 +95,15 @@ class GradReducer:
             if index in self._takers:
                 self._takers[index](grad)
                 continue
+            if self._held and _accumulates():
+                held = self._held.grads
+                if index in held:
+                    grad = held.pop(index).add_(grad)
+                elif self._is_holding():
+                    grad = grad.to_dense().to(call.shards[index].dtype, copy=True)
+                if self._is_holding():
+                    held[index] = grad
+                    continue
             unsent = self._unsent.setdefault(unit, {})
             unsent[index] = unsent[index] + grad if index in unsent else grad
             self.received |= 1 << index
@@ -133,7 +166,7 @@ class GradReducer:
 
     def kind_of_pass(self) -> dict[str, int]:
         """Handshake bits that say whether the running backward pass will reduce, and so which plan it needs."""
-        if _torch.backward_id() == -1 or len(self._takers) == len(self._call.inputs) > 0:
+        if _torch.backward_id() == -1 or len(self._takers) == len(self._call.inputs) > 0 or self._is_holding():
             return {}
         entry = self.entry
         return {"reduces": int(_torch.fills_every_leaf() or (entry is not None and _torch.will_run(entry)))}
@@ -146,6 +179,9 @@ class GradReducer:
         self._unsent.pop(unit, None)
         call.coordinator.watchdog.counters.reductions += 1
         return collective
+
+    def _is_holding(self) -> bool:
+        return self._may_hold and self._held is not None and self._held.is_holding and _accumulates()
 
     def _send(self, unit: int) -> None:
         self._call.coordinator.need(Event(REDUCE, self._call.number, unit), self.kind_of_pass)
@@ -162,3 +198,8 @@ class GradReducer:
             return
         for index, mean in (yield from messages.deliver(means, self._averages_replicas)).items():
             self._means[index] = self._means[index].add_(mean) if index in self._means else mean
+
+
+def _accumulates() -> bool:
+    """Whether the running pass is a plain `.backward()`, which only adds to `.grad`."""
+    return _torch.backward_id() != -1 and _torch.fills_every_leaf() and not torch.is_grad_enabled()

@@ -5,7 +5,20 @@ Start with `tensor`, which has the class, and `torch_dispatch`, which says how i
 
 from . import torch_dispatch, torch_function  # noqa: F401  Importing them installs `Sharded`'s two overrides.
 from .aliases import DONATED, edits_of, generation_of, is_exposed, mark_donated, mark_exposed, note_edit
-from .tensor import Sharded, as_sharded, check_alive, full_tensor_of, leaf_of, placement_of, set_write_hook, wrap_shard
+from .tensor import (
+    Sharded,
+    as_sharded,
+    check_alive,
+    full_tensor_of,
+    gathered,
+    leaf_of,
+    number_of,
+    placement_of,
+    results_made,
+    set_server,
+    set_write_hook,
+    wrap_shard,
+)
 
 __all__ = [
     "DONATED",
@@ -14,13 +27,17 @@ __all__ = [
     "check_alive",
     "edits_of",
     "full_tensor_of",
+    "gathered",
     "generation_of",
     "is_exposed",
     "leaf_of",
     "mark_donated",
     "mark_exposed",
     "note_edit",
+    "number_of",
     "placement_of",
+    "results_made",
+    "set_server",
     "set_write_hook",
     "wrap_shard",
 ]

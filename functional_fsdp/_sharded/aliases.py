@@ -50,6 +50,23 @@ def is_exposed(local: Tensor) -> bool:
     return hasattr(local.untyped_storage(), "_is_exposed")
 
 
+class ResultCounter:
+    """Numbers the split results of operations. All ranks run those together, so a number means the same on each."""
+
+    def __init__(self) -> None:
+        self.made = 0
+
+    def note(self, local: Tensor, sharding: Sharding) -> Tensor:
+        """`local` has new memory of its own, and is returned."""
+        if sharding.split_axes:
+            self.made += 1
+            local.untyped_storage()._result = self.made, sharding, local.dtype  # type: ignore[attr-defined]
+        return local
+
+
+results = ResultCounter()
+
+
 class ViewBase:
     """A sharded tensor that views were taken of. It and all its views point to this one object."""
 

@@ -10,6 +10,7 @@ from functional_fsdp._torch.arguments import among, swapped
 from functional_fsdp._torch.typedefs import Args, Kwargs
 
 from . import unused
+from .aliases import results
 from .operators import OperatorInfo
 from .sharding import Sharding
 from .tensor import Sharded, current_local, gathered, make_sharded, note_write
@@ -125,4 +126,5 @@ def _broadcasts_in_place(operand: Sharding, result: Sharding) -> bool:
 def _wrap_result(local: Tensor, sharding: Sharding | None, constant: complex | None) -> Tensor:
     if sharding is None:
         return local
-    return unused.with_constant(make_sharded(local.contiguous() if sharding.is_split else local, sharding), constant)
+    local = results.note(local.contiguous(), sharding) if sharding.is_split else local
+    return unused.with_constant(make_sharded(local, sharding), constant)

@@ -9,6 +9,7 @@ from functional_fsdp._torch.arguments import among, swapped
 from functional_fsdp._torch.typedefs import Args, Kwargs
 
 from . import unused, views
+from .aliases import results
 from .operators import OperatorInfo
 from .sharding import Sharding
 from .tensor import Sharded, current_local, gathered, make_sharded, note_write
@@ -112,7 +113,7 @@ def _wrap_whole(whole: Tensor, shardings: list[Sharding], may_differ: bool) -> T
     if (sharding := next(alike, None)) is None:
         sharding = shardings[0].replicated(whole.shape)
     elif sharding.split_axes:
-        whole = sharding.part(whole).clone(memory_format=torch.contiguous_format)
+        whole = results.note(sharding.part(whole).clone(memory_format=torch.contiguous_format), sharding)
     if may_differ:
         sharding.equalize(whole)
     return make_sharded(whole, sharding)

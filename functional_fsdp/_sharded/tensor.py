@@ -6,7 +6,7 @@ mean. So wherever a sharded value becomes a plain one, its gradient is averaged 
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, SupportsIndex, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from functional_fsdp._layout.grid import Axis
 from functional_fsdp._layout.leaves import Leaf
 from functional_fsdp._torch.typedefs import Args, Func, Kwargs
 
-from .aliases import DONATED, ViewBase, WholeCopy, generation_of, mark_exposed, note_edit
+from .aliases import DONATED, ViewBase, WholeCopy, generation_of, mark_exposed, note_edit, results
 from .averaging import with_averaged_gradient
 from .sharding import Sharding, sharding_of
 
@@ -26,6 +26,13 @@ if TYPE_CHECKING:
 
 
 WriteHook = Callable[[Func, Args, Kwargs], tuple[Args, Kwargs]]
+
+
+class Server(Protocol):
+    """Runs functions on sharded tensors where a rank may be using them alone."""
+
+    def run(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
+        """Returns NotImplemented for a function that is to run as usual."""
 
 
 class Sharded(DTensor):
@@ -41,6 +48,7 @@ class Sharded(DTensor):
     # After `.data = whole`: a tensor that shares the version counter of `whole`, and the version that was copied.
     _assigned_from: tuple[Tensor, int] | None = None
     _write_hook: ClassVar[WriteHook] = staticmethod(lambda func, args, kwargs: (args, kwargs))
+    _server: ClassVar[Server | None] = None
 
     @property
     def _unused(self) -> bool:
@@ -62,6 +70,8 @@ class Sharded(DTensor):
         return with_averaged_gradient(local, self.device_mesh, self._sharding.copied_axes) if is_shared else local
 
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+        if self._server is not None:
+            return self.clone()
         local = current_local(self)
         if not (torch.is_grad_enabled() and self.requires_grad):
             whole = self._sharding.gather(local).detach()
@@ -105,6 +115,26 @@ def set_write_hook(hook: WriteHook) -> None:
     one hook for the process, since it is a part of the class's `__torch_function__`.
     """
     Sharded._write_hook = staticmethod(hook)
+
+
+def set_server(server: Server | None) -> Server | None:
+    """Returns the one that the process had before."""
+    before = Sharded._server
+    Sharded._server = server
+    return before
+
+
+def results_made() -> int:
+    return results.made
+
+
+def number_of(tensor: Sharded) -> int | None:
+    """The number of the result that a tensor is, or is an alias of. Other views of it have none."""
+    local = _torch.local_of(tensor)
+    number, sharding, dtype = getattr(local.untyped_storage(), "_result", (None, None, None))
+    with _torch.no_overrides():
+        is_all_of_it = sharding is tensor._sharding and dtype == local.dtype and tensor.is_contiguous()
+    return number if is_all_of_it else None
 
 
 def make_sharded(local: Tensor, sharding: Sharding, like: Tensor | None = None) -> Sharded:

@@ -45,8 +45,13 @@ def intercept(cls: type, func: Func, types: Types, args: Args = (), kwargs: Kwar
     name = name_of(func)
     if func in DIFFERENTIATE:
         return _convert_all(differentiate(func, full_tensor_of, args, kwargs))
+    is_query = name in _QUERIES and func not in _VIEW_PROPERTIES
+    if Sharded._server is not None and not is_query:
+        result = Sharded._server.run(func, args, kwargs)
+        if result is not NotImplemented:
+            return result
     with _torch.no_overrides():
-        if name in _QUERIES and func not in _VIEW_PROPERTIES:  # An optimizer makes several for each weight.
+        if is_query:  # An optimizer makes several for each weight.
             result = func(*args, **kwargs)
             return as_sharded(result) if type(result) is DTensor else result
         if override := OVERRIDES.get(func):

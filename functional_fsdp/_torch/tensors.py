@@ -98,3 +98,13 @@ def still_shared(tensor: Tensor) -> bool:
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The public methods refuse a tensor that is not coalesced, as a gradient is not."""
     return tensor._indices(), tensor._values()
+
+
+def has_aliases(tensor: Tensor) -> bool:
+    """Whether any other tensor uses this one's memory. The storage's Python object is the second user."""
+    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
+
+
+def as_class(cls: type, values: Tensor, requires_grad: bool) -> Tensor:
+    """A leaf of this class on the same memory. It skips the class's constructor, whose arguments are unknown."""
+    return Tensor._make_subclass(cls, values, requires_grad)

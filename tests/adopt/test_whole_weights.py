@@ -1,0 +1,194 @@
+"""One rank uses adopted models by itself, as it could under DDP, while the others serve it."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load, save
+
+import functional_fsdp as ff
+from tests.harness.ranks import on_ranks, rank, world_size
+from tests.harness.reference import Tower, assert_same, average_gradients, batch, build, seed, squared, whole
+
+
+def trained(is_adopted, **options):
+    """Two models after a step, and an average of the first that was made from its weights."""
+    model, other = build(Tower), build(Tower).requires_grad_(False)
+    model.scale = torch.nn.Parameter(torch.tensor(2.0))
+    if is_adopted:
+        ff.adopt(model, **options)
+        ff.adopt(other, **options)
+    average = [weight.clone().detach() for weight in model.parameters()]
+    seed(0)
+    (squared(model) * model.scale).backward()
+    if not is_adopted:
+        average_gradients(model)
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    with torch.no_grad():
+        torch._foreach_lerp_(average, list(model.parameters()), 0.5)
+    return model, other, average
+
+
+def validate_the_average(model, other, average):
+    stored = [weight.detach().cpu().clone() for weight in model.parameters()]
+    for weight, value in zip(model.parameters(), average, strict=True):
+        weight.data.copy_(value.to(weight.device).data)
+    with torch.no_grad():
+        seen = {str(step): model(batch()) + other(batch()) for step in range(2)}
+    torch._foreach_copy_([weight.data for weight in model.parameters()], stored)
+    return seen
+
+
+def nest_the_models(model, other, average):
+    hook = model.blocks[1].register_forward_hook(lambda module, inputs, output: output + other(batch()).mean())
+    with hook, torch.inference_mode():
+        return {"": model(batch())}
+
+
+def save_files(model, other, average):
+    torch.save(average, file := io.BytesIO())
+    file.seek(0)
+    return load(save(model.state_dict())) | {str(index): value for index, value in enumerate(torch.load(file))}
+
+
+def read_gradients(model, other, average):
+    return {name: weight.grad.norm() + weight.norm() for name, weight in model.named_parameters()}
+
+
+def write_through_views(model, other, average):
+    row = model.head.weight.data[0]
+    model.head.bias.detach().view(-1).data.zero_()
+    first = model(batch())
+    row += 1
+    return {"first": first, "second": model(batch()), "row": model.head.weight[0]}
+
+
+def assign_data(model, other, average):
+    model.head.weight.data = model.head.weight.data.double() * 2
+    model.scale.data = torch.tensor(3.0)
+    seen = {"": model.head.weight.clone()}
+    model.head.weight.data = model.head.weight.data.float()
+    return seen
+
+
+def load_a_state_dict(model, other, average):
+    model.load_state_dict(other.state_dict(), strict=False)
+    return {"": model(batch())}
+
+
+def copy_the_model(model, other, average):
+    return {"": copy.deepcopy(model)(batch())}
+
+
+USES = [validate_the_average, nest_the_models, save_files, read_gradients, write_through_views, assign_data]
+USES = {use.__name__: use for use in (*USES, load_a_state_dict, copy_the_model)}
+
+
+@pytest.mark.parametrize("name", USES)
+@pytest.mark.parametrize("user", [0, 2])
+@on_ranks(3)
+def test_one_rank_sees_what_it_would_unsharded_and_its_writes_reach_all(name, user):
+    plain, sharded = trained(False), trained(True)
+    torch.manual_seed(1)
+    want = USES[name](*plain)
+    torch.manual_seed(1)
+    with ff.whole_weights():
+        got = USES[name](*sharded) if rank() == user else want
+    assert_same(got, want)
+    assert_same(sharded[0].state_dict(), plain[0].state_dict())
+    x = batch()
+    assert_same({"": sharded[0](x)}, {"": plain[0](x)})
+
+
+@pytest.mark.parametrize("options", [{"same_paths": True}, {"keep": float("inf")}, {"offload": True}], ids=str)
+@on_ranks(2)
+def test_it_holds_under_the_options(options):
+    plain, sharded = trained(False), trained(True, **options)
+    for _ in range(3):
+        torch.manual_seed(1)
+        want = validate_the_average(*plain), squared(plain[0])
+        torch.manual_seed(1)
+        with ff.whole_weights():
+            got = validate_the_average(*sharded) if rank() == 0 else validate_the_average(*plain)
+        assert_same(got | {"after": squared(sharded[0])}, want[0] | {"after": want[1]})
+
+
+@on_ranks(3)
+def test_ranks_do_different_work_and_meet_in_collectives():
+    plain, sharded = trained(False), trained(True)
+    x = batch()
+    with ff.whole_weights(), torch.no_grad():
+        got = [sharded[rank() % 2](x) for _ in range(rank())]
+        count = torch.ones(())
+        dist.all_reduce(count)
+        norm = sharded[2][rank()].norm()
+    assert count == world_size()
+    assert_same(
+        dict(enumerate([*got, norm])), dict(enumerate([plain[rank() % 2](x)] * rank() + [plain[2][rank()].norm()]))
+    )
+
+
+@on_ranks(2)
+def test_a_write_that_all_ranks_make_counts_once():
+    model = trained(True)[0]
+    before = whole(model.head.weight).clone()
+    with ff.whole_weights(), torch.no_grad():
+        model.head.weight.add_(1)
+    assert_same({"": model.head.weight}, {"": before + 1})
+
+
+def write_at_different_points(model, average):
+    if rank() == 0:
+        model.head.bias.sum()
+    model.head.weight.data.add_(1)
+
+
+def differentiate_a_weight(model, average):
+    if rank() == 0:
+        model.head.weight.sum().backward()
+
+
+def use_what_another_rank_dropped(model, average):
+    return average[1].sum() if rank() == 0 else average.clear()
+
+
+def fail(model, average):
+    if rank() == 0:
+        model(batch())
+        raise KeyError("no such prompt")
+
+
+def train(model, average):
+    if rank() == 0:
+        squared(model).backward()
+
+
+MISTAKES = {
+    "make the write on all": write_at_different_points,
+    "cannot be differentiated": differentiate_a_weight,
+    "no longer has": use_what_another_rank_dropped,
+    "no such prompt": fail,
+    "different things": train,
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+@on_ranks(2)
+def test_a_mistake_is_raised_on_all_ranks_and_training_goes_on(message):
+    model, _, average = trained(True)
+    with pytest.raises(Exception, match=message), ff.whole_weights():
+        MISTAKES[message](model, average)
+    x = batch()
+    assert_same({"": model(x)}, {"": trained(False)[0](x)})
+
+
+@on_ranks(2)
+def test_without_the_block_the_error_gives_its_line():
+    model, other, _ = trained(True)
+    with pytest.raises(ff.RankError, match=r"with ff.whole_weights\(\):"):
+        if rank() == 0:
+            with torch.no_grad():
+                other(batch())
+        squared(model)
