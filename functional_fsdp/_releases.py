@@ -11,7 +11,7 @@ TESTED = "2.11 to 2.16"
 CORE = {
     "torch": "_cudnn_rnn_flatten_weight _foreach_copy_ _foreach_mul _foreach_norm _lazy_clone",
     "torch:Tensor": "_backward_hooks _base _indices _is_zerotensor _make_wrapper_subclass "
-    "_post_accumulate_grad_hooks _values _version",
+    "_post_accumulate_grad_hooks _use_count _values _version",
     "torch._C": "DisableTorchFunction DisableTorchFunctionSubclass _DisableFuncTorch _DisableTorchDispatch "
     "_FunctionBase _InferenceMode _are_functorch_transforms_active _current_autograd_node _current_graph_task_id "
     "_disabled_torch_function_impl _dispatch_get_all_op_names _dispatch_has_kernel "

@@ -24,6 +24,7 @@ from functional_fsdp._optim.nested import (
 )
 from functional_fsdp._params.local_shard import to_local_shard
 from functional_fsdp._sharded import Sharded
+from functional_fsdp._storage.checkpoints.lazy import LazyTensor, read_shard
 
 from .parameter import owner_of, sharding_of, split_like
 
@@ -42,6 +43,19 @@ def keep_sharded(optimizer: Optimizer) -> None:
     for weight, state in optimizer.state.items():
         if owner_of(weight) and any(type(value) is not Sharded for key, value in state.items() if key != "step"):
             state.update(_split(weight, state))
+
+
+def load_optimizer_state(optimizer: Optimizer, saved: StateDict) -> None:
+    """`optimizer.load_state_dict(saved)`, with neither whole state nor the old state beside the new on any rank.
+
+    It also serves an optimizer whose own method runs no hooks, as with bitsandbytes.
+    """
+    keep_sharded(getattr(optimizer, "optimizer", optimizer))  # A framework's wrapper has it there.
+    sizes = [[len(group["params"]) for group in groups] for groups in (optimizer.param_groups, saved["param_groups"])]
+    if sizes[0] == sizes[1]:  # Else the optimizer is about to refuse it, and keeps what it has.
+        optimizer.state.clear()
+        saved = _before_load(optimizer, saved)
+    optimizer.load_state_dict(saved)
 
 
 def make_state_whole(weights: list[Tensor], whole: Callable[[int, DTensor], Tensor]) -> None:
@@ -78,6 +92,8 @@ def _split(weight: Any, state: dict[str, Any]) -> dict[str, Tensor]:
         if not is_worth_splitting(leaf, whole):
             return whole.to(world.device)
         leaf = leaf_like(leaf, whole.shape)
+        if isinstance(whole, LazyTensor):
+            return read_shard(whole, leaf, world)
         return to_local_shard(whole, leaf, world).as_tensor(leaf, world)
 
     wrappers = {
@@ -91,6 +107,12 @@ def _split(weight: Any, state: dict[str, Any]) -> dict[str, Tensor]:
     }
 
 
+def _read_rows(weight: Any, _: Path, value: Tensor) -> Tensor:
+    """This rank's rows of state that has the weight's shape and is still in a file. Other state is left as it is."""
+    is_due = isinstance(value, LazyTensor) and value.shape == weight.shape
+    return read_shard(value, *sharding_of(weight)) if is_due else value
+
+
 def _before_load(optimizer: Optimizer, saved: StateDict) -> StateDict:
     """The hook of `load_state_dict`, which shards the saved state before PyTorch moves it to the device."""
     numbers = (number for group in saved["param_groups"] for number in group["params"])
@@ -98,5 +120,6 @@ def _before_load(optimizer: Optimizer, saved: StateDict) -> StateDict:
     states = dict(saved["state"])
     for number, weight in zip(numbers, weights, strict=False):  # PyTorch goes on to report groups that do not fit.
         if number in states and owner_of(weight):
-            states[number] = states[number] | _split(weight, states[number])
+            state = map_state(functools.partial(_read_rows, weight), states[number])
+            states[number] = state | _split(weight, state)
     return saved | {"state": states}

@@ -94,6 +94,7 @@ from .modules import (
     uncompiled_call,
 )
 from .optim import allow_foreach, allow_uncaptured_steps
+from .serialization import reduce_lazily
 from .tensors import (
     GET_GRAD_DTYPE_OVERRIDE,
     GET_VIEW_BASE,
@@ -101,6 +102,7 @@ from .tensors import (
     become,
     copy_lazy_bits,
     hollow,
+    is_held_by_cpp,
     lazy_clone,
     mark_as_shared,
     no_overrides,
@@ -163,6 +165,7 @@ __all__ = [
     "is_compiled",
     "is_composite",
     "is_destroying_groups",
+    "is_held_by_cpp",
     "is_profiling",
     "is_registered",
     "is_transformed",
@@ -190,6 +193,7 @@ __all__ = [
     "push_for_this_node",
     "pytree",
     "rearm_hooks",
+    "reduce_lazily",
     "reduce_scatter_into",
     "reparametrized",
     "replace_saved_tensor_hooks",

@@ -59,6 +59,12 @@ def become(tensor: Tensor, other: Tensor) -> None:
     _C._swap_tensor_impl(tensor, other)
 
 
+def is_held_by_cpp(tensor: Tensor) -> bool:
+    """Whether anything but its Python object refers to a tensor, as a running operator does. It cannot `become`."""
+    with no_overrides():
+        return bool(_C.TensorBase._use_count(tensor) > 1)
+
+
 GET_VIEW_BASE = _C.TensorBase._base.__get__
 # Only the newest releases have it, and it raises for a tensor that is no leaf.
 GET_GRAD_DTYPE_OVERRIDE = [it.__get__ for name, it in vars(_C.TensorBase).items() if name == "_has_grad_dtype_override"]

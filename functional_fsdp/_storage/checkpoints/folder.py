@@ -177,6 +177,30 @@ class Transaction:
                 shutil.rmtree(entry, ignore_errors=True)  # What stays is harmless, and the next save tries again.
 
 
+def swap_in(new: Path, path: Path) -> None:
+    """Renames a finished checkpoint to `path`. Either may be a file or a folder, and a link there is not followed."""
+    is_folder = path.is_dir() and not path.is_symlink()
+    if is_folder and not (path / MANIFEST).exists():
+        raise IsADirectoryError(f"{path} is a folder, and not a checkpoint that may be replaced")
+    old = path.with_name(f".{path.name}.old")
+    must_move = is_folder or (new.is_dir() and os.path.lexists(path))  # One rename only replaces a file with a file.
+    if must_move:
+        remove(old)
+        path.rename(old)
+    new.replace(path)
+    sync(path.parent)
+    if must_move:
+        remove(old)
+
+
+def remove(path: Path) -> None:
+    """Removes a file, a folder or a link, if there is one."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
 def lock(folder: Path) -> int:
     """Locks a folder until the returned descriptor is closed, or the process dies.
 

@@ -53,6 +53,14 @@ class PerRank(Generic[T]):
     value: T
 
 
+@dataclasses.dataclass
+class ModelState:
+    """The tensors of a model's state dict. They are stored as Params are, so what reads those reads these."""
+
+    tensors: dict[str, Tensor]
+    ties: dict[str, str]  # From each other name to the first.
+
+
 class TensorNode(TypedDict):
     """The description of one tensor in a checkpoint's JSON."""
 
@@ -125,6 +133,9 @@ class Encoder:
             raise TypeError(f"{path} is sharded, so it cannot be inside PerRank")
         if isinstance(value, Params):
             return self._params(value, path)
+        if isinstance(value, ModelState):
+            leaves = {name: self.encode(tensor, joined(path, name)) for name, tensor in value.tensors.items()}
+            return {"kind": "params", "leaves": leaves, "ties": value.ties}
         if isinstance(value, DTensor):
             check_alive(value)
             leaf = leaf_of(value, path, self.world)
@@ -283,6 +294,7 @@ def joined(path: str, key: object) -> str:
 def world_of(tree: PyTree) -> World:
     """The ranks that a tree is sharded over."""
     leaves = pytree.tree_leaves(tree, is_leaf=is_params)
+    leaves += [tensor for leaf in leaves if isinstance(leaf, ModelState) for tensor in leaf.tensors.values()]
     leaves += [part for leaf in leaves if is_wrapper(leaf) for part in parts_of(leaf).tensors.values()]
     worlds = {leaf._world for leaf in leaves if isinstance(leaf, Params)}
     meshes = {leaf.device_mesh for leaf in leaves if isinstance(leaf, DTensor)} - {world.mesh for world in worlds}
