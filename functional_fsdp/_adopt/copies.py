@@ -88,7 +88,6 @@ def _prepare_weights(adopter: Adopter, weights: list[nn.Parameter], memo: Memo) 
 def _empty_copy(adopter: Adopter, index: int, memo: Memo) -> Tensor:
     """A weight as it was before it was adopted, on the meta device."""
     slots = adopter.shard_fn._slots
-    weight = slots.weights[index]
     shard = adopter.shards[index]
     wrapper: Any = slots.wrappers.get(index)
     if isinstance(wrapper, Flattened):
