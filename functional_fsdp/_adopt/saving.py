@@ -1,8 +1,9 @@
 """`save_pretrained` and its relatives, for a model that has adopted weights.
 
 One rank runs the library's method, while the others serve it. For that time a state dict has tensors that are gathered
-when they are first used. Called on all ranks, they meet and send what the writer asks for. In a collective block no
-rank knows which others will come, so the writer opens a call, in which any rank may ask for any weight.
+when they are first used. Called on all ranks, they meet and send what the writer asks for. In a block where a rank may
+act alone, none knows which others will come, so rank 0 writes. In `whole_weights` it simply reads the tensors. In a
+framework's hook it opens a call, in which any rank may ask for any weight.
 """
 
 import functools
@@ -21,21 +22,24 @@ from functional_fsdp._call.slots import all_slots
 from functional_fsdp._errors import RankError, RankLost
 from functional_fsdp._handle.handle import Handle
 from functional_fsdp._params.local_shard import to_local_shard
-from functional_fsdp._sharded import leaf_of
+from functional_fsdp._sharded import full_tensor_of, leaf_of
 from functional_fsdp._sharded.raw_memory import OVERRIDES
 from functional_fsdp._storage.exports import pretrained
 from functional_fsdp._storage.exports.gatherer import WeightGatherer
+from functional_fsdp._storage.exports.on_demand import whole_of
+from functional_fsdp._storage.exports.peft_models import saves_adapter
 from functional_fsdp._storage.sources.adapters import is_peft
 from functional_fsdp._storage.sources.huggingface import is_diffusers
 from functional_fsdp._storage.stored import Computed, DeferredTensor
+from functional_fsdp._torch.pytree import tree_map_only
 from functional_fsdp._torch.typedefs import Args, Func, Kwargs
 
 from .writer import StateDict, Writer, identity, sharded_in, showing
 
 Adopter = Any  # Its module imports this one.
 CURE = (
-    "{0} of an adopted model needs the other ranks' shards. Call it on all ranks, of which one writes. Or put "
-    "`with adopted.call():` on all ranks around the code that only one runs."
+    "{0} of an adopted model needs the other ranks' shards. Call it, like ff.export, on all ranks, of which one "
+    "writes. Or put `with ff.whole_weights():` on all ranks, around the code that only one runs."
 )
 _LIBRARIES = {
     "transformers.modeling_utils": "PreTrainedModel",
@@ -79,19 +83,22 @@ def save(module: nn.Module, name: str, method: Func, args: Args, kwargs: Kwargs,
     options, passed = _arguments(method, args, kwargs)
     given = options.get("state_dict")
     is_willing = bool(options.get("is_main_process", True))
-
     # diffusers takes no state dict, and transformers drops it for a quantised model.
     ignores_given = given is not None and (is_diffusers(module) or hasattr(module, "hf_quantizer"))
 
     def write(writer: Writer, own: StateDict | None = None) -> object:
         state = given and writer.on_demand(given)
         shown = state if ignores_given else own and writer.on_demand(own)
-        with writer.writing(), torch.no_grad(), showing(module, shown):
+        with writer.writing(), showing(module, shown):
             if is_original and pretrained.can_stream(module, options):
                 pretrained.stream(module, options | {"state_dict": state})
                 return None
             new_args = [state if value is given else value for value in args]
-            return method(*new_args, **{key: state if value is given else value for key, value in kwargs.items()})
+            new_kwargs = {key: state if value is given else value for key, value in kwargs.items()}
+            # A quantised model is saved whole, by code that looks at each tensor's class.
+            is_whole = is_original and hasattr(module, "hf_quantizer") and not saves_adapter(module)
+            with showing(module, tree_map_only(Tensor, whole_of, module.state_dict()) if is_whole else None):
+                return method(*new_args, **new_kwargs)
 
     if Writer.current:
         return write(Writer.current) if is_willing else None
@@ -104,10 +111,13 @@ def save(module: nn.Module, name: str, method: Func, args: Args, kwargs: Kwargs,
             return None
         with showing(module, given if ignores_given else None):
             return method(*args, **kwargs)
+    is_writer = is_willing and (not rank or "is_main_process" in passed)  # If the other ranks may not come here.
+    if all(adopter.is_served for adopter in adopters):
+        for adopter in adopters:
+            adopter.pause()
+        return write(Writer(_served, is_in_call=False)) if is_writer else None
     if all(adopter._is_open() or (adopter._scope and adopter._scope.is_collective) for adopter in adopters):
-        return _save_in_block(
-            adopters, name, write if is_willing and (not rank or "is_main_process" in passed) else None
-        )
+        return _save_in_block(adopters, name, write if is_writer else None)
     return _save_on_all_ranks(adopters[0], module, name, given, write if is_willing else None)
 
 
@@ -118,14 +128,11 @@ def _save_on_all_ranks(
     world = adopter.params._world
     label = f"{type(module).__name__}.{name}"
     try:
-        # If the others are elsewhere, they show this label in their error.
-        bits = world.coordinator.meet(
-            f"{label} (on all ranks, or inside `with adopted.call():`)", {"willing": bool(write) << world.rank}
-        )
+        willing = world.coordinator.meet(label, {"willing": bool(write) << world.rank})["willing"]
     except (RankError, RankLost) as error:
         error.args = (f"{error}\n{CURE.format(name)}",)
         raise
-    is_first = bits["willing"] & -bits["willing"] == 1 << world.rank
+    is_first = willing & -willing == 1 << world.rank  # The lowest bit.
     gatherer = WeightGatherer(world, label, adopter.serve)
     known: dict[Hashable, DeferredTensor] = {}
 
@@ -170,11 +177,15 @@ def _save_in_block(adopters: list[Adopter], name: str, write: Func | None) -> ob
     return result
 
 
+def _served(tensor: Tensor) -> DeferredTensor:
+    return Computed(tensor, functools.partial(full_tensor_of, tensor))
+
+
 def _unavailable(tensor: Tensor, name: str) -> DeferredTensor:
     def refuse() -> NoReturn:
         raise RuntimeError(
             f"{name} needs a sharded tensor that is tensor-parallel or is none of the model's weights, and one rank "
-            "cannot gather that. Call it on all ranks, outside any `with adopted.call():`, with the same state_dict."
+            "cannot gather that in a call. Call it on all ranks, outside the call, or in `with ff.whole_weights():`."
         )
 
     return Computed(tensor, refuse)

@@ -16,7 +16,8 @@ from functional_fsdp._storage.exports.gatherer import WeightGatherer
 from tests.harness.ranks import EXHAUSTIVE, Pool, on_ranks, rank, world_size
 from tests.harness.reference import assert_same
 from tests.storage.test_checkpoint import Net
-from tests.storage.test_load import TOKENS, tiny
+from tests.storage.test_export import lora
+from tests.storage.test_load import TOKENS, once, tiny
 
 MOVES_ITS_TENSORS = True
 
@@ -45,13 +46,22 @@ def assert_same_folders(root):
 
 
 def save_plain(model, root, **options):
-    if rank() == 0:
-        copy.deepcopy(model).save_pretrained(str(root / "theirs"), **options)
-    ff.all_sum(0)
+    once(lambda: copy.deepcopy(model).save_pretrained(str(root / "theirs"), **options))
 
 
 def on_all_ranks(adopted, save):
     save()
+
+
+def alone_in_a_block(adopted, save):
+    with ff.whole_weights():
+        if rank() == 0:
+            save()
+
+
+def all_in_a_block(adopted, save):
+    with ff.whole_weights():
+        save()
 
 
 def alone_in_a_call(adopted, save):
@@ -73,10 +83,8 @@ def all_in_a_framework(adopted, save):
     adopted._adopter.run_collective("a hook", lambda: (save(), world_size() > 1 and dist.barrier()))
 
 
-WAYS = {
-    way.__name__: way
-    for way in (on_all_ranks, alone_in_a_call, all_in_a_call, alone_in_a_framework, all_in_a_framework)
-}
+WAYS = {way.__name__: way for way in (on_all_ranks, alone_in_a_block, alone_in_a_call, alone_in_a_framework)}
+WAYS |= {way.__name__: way for way in (all_in_a_block, all_in_a_call, all_in_a_framework)}
 
 
 def with_lora(**options):
@@ -141,7 +149,7 @@ CASES = {
     "embeddings": (lambda: with_lora(target_modules=["embed_tokens", "lm_head"]), {}),
     "prompt": (with_prompt, {}),
     "unet": (unet, {"max_shard_size": 20_000, "variant": "ema"}),
-    "unet, pickled": (unet, {"safe_serialization": False}),
+    "unet, pickled": (unet, {"safe_serialization": False, "max_shard_size": "20KB"}),
 }
 PAIRS = [(case, way) for case in CASES for way in WAYS]
 if not EXHAUSTIVE:
@@ -158,6 +166,30 @@ def test_the_folder_is_the_plain_models(tmp_path, case, way):
     # A prompt is computed, and so would be rounded.
     adopted = ff.adopt(model, compute_dtype=None if case == "prompt" else torch.bfloat16)
     WAYS[way](adopted, lambda: model.save_pretrained(str(tmp_path / "ours"), **options))
+    assert_same_folders(tmp_path)
+
+
+@pytest.mark.slow
+@on_ranks(3, device="cpu")
+@pytest.mark.parametrize("has_adapter", [False, True])
+@pytest.mark.parametrize("library", ["bitsandbytes", "torchao"])
+def test_a_quantised_model_and_its_adapter(tmp_path, library, has_adapter):
+    import transformers
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    once(lambda: tiny("llama").save_pretrained(tmp_path / "base"))
+    if library == "torchao":
+        config = transformers.TorchAoConfig(Int8WeightOnlyConfig(version=2))
+    else:
+        config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)
+    model = transformers.LlamaForCausalLM.from_pretrained(
+        tmp_path / "base", quantization_config=config, device_map="cpu"
+    )
+    if has_adapter:
+        model.add_adapter(lora(target_modules=["q_proj"]))
+    once(lambda: model.save_pretrained(tmp_path / "theirs"))
+    ff.adopt(model)
+    model.save_pretrained(tmp_path / "ours")
     assert_same_folders(tmp_path)
 
 
@@ -214,13 +246,13 @@ def test_one_weight_is_whole_at_a_time_and_an_adapter_leaves_the_base_alone(tmp_
         wholes.append(weakref.ref((tensor := read(gatherer, index)).untyped_storage()))
         return tensor
 
-    ff.adopt(model := subclass()), ff.adopt(lora := with_lora())
+    ff.adopt(model := subclass()), ff.adopt(tuned := with_lora())
     with mock.patch.object(WeightGatherer, "_read", noting):
         model.save_pretrained(str(tmp_path))
         assert rank() or (len(alive) > 10 and not any(alive))
         alive.clear()
-        lora.save_pretrained(tmp_path / "adapter")
-    assert len(alive) == (0 if rank() else sum(weight.requires_grad for weight in lora.parameters()))
+        tuned.save_pretrained(tmp_path / "adapter")
+    assert len(alive) == (0 if rank() else sum(weight.requires_grad for weight in tuned.parameters()))
 
 
 @on_ranks(3)
@@ -242,7 +274,7 @@ def test_a_full_disk_raises_on_all_ranks_and_keeps_the_folder(tmp_path, way):
 @on_ranks(3)
 def test_one_rank_alone_is_told_the_cure(tmp_path):
     ff.adopt(model := tiny("llama"))
-    with pytest.raises(ff.RankError, match=r"on all ranks.*with adopted\.call\(\):"):
+    with pytest.raises(ff.RankError, match=r"save_pretrained(.|\n)*with ff\.whole_weights\(\):"):
         model(TOKENS.to(model.device)) if rank() else model.save_pretrained(tmp_path)
     assert model(TOKENS.to(model.device)).logits.isfinite().all()
 
@@ -251,7 +283,7 @@ def save_while_the_other_waits(tmp_path):
     ff.adopt(model := tiny("llama"))
     if rank():
         dist.barrier()
-    with pytest.raises(ff.RankLost, match=r"deadlocked(.|\n)*with adopted\.call\(\):"):
+    with pytest.raises(ff.RankLost, match=r"deadlocked(.|\n)*on all ranks, of which one writes"):
         model.save_pretrained(tmp_path)
 
 

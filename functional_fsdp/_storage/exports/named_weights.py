@@ -18,15 +18,15 @@ from .contents import Selection
 
 def named_weights(
     params: Params, *, dtype: torch.dtype | None = None, rename: naming.Rename = None, merge: bool = False
-) -> Iterator[tuple[str, Tensor]]:
+) -> "NamedWeights":
     """Returns an iterator of the names and whole tensors that `export` would write, on every rank. Collective.
 
     The names are those of the published files, which the `load_weights` of vLLM and SGLang take. A weight is gathered
     when its turn comes, on the device that calls run on, and is the consumer's to keep. So the iterator holds one
     weight at a time, or one layer's in a merge. Finish with it before the next optimizer step.
 
-    A rank that stops early, or raises, serves the others as soon as it drops the iterator. If it keeps the iterator
-    and goes on to other collective work, all ranks get an error.
+    A rank that stops early, or raises, serves the others as soon as it drops the iterator or calls its `close()`. If
+    it keeps the iterator and goes on to other collective work while the others read, all ranks get an error.
 
     Args:
         params: The weights, such as `adopted.params`.

@@ -3,7 +3,6 @@
 Theirs hold a whole file in memory, and by default a file is the whole model.
 """
 
-import dataclasses
 import functools
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -17,16 +16,16 @@ from ..stored import DeferredTensor
 from . import published
 from .on_demand import OnDemand, deferred_of
 from .peft_models import saves_adapter
-from .weights_folder import DIFFUSERS, MODEL, Contents, write_folder
+from .weights_folder import DIFFUSERS, MODEL, Contents, FileNames, write_folder
 
 
 def can_stream(model: Any, options: Mapping[str, Any]) -> bool:
-    """Whether `save_pretrained` would, with these arguments, only write all of the model to safetensors."""
+    """Whether `save_pretrained` would, with these arguments, only write all of the model, with its config."""
     if saves_adapter(model) or getattr(model, "hf_quantizer", None):
         return False
     if any(options.get(name) for name in ("push_to_hub", "distributed_checkpoint", "use_flashpack")):
         return False
-    return is_transformers(model) or (is_diffusers(model) and options["safe_serialization"])
+    return is_transformers(model) or is_diffusers(model)
 
 
 def stream(model: Any, options: Mapping[str, Any]) -> None:
@@ -38,9 +37,9 @@ def stream(model: Any, options: Mapping[str, Any]) -> None:
         raise FileExistsError(f"{root} is a file, and save_pretrained writes a folder")
     own = _deferred(model.state_dict())
     tensors = own if options.get("state_dict") is None else _deferred(options["state_dict"])
-    names = dataclasses.replace(MODEL if is_transformers(model) else DIFFUSERS, variant=options["variant"])
     notes = {}
     if is_transformers(model):
+        names = FileNames(MODEL.stem, variant=options["variant"])
         dtype = published.model_dtype(model, own)
         add_files = functools.partial(published.write_config, model, dtype=dtype, is_untied=False)
         tensors, _ = published.to_save(model, tensors)
@@ -48,6 +47,7 @@ def stream(model: Any, options: Mapping[str, Any]) -> None:
             tensors = published.as_published(model, tensors)
         notes["total_parameters"] = model.num_parameters()
     else:
+        names = FileNames(DIFFUSERS.stem, "safetensors" if options["safe_serialization"] else "bin", options["variant"])
         add_files = model.save_config
     metas = {name: deferred.meta for name, deferred in tensors.items()}
     split = split_torch_state_dict_into_shards(

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import re
@@ -15,7 +16,9 @@ from tqdm.auto import tqdm
 
 from .. import tensor_file
 from ..checkpoints import folder
-from ..stored import DeferredTensor
+from ..checkpoints.lazy import lazy
+from ..checkpoints.torch_file import TorchWriter
+from ..stored import Computed, DeferredTensor
 
 FILE_BYTES = 5 * 10**9
 STAGING = ".export.partial"
@@ -165,7 +168,11 @@ def _write_files(staging: Path, contents: Contents, files: Mapping[str, Mapping[
             return contents.tensors[name].read()
 
         for file, held in files.items():
-            tensor_file.write(staging / file, held, value, {"format": "pt", **contents.ties})
+            if contents.names.extension == "bin":
+                state = {name: lazy(Computed(like, functools.partial(value, name))) for name, like in held.items()}
+                TorchWriter(state).write(staging / file)
+            else:
+                tensor_file.write(staging / file, held, value, {"format": "pt", **contents.ties})
 
 
 def _files(likes: Mapping[str, Tensor], names: FileNames, most: float) -> dict[str, dict[str, Tensor]]:
