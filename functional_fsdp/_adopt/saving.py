@@ -27,7 +27,6 @@ from functional_fsdp._sharded.raw_memory import OVERRIDES
 from functional_fsdp._storage.exports import pretrained
 from functional_fsdp._storage.exports.gatherer import WeightGatherer
 from functional_fsdp._storage.exports.on_demand import whole_of
-from functional_fsdp._storage.exports.peft_models import saves_adapter
 from functional_fsdp._storage.sources.adapters import is_peft
 from functional_fsdp._storage.sources.huggingface import is_diffusers
 from functional_fsdp._storage.stored import Computed, DeferredTensor
@@ -95,8 +94,7 @@ def save(module: nn.Module, name: str, method: Func, args: Args, kwargs: Kwargs,
                 return None
             new_args = [state if value is given else value for value in args]
             new_kwargs = {key: state if value is given else value for key, value in kwargs.items()}
-            # A quantised model is saved whole, by code that looks at each tensor's class.
-            is_whole = is_original and hasattr(module, "hf_quantizer") and not saves_adapter(module)
+            is_whole = is_original and pretrained.needs_real_tensors(module)
             with showing(module, tree_map_only(Tensor, whole_of, module.state_dict()) if is_whole else None):
                 return method(*new_args, **new_kwargs)
 

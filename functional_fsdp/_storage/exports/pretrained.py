@@ -28,6 +28,12 @@ def can_stream(model: Any, options: Mapping[str, Any]) -> bool:
     return is_transformers(model) or is_diffusers(model)
 
 
+def needs_real_tensors(model: Any) -> bool:
+    """Whether the model's quantiser takes a state dict apart in its own way. torchao's goes by a tensor's class."""
+    classes = type(vars(model).get("hf_quantizer")).__mro__
+    return sum("get_state_dict_and_metadata" in vars(cls) for cls in classes) > 1
+
+
 def stream(model: Any, options: Mapping[str, Any]) -> None:
     """`options` are all of `save_pretrained`'s arguments, by name. The model's state dict has `OnDemand` tensors."""
     from huggingface_hub import split_torch_state_dict_into_shards
