@@ -58,6 +58,15 @@ def load_optimizer_state(optimizer: Optimizer, saved: StateDict) -> None:
     optimizer.load_state_dict(saved)
 
 
+def states_by_weight() -> dict[int, list[dict[str, Any]]]:
+    """Each weight's state in the known optimizers, by its id. The newest is first: a rank may have freed older ones."""
+    states: dict[int, list[dict[str, Any]]] = {}
+    for optimizer in reversed(list(_optimizers)):
+        for weight, state in optimizer.state.items():
+            states.setdefault(id(weight), []).append(state)
+    return states
+
+
 def make_state_whole(weights: list[Tensor], whole: Callable[[int, DTensor], Tensor]) -> None:
     """Gathers the state of these weights in the known optimizers, with `whole(index of the weight, tensor)`.
 

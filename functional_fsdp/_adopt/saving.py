@@ -21,7 +21,7 @@ from functional_fsdp._call.slots import all_slots
 from functional_fsdp._errors import RankError, RankLost
 from functional_fsdp._handle.handle import Handle
 from functional_fsdp._params.local_shard import to_local_shard
-from functional_fsdp._sharded import leaf_of
+from functional_fsdp._sharded import full_tensor_of, leaf_of
 from functional_fsdp._sharded.raw_memory import OVERRIDES
 from functional_fsdp._storage.exports import pretrained
 from functional_fsdp._storage.exports.gatherer import WeightGatherer
@@ -104,10 +104,13 @@ def save(module: nn.Module, name: str, method: Func, args: Args, kwargs: Kwargs,
             return None
         with showing(module, given if ignores_given else None):
             return method(*args, **kwargs)
+    is_writer = is_willing and (not rank or "is_main_process" in passed)  # If the other ranks may not come here.
+    if all(adopter.is_served for adopter in adopters):
+        for adopter in adopters:
+            adopter.pause()
+        return write(Writer(_served, is_in_call=False)) if is_writer else None
     if all(adopter._is_open() or (adopter._scope and adopter._scope.is_collective) for adopter in adopters):
-        return _save_in_block(
-            adopters, name, write if is_willing and (not rank or "is_main_process" in passed) else None
-        )
+        return _save_in_block(adopters, name, write if is_writer else None)
     return _save_on_all_ranks(adopters[0], module, name, given, write if is_willing else None)
 
 
@@ -168,6 +171,10 @@ def _save_in_block(adopters: list[Adopter], name: str, write: Func | None) -> ob
     for adopter in reversed(opened):
         adopter.pause()
     return result
+
+
+def _served(tensor: Tensor) -> DeferredTensor:
+    return Computed(tensor, functools.partial(full_tensor_of, tensor))
 
 
 def _unavailable(tensor: Tensor, name: str) -> DeferredTensor:

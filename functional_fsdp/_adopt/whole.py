@@ -45,6 +45,8 @@ def save_whole(value: object, path: Location, writes: bool) -> None:
 
     writer = TorchWriter(_with_wholes(value, deferred, _PickledAsParameter, "cpu"))
     shapes = [(tensor.shape, tensor.dtype) for tensor in writer.waiting]
+    if any(world.server for world in worlds):  # The other ranks serve a writer, and need not come here.
+        return writer.write(Path(path), dist.get_rank()) if writes else None
     for world in worlds:
         world.coordinator.meet(f"a save of whole tensors (shapes and dtypes #{checksum(shapes):08x})")
     failure = None
@@ -89,6 +91,11 @@ def gathered(value: T, keep: bool) -> T | None:
     device = "cpu" if keep else "meta"
     whole = _with_wholes(value, lambda shard: _whole_of(shard).to(device, copy=True), nn.Parameter, device)
     return whole if keep else None
+
+
+def has_shards(value: object) -> bool:
+    """Whether pickling would reach a sharded tensor."""
+    return any(isinstance(shard_of(it), DTensor) or _has_sharded_parts(it) for it in _tensors_in(value).values())
 
 
 def _whole_of(shard: DTensor) -> Tensor:

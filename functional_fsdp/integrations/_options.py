@@ -25,6 +25,7 @@ class Adoption:
     options: Options
     mesh: Mesh
     timeout: datetime.timedelta | None = None
+    hold_gradients: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.timeout, datetime.timedelta | None):
@@ -44,7 +45,7 @@ class Adoption:
         If the user has adopted it already, to fill it from files say, this only checks that the options agree.
         """
         ranks = dist.get_world_size() if dist.is_initialized() else 1
-        options: dict[str, Any] = vars(self.options) | {"mesh": self.mesh}
+        options: dict[str, Any] = vars(self.options) | {"mesh": self.mesh, "hold_gradients": self.hold_gradients}
         given = [name for name, value in options.items() if value not in (None, False)]
         if (adopter := adopter_of(model)) is None:
             options["mesh"] = self._mesh(device, ranks)

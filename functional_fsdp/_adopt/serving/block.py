@@ -53,13 +53,20 @@ def whole_weights() -> Iterator[None]:
         block.serve()
 
 
+def is_in_block() -> bool:
+    return any(adopter.is_served for _, adopter in adopters.live())
+
+
 def _has_ranks_of(adopter: Adopter, world: World) -> bool:
     theirs = adopter.shard_fn._world
     return theirs.parent is world.parent and set(theirs.grid.ranks) == set(world.grid.ranks)
 
 
 class Block:
-    """Each handshake serves one request, on all ranks. A rank whose own lost asks again."""
+    """Each handshake serves one request, on all ranks. A rank whose own lost asks again.
+
+    A request is "call", whether it differentiates, and a model's number. Or "read" or "write", a dtype, and a key.
+    """
 
     def __init__(self, world: World, models: dict[int, Adopter]) -> None:
         self._world = world
@@ -76,7 +83,7 @@ class Block:
     def open_call(self, adopter: Adopter, differentiates: bool) -> None:
         """Opens a call of the model, in which the ranks that did not ask only take part in the gathers."""
         self.tensors.write_back()
-        self._ask(f"call {adopter.number} {differentiates:d}")
+        self._ask(f"call {differentiates:d} {adopter.number}")
 
     def serve(self) -> None:
         """Returns when no rank has a request left."""
@@ -97,20 +104,20 @@ class Block:
         if not requests:
             return None
         winner = min(requests)
-        kind, *words = winner.split()
+        kind, detail, subject = winner.split(" ", 2)
         askers = requests[winner]
         self._check_order(askers, is_write=kind == "write")
         self._is_serving = True
         try:
             if kind == "call":
-                self._call(self._models[int(words[0])], differentiates=words[1] == "1", is_mine=winner == wanted)
+                self._call(self._models[int(subject)], differentiates=detail == "1", is_mine=winner == wanted)
             else:
-                tensor = self.tensors.find(words[0])
+                tensor = self.tensors.find(subject)
                 coordinator.meet(f"a {kind} in {LABEL}")  # A rank that lacks the tensor says so here.
                 if kind == "read":
                     self.tensors.send(tensor, is_mine=winner == wanted)
                 else:
-                    self.tensors.receive(tensor, words[1], source=(askers & -askers).bit_length() - 1)
+                    self.tensors.receive(tensor, detail, source=(askers & -askers).bit_length() - 1)
         finally:
             self._is_serving = False
         return winner

@@ -1,7 +1,8 @@
 """How one rank computes with sharded tensors by itself: on whole copies, which it asks for and then writes back.
 
-The ranks have no common address for a tensor, so each gets a key. A weight and its gradient have their model's number
-and their index. Any other tensor has the number that it got as the result of an operation, which all ranks count alike.
+The ranks have no common address for a tensor, so each gets a key. A weight, its gradient and its optimizer state have
+their model's number and their index. Any other tensor has the number that it got as the result of an operation, which
+all ranks count alike.
 """
 
 import contextlib
@@ -17,11 +18,14 @@ from torch import Tensor
 from functional_fsdp import _torch
 from functional_fsdp._comm.world import world_on
 from functional_fsdp._handle.source import checksum_of
+from functional_fsdp._optim.nested import find_in_state, name_at, unwrap_subclasses
 from functional_fsdp._sharded import Sharded, full_tensor_of, gathered, number_of, set_server
+from functional_fsdp._storage.stored import dtype_name, dtype_named
 from functional_fsdp._torch.arguments import among, name_of, swapped
 from functional_fsdp._torch.typedefs import Args, Func, Kwargs
 
 from ..adopter import Adopter
+from ..optimizer_state import states_by_weight
 
 # What needs no values. An alias stays sharded, so that a state dict gathers only what is then used.
 _WITHOUT_VALUES = frozenset(
@@ -63,11 +67,20 @@ class ServedTensors:
                     self._parameters[f"{number}.{index}"] = weight
                 if isinstance(shard.grad, Sharded):
                     self._named[f"{number}.{index}.grad"] = shard.grad
+        self._name_optimizer_state()
         self._keys: dict[tuple[object, ...], str | None] = {}
         for key, tensor in self._named.items():  # Gradients that have no rows here may look alike.
             self._keys[_place_of(tensor)] = None if _place_of(tensor) in self._keys else key
         self._wholes: dict[str, Whole] = {}
         self._in_transit: Tensor | None = None  # What this rank has just read, or is about to write.
+
+    def _name_optimizer_state(self) -> None:
+        """State that was loaded is the result of no operation."""
+        keys = {id(weight): key for key, weight in self._parameters.items()}
+        for weight, states in states_by_weight().items():
+            if weight in keys:
+                tensors = find_in_state(unwrap_subclasses(dict(enumerate(states))), Sharded)
+                self._named |= {f"{keys[weight]}.{name_at(path)}": tensor for path, tensor in tensors.items()}
 
     # ---- On a rank that uses a tensor
 
@@ -123,7 +136,7 @@ class ServedTensors:
         if key is None:
             return gathered(tensor).detach()
         if key not in self._wholes:
-            self._ask(f"read {key}")
+            self._ask(f"read {dtype_name(tensor.dtype)} {key}")
             values = self._take()
             self._wholes[key] = Whole(values, _torch.version(values))
         with torch.inference_mode(False):
@@ -144,7 +157,7 @@ class ServedTensors:
 
     def _write(self, key: str, values: Tensor) -> None:
         self._in_transit = values
-        self._ask(f"write {key} {str(values.dtype).removeprefix('torch.')}")
+        self._ask(f"write {dtype_name(values.dtype)} {key}")
         self._in_transit = None
 
     def _take(self) -> Tensor:
@@ -176,10 +189,10 @@ class ServedTensors:
             if is_mine:  # A copy, so that it is known to have no alias.
                 self._in_transit = whole.detach().clone()
 
-    def receive(self, tensor: Sharded, dtype_name: str, source: int) -> None:
+    def receive(self, tensor: Sharded, dtype: str, source: int) -> None:
         world = world_on(tensor.device_mesh)
         with self._unserved():
-            whole = torch.empty(tensor.shape, dtype=getattr(torch, dtype_name), device=world.device)
+            whole = torch.empty(tensor.shape, dtype=dtype_named(dtype), device=world.device)
             if world.rank == source:
                 whole.copy_(self._take())
             world.transport.broadcast(whole, source)
