@@ -24,7 +24,7 @@ from functional_fsdp._params.local_shard import LocalShard, to_local_shard
 from functional_fsdp._params.params import Params
 from functional_fsdp._storage.checkpoints.save import finish_pending
 from functional_fsdp._storage.sources.adapters import has_adapters
-from functional_fsdp._storage.sources.seeded import SeededInitializer
+from functional_fsdp._storage.sources.seeded import SeededInitializer, fill_attributes, uninitialised_weights
 
 from .source_entries import Entries, KeyOptions, find_entries, read_shard, tensor_in
 from .tree_changes import LeafMatcher
@@ -58,6 +58,7 @@ def initial_params(
     with coordinator.together():
         if seed is not None and type(seed) is not int:
             raise TypeError(f"seed must be an integer, not {type(seed).__name__}")
+        fill_attributes(slots.model)
         own, unsaved = _tensors_of_model(matcher, slots)
         entries: Entries = {}
         if source is not None:
@@ -71,7 +72,10 @@ def initial_params(
         slices, bits = _slices_among(values, own, given, layout, world)
         # Only rank 0's tensors count, so the others may build on `meta` what it builds for real.
         wanted = [values.get(name) for name in layout.leaves] + [table[name] for table, name in unsaved]
-        empty = _mask(world.rank == 0 and value is not None and value.is_meta for value in wanted)
+        unwritten = uninitialised_weights(slots.model)
+        empty = _mask(
+            world.rank == 0 and value is not None and (value.is_meta or id(value) in unwritten) for value in wanted
+        )
 
     # What all ranks have.
     trainable = [name for name in slots.names if own[name].requires_grad]

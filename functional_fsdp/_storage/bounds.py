@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 DEEPEST = 100
 MOST_TOKENS = 2**22  # A tensor takes 17 in a safetensors header, and 3 in an index.
 MOST_PENDING = 2**20  # Values on a pickle's stack. A pickler adds them to a container a thousand at a time.
-MOST_REPEATS = 2**20  # Values that a walk meets again, since their container is in several places.
+MOST_REPEATS = 2**20  # Values that a walk meets again, since their container is in several places. That counts as 8.
 TOO_DEEP = f"it is nested more than {DEEPEST} levels deep"
 TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|(?P<open>[\[{])|(?P<close>[\]}])|,', re.DOTALL)
 FILLS = {"APPEND": list, "APPENDS": list, "SETITEM": dict, "SETITEMS": dict}
@@ -105,7 +105,7 @@ def check_nesting(value: object) -> None:
             raise ValueError(f"it has a cycle, in which a {type(node).__name__} holds itself")
         if len(above) > DEEPEST:
             raise ValueError(TOO_DEEP)
-        repeats += len(node) if id(node) in seen else 0
+        repeats += 8 + len(node) if id(node) in seen else 0
         if repeats > MOST_REPEATS:
             raise ValueError("it repeats its own parts far too often")
         seen.add(id(node))

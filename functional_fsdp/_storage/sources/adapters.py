@@ -1,4 +1,4 @@
-"""Recognises models with peft adapters, names their tensors as a base model or an adapter's file does, and seeds LoRA."""
+"""Recognises models with peft adapters, names their tensors as files do, and initialises LoRA."""
 
 import re
 from collections.abc import Iterable, Mapping

@@ -156,7 +156,8 @@ def _of_entries(entries: Iterable[torch_file.Entry], is_training_state: bool = F
 
 
 def _open_file(path: Path, folder: Folder) -> OpenedSource:
-    return _open_index(path, folder) if format_of(path) is Format.JSON else _open_tensors(path)
+    is_index = format_of(path) is Format.JSON and path.suffix == ".json"
+    return _open_index(path, folder) if is_index else _open_tensors(path)
 
 
 def _open_tensors(path: Path) -> OpenedSource:
@@ -166,7 +167,8 @@ def _open_tensors(path: Path) -> OpenedSource:
         case Format.TORCH:
             opened = _of_entries(torch_file.read_entries(path))
         case Format.JSON:
-            raise damaged(path, "it is JSON, where an index or a config promises tensors")
+            with path.open("rb") as file:
+                raise damaged(path, f"it is JSON, and not tensors. It begins {file.read(60)!r}.")
     if any(len(key) > LONGEST_KEY for key in opened.tensors):
         raise damaged(path, f"it has a key of more than {LONGEST_KEY:,} characters")
     return opened

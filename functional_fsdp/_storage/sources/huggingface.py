@@ -3,7 +3,7 @@
 import copy
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -45,6 +45,11 @@ def ignored_on_load(model: Any) -> tuple[list[str], list[str]]:
         *(model._keys_to_ignore_on_load_unexpected or ()),
         *computed,
     ]
+
+
+def tie_targets(model: Any) -> Collection[str]:
+    """The names under which a transformers model puts another of its weights."""
+    return getattr(model, "all_tied_weights_keys", None) or ()
 
 
 def extra_files(model: Any) -> Sequence[str]:

@@ -7,6 +7,7 @@ is given an inert class under each of their names, so it passes over them and ne
 import collections
 import pickle
 import re
+import struct
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -37,6 +38,8 @@ class Inert:
 
 def read_entries(path: Path) -> list[Entry]:
     """The tensors in a file's dicts and lists. They are mapped, so only the rows that are touched are read."""
+    if path.suffix == ".safetensors":  # `torch.load` would go by that.
+        raise ValueError(f"{path} is a torch.save file under another format's name. Rename it to {path.stem}.pt.")
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK"  # The format from before 2020 is not, and cannot be mapped.
     stand_ins = _stand_ins(path) if is_zip else []
@@ -44,11 +47,11 @@ def read_entries(path: Path) -> list[Entry]:
         with torch.serialization.safe_globals(list(stand_ins)):
             state = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
     except (pickle.UnpicklingError, TypeError, AttributeError) as error:
-        names = re.findall(r"GLOBAL (\S+)", str(error))[:1] or [name for _, name in stand_ins]
+        names = re.findall(r"GLOBAL (\S+\w) ", str(error))[:1] or [name for _, name in stand_ins]
         if not names:
             raise damaged(path, "torch.load cannot read it as plain tensors, and loading never runs code") from error
         raise ValueError(f"{path} needs {listed(names)}, and loading never runs code. {PICKLE_ADVICE}") from error
-    except (RuntimeError, EOFError, LookupError, ValueError, AssertionError) as error:
+    except (RuntimeError, EOFError, LookupError, ValueError, AssertionError, struct.error) as error:
         raise damaged(path, f"it may be cut short, as torch.load cannot read it ({error})") from None
     if isinstance(state, Inert):
         raise ValueError(_pickled(str(path), state))
