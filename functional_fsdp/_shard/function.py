@@ -91,15 +91,16 @@ class ShardFn:
 
         - A state dict, which rank 0 sends. The other ranks may pass `None`. For a tensor-parallel model, all ranks
           may pass the split model's own.
-        - A `.safetensors` file, an index, a `torch.save` file, or a folder of those.
+        - A safetensors file, an index, a `torch.save` file, or a folder that `from_pretrained` opens.
+        - A peft adapter's folder, for a model with that adapter. On `meta` its base model is loaded too.
         - A hub name: `"org/name"`, `"org/name/unet"` or `"org/name@revision"`. It needs `huggingface_hub` and is
           downloaded once for each cache. A local path of that name wins.
         - A folder from `save` or from `torch.distributed.checkpoint`.
 
         Values take the model's dtypes. A tied weight may be stored under any of its names, and if under several they
-        must be equal. One extra or missing prefix, such as `module.`, is found automatically. A transformers model
-        gets the conversions of `from_pretrained`, and a peft model takes its base model's weights. One error lists
-        whatever still does not fit. Other tools' quantised files are refused.
+        must be equal. One extra or missing prefix, such as `module.`, is found automatically. A transformers or
+        diffusers model gets the conversions of `from_pretrained`, and a peft model takes its base model's weights. One
+        error lists whatever still does not fit. Other tools' quantised files are refused.
 
         Each rank reads only its own rows of a file. It reads all of a weight that transformers transposes or splits,
         and full rows of one that tensor parallelism splits by columns, unless the checkpoint was split alike.

@@ -24,6 +24,7 @@ from functional_fsdp._params.local_shard import LocalShard, to_local_shard
 from functional_fsdp._params.params import Params
 from functional_fsdp._storage.checkpoints.save import finish_pending
 from functional_fsdp._storage.sources.adapters import has_adapters
+from functional_fsdp._storage.sources.owner import library_model
 from functional_fsdp._storage.sources.seeded import SeededInitializer, fill_attributes, uninitialised_weights
 
 from .source_entries import Entries, KeyOptions, find_entries, read_shard, tensor_in
@@ -49,7 +50,7 @@ def initial_params(
     has_values = False
     if is_files:
         finish_pending(world)
-    if is_files and has_adapters(getattr(slots.model, "_orig_mod", slots.model)):
+    if is_files and has_adapters(library_model(slots.model)[1]):
         # Whether an adapter needs its base model's files depends on rank 0's model, which the others may not share.
         is_empty = world.rank == 0 and any(weight.is_meta for weight in slots.weights)
         has_values = not coordinator.meet("the start of init", {"empty": is_empty})["empty"]

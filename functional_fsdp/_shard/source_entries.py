@@ -14,6 +14,7 @@ from functional_fsdp._gather.write_detector import differs
 from functional_fsdp._layout.leaves import Layout, Leaf
 from functional_fsdp._storage.sources import adapters, huggingface, naming, quantised
 from functional_fsdp._storage.sources import find as sources
+from functional_fsdp._storage.sources.owner import find_owner, library_model
 from functional_fsdp._storage.stored import DeferredTensor, InMemory
 
 Tensors = dict[str, DeferredTensor]
@@ -36,7 +37,7 @@ def find_entries(
     `has_values` says that the model is not on the meta device, so that an adapter's folder needs no base model.
     """
     new_name = naming.renamer(keys.rename)
-    inner: Any = getattr(model, "_orig_mod", model)
+    prefix, inner = library_model(model)
     opened = _open(source, layout, inner, has_values)
     description = os.fspath(source) if isinstance(source, str | os.PathLike) else "the state dict"
 
@@ -48,12 +49,7 @@ def find_entries(
     own_names = {name: naming.unwrapped(name) for name in (*layout.first_names, *layout.keys, *buffers)}
     stored = quantised.with_codes_refused(opened.tensors, model, own_names.values(), opened.quantisation)
     tensors = renamed(stored)
-    plain_names = own_names
-    owner = inner
-    if adapters.is_base_source(inner, tensors):
-        in_base = adapters.names_in_base(inner, own_names.values())
-        plain_names = {name: in_base[own] for name, own in own_names.items()}
-        owner = adapters.base_of(inner)
+    owner, plain_names, lacks_adapters = find_owner(model, own_names, tensors)
     names = dict.fromkeys(plain_names.values(), True)
     if opened.is_published and huggingface.is_transformers(owner):
         tensors = huggingface.as_loaded(owner, tensors, names)
@@ -63,13 +59,13 @@ def find_entries(
     if opened.is_training_state:
         tensors = naming.in_chosen_part(tensors, names, stored, opened.parts)
     by_name = _by_model_name(layout, tensors, plain_names)
-    if any(plain_names[name] != own_names[name] for name in by_name.keys() & layout.first_names):
+    if lacks_adapters and any(".base_layer." in f".{name}" for name in by_name.keys() & layout.first_names):
         adapters.require_unchanged_base(inner, description)
     optional = set()
     if opened.adapter is not None:
         adapter = adapters.as_loaded(inner, renamed(opened.adapter), description)
         first = {own: name for name, own in own_names.items()}
-        by_name |= {first.get(key, key): deferred for key, deferred in adapter.items()}
+        by_name |= {first.get(prefix + key, key): deferred for key, deferred in adapter.items()}
         optional = adapters.optional_names(inner, layout.first_names, has_base=bool(stored))
 
     optional_keys, ignored_keys = huggingface.ignored_on_load(owner)
@@ -164,8 +160,9 @@ def read_shard(tied: Mapping[str, DeferredTensor], leaf: Leaf, dtype: torch.dtyp
     local = first.shard(leaf, world, dtype)
     for alias, other in others:
         if other is not first and differs(local, other.shard(leaf, world, dtype)).any():
+            weight = f"model.get_submodule({alias.rpartition('.')[0]!r}).{alias.rpartition('.')[2]}"
             raise ValueError(
-                f"{name} and {alias} are tied in the model, but differ in the source. Build the model untied, as "
-                "with tie_word_embeddings=False, or drop one of the keys with a rename function."
+                f"{name} and {alias} are tied in the model, but differ in the source. Untie them before sharding, as "
+                f"from_pretrained would:\n    {weight} = torch.nn.Parameter({weight}.clone())"
             )
     return local

@@ -1,6 +1,7 @@
 """`init` against the `from_pretrained` of transformers, diffusers and peft, on the same folders."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -16,7 +18,7 @@ import functional_fsdp as ff
 from tests.harness.architectures import ARCHITECTURES
 from tests.harness.ranks import EXHAUSTIVE, on_ranks, rank, world_size
 from tests.harness.reference import assert_same
-from tests.storage.test_load import TOKENS, on_meta, once, tiny
+from tests.storage.test_load import TOKENS, on_meta, once, prefixed, tiny
 
 MOVES_ITS_TENSORS = True
 
@@ -58,8 +60,8 @@ def test_of_several_saves_in_a_folder_the_librarys_choice_is_loaded(tmp_path, ma
     make = globals()[make]
     folder = tmp_path / "model"
     for number, options in enumerate(SAVES[saves]):
-        make().save_pretrained(tmp_path / str(number), **options, is_main_process=rank() == 0)
-        once(lambda number=number: shutil.copytree(tmp_path / str(number), folder, dirs_exist_ok=True))
+        make().save_pretrained(own := tmp_path / f"{rank()}-{number}", **options)
+        once(lambda own=own: shutil.copytree(own, folder, dirs_exist_ok=True))
     assert_loads_as(type(make()).from_pretrained(folder), on_meta(make), folder)
 
 
@@ -89,6 +91,42 @@ def test_fp8_experts_are_refused_before_they_are_stacked(tmp_path):
     save_file(state, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match=r"experts\.0\.w\d\.weight is quantised.*weight_scale_inv"):
         loaded(on_meta(lambda: tiny("mixtral")), tmp_path, unexpected="*_scale_inv")
+
+
+@on_ranks(2, device="cpu")
+def test_a_head_that_the_config_ties_and_the_file_does_not(tmp_path):
+    """As in Flan-T5, whose config cannot say otherwise."""
+    model = (make := ARCHITECTURES["T5ForConditionalGeneration"].build)()
+    model.lm_head.weight = nn.Parameter(torch.randn_like(model.lm_head.weight))
+    model.save_pretrained(tmp_path)
+    ff.all_sum(0)
+    with pytest.raises(ValueError, match="tied in the model, but differ") as caught:
+        loaded(empty := on_meta(make), tmp_path)
+    exec(re.search(r"model\.get_submodule.*clone\(\)\)", str(caught.value))[0], {"torch": torch, "model": empty})
+    assert_loads_as(type(model).from_pretrained(tmp_path), empty, tmp_path)
+
+
+class WithHead(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.model, self.lm_head = body, nn.Linear(32, 97, bias=False, device="cpu")
+
+
+@on_ranks(2, device="cpu")
+def test_a_librarys_model_inside_the_users_own(tmp_path):
+    (want := tiny("mixtral")).save_pretrained(tmp_path / "experts")
+    ff.all_sum(0)
+    model = WithHead(on_meta(lambda: tiny("mixtral")))
+    got = loaded(model, tmp_path / "experts", missing="lm_head")
+    assert_same(got, prefixed("model.", want.state_dict()) | {"lm_head.weight": model.lm_head.weight}, tolerance=0)
+    once(lambda: save_file(got, tmp_path / "whole.safetensors"))
+    assert_same(loaded(model, tmp_path / "whole.safetensors"), got, tolerance=0)
+
+    want = publish_adapter(tmp_path)
+    model = nn.ModuleDict({"net": as_advised(on_meta(llama), tmp_path / "adapter")})
+    assert_same(
+        loaded(torch.compile(model), tmp_path / "adapter"), prefixed("_orig_mod.net.", want.state_dict()), tolerance=0
+    )
 
 
 @on_ranks(3, device="cpu")

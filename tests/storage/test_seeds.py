@@ -205,6 +205,15 @@ def test_a_librarys_model_gets_its_constructors_distribution(name):
     assert_same_distribution(seeded(build), build())
 
 
+def test_a_loaded_model_with_a_new_part_on_meta_keeps_its_weights(tmp_path):
+    ARCHITECTURES["XLNetLMHeadModel"].model().save_pretrained(tmp_path)
+    model = type(ARCHITECTURES["XLNetLMHeadModel"].build()).from_pretrained(tmp_path)
+    want = {name: value.clone() for name, value in model.state_dict().items()}
+    model.score = nn.Linear(2, 2, device="meta")
+    got = ff.full_state_dict(ff.shard(model, device="cpu").init(seed=0))
+    assert all(torch.equal(got[name], value) for name, value in want.items())
+
+
 def with_adapters_and_a_wider_input():
     import peft
 

@@ -97,6 +97,8 @@ def as_loaded(model: Any, tensors: Mapping[str, DeferredTensor], source: str) ->
         set_peft_model_state_dict(copy, metas, name)
     except KeyError as error:
         raise ValueError(f"{source} does not fit the model: its adapter lacks {error.args[0]}") from None
+    except RuntimeError as error:
+        raise ValueError(f"peft cannot load {source} into the model: {error}") from None
     if computed := [key for key, meta in loaded.items() if id(meta) not in origins]:
         raise ValueError(
             f"peft converts {listed(computed, 3)} as it loads {source}. Load that with PeftModel.from_pretrained, "

@@ -45,7 +45,7 @@ def open_source(source: Source, model: object = None, needs_base: bool = True) -
     place = _locate(source)
     if isinstance(place, Folder):
         folder = place
-        adapter = folder.adapter()
+        adapter = None if (folder.path / MANIFEST).exists() else folder.adapter()
     else:
         folder = Folder(place.parent)
         adapter = place if place.name in ADAPTERS and folder.adapter() else None
@@ -62,7 +62,7 @@ def _locate(source: Source) -> Path | Folder:
     if isinstance(source, str) and not path.exists() and (name := hub.parse_name(source)):
         return Folder(name)
     if not os.path.lexists(path) or not os.fspath(source):
-        hint = ". A model on the hub is named as 'org/name'." if "://" in os.fspath(source) else ""
+        hint = hub.hint_for(source) if isinstance(source, str) else ""
         raise FileNotFoundError(f"there is no file or folder {os.fspath(source)!r}{hint}")
     if path.is_dir():
         return Folder(path)

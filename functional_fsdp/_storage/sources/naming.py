@@ -72,8 +72,8 @@ def with_fitting_prefix(
     tensors: dict[str, DeferredTensor], names: Collection[str], drop_rest: bool
 ) -> dict[str, DeferredTensor]:
     """Removes or adds the one prefix that makes the most keys match. With `drop_rest`, keys without it go."""
-    matches = collections.Counter((prefix, "") for key in tensors for prefix, rest in _splits(key) if rest in names)
-    matches.update(("", prefix) for name in names for prefix, rest in _splits(name) if rest in tensors)
+    matches = collections.Counter((prefix, "") for key in tensors for prefix, rest in splits(key) if rest in names)
+    matches.update(("", prefix) for name in names for prefix, rest in splits(name) if rest in tensors)
     most = max(matches.values(), default=0)
     if most <= sum(key in names for key in tensors):
         return tensors
@@ -175,16 +175,16 @@ def _advice(lacking: Collection[str], unexpected: Collection[str], fitting: Coll
 def _patterns_for(keys: Collection[str], others: Collection[str]) -> list[str]:
     """A few patterns that match all of `keys`, and none of `others`."""
     words = {word for key in others for word in key.split(".")}
-    paths = {prefix for key in others for prefix, _ in _splits(key)}
+    paths = {prefix for key in others for prefix, _ in splits(key)}
 
     def pattern(key: str) -> str:
-        path = next((prefix[:-1] for prefix, _ in _splits(key) if prefix not in paths), key)
+        path = next((prefix[:-1] for prefix, _ in splits(key) if prefix not in paths), key)
         parent, _, word = path.rpartition(".")
         return f"*.{glob.escape(word)}" if parent and word not in words and not word.isdigit() else glob.escape(path)
 
     return list(dict.fromkeys(map(pattern, keys)))
 
 
-def _splits(key: str) -> Iterator[tuple[str, str]]:
+def splits(key: str) -> Iterator[tuple[str, str]]:
     """Each way to cut a dotted key into a prefix and the rest."""
     return ((key[: dot.end()], key[dot.end() :]) for dot in re.finditer(r"\.", key))

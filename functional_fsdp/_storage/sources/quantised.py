@@ -53,7 +53,9 @@ def _may_be_codes(dtype: torch.dtype, is_weight: bool, scale: str | None, method
 
 def _is_wrapper(tensor: torch.Tensor) -> bool:
     """Whether it is a tensor subclass that packs its values, as torchao's do."""
-    return hasattr(tensor, "__tensor_flatten__") and not hasattr(tensor, "device_mesh")
+    return hasattr(tensor, "__tensor_flatten__") and not type(tensor).__module__.startswith(
+        ("torch.", "functional_fsdp.")
+    )
 
 
 def _ending(name: str, count: int) -> str:

@@ -204,7 +204,10 @@ class SeededInitializer:
         styles = {name: getattr(config, "init_lora_weights", None) for name, config in configs.items()}
         is_lora = all(config.peft_type == "LORA" for config in configs.values())
         if not is_lora or any(style not in (True, False, "gaussian") for style in styles.values()):
-            raise ValueError(f"the adapter in {path} cannot be initialised from a seed. Only plain LoRA can.")
+            raise ValueError(
+                f"the adapter in {path} cannot be initialised from a seed. Only plain LoRA can. Add it to a model "
+                "that has values."
+            )
         return functools.partial(reset_adapters, layer, styles)
 
 
@@ -213,13 +216,15 @@ def uninitialised_weights(model: nn.Module) -> set[int]:
 
     `torch.Tensor(2, 3)` ignores the meta device, and transformers then initialises nothing.
     """
-    models = [part for part in model.modules() if is_transformers(part) and any(w.is_meta for w in part.parameters())]
-    return {
-        id(weight)
-        for module in {module for part in models for module in part.modules()}
-        for weight in module.parameters(recurse=False)
-        if not weight.is_meta and not _torch.version(weight) and makes_plain_tensors(module)
-    }
+    unwritten: set[int] = set()
+    for part in filter(is_transformers, model.modules()):
+        if not any(weight.is_meta for weight in part.parameters()):
+            continue
+        weights = [(weight, makes_plain_tensors(m)) for m in part.modules() for weight in m.parameters(recurse=False)]
+        others = [weight.is_meta for weight, is_plain in weights if not is_plain]
+        if 2 * sum(others) > len(others):  # It was built there, and is no loaded model with a new part.
+            unwritten.update(id(w) for w, is_plain in weights if is_plain and not w.is_meta and not _torch.version(w))
+    return unwritten
 
 
 def _paths_above(owners: Sequence[str]) -> list[str]:

@@ -9,8 +9,8 @@ from torch import nn
 
 from functional_fsdp._torch.modules import reset_method
 
-from .constructors import Reference, in_method
 from ..huggingface import is_transformers
+from .constructors import Reference, in_method
 
 RULE_NAME = re.compile(r"(?=.*(init|reset))(?=.*(weight|param|bias))\w+|_?init(iali[sz]e)?")
 APPLY = re.compile(r"self\.((\w+\.)*)apply")
