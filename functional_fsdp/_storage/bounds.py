@@ -38,10 +38,11 @@ class Pickled(NamedTuple):
     size: int = 1  # Of the same, counting a shared one each time.
 
 
-def check_pickle(data: bytes) -> dict[str, type]:
+def check_pickle(data: bytes, first: int | None = None) -> dict[str, type]:
     """Follows a pickle's instructions without building its values, and raises if they are out of all proportion.
 
-    Returns the classes whose objects it fills as a `dict` or a `list`.
+    That takes about a second for each MB, so it can stop after the `first` bytes. Returns the classes whose objects
+    the pickle fills as a `dict` or a `list`.
     """
     plain = Pickled()
     stack: list[Pickled] = []
@@ -49,6 +50,8 @@ def check_pickle(data: bytes) -> dict[str, type]:
     memo: dict[int, Pickled] = {}
     containers: dict[str, type] = {}
     for opcode, argument, position in _instructions(data):
+        if first is not None and position > first:
+            break
         name = opcode.name
         if name == "MARK":
             marks.append(len(stack))

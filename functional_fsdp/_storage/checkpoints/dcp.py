@@ -112,7 +112,7 @@ def _checked_metadata(path: Path) -> bytes:
     if size > min(data + SMALL_METADATA, LARGEST_METADATA):
         raise ValueError(f"its {size:,} bytes are far too large for the {data:,} bytes of data beside it")
     contents = path.read_bytes()
-    check_pickle(contents)
+    check_pickle(contents, first=2 * SMALL_METADATA)
     return contents
 
 
@@ -168,7 +168,7 @@ def _tensor(key: str, entry: dict[str, Any], places: dict[tuple[str, tuple[int, 
 def _item(place: Extent, shape: tuple[int, ...] | None = None) -> Any:
     """Loads one block of this shape, or with no shape one Python value."""
     path, offset, size = place
-    with path.open("rb") as file:
+    with path.open("rb") as file, parsing(path):
         file.seek(offset)
         try:
             value = torch.load(io.BytesIO(file.read(size)), map_location="cpu", weights_only=True)
@@ -176,7 +176,6 @@ def _item(place: Extent, shape: tuple[int, ...] | None = None) -> Any:
             if shape is None:
                 return Unreadable(f"{path} holds a pickled object, and loading never runs code")
             raise damaged(path, str(error)) from None
-    with parsing(path):
         check_nesting(value)
     if shape is not None and getattr(value, "shape", None) != shape:
         raise damaged(path, f"a block does not have the shape {shape}")

@@ -77,7 +77,7 @@ def _stand_ins(path: Path) -> list[tuple[type, str]]:
             if not members["data.pkl"].CRC:  # torch.save can be told to compute none.
                 del members["data.pkl"].CRC
             data = archive.read(members["data.pkl"])
-    except (zipfile.BadZipFile, EOFError, OSError) as error:
+    except (zipfile.BadZipFile, EOFError, OSError, UnicodeError, NotImplementedError) as error:
         raise damaged(path, f"it is cut short or overwritten ({error}). Save or download it again.") from None
     with parsing(path):
         containers = check_pickle(data)
@@ -87,7 +87,7 @@ def _stand_ins(path: Path) -> list[tuple[type, str]]:
         raise ValueError(
             f"{path} has pickle protocol {data[1]}, which torch.load cannot read without running code. {PICKLE_ADVICE}"
         ) from None
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         raise damaged(path, f"torch.load cannot read it ({error})") from None
     return [(_stand_in(name, containers.get(name)), name) for name in sorted(names)]
 
