@@ -153,11 +153,11 @@ CASES = {
 }
 PAIRS = [(case, way) for case in CASES for way in WAYS]
 if not EXHAUSTIVE:
-    PAIRS = [(case, way) for case, way in PAIRS if case == "llama" or way in ("on_all_ranks", "alone_in_a_call")]
+    PAIRS = [(case, way) for case, way in PAIRS if case in ("llama", "prompt") or way == "on_all_ranks"]
     PAIRS = [pytest.param(case, way, marks=[pytest.mark.slow] * ("unet" in case)) for case, way in PAIRS]
 
 
-@pytest.mark.sample(cpu=8)
+@pytest.mark.sample(cpu=6)
 @on_ranks(3)
 @pytest.mark.parametrize(("case", "way"), PAIRS)
 def test_the_folder_is_the_plain_models(tmp_path, case, way):
@@ -172,7 +172,7 @@ def test_the_folder_is_the_plain_models(tmp_path, case, way):
 @pytest.mark.slow
 @on_ranks(3, device="cpu")
 @pytest.mark.parametrize("has_adapter", [False, True])
-@pytest.mark.parametrize("library", ["bitsandbytes", "torchao"])
+@pytest.mark.parametrize("library", ["torchao", "bitsandbytes"] if EXHAUSTIVE else ["torchao"])
 def test_a_quantised_model_and_its_adapter(tmp_path, library, has_adapter):
     import transformers
     from torchao.quantization import Int8WeightOnlyConfig
@@ -295,7 +295,7 @@ def test_one_rank_alone_is_told_the_cure_while_the_others_are_at_a_barrier(tmp_p
 
 @pytest.mark.slow
 @on_ranks(3, device="cpu")
-@pytest.mark.parametrize("way", ["on_all_ranks", "alone_in_a_framework"])
+@pytest.mark.parametrize("way", WAYS if EXHAUSTIVE else ["on_all_ranks"])
 def test_sentence_transformers(tmp_path, way):
     modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
     from sentence_transformers import SentenceTransformer
