@@ -29,7 +29,7 @@ def named_weights(
     it keeps the iterator and goes on to other collective work while the others read, all ranks get an error.
 
     Args:
-        params: The weights, such as `adopted.params`.
+        params: The weights, such as `adopted.params`. As for `export`, their model must still exist.
         dtype: For the floating weights. Buffers keep theirs.
         rename: As for `export`. A rank may drop names that others keep.
         merge: Gives a model that has peft adapters as its base model, with the active ones merged in. Otherwise it
@@ -37,8 +37,8 @@ def named_weights(
 
     Examples:
         >>> import torch, functional_fsdp as ff
-        >>> params = ff.shard(torch.nn.Linear(4, 3), device="cpu").init()
-        >>> for name, tensor in ff.named_weights(params, dtype=torch.bfloat16):
+        >>> shard_fn = ff.shard(torch.nn.Linear(4, 3), device="cpu")
+        >>> for name, tensor in ff.named_weights(shard_fn.init(), dtype=torch.bfloat16):
         ...     print(name, tuple(tensor.shape), tensor.dtype)
         weight (3, 4) torch.bfloat16
         bias (3,) torch.bfloat16
