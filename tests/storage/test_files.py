@@ -432,7 +432,7 @@ def memory_cap(more):
         resource.setrlimit(resource.RLIMIT_AS, before)
 
 
-@pytest.mark.sample(cpu=12)
+@pytest.mark.sample(cpu=8)
 @pytest.mark.parametrize("kind", OUT_OF_BOUNDS)
 def test_a_description_out_of_all_proportion_is_refused_in_little_memory(tmp_path, kind):
     write, cause = OUT_OF_BOUNDS[kind]

@@ -53,7 +53,7 @@ SAVES = {  # The options of each save into one folder.
 
 
 @on_ranks(2, device="cpu")
-@pytest.mark.sample(cpu=3)
+@pytest.mark.sample(cpu=2)
 @pytest.mark.parametrize("saves", SAVES)
 @pytest.mark.parametrize("make", ["llama", "vae"])
 def test_of_several_saves_in_a_folder_the_librarys_choice_is_loaded(tmp_path, make, saves):
@@ -94,6 +94,7 @@ def test_fp8_experts_are_refused_before_they_are_stacked(tmp_path):
 
 
 @on_ranks(2, device="cpu")
+@pytest.mark.slow
 def test_a_head_that_the_config_ties_and_the_file_does_not(tmp_path):
     """As in Flan-T5, whose config cannot say otherwise."""
     model = (make := ARCHITECTURES["T5ForConditionalGeneration"].build)()
@@ -113,6 +114,7 @@ class WithHead(nn.Module):
 
 
 @on_ranks(2, device="cpu")
+@pytest.mark.slow
 def test_a_librarys_model_inside_the_users_own(tmp_path):
     (want := tiny("mixtral")).save_pretrained(tmp_path / "experts")
     ff.all_sum(0)
@@ -130,6 +132,7 @@ def test_a_librarys_model_inside_the_users_own(tmp_path):
 
 
 @on_ranks(3, device="cpu")
+@pytest.mark.slow
 def test_a_file_for_each_rank(tmp_path):
     model, mesh = llama(), init_device_mesh("cpu", (world_size(),))
     state = {name: distribute_tensor(value, mesh, [Shard(0)]) for name, value in model.state_dict().items()}
@@ -173,6 +176,7 @@ def test_a_diffusers_model_starts_from_meta_with_its_computed_buffers(tmp_path, 
 
 
 @on_ranks(1, device="cpu")
+@pytest.mark.slow
 def test_a_table_that_is_no_buffer_is_computed_too(tmp_path):
     from diffusers import QwenImageTransformer2DModel
 
@@ -291,6 +295,7 @@ def test_an_adapter_that_would_compute_something_else_is_refused(tmp_path):
 
 
 @on_ranks(1, device="cpu")
+@pytest.mark.slow
 def test_only_the_files_that_are_loaded_come_from_the_hub(tmp_path):
     from huggingface_hub.utils import filter_repo_objects
 

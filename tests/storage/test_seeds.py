@@ -137,6 +137,14 @@ class RuleAfterATie(Parts):
             nn.init.normal_(module.weight, std=0.01 if isinstance(module, nn.Linear) else 0.5)
 
 
+class BranchesNotTaken(Parts):
+    def __init__(self, is_tied=False):
+        super().__init__()
+        if is_tied:
+            self.down.weight = self.up.weight
+            nn.init.zeros_(self.down.bias)
+
+
 def torchs_own():
     layers = nn.Transformer(32, 2, 2, 1, 64, batch_first=True), nn.LSTM(16, 16), nn.Embedding(9, 16, padding_idx=1)
     return nn.ModuleList([*layers, nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.PReLU(), nn.Bilinear(8, 8, 8)]).double()
@@ -144,7 +152,7 @@ def torchs_own():
 
 FOLLOWED = [
     *(ResetCallsTheRule, ResetFollowsTheRule, RuleFollowsReset, RuleOnOnePart, PartAfterTheRule, OwnName),
-    *(AppliesAFunction, TiesToTheHead, TiesAndApplies, RuleAfterATie, torchs_own),
+    *(AppliesAFunction, TiesToTheHead, TiesAndApplies, RuleAfterATie, BranchesNotTaken, torchs_own),
 ]
 
 
@@ -176,13 +184,38 @@ class Replaces(Parts):
         self.down.weight = nn.Parameter(torch.zeros(64, 64))
 
 
+class InlineAndReset(InlineData):
+    def reset_parameters(self):
+        self.down.bias.data.fill_(-4.0)
+
+
+def with_a_zeroed_head():
+    from transformers import LlamaForCausalLM
+
+    class Scorer(LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.embed, self.down = nn.Embedding(2, 2), nn.Linear(16, 1)
+            nn.init.zeros_(self.down.weight)
+
+    return Scorer(ARCHITECTURES["LlamaForCausalLM"].build().config)
+
+
+def test_a_rule_that_repeats_the_inline_code_ends_the_warning():
+    with warnings.catch_warnings(action="error"):
+        assert_same_distribution(seeded(InlineAndReset), InlineAndReset())
+
+
 def changed_from_outside():
     model = Parts()
     nn.init.zeros_(model.down.weight)
     return model
 
 
-@pytest.mark.parametrize("make", [Inline, InlineData, Replaces, changed_from_outside, lambda: OwnName(is_zero=True)])
+MISSED = [Inline, InlineData, Replaces, with_a_zeroed_head, changed_from_outside, lambda: OwnName(is_zero=True)]
+
+
+@pytest.mark.parametrize("make", MISSED)
 def test_initialisation_that_no_rule_repeats_gets_a_warning_unless_a_source_has_the_weight(make):
     with pytest.warns(UserWarning, match=r"such as (down|up)\.(weight|bias) by code that a seed cannot run"):
         seeded(make)
@@ -205,6 +238,7 @@ def test_a_librarys_model_gets_its_constructors_distribution(name):
     assert_same_distribution(seeded(build), build())
 
 
+@pytest.mark.slow
 def test_a_loaded_model_with_a_new_part_on_meta_keeps_its_weights(tmp_path):
     ARCHITECTURES["XLNetLMHeadModel"].model().save_pretrained(tmp_path)
     model = type(ARCHITECTURES["XLNetLMHeadModel"].build()).from_pretrained(tmp_path)
@@ -214,12 +248,19 @@ def test_a_loaded_model_with_a_new_part_on_meta_keeps_its_weights(tmp_path):
     assert all(torch.equal(got[name], value) for name, value in want.items())
 
 
+class SmallLinear(nn.Linear):
+    def reset_parameters(self):
+        nn.init.normal_(self.weight, std=1e-3)
+        nn.init.zeros_(self.bias)
+
+
 def with_adapters_and_a_wider_input():
     import peft
 
     def make():
         model = ARCHITECTURES["DiTTransformer2DModel"].build()
         model.pos_embed.proj = nn.Conv2d(8, 16, 2, 2)
+        model.proj_out_1 = SmallLinear(16, 32)
         return peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["to_q"]), model)
 
     before = torch.get_rng_state()
@@ -231,6 +272,7 @@ def with_adapters_and_a_wider_input():
     return {name: value.numpy().tobytes() for name, value in state.items() if value.ndim == 2 and value.any()}
 
 
+@pytest.mark.slow
 def test_a_changed_diffusers_model_gets_the_same_weights_on_any_number_of_ranks():
     alone = run_on(1, with_adapters_and_a_wider_input)[0]
     assert run_on(3, with_adapters_and_a_wider_input)[2] == alone

@@ -22,7 +22,7 @@ from ..adapters import ADDED, is_adapted, is_peft, reset_adapters
 from ..huggingface import is_diffusers, is_transformers, tie_targets
 from ..naming import unwrapped
 from .rebuilt import RebuiltModel, configured_models
-from .rules import Rule, assigns, fills_data, makes_plain_tensors, rules_of, uncalled_rules
+from .rules import Rule, assigns, fills_inline, makes_plain_tensors, rules_of, uncalled_rules
 
 Initializer = Callable[[], object]
 
@@ -79,8 +79,9 @@ class SeededInitializer:
     def _root_of(self, tensor: Tensor, is_library: Callable[[object], bool]) -> str | None:
         """The path of the library's model whose constructor makes this tensor, if there is one."""
         slot = self._places[id(tensor)][0]
+        owner = self._modules[slot.path]
         roots = (path for path in self._configured if _is_below(slot.path, path) and is_library(self._modules[path]))
-        return next((root for root in roots if self._rebuilt(root).has(_name_in(root, slot), tensor)), None)
+        return next((root for root in roots if self._rebuilt(root).has(_name_in(root, slot), tensor, owner)), None)
 
     def _written(self, unit: Sequence[Tensor], root: str | None) -> dict[int, Tensor]:
         """The values of those tensors whose every element gets one, by id."""
@@ -146,13 +147,17 @@ class SeededInitializer:
         writes = _torch.version(value)
         if root is not None:
             writes += _torch.version(self._rebuilt(root).tensors[_name_in(root, slot)])
-        is_counted = not tied and not any(map(is_transformers, above))
-        is_inline = root is None and (self._is_assigned(slot) or any(fills_data(part, slot.name) for part in above))
-        if is_inline or (is_counted and _torch.version(tensor) > writes):
+        is_plain = not any(map(is_transformers, above))  # transformers' rules overrule most of what constructors do.
+        is_counted = is_plain and not tied and _torch.version(tensor) > writes
+        is_inline = root is None and (
+            (is_plain and not tied and not _torch.version(tensor) and self._is_assigned(slot))
+            or any(fills_inline(self._modules[path], _name_in(path, slot)) for path in _paths_above([slot.path]))
+        )
+        if is_counted or is_inline:
             self._has_warned = True
             warnings.warn(
-                f"The model initialises weights such as {_name_of(slot)} by code that a seed cannot run again, such as "
-                "lines of an __init__, so the seeded weights lack that step. Move it into that module's "
+                f"The model seems to initialise weights such as {_name_of(slot)} by code that a seed cannot run again, "
+                "such as lines of an __init__, so the seeded weights lack that step. Move it into that module's "
                 "reset_parameters(), or build the model on the CPU.",
                 stacklevel=1,
             )

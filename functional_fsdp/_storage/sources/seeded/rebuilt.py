@@ -27,10 +27,12 @@ class RebuiltModel:
         self._turns = {id(weight): turn for turn, weight in enumerate(weights)}
         self._replaced = {*range(len(weights))} - {self._turns.get(id(tensor)) for tensor in self.tensors.values()}
 
-    def has(self, name: str, like: Tensor) -> bool:
-        """Whether the constructor makes this tensor. The model may have been changed since."""
+    def has(self, name: str, like: Tensor, owner: nn.Module) -> bool:
+        """Whether the constructor makes this tensor, in such a module. The model may have been changed since."""
         tensor = self.tensors.get(name)
-        return tensor is not None and tensor.shape == like.shape and (not tensor.is_meta or id(tensor) in self._turns)
+        if tensor is None or tensor.shape != like.shape or (tensor.is_meta and id(tensor) not in self._turns):
+            return False
+        return type(self.outline.get_submodule(name.rpartition(".")[0])).__name__ == type(owner).__name__
 
     def values(self, names: Collection[str], seed: int) -> dict[str, Tensor]:
         turns = {self._turns[id(self.tensors[name])] for name in names if self.tensors[name].is_meta}

@@ -1,6 +1,7 @@
 """Finds a module's own initialisers and their order, and the initialisation that none of them repeats."""
 
 import inspect
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeGuard
@@ -12,7 +13,8 @@ from functional_fsdp._torch.modules import reset_method
 from ..huggingface import is_transformers
 from .constructors import Reference, in_method
 
-RULE_NAME = re.compile(r"(?=.*(init|reset))(?=.*(weight|param|bias))\w+|_?init(iali[sz]e)?")
+RULE_NAME = re.compile(r"(?=.*(init|reset))(?=.*(weight|param|bias))\w+")
+IN_PLACE = re.compile(r"(.*\.)?(init\.\w+|trunc_normal)_")
 APPLY = re.compile(r"self\.((\w+\.)*)apply")
 LIBRARIES = ("torch.", "transformers.", "peft.")  # Whose modules have all of their rules under the usual names.
 
@@ -52,10 +54,21 @@ def assigns(module: nn.Module, name: str) -> bool:
     return "." in name and f"self.{name}=" in _inline_names(type(module))
 
 
-def fills_data(module: nn.Module, name: str) -> bool:
-    """Whether the constructor writes to the `.data` of a tensor of this name, which is not counted as a write."""
-    pattern = re.compile(rf".*\.{re.escape(name)}\.data(=|(\.\w+)*\.\w+_)")
-    return not _is_of_library(module) and any(map(pattern.fullmatch, _inline_names(type(module))))
+def fills_inline(module: nn.Module, name: str) -> bool:
+    """Whether the constructor fills the tensor at this path after its last rule, and no other rule may stand for that.
+
+    A write to `.data` is known by the tensor's own name alone, since it is often made through a loop's variable.
+    """
+    if _is_of_library(module):
+        return False
+    # A write in a branch may not have happened. If it has, the tensor has counted it, unless it was to `.data`.
+    names = [used.name for used in _inline(type(module)) if not (used.is_conditional and IN_PLACE.fullmatch(used.name))]
+    rules = {"self.post_init", *(rule.name for rule in _called_rules(module))}
+    names = names[max((at for at, used in enumerate(names) if used in rules), default=0) :]
+    through_data = re.compile(rf".*\.{re.escape(name.rpartition('.')[2])}\.data(=|(\.\w+)*\.\w+_)")
+    arguments = {after.removesuffix(".data") for used, after in itertools.pairwise(names) if IN_PLACE.fullmatch(used)}
+    is_filled = f"self.{name}" in arguments or any(map(through_data.fullmatch, names))
+    return is_filled and all(rule.scope is not None for rule in uncalled_rules(module))
 
 
 def makes_plain_tensors(module: nn.Module) -> bool:
