@@ -17,6 +17,7 @@ from ..tensor_file import TensorFile, damaged, inside, parsing, read_json, size_
 from . import adapters, hub, rank_files, torch_file
 from .folders import ADAPTER_CONFIG, ADAPTERS, CONFIG, RANK_FILES, SHARD, Folder
 from .formats import Format, format_of
+from .generation import take_settings
 from .huggingface import extra_files, is_transformers
 
 LONGEST_KEY = 2**12
@@ -84,6 +85,7 @@ def _open_weights(place: Path | Folder, model: object) -> OpenedSource:
     if files := sorted(place.path.glob(RANK_FILES)):
         return OpenedSource(rank_files.read_tensors(files))
     opened = _open_file(place.weights(model), place)
+    take_settings(model, place)
     for path in filter(None, (place.first([name]) for name in extra_files(model))):
         opened.tensors |= _open_tensors(path).tensors
     if isinstance(settings := place.config(model).get("quantization_config"), dict):
