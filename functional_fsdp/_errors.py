@@ -12,6 +12,7 @@ from collections.abc import Iterable
 import torch
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_PLUMBING = "contextlib.py", "threading.py"
 _PACKAGE = os.path.dirname(__file__)
 OWN_FOLDERS: tuple[str, ...] = (_PACKAGE + os.sep,)  # Code in these is the library's, and not the user's.
 if os.path.exists(os.path.join(_PACKAGE, "transforms.py")):  # A checkout has the transforms beside the package.
@@ -85,6 +86,6 @@ def user_line(frame: types.FrameType | None) -> str:
     main = sys._current_frames().get(threading.main_thread().ident or 0)
     for caller, line in (entry for start in (frame, main) if start for entry in traceback.walk_stack(start)):
         file = caller.f_code.co_filename
-        if not file.startswith((TORCH_FOLDER, *OWN_FOLDERS)) and os.path.basename(file) != "contextlib.py":
+        if not file.startswith((TORCH_FOLDER, *OWN_FOLDERS)) and os.path.basename(file) not in _PLUMBING:
             return f"{os.path.basename(file)}:{line}"
     return "an unknown line"

@@ -51,8 +51,10 @@ nav:
   - tutorial.md
   - Code you already have:
       - guides/existing-loop.md
+      - guides/accelerate.md
       - guides/lightning.md
       - guides/transformers.md
+      - guides/trl.md
       - guides/migrating.md
   - Training:
       - guides/calls.md

@@ -81,7 +81,7 @@ def _prepare_weights(adopter: Adopter, weights: list[nn.Parameter], memo: Memo) 
     for weight in weights:  # bitsandbytes keeps a weight's other leaves in its attributes, and its module too.
         if isinstance(slots.wrappers.get(indices[id(weight)]), Packed):
             attributes = {name: value for name, value in vars(weight).items() if name not in OWN_ATTRIBUTES}
-            vars(memo[id(weight)]).update(copy.deepcopy(attributes, memo))
+            memo[id(weight)].__dict__.update(copy.deepcopy(attributes, memo))
     return leaves
 
 

@@ -6,7 +6,6 @@ import operator
 import types
 from collections.abc import Callable
 
-import torch
 from torch import nn
 
 from functional_fsdp import _torch
@@ -14,6 +13,7 @@ from functional_fsdp._torch.compiler.compiled_modules import options_of
 from functional_fsdp._torch.typedefs import Args, Func, Kwargs
 
 from . import saving, writer
+from .conversion import convert
 
 _OF_EVERY_MODULE = frozenset(dir(nn.Module)) - {"forward"}
 # What runs in a method's place. It gets the module, the method's name, the method, and the call's arguments.
@@ -70,7 +70,7 @@ def route_methods(model: nn.Module, route: Route, pause: Callable[[], None]) -> 
         # If the user compiled the module, a call compiles its blocks in its place.
         call = _torch.uncompiled_call(module) if options_of(module) else _torch.module_call(module)
         replace(module, _torch.CALL_SLOT, RoutedMethod(route, module, "forward", call))
-        install(module, "_apply", _convert_buffers)
+        install(module, "_apply", convert)
         install(module, "__getstate__", functools.partial(_plain_state, pause))
         install(module, "state_dict", functools.partial(writer.state_dict, pause))
         install(module, "_load_from_state_dict", functools.partial(_on_shards, pause))
@@ -131,28 +131,3 @@ def _plain_state(
         if not isinstance(value, RoutedMethod):
             plain[name] = value
     return plain
-
-
-def _device_of_calls(weight: torch.Tensor) -> torch.device:
-    """The device that a weight is used on, where the buffers must stay. Under offload its shard is elsewhere."""
-    adopter = vars(weight).get("_shard_owner")
-    return weight.device if adopter is None else adopter.shard_fn.device
-
-
-def _convert_buffers(module: nn.Module, _: str, convert: Func, args: Args, kwargs: Kwargs) -> object:
-    """The route of `_apply`. It lets `model.to(...)` convert the buffers, and raises if that would change a weight."""
-    table = _torch.tables(module)[0]
-    change = args[0] if args else kwargs["fn"]
-    for dtype, device in {(weight.dtype, _device_of_calls(weight)) for weight in module.parameters()}:
-        probe = change(torch.empty(0, dtype=dtype, device=device))
-        if (probe.dtype, probe.device) != (dtype, device):
-            raise RuntimeError(
-                f"an adopted model's weights stay {dtype} on {device}, and cannot become {probe.dtype} on "
-                f"{probe.device}. Convert the model before adopt(), or pass adopt a device or a compute_dtype."
-            )
-    weights = dict(table)
-    table.clear()
-    try:
-        return convert(*args, **kwargs)
-    finally:
-        table.update(weights)

@@ -478,7 +478,7 @@ def test_bad_input():
     with pytest.raises(ValueError, match="adopted"):
         ff.shard(model)
     with pytest.raises(RuntimeError, match="compute_dtype"):
-        model.half()
+        model.to("meta")
     model.adapter = nn.Linear(2, 2)
     with pytest.raises(RuntimeError, match=r"adapter\.weight"):
         squared(model)

@@ -190,6 +190,31 @@ def test_a_pickled_model_is_plain():
     assert_same(torch.load(file, device(), weights_only=False).state_dict(), plain.state_dict(), 0)
 
 
+# ---- Conversions
+
+
+@pytest.mark.parametrize("is_on_rank_0", [False, True])
+@on_ranks(3)
+def test_a_model_changes_its_dtype(is_on_rank_0):
+    plain, model = build(Tower), build(Tower)
+    ff.adopt(model, keep=float("inf"))
+    for each in plain, model:
+        squared(each).backward()
+        each.zero_grad()
+        with ff.whole_weights() if is_on_rank_0 else contextlib.nullcontext():
+            if each is plain or rank() == 0 or not is_on_rank_0:
+                each.half().double()
+        seed(0)
+        each(batch().double()).square().mean().backward()
+        if each is plain:
+            average_gradients(plain)
+        torch.optim.SGD(each.float().parameters(), 0.1).step()
+    assert model.head.weight.dtype == model.head.weight.grad.dtype == torch.float32
+    assert_same(model.state_dict(), plain.state_dict())
+    with pytest.raises(RuntimeError, match=r"cannot become .* on meta"):
+        model.to("meta")
+
+
 # ---- DDP
 
 

@@ -67,6 +67,7 @@ def train(run, steps):
                 accelerator.backward(run.critic(run.maker(x.to(accelerator.device))).square().mean())
                 if accelerator.sync_gradients:
                     norms[f"norm {step}"] = accelerator.clip_grad_norm_(run.maker.parameters(), 0.05)
+                if accelerator.sync_gradients and not accelerator.scaler:  # Each clip would unscale.
                     accelerator.clip_grad_value_(run.critic.parameters(), 0.02)
                 for optimizer in run.optimizers:
                     optimizer.step()

@@ -111,14 +111,14 @@ class Saving(accelerate.Accelerator):  # type: ignore[misc]
         real = {name: getattr(self, name) for name in (hooks, "_optimizers", "_custom_objects")}
 
         def hook(*arguments: object) -> None:
-            vars(self).update(real)
+            self.__dict__.update(real)
             self._custom_objects = ours(*arguments)
 
-        vars(self).update({hooks: {0: hook}, "_optimizers": []})
+        self.__dict__.update({hooks: {0: hook}, "_optimizers": []})
         try:
             yield
         finally:
-            vars(self).update(real)
+            self.__dict__.update(real)
 
     def _save_parts(self, is_safe: bool, models: list[nn.Module], weights: list[State], output_dir: str) -> list[Any]:
         self._is_collecting = False
