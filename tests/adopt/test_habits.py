@@ -12,9 +12,11 @@ import functional_fsdp as ff
 from functional_fsdp._adopt.adopter import adopter_of
 from tests.handle import test_tensor_parallel
 from tests.harness.programs import PROGRAMS
-from tests.harness.ranks import device, on_ranks, rank
+from tests.harness.ranks import EXHAUSTIVE, device, on_ranks, rank
 from tests.harness.reference import Tower, assert_same, average_gradients, batch, build, mlp, seed, squared
 from tests.layout import test_quantised
+
+STRIDE = 1 if EXHAUSTIVE else 6  # Through the table of programs.
 
 # ---- no_sync
 
@@ -64,7 +66,7 @@ def test_accumulating_under_no_sync_gives_the_unsharded_weights(loss, holds, set
 
 
 @pytest.mark.sample(cpu=3)
-@pytest.mark.parametrize("name", list(PROGRAMS)[::3])
+@pytest.mark.parametrize("name", list(PROGRAMS)[::STRIDE])
 @on_ranks(2)
 def test_holding_gradients_changes_no_programs_result(name):
     states = []
@@ -132,7 +134,7 @@ def test_a_copy_is_adopted_and_trains_apart_from_its_original(part, tmp_path):
 
 
 @pytest.mark.sample(cpu=3)
-@pytest.mark.parametrize("name", list(PROGRAMS)[1::3])
+@pytest.mark.parametrize("name", list(PROGRAMS)[::STRIDE])
 @on_ranks(2)
 def test_a_programs_copy_computes_what_the_plain_ones_does(name):
     plain, program = build(PROGRAMS[name]), build(PROGRAMS[name])

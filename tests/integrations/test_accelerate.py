@@ -117,7 +117,7 @@ def test_float16_scales_the_loss():
 
 
 @pytest.mark.slow
-@on_ranks(1)
+@on_ranks(1, device="cpu")
 def test_one_process():
     assert_same(result_of(Accelerator), result_of(accelerate.Accelerator), 1e-4)
 
