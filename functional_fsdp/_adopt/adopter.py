@@ -39,6 +39,7 @@ class Server(Protocol):
     """A block in which the ranks that do not use a model serve those that do."""
 
     def open_call(self, adopter: "Adopter", differentiates: bool) -> None: ...
+    def is_first_caller(self, name: str) -> bool: ...
     def serve(self) -> None: ...
 
 
@@ -108,13 +109,13 @@ class Adopter:
         self.accumulation = Accumulation(hold_gradients)
         self.number = adopters.add(self)
         self._scope: Scope | None = None
-        self._server: Server | None = None
+        self.server: Server | None = None
         shard_fn._world.watchdog.advice = ADVICE
 
     @property
     def is_served(self) -> bool:
         """Whether this is inside `whole_weights`, where a rank may use the model and its tensors by itself."""
-        return self._server is not None
+        return self.server is not None
 
     def mark_temporary(self) -> None:
         """Notes that a framework adopted the model for one run, so that whichever run ends next releases it."""
@@ -214,7 +215,7 @@ class Adopter:
 
     def run_collective(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Runs code that all ranks run, but in which perhaps only some use the model. It costs one handshake."""
-        if self._is_open() or self._server or (self._scope and self._scope.is_collective):
+        if self._is_open() or self.server or (self._scope and self._scope.is_collective):
             return function(*args, **kwargs)
         with self.scoped(name, is_collective=True) as result:
             result.append(function(*args, **kwargs))
@@ -223,8 +224,8 @@ class Adopter:
 
     def serve(self) -> None:
         """In a collective scope, joins the other ranks' calls until all ranks are here. Call it before a collective."""
-        if self._server and not self._scope:
-            self._server.serve()
+        if self.server and not self._scope:
+            self.server.serve()
         if not (self._scope and self._scope.is_collective and self._is_in_scope()):
             return
         self.pause()
@@ -251,11 +252,11 @@ class Adopter:
         """In the block, calls open through the server. The ranks that serve one take another path through it."""
         options = self.shard_fn._options
         self.shard_fn._options = dataclasses.replace(options, same_paths=False)
-        self._server = server
+        self.server = server
         try:
             yield
         finally:
-            self._server = None
+            self.server = None
             self.shard_fn._options = options
 
     # ---- Calls
@@ -265,8 +266,8 @@ class Adopter:
         if not self._scope or self._is_open():
             return
         differentiates = self._scope.differentiates or torch.is_grad_enabled()
-        if self._server:
-            return self._server.open_call(self, differentiates)
+        if self.server:
+            return self.server.open_call(self, differentiates)
         if self._scope.is_collective:
             requests = self._coordinator.meet(self._scope.name, {"opens": 1, "differentiates": int(differentiates)})
             differentiates = bool(requests.get("differentiates"))

@@ -23,7 +23,6 @@ from functional_fsdp._errors import RankError, RankLost
 from functional_fsdp._handle.handle import Handle
 from functional_fsdp._params.local_shard import to_local_shard
 from functional_fsdp._sharded import full_tensor_of, leaf_of
-from functional_fsdp._sharded.raw_memory import OVERRIDES
 from functional_fsdp._storage.exports import pretrained
 from functional_fsdp._storage.exports.gatherer import WeightGatherer
 from functional_fsdp._storage.exports.on_demand import whole_of
@@ -109,12 +108,11 @@ def save(module: nn.Module, name: str, method: Func, args: Args, kwargs: Kwargs,
             return None
         with showing(module, given if ignores_given else None):
             return method(*args, **kwargs)
-    is_writer = is_willing and (not rank or "is_main_process" in passed)  # If the other ranks may not come here.
     if all(adopter.is_served for adopter in adopters):
-        for adopter in adopters:
-            adopter.pause()
+        is_writer = is_willing and adopters[0].server.is_first_caller(name)
         return write(Writer(_served, is_in_call=False)) if is_writer else None
     if all(adopter._is_open() or (adopter._scope and adopter._scope.is_collective) for adopter in adopters):
+        is_writer = is_willing and (not rank or "is_main_process" in passed)  # The other ranks may not come here.
         return _save_in_block(adopters, name, write if is_writer else None)
     return _save_on_all_ranks(adopters[0], module, name, given, write if is_willing else None)
 
@@ -204,15 +202,3 @@ def _arguments(method: Func, args: Args, kwargs: Kwargs) -> tuple[dict[str, Any]
     passed = {*bound.arguments, *kwargs}
     bound.apply_defaults()
     return {**bound.arguments, **kwargs}, passed
-
-
-def _refuse_storage(tensor: Tensor) -> NoReturn:
-    """safetensors asks for the typed storage once the untyped one has no address. Little else still does."""
-    raise RuntimeError(
-        "a sharded tensor has no storage that safetensors could use. On all ranks, save with "
-        '`ff.export(adopted.params, "model.safetensors")`, and load with `model.load_state_dict(load_file(path))`, or '
-        "with `ff.adopt(model, source=path)`."
-    )
-
-
-OVERRIDES[Tensor.storage] = _refuse_storage

@@ -168,6 +168,15 @@ def _of_local(method: Func, tensor: Sharded, *args: object) -> object:
     return tensor if result is local else result
 
 
+def _refuse_storage(tensor: Tensor) -> NoReturn:
+    """safetensors asks for the typed storage once the untyped one has no address. Little else still does."""
+    raise RuntimeError(
+        "a sharded tensor has no storage that safetensors could use. On all ranks, save with "
+        '`ff.export(adopted.params, "model.safetensors")`, and load with `model.load_state_dict(load_file(path))`. '
+        "Or put `with ff.whole_weights():`, on all ranks, around the code that saves."
+    )
+
+
 def _refuse_as_data(target: Tensor, value: Tensor) -> None:
     """Refuses `plain.data = sharded`, after which the plain tensor would have a null pointer."""
     is_sharded = isinstance(value, Sharded) or hasattr(type(value), "_stands_for_a_shard")
@@ -187,6 +196,7 @@ _HANDLERS: dict[Func, list[str]] = {
 }
 OVERRIDES: dict[Func, Func] = {
     _T.data.__set__: assign,
+    _T.storage: _refuse_storage,
     _T.is_set_to: _is_set_to,
     _T.as_subclass: _as_subclass,
     _T.__cuda_array_interface__.__get__: functools.partial(_exported, _T.__cuda_array_interface__.__get__),

@@ -11,6 +11,7 @@ from safetensors.torch import load, save
 import functional_fsdp as ff
 from tests.harness.ranks import on_ranks, rank, world_size
 from tests.harness.reference import Tower, assert_same, average_gradients, batch, build, seed, squared, whole
+from tests.integrations.test_trainer import llama
 
 
 def trained(is_adopted, **options):
@@ -137,6 +138,20 @@ def test_a_write_that_all_ranks_make_counts_once():
     with ff.whole_weights(), torch.no_grad():
         model.head.weight.add_(1)
     assert_same({"": model.head.weight}, {"": before + 1})
+
+
+@pytest.mark.parametrize("callers", [(2,), (1, 2), (0, 1, 2)], ids=str)
+@on_ranks(3)
+def test_the_first_rank_that_calls_save_pretrained_writes(callers, tmp_path):
+    model = llama()
+    ff.adopt(model)
+    with ff.whole_weights():
+        if rank() == 1:
+            model.lm_head.weight.sum()  # It comes late.
+        if rank() in callers:
+            model.save_pretrained(tmp_path / str(rank()))
+    assert [folder.name for folder in tmp_path.iterdir()] == [str(callers[0])]
+    assert_same(type(model).from_pretrained(tmp_path / str(callers[0])).state_dict(), llama().state_dict(), 0)
 
 
 def write_at_different_points(model, average):

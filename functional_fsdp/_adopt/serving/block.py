@@ -57,6 +57,10 @@ def is_in_block() -> bool:
     return any(adopter.is_served for _, adopter in adopters.live())
 
 
+def _first_of(ranks: int) -> int:
+    return (ranks & -ranks).bit_length() - 1
+
+
 def _has_ranks_of(adopter: Adopter, world: World) -> bool:
     theirs = adopter.shard_fn._world
     return theirs.parent is world.parent and set(theirs.grid.ranks) == set(world.grid.ranks)
@@ -66,6 +70,7 @@ class Block:
     """Each handshake serves one request, on all ranks. A rank whose own lost asks again.
 
     A request is "call", whether it differentiates, and a model's number. Or "read" or "write", a dtype, and a key.
+    Or "callers of" and a name.
     """
 
     def __init__(self, world: World, models: dict[int, Adopter]) -> None:
@@ -85,6 +90,10 @@ class Block:
         self.tensors.write_back()
         self._ask(f"call {differentiates:d} {adopter.number}")
 
+    def is_first_caller(self, name: str) -> bool:
+        """Whether this is the first of the ranks that come here, which may be all of them or any one."""
+        return _first_of(self._ask(f"callers of {name}")) == self._world.rank
+
     def serve(self) -> None:
         """Returns when no rank has a request left."""
         if not self._is_serving and not self._world.coordinator.is_inside():
@@ -92,20 +101,25 @@ class Block:
             while self._handshake(None):
                 pass
 
-    def _ask(self, wanted: str) -> None:
+    def _ask(self, wanted: str) -> int:
+        """Returns when the request is served, with a bit for each rank that made it."""
         pause_all()
-        while self._handshake(wanted) != wanted:
+        while wanted not in (served := self._handshake(wanted)):
             pass
+        return served[wanted]
 
-    def _handshake(self, wanted: str | None) -> str | None:
-        """Serves the request that wins, if there is one, and returns it."""
+    def _handshake(self, wanted: str | None) -> dict[str, int]:
+        """Serves the request that wins, if there is one, and returns it with the ranks that made it."""
         coordinator = self._world.coordinator
         requests = coordinator.meet(LABEL, {wanted: 1 << self._world.rank} if wanted else {})
         if not requests:
-            return None
-        winner = min(requests)
+            return {}
+        # Callers are counted last, since a rank that has another request may yet become one.
+        winner = min(requests, key=lambda request: (request.startswith("callers"), request))
         kind, detail, subject = winner.split(" ", 2)
         askers = requests[winner]
+        if kind == "callers":
+            return {winner: askers}
         self._check_order(askers, is_write=kind == "write")
         self._is_serving = True
         try:
@@ -117,10 +131,10 @@ class Block:
                 if kind == "read":
                     self.tensors.send(tensor, is_mine=winner == wanted)
                 else:
-                    self.tensors.receive(tensor, detail, source=(askers & -askers).bit_length() - 1)
+                    self.tensors.receive(tensor, detail, source=_first_of(askers))
         finally:
             self._is_serving = False
-        return winner
+        return {winner: askers}
 
     def _call(self, adopter: Adopter, differentiates: bool, is_mine: bool) -> None:
         with contextlib.nullcontext() if is_mine else adopter.unscoped():

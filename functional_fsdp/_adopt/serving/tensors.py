@@ -55,7 +55,7 @@ class Whole:
 class ServedTensors:
     """Both ends of a read and a write. `ask` makes a request, and returns once all ranks have served it."""
 
-    def __init__(self, ask: Callable[[str], None], models: dict[int, Adopter], trusts_numbers: bool) -> None:
+    def __init__(self, ask: Callable[[str], object], models: dict[int, Adopter], trusts_numbers: bool) -> None:
         self._ask = ask
         self._trusts_numbers = trusts_numbers
         self._named: dict[str, Sharded] = {}
