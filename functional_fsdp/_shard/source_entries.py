@@ -162,7 +162,7 @@ def read_shard(tied: Mapping[str, DeferredTensor], leaf: Leaf, dtype: torch.dtyp
         if other is not first and differs(local, other.shard(leaf, world, dtype)).any():
             weight = f"model.get_submodule({alias.rpartition('.')[0]!r}).{alias.rpartition('.')[2]}"
             raise ValueError(
-                f"{name} and {alias} are tied in the model, but differ in the source. Untie them before sharding, as "
-                f"from_pretrained would:\n    {weight} = torch.nn.Parameter({weight}.clone())"
+                f"{name} and {alias} are tied in the model, but differ in the source. Untie them, as "
+                f"from_pretrained would:\n    {weight} = torch.nn.Parameter({weight}.clone())\nThen shard the model."
             )
     return local

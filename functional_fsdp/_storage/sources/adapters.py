@@ -67,7 +67,8 @@ def wrapping_lines(folder: str) -> str:
     return (
         f"    config = peft.PeftConfig.from_pretrained({folder!r})\n"
         "    config.inference_mode = False\n"
-        "    model = peft.get_peft_model(model, config)"
+        "    model = peft.get_peft_model(model, config)\n"
+        "Then shard the model."
     )
 
 

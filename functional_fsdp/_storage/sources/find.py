@@ -128,8 +128,8 @@ def _about_adapter(folder: Folder, model: object) -> str:
     weights = folder.standard_weights(model)
     base = str(weights) if weights else read_json(folder.path / ADAPTER_CONFIG).get("base_model_name_or_path")
     return (
-        f"{folder.name} holds a peft adapter, and the model has none. Add it before sharding:\n"
-        f"{adapters.wrapping_lines(folder.name)}" + (f"\nFor the base model alone, pass {base!r}." if base else "")
+        f"{folder.name} holds a peft adapter, and the model has none. Add it:\n"
+        f"{adapters.wrapping_lines(folder.name)}" + (f" For the base model alone, pass {base!r}." if base else "")
     )
 
 
