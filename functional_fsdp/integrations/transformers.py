@@ -16,6 +16,7 @@ from functional_fsdp._torch.compiler.compiled_modules import options_of
 
 from ._buffers import BufferSync
 from ._options import Adoption, Mesh
+from ._trainer.batch_size import BatchSize
 from ._trainer.limits import refuse_arguments, refuse_model
 from ._trainer.saving import Saving
 
@@ -27,7 +28,7 @@ _EVENTS = frozenset(
 )
 
 
-class Trainer(Saving):
+class Trainer(Saving, BatchSize):
     """`transformers.Trainer`, with the model, its gradients and the optimizer's state sharded over all ranks.
 
     The model is sharded when it is first trained or evaluated, and stays so until `trainer.adopted.release()`.
@@ -46,6 +47,7 @@ class Trainer(Saving):
 
     Args:
         mesh: `(replicas, shards)`, or a `DeviceMesh` of all ranks.
+        sharded_checkpoints: Each rank writes its own shards of a checkpoint, with `functional_fsdp.save`.
     """
 
     def __init__(
@@ -60,9 +62,11 @@ class Trainer(Saving):
         offload: bool = False,
         mesh: Mesh = None,
         check_finite: bool = False,
+        sharded_checkpoints: bool = False,
         **kwargs: Any,
     ) -> None:
         self._adoption = Adoption(Options.among(locals()), mesh)
+        self._sharded_checkpoints = sharded_checkpoints
         model = args[0] if args else kwargs.get("model")
         if model is not None and hasattr(model, "_orig_mod"):  # Under `torch.compile`, whose options go to the blocks.
             self._adoption = self._adoption.compiling(options_of(model))
