@@ -1,5 +1,6 @@
 """The transformers Trainers, sharded. Import them from here in place of `transformers`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,20 +13,27 @@ from torch import nn
 from functional_fsdp._adopt.adopted import Adopted
 from functional_fsdp._adopt.adopter import Adopter, adopter_of
 from functional_fsdp._gather.options import Compile, ComputeDtype, Options, Remat
+from functional_fsdp._shard.function import shard
 from functional_fsdp._torch.compiler.compiled_modules import options_of
 
 from ._buffers import BufferSync
 from ._options import Adoption, Mesh
 from ._trainer.batch_size import BatchSize
+from ._trainer.by_name import adopt_unread, is_unread
 from ._trainer.limits import refuse_arguments, refuse_model
 from ._trainer.saving import Saving
+from ._trainer.sentence_transformers import ForSentenceTransformers
+from ._trainer.subclass import Subclass
+from ._trainer.trl import ForTRL
 
-__all__ = ["Seq2SeqTrainer", "Trainer"]
+__all__ = ["Seq2SeqTrainer", "Trainer", "sharded"]
 
 # The events that all ranks reach together, between steps.
 _EVENTS = frozenset(
     "on_train_begin on_train_end on_epoch_begin on_epoch_end on_step_end on_evaluate on_predict on_save".split()
 )
+# What `sharded` adds to the trainers of these packages, and to their subclasses.
+_MIXINS: dict[str, type[Subclass]] = {"trl": ForTRL, "sentence_transformers": ForSentenceTransformers}
 
 
 class Trainer(Saving, BatchSize):
@@ -74,10 +82,10 @@ class Trainer(Saving, BatchSize):
                 args = (model._orig_mod, *args[1:])
             else:
                 kwargs["model"] = model._orig_mod
+        self._has_adopted = False
         super().__init__(*args, **kwargs)
-        self._adoption = self._adoption.compiling(self._compile_setting())
         refuse_model(self._module, self.is_model_parallel)
-        if adopter_of(self._module):
+        if adopter_of(self._module) and not self._has_adopted:
             self._adoption.adopt(self._module, self.args.device)
         self._buffer_sync = BufferSync(self.args.ddp_broadcast_buffers is not False)
         handler: Any = self.callback_handler
@@ -93,8 +101,19 @@ class Trainer(Saving, BatchSize):
         """The model's adopter. It adopts the model if that is still to do, and is then collective."""
         if (adopter := adopter_of(self._module)) is None:
             refuse_model(self._module, self.is_model_parallel)  # `model_init` may have made another.
-            adopter = self._adoption.adopt(self._module, self.args.device)
+            adopter = self._adopt(self._module)
+            self._has_adopted = True
         return adopter
+
+    def _adopt(self, model: nn.Module) -> Adopter:
+        """Shards this model, or one beside it. They share one mesh, and so its process groups."""
+        device = self.args.device
+        mesh = self._adoption._mesh(device, self.args.world_size)
+        self._adoption = dataclasses.replace(self._adoption, mesh=mesh)
+        if not is_unread(model):
+            return self._adoption.adopt(model, device)
+        adopt_unread(model, functools.partial(shard, device=device, mesh=mesh, **vars(self._adoption.options)))
+        return Adoption(Options(), None).adopt(model, device)
 
     # ---- Set-up
 
@@ -103,6 +122,7 @@ class Trainer(Saving, BatchSize):
         super().create_accelerator_and_postprocess()
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:
             raise ValueError("this Trainer shards the model itself. Launch without accelerate's FSDP or DeepSpeed.")
+        self._adoption = self._adoption.compiling(self._compile_setting())
         self.accelerator.prepare_model = functools.partial(self._prepare_model, self.accelerator.prepare_model)
 
     def _compile_setting(self) -> Compile | None:
@@ -121,11 +141,17 @@ class Trainer(Saving, BatchSize):
         return model
 
     def _prepare_model(
-        self, prepare: Callable[..., object], model: nn.Module, *args: object, **kwargs: object
+        self,
+        prepare: Callable[..., object],
+        model: nn.Module,
+        device_placement: bool | None = None,
+        evaluation_mode: bool = False,
     ) -> object:
         """Replaces accelerate's `prepare_model`. Its `evaluation_mode` applies mixed precision, and leaves out DDP."""
-        if model is not self.model:
-            return prepare(model, *args, **kwargs)
+        if model is not self.model and isinstance(self, Subclass):
+            self._before_preparing(model, evaluation_mode)
+        if model is not self.model and not adopter_of(model):
+            return prepare(model, device_placement, evaluation_mode)
         plugin = self.accelerator.state.dynamo_plugin
         backend = plugin.backend
         plugin.backend = DynamoBackend.NO  # The blocks are compiled, and not the whole.
@@ -154,3 +180,32 @@ class Trainer(Saving, BatchSize):
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
     """`transformers.Seq2SeqTrainer`, sharded as `Trainer` is. Each rank generates for as long as it needs."""
+
+
+@functools.cache
+def sharded(trainer_class: type[transformers.Trainer]) -> type[Any]:
+    """Any subclass of `transformers.Trainer`, sharded as `Trainer` is.
+
+    ```python
+    Trainer = sharded(SentenceTransformerTrainer)
+    ```
+
+    The new class takes the arguments of the old, and the options of `Trainer`. A model that the class hands to
+    `accelerator.prepare_model(model, evaluation_mode=True)`, as TRL does with reference, reward and teacher models, is
+    sharded with the same options.
+
+    If the constructor loads one of these models with `from_pretrained`, each rank reads only its own rows, and the
+    model is sharded when the constructor returns.
+    """
+    if not (isinstance(trainer_class, type) and issubclass(trainer_class, transformers.Trainer)):
+        raise TypeError(f"sharded takes a subclass of transformers.Trainer, not {trainer_class!r}")
+    if issubclass(trainer_class, Trainer):
+        return trainer_class
+    if trainer_class is transformers.Trainer:
+        return Trainer
+    packages = (base.__module__.partition(".")[0] for base in trainer_class.__mro__)
+    mixin = next((_MIXINS[package] for package in packages if package in _MIXINS), Subclass)
+    members = {"__module__": __name__, "__doc__": trainer_class.__doc__}
+    # `Trainer`'s bases replace some of the plain Trainer's methods. They go under the class, whose overrides must run.
+    inner = type(trainer_class.__name__, (trainer_class, *Trainer.__bases__), members)
+    return type(trainer_class.__name__, (Trainer, mixin, inner), members)

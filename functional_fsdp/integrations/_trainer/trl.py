@@ -1,0 +1,64 @@
+"""What TRL's trainers do with a model outside `forward`, and so need from a sharded Trainer."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from .subclass import Subclass
+
+NamedWeights = Iterator[tuple[str, Tensor]]
+
+
+class ForTRL(Subclass):
+    """Not all of TRL's trainers have these methods. One that lacks a method never calls it."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if (vllm := getattr(self, "vllm_generation", None)) is not None:
+            vllm._iter_named_params = functools.partial(_whole, vllm._iter_named_params, self.args.device)
+        elif getattr(self.args, "use_vllm", False):
+            raise ValueError(f"{type(self).__name__} would hand shards to vLLM. Set use_vllm=False.")
+
+    def create_accelerator_and_postprocess(self) -> None:
+        _refuse_generation(self)
+        super().create_accelerator_and_postprocess()
+
+    def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
+        """The constructor runs the model here, if it is its own reference."""
+        self._adopter()
+        return super()._precompute_ref_logps(*args, **kwargs)  # type: ignore[misc]
+
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+        """One call, since tools or a `rollout_func` may have each rank generate its own number of times."""
+        generate = super()._generate  # type: ignore[misc]
+        if getattr(self.args, "use_vllm", False):
+            return generate(*args, **kwargs)
+        with torch.no_grad(), self._adopter().adopted.call("generation"):
+            return generate(*args, **kwargs)
+
+
+def _whole(named_weights: Callable[[], NamedWeights], device: torch.device) -> NamedWeights:
+    """The weights that TRL names and merges for vLLM, gathered one at a time. All ranks go through them."""
+    for name, weight in named_weights():
+        yield name, (weight.full_tensor() if isinstance(weight, DTensor) else weight).to(device)
+
+
+def _refuse_generation(trainer: Any) -> None:
+    args = trainer.args
+    if hasattr(args, "vllm_server_base_url") and not hasattr(args, "use_vllm"):
+        raise ValueError(f"{type(trainer).__name__} would hand shards to vLLM. Use a trainer that is not asynchronous.")
+    if not getattr(args, "use_vllm", False):
+        if getattr(args, "use_transformers_continuous_batching", False):
+            raise ValueError(
+                "use_transformers_continuous_batching cannot be used: it casts the model, and runs it on another "
+                "thread. Leave it unset, or set use_vllm."
+            )
+    elif getattr(trainer, "tools", None) and args.vllm_mode == "colocate" and args.vllm_enable_sleep_mode:
+        raise ValueError(
+            "vllm_enable_sleep_mode cannot be used with tools: a rank would need all weights again for each of its "
+            "own turns. Leave it unset, or set vllm_mode='server'."
+        )

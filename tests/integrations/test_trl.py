@@ -1,0 +1,233 @@
+"""TRL's trainers, with only the import changed, end with the weights and the logs that they have under DDP."""
+
+import copy
+import os
+import types
+from unittest import mock
+
+import datasets
+import peft
+import pytest
+import tokenizers
+import torch
+import torch.distributed as dist
+import transformers
+import trl
+from safetensors.torch import load_file
+from torch.distributed.tensor import DTensor
+
+from functional_fsdp._storage.tensor_file import OnDisk
+from functional_fsdp.integrations import trl as ours
+from functional_fsdp.integrations.transformers import sharded
+from tests.adopt.test_adopt import run_example
+from tests.harness.ranks import EXHAUSTIVE, device, on_ranks, rank, world_size
+from tests.harness.reference import assert_same
+from tests.integrations.test_trainer import launched
+
+MOVES_ITS_TENSORS = True
+WORDS = ["<eos>", "<pad>", *"abcdefghijk"]
+SIZES = {"hidden_size": 16, "intermediate_size": 21, "num_hidden_layers": 2, "num_attention_heads": 2}
+SIZES |= {"num_key_value_heads": 2, "vocab_size": len(WORDS), "eos_token_id": 0, "pad_token_id": 1, "bos_token_id": None}
+SIZES |= {"initializer_range": 0.2}
+MODELS = {
+    "llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)),
+    "tied": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(tie_word_embeddings=True, **SIZES)),
+    "judge": lambda: transformers.LlamaForSequenceClassification(transformers.LlamaConfig(num_labels=1, **SIZES)),
+    "experts": lambda: transformers.MixtralForCausalLM(
+        transformers.MixtralConfig(num_local_experts=3, experts_implementation="eager", **SIZES)
+    ),
+}
+
+
+def tokenizer(words=WORDS):
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "<pad>"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<eos>", pad_token="<pad>")
+
+
+def published(folder, kind="llama"):
+    """The name of a model in bfloat16, with a tokenizer and a generation config of its own."""
+    if rank() == 0 and not (folder / kind).exists():
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(len(kind))
+            model = MODELS[kind]().bfloat16()
+        if model.can_generate():
+            model.generation_config.max_new_tokens = 7
+        model.save_pretrained(folder / kind)
+        tokenizer().save_pretrained(folder / kind)
+    if world_size() > 1:
+        dist.barrier()
+    return str(folder / kind)
+
+
+def loaded(folder, kind="llama"):
+    name = published(folder, kind)
+    architecture = transformers.AutoConfig.from_pretrained(name).architectures[0]
+    return getattr(transformers, architecture).from_pretrained(name, dtype=torch.float32)
+
+
+def texts(seed, count=24):
+    generator = torch.Generator().manual_seed(seed)
+    lengths = torch.randint(1, 6, (count,), generator=generator).tolist()
+    return ["".join(f"{WORDS[at]} " for at in torch.randint(2, len(WORDS), (n,), generator=generator)) for n in lengths]
+
+
+def lora(**changes):
+    return peft.LoraConfig(**{"task_type": "CAUSAL_LM", "r": 3, "target_modules": ["q_proj", "v_proj"]} | changes)
+
+
+def count_of_a(completions, **_):
+    return [completion.count("a") + 0.1 * len(completion) for completion in completions]
+
+
+COLUMNS = {
+    "SFT": ("prompt", "completion"),
+    "DPO": ("prompt", "chosen", "rejected"),
+    "Reward": ("chosen", "rejected"),
+    "KTO": ("prompt", "completion"),
+}
+SAMPLING = {"num_generations": 2, "max_completion_length": 9}
+
+
+def trainer_for(cls, folder, run, model="llama", config=None, **arguments):
+    """An argument that is a function of `folder` is called, so that each trainer gets a model of its own."""
+    method = cls.__name__.removesuffix("Trainer")
+    options = {"use_cpu": device() == "cpu", "bf16": False, "report_to": [], "disable_tqdm": True, "logging_steps": 1}
+    options |= {"max_steps": 3, "per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "data_seed": 0}
+    options |= {"learning_rate": 0.01, "adam_epsilon": 1e-3, "save_strategy": "no", "ddp_find_unused_parameters": False}
+    options |= SAMPLING if method in ("GRPO", "RLOO") else {}
+    args = getattr(trl, f"{method}Config")(str(folder / run), **options | copy.deepcopy(config or {}))
+    columns = {name: texts(seed) for seed, name in enumerate(COLUMNS.get(method, ["prompt"]))}
+    columns |= {"label": [True, False] * 12} if method == "KTO" else {}
+    if rank() == 0:  # The ranks share TRL's cache of reference log probabilities through this folder.
+        datasets.Dataset.from_dict(columns).save_to_disk(folder / f"{run}-data")
+    name = published(folder, model) if isinstance(model, str) else model(folder)
+    if world_size() > 1:
+        dist.barrier()
+    data = datasets.load_from_disk(folder / f"{run}-data")
+    arguments = {key: value(folder) if callable(value) else copy.deepcopy(value) for key, value in arguments.items()}
+    return cls(name, args=args, train_dataset=data, eval_dataset=data.select(range(4)), **arguments)
+
+
+def models_of(trainer):
+    others = [getattr(trainer, "ref_model", None), *getattr(trainer, "reward_funcs", ())]
+    others += getattr(trainer, "teacher_models", {}).values()
+    return [trainer.model, *(model for model in others if isinstance(model, torch.nn.Module))]
+
+
+def logged(trainer):
+    names = ("loss", "grad_norm", "eval_loss", "reward", "completions/mean_length")
+    rows = trainer.state.log_history
+    return {name: torch.tensor([1.0] + [row[name] for row in rows if name in row]) for name in names}
+
+
+def assert_alike(sharded_trainer, plain, tolerance=1e-4):
+    for model, expected in zip(models_of(sharded_trainer), models_of(plain), strict=True):
+        assert all(isinstance(weight.data, DTensor) for weight in model.parameters())
+        assert_same(model.state_dict(), expected.state_dict(), tolerance)
+    assert_same(logged(sharded_trainer), logged(plain), tolerance)
+    assert logged(plain)["grad_norm"][1:].max() > 0
+
+
+def train_both(method, folder, options=None, tolerance=1e-4, **arguments):
+    plain_class = getattr(trl, f"{method}Trainer")
+    our_class = getattr(ours, f"{method}Trainer", None) or sharded(plain_class)
+    plain = trainer_for(plain_class, folder, "plain", **arguments)
+    plain.train()
+    trainer = trainer_for(our_class, folder, "ours", **arguments, **options or {})
+    trainer.train()
+    assert_alike(trainer, plain, tolerance)
+    return trainer, plain
+
+
+def with_more_words(folder):
+    """A chat template that comes with new tokens, for which TRL resizes the embeddings."""
+    if rank() == 0:
+        source = tokenizer()
+        source.add_tokens(["<turn>"])
+        source.chat_template = "{% for message in messages %}{{ message.content }} <turn> {% endfor %}"
+        source.save_pretrained(folder / "template")
+    return {"chat_template_path": str(folder / "template")}
+
+
+def rollouts(prompts, trainer):
+    """Each rank generates its own number of times."""
+    ids = trainer.processing_class(prompts, padding=True, return_tensors="pt").to(trainer.args.device)
+    for _ in range(1 + 2 * rank()):
+        tokens = trainer.model.generate(**ids, generation_config=trainer.generation_config)
+    completions = tokens[:, ids.input_ids.shape[1] :].tolist()
+    return {"prompt_ids": trainer.processing_class(prompts).input_ids, "completion_ids": completions, "logprobs": None}
+
+
+SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 1}
+BY_RULE = {"reward_funcs": [count_of_a]}
+JUDGED = {"reward_funcs": lambda folder: [published(folder, "judge"), count_of_a]}
+CASES = {
+    "SFT, packed, with adapters": {
+        "peft_config": lora(modules_to_save=["norm"], use_dora=True, lora_dropout=0.1),
+        "config": {"packing": True, "max_length": 12, "gradient_accumulation_steps": 2, "eval_strategy": "steps"},
+    },
+    "GRPO with a reference and a reward model": {"config": {"beta": 0.1, **SYNCED}, **JUDGED},
+    "DPO with a reference that follows": {"model": "tied", "config": SYNCED},
+    "DPO with adapters, precomputed": {"peft_config": lora(), "config": {"precompute_ref_log_probs": True}},
+    "Reward, with a new head": {},
+    "GRPO with rollouts": {"rollout_func": lambda _: rollouts, **BY_RULE},
+    "SFT of experts": {"model": "experts", "config": {"model_init_kwargs": {"experts_implementation": "eager"}}},
+}
+MORE_CASES = {
+    "SFT of an object": {"model": loaded},
+    "SFT in mixed precision": {"config": {"bf16": True}, "tolerance": 3e-2},
+    "SFT with a compute dtype": {
+        "config": {"bf16": True},
+        "options": {"compute_dtype": torch.bfloat16},
+        "tolerance": 0.2,
+    },
+    "SFT in bfloat16": {
+        "config": {"model_init_kwargs": {"dtype": "bfloat16"}},
+        "peft_config": lora(),
+        "tolerance": 3e-2,
+    },
+    "SFT with PiSSA": {"peft_config": lora(init_lora_weights="pissa")},
+    "SFT with adapters on all": {"peft_config": lora(target_modules="all-linear", trainable_token_indices=[2, 3])},
+    "SFT with a prompt": {
+        "peft_config": peft.PromptTuningConfig(
+            task_type="CAUSAL_LM", num_virtual_tokens=2, prompt_tuning_init="SAMPLE_VOCAB"
+        ),
+        "config": {"gradient_checkpointing": False},
+    },
+    "SFT with new tokens": {"model": "tied", "config": with_more_words},
+    "SFT with new tokens and adapters": {"config": with_more_words, "peft_config": lora()},
+    "SFT without padding": {"config": {"padding_free": True, "max_length": None, "loss_type": "dft"}},
+    "SFT with reentrant checkpoints": {
+        "config": {"gradient_checkpointing_kwargs": {"use_reentrant": True}},
+        "peft_config": lora(),
+    },
+    "SFT with selective checkpoints": {"config": {"gradient_checkpointing_kwargs": {"selective": True}}},
+    "SFT with offloaded activations": {"config": {"activation_offloading": True}},
+    "DPO with adapters": {"peft_config": lora(), "config": {"eval_strategy": "steps"}},
+    "DPO of a peft model": {"model": lambda at: peft.get_peft_model(loaded(at), lora(init_lora_weights="olora"))},
+    "DPO with a given reference": {"ref_model": lambda folder: loaded(folder, "tied")},
+    "DPO, precomputed": {"config": {"precompute_ref_log_probs": True}, "options": {"remat": True}},
+    "DPO, precomputed by a reference": {"config": {"precompute_ref_log_probs": True}, "ref_model": loaded},
+    "DPO with options": {"config": SYNCED, "options": {"keep": 2**30, "mesh": (1, 2), "offload": True}},
+    "GRPO with adapters": {"config": {"beta": 0.1, "num_iterations": 2}, "peft_config": lora(), **BY_RULE},
+    "GRPO with a given reward model": {
+        "reward_funcs": lambda folder: loaded(folder, "judge"),
+        "config": {"eval_strategy": "steps", "gradient_accumulation_steps": 2},
+    },
+    "GRPO with a float32 head": {"config": {"cast_lm_head_to_fp32": True, "beta": 0.1}, "model": "tied", **BY_RULE},
+    "RLOO": JUDGED,
+    "KTO": {},
+    "Distillation": {"teacher_model": lambda at: published(at, "tied"), "config": {"max_completion_length": 5}},
+}
+
+
+@pytest.mark.sample(cpu=2, cuda=0)
+@pytest.mark.parametrize("name", CASES | MORE_CASES if EXHAUSTIVE else CASES)
+@on_ranks(2)
+def test_trains_as_under_ddp(name, tmp_path):
+    case = dict((CASES | MORE_CASES)[name])
+    if callable(case.get("config")):
+        case["config"] = case["config"](tmp_path)
+    with launched(), mock.patch.dict(os.environ, TRL_EXPERIMENTAL_SILENCE="1"):
+        train_both(name.replace(",", "").split()[0], tmp_path, **case)
