@@ -5,11 +5,11 @@ from torch.distributed.tensor import DTensor
 
 from functional_fsdp import _torch
 
-from .base import Quantised
+from .base import Quantised, is_plain
 from .bitsandbytes import EightBit, FourBit
 from .flattened import Flattened
 
-__all__ = ["Flattened", "Quantised", "quantised_in"]
+__all__ = ["Flattened", "Quantised", "quantised_in", "quantised_of"]
 
 
 def quantised_in(model: nn.Module) -> dict[int, Quantised]:
@@ -34,6 +34,17 @@ def quantised_in(model: nn.Module) -> dict[int, Quantised]:
     return by_id
 
 
+def quantised_of(module: nn.Module, name: str, weight: Tensor) -> Quantised | None:
+    """Describes a weight that a module is about to get, if it is quantised by now."""
+    kind = _kind_of(weight)
+    if kind is None or not kind.is_quantised(weight):
+        return None
+    quantised = kind(weight, name)
+    quantised.modules.append(module)
+    quantised.note_leaves()
+    return quantised
+
+
 def _refuse_stray_scales(path: str, module: nn.Module) -> None:
     """Refuses scales that belong to no weight. Each rank would use its own, with rank 0's data."""
     has_scales = type(vars(module).get("quant_state")).__module__.startswith("bitsandbytes.")
@@ -47,7 +58,7 @@ def _refuse_stray_scales(path: str, module: nn.Module) -> None:
 def _kind_of(weight: Tensor) -> type[Quantised] | None:
     if hasattr(weight, "_shard_owner") or isinstance(weight, DTensor):
         return None
-    if type(weight).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if not is_plain(weight):
         return Flattened if hasattr(weight, "__tensor_flatten__") else None
     names = {cls.__name__ for cls in type(weight).__mro__ if cls.__module__.startswith("bitsandbytes.")}
     if "Params4bit" in names:

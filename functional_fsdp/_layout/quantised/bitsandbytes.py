@@ -17,8 +17,10 @@ from .base import Quantised
 class Packed(Quantised):
     """What bitsandbytes' 4-bit and 8-bit weights have in common."""
 
-    def __init__(self, own: Tensor, name: str, is_quantised: bool) -> None:
-        if not is_quantised:
+    is_its_first_leaf = True
+
+    def __init__(self, own: Tensor, name: str) -> None:
+        if not self.is_quantised(own):
             raise ValueError(
                 f"{name} is a {type(own).__name__} that is not quantised yet. bitsandbytes quantises a model when it "
                 'moves to a device, so call model.to("cuda") or model.to("cpu") first, on every rank.'
@@ -35,9 +37,13 @@ class FourBit(Packed):
     """A `Params4bit`. Its scales and code tables are in a `quant_state`, whose scales may be quantised in turn."""
 
     def __init__(self, own: Any, name: str) -> None:
-        super().__init__(own, name, is_quantised=own.quant_state is not None)
+        super().__init__(own, name)
         self._state = copy.copy(self._plain_state())
         self.settings = _settings_of(self._state)
+
+    @staticmethod
+    def is_quantised(weight: Tensor) -> bool:
+        return vars(weight)["quant_state"] is not None
 
     def note_leaves(self) -> None:
         super().note_leaves()
@@ -114,8 +120,9 @@ class EightBit(Packed):
 
     settings = "int8"
 
-    def __init__(self, own: Tensor, name: str) -> None:
-        super().__init__(own, name, is_quantised=own.dtype == torch.int8)
+    @staticmethod
+    def is_quantised(weight: Tensor) -> bool:
+        return weight.dtype == torch.int8
 
     def names(self, name: str) -> list[str]:
         return [name, _beside(name, "SCB")]

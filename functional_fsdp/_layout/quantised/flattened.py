@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from functional_fsdp import _torch
 
 from ..wrappers import Patch
-from .base import Quantised
+from .base import Quantised, is_plain
 
 META = torch.device("meta")
 
@@ -30,7 +30,7 @@ class SubclassSpec:
 
     @staticmethod
     def of(tensor: Tensor, name: str) -> "SubclassSpec | None":
-        if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        if is_plain(tensor):
             return None
         if isinstance(tensor, DTensor) or not hasattr(tensor, "__tensor_flatten__"):
             raise ValueError(f"{name} is a {type(tensor).__name__}, and the parts of a weight must be plain tensors")
