@@ -39,6 +39,7 @@ __all__ = [
     "remat",
     "save",
     "shard",
+    "sharded_loading",
     "to_torch_state",
     "tree_cast",
     "tree_dot",
@@ -51,6 +52,7 @@ __all__ = [
 
 try:
     from ._adopt.adopted import Adopted, adopt
+    from ._adopt.quantised_base import sharded_loading
     from ._call.call import Method
     from ._comm.counters import Counters
     from ._comm.world import fence

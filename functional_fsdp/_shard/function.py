@@ -33,6 +33,7 @@ from .call_specs import CallSpecCache, leaves_by_unit
 from .dtypes import choose_dtypes
 from .init import InitSource, initial_params
 from .methods import resolve_method
+from .scattered import set_rows_aside
 from .snapshot import ModelSnapshot
 from .source_entries import KeyOptions
 from .tree_changes import LeafMatcher
@@ -42,6 +43,7 @@ class ShardFn:
     """A model as a pure function of its sharded `Params`. `shard` makes one."""
 
     def __init__(self, model: nn.Module, world: World, topology: Topology, options: Options) -> None:
+        set_rows_aside(model)
         layout, own = describe(model)
         self._world = world
         self._topology = topology

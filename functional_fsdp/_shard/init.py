@@ -25,6 +25,7 @@ from functional_fsdp._params.params import Params
 from functional_fsdp._storage.checkpoints.save import finish_pending
 from functional_fsdp._storage.sources.seeded import SeededInitializer
 
+from .scattered import drop_rows, rows_left_in
 from .source_entries import Entries, KeyOptions, find_entries, read_shard, tensor_in
 from .tree_changes import LeafMatcher
 
@@ -53,15 +54,16 @@ def initial_params(
         if seed is not None and type(seed) is not int:
             raise TypeError(f"seed must be an integer, not {type(seed).__name__}")
         own, unsaved = _tensors_of_model(matcher, slots)
+        loaded = rows_left_in(slots)
         entries: Entries = {}
         if source is not None:
             if not is_files and world.rank != 0:  # Only rank 0's state dict must be complete.
                 keys = keys._replace(missing="*")
             entries = find_entries(layout, slots.model, source, keys)
         elif world.rank == 0:
-            _check_without_source(own, seed, has_options=any(keys))
+            _check_without_source({name: own[name] for name in own if name not in loaded}, seed, has_options=any(keys))
         given = {} if is_files else {name: tensor_in(name, tied) for name, tied in entries.items()}
-        values = {name: own[name] for name in layout.leaves if name not in entries} | given
+        values = {name: own[name] for name in layout.leaves if name not in entries and name not in loaded} | given
         slices, bits = _slices_among(values, own, given, layout, world)
         # Only rank 0's tensors count, so the others may build on `meta` what it builds for real.
         wanted = [values.get(name) for name in layout.leaves] + [table[name] for table, name in unsaved]
@@ -74,9 +76,13 @@ def initial_params(
         label += f" from files (keys #{checksum([list(tied) for tied in entries.values()]):08x})"
     bits["sharded"] = _mask(isinstance(values.get(name), DTensor) and name not in slices for name in layout.leaves)
     bits["empty"] = empty
+    bits["loaded"] = _mask(world.rank == 0 and name in loaded and name not in entries for name in layout.leaves)
+    bits["not loaded"] = _mask(name not in loaded for name in layout.leaves)
     bits["seed"] = (seed or 0) % 2**64 if world.rank == 0 else 0
     bits = coordinator.meet(label, bits)
     _require_slices(layout, bits)
+    if bits["loaded"] & bits["not loaded"]:
+        raise ValueError("rank 0 has only its own rows of the model. Load it under sharded_loading on all ranks.")
     world.start_history()
 
     # What a rank makes or reads for itself, by the id of the model's tensor.
@@ -93,6 +99,8 @@ def initial_params(
         for index, (name, leaf) in enumerate(layout.leaves.items()):
             if id(own[name]) in ready:
                 local = ready[id(own[name])]
+            elif bits["loaded"] >> index & 1:
+                local = loaded[name].take(leaf, world)
             elif bits["sharded"] >> index & 1:
                 local = to_local_shard(values[name].detach(), leaf, world).local.to(own[name].dtype, copy=True)
             elif bits["sliced"] >> index & 1:
@@ -104,6 +112,7 @@ def initial_params(
                 local = _shard_of(_broadcast(value, own[name], world), leaf, world)
             local_shards[name] = LocalShard(local, revision=world.first_revision)
         _share_unsaved_buffers(slots, unsaved, ready, device, world)
+    drop_rows(slots)
     return Params(world, layout, local_shards, trainable)
 
 
