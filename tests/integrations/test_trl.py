@@ -15,8 +15,10 @@ import transformers
 import trl
 from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
+from trl.generation.vllm_generation import VLLMGeneration
+from trl.models import activation_offloading
 
-from functional_fsdp._storage.tensor_file import OnDisk
+from functional_fsdp._storage.tensor_file import Span
 from functional_fsdp.integrations import trl as ours
 from functional_fsdp.integrations.transformers import sharded
 from tests.adopt.test_adopt import run_example
@@ -160,6 +162,7 @@ def rollouts(prompts, trainer):
 
 
 SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 1}
+QLORA = {"peft_config": lora(), "quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True)}
 BY_RULE = {"reward_funcs": [count_of_a]}
 JUDGED = {"reward_funcs": lambda folder: [published(folder, "judge"), count_of_a]}
 CASES = {
@@ -203,7 +206,8 @@ MORE_CASES = {
         "peft_config": lora(),
     },
     "SFT with selective checkpoints": {"config": {"gradient_checkpointing_kwargs": {"selective": True}}},
-    "SFT with offloaded activations": {"config": {"activation_offloading": True}},
+    "SFT with QLoRA": QLORA,
+    "DPO with QLoRA, precomputed": {"config": {"precompute_ref_log_probs": True}, **QLORA},
     "DPO with adapters": {"peft_config": lora(), "config": {"eval_strategy": "steps"}},
     "DPO of a peft model": {"model": lambda at: peft.get_peft_model(loaded(at), lora(init_lora_weights="olora"))},
     "DPO with a given reference": {"ref_model": lambda folder: loaded(folder, "tied")},
@@ -231,3 +235,94 @@ def test_trains_as_under_ddp(name, tmp_path):
         case["config"] = case["config"](tmp_path)
     with launched(), mock.patch.dict(os.environ, TRL_EXPERIMENTAL_SILENCE="1"):
         train_both(name.replace(",", "").split()[0], tmp_path, **case)
+
+
+@pytest.mark.slow
+@on_ranks(3, device="cpu")
+def test_a_rank_reads_only_its_own_rows_of_models_that_are_given_by_name(tmp_path):
+    counts = []
+    read = Span.read
+
+    def counting(span, out, start):
+        counts.append(len(out) // 2)
+        read(span, out, start)
+
+    config = {"beta": 0.1, "model_init_kwargs": {"dtype": "float16", "attn_implementation": "eager"}}
+    with launched(), mock.patch.object(Span, "read", counting):
+        trainer = trainer_for(ours.GRPOTrainer, tmp_path, "ours", config=config, **JUDGED)
+    weights = [weight for model in models_of(trainer) for weight in model.parameters()]
+    assert len(models_of(trainer)) == 3
+    assert sum(counts) == sum(weight.to_local().numel() for weight in weights) < 0.4 * sum(map(torch.numel, weights))
+    assert {weight.dtype for weight in weights} == {torch.float16}
+    assert trainer.model.config._attn_implementation == "eager"
+    assert trainer.model.generation_config.max_new_tokens == 7
+    for model, kind in zip(models_of(trainer), ("llama", "llama", "judge"), strict=True):
+        assert_same(model.state_dict(), loaded(tmp_path, kind).half().state_dict(), 0)
+
+
+class Engine:
+    """Stands for vLLM's server, its client and a colocated engine. It keeps the weights that it is sent."""
+
+    def __init__(self, *_, **__):
+        self.received = []
+        runner = types.SimpleNamespace(model_runner=types.SimpleNamespace(model=self))
+        self.llm_engine = types.SimpleNamespace(model_executor=types.SimpleNamespace(driver_worker=runner))
+
+    def load_weights(self, weights):
+        for name, weight in weights:
+            assert type(weight) is torch.Tensor and weight.device.type == device()
+            self.received.append((name, weight.clone()))
+
+    def update_named_params(self, metadata, weights):
+        self.load_weights(weights)
+        assert [shape for *_, shape in metadata] == [list(it.shape) for _, it in self.received[-len(metadata) :]]
+
+    def reset_prefix_cache(self):
+        pass
+
+
+def start_engine(generation):
+    generation.llm = generation.vllm_client = Engine()
+
+
+def generate_by_rule(generation, prompts, **_):
+    completions = [[2 + at + rank()] * (1 + at) for at in range(len(prompts))]
+    return prompts, completions, [[[-2.0]] * len(tokens) for tokens in completions], None, None
+
+
+def with_an_engine():
+    return mock.patch.multiple(VLLMGeneration, _init_vllm=start_engine, generate=generate_by_rule)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["server", "colocate with adapters", *["colocate with QLoRA"] * EXHAUSTIVE])
+@on_ranks(2)
+def test_vllm_gets_the_weights_that_it_gets_under_ddp(kind, tmp_path):
+    config = {"use_vllm": True, "vllm_mode": kind.split()[0], "vllm_importance_sampling_correction": False}
+    arguments = {"server": {}, "colocate with adapters": {"peft_config": lora()}, "colocate with QLoRA": QLORA}[kind]
+    with launched(), with_an_engine():
+        trainers = train_both("GRPO", tmp_path, config=config, **BY_RULE, **arguments)
+    got, expected = (trainer.vllm_generation.llm.received for trainer in trainers)
+    assert len(expected) == (0 if kind == "server" and rank() else 3 * 21)
+    assert_same(*({f"{at} {name}": weight for at, (name, weight) in enumerate(it)} for it in (got, expected)), 1e-4)
+
+
+@pytest.mark.slow
+@on_ranks(2, device="cuda")
+def test_offloading_activations_leaves_the_weights_alone(tmp_path):
+    config = {"activation_offloading": True, "gradient_checkpointing": False}
+    spy = mock.Mock(wraps=activation_offloading._get_unique_tensor_key)
+    with launched(), mock.patch.object(activation_offloading, "_get_unique_tensor_key", spy):
+        train_both("SFT", tmp_path, config=config)
+    assert {type(call.args[0]) for call in spy.call_args_list} == {torch.Tensor, torch.nn.Parameter}  # DDP's.
+
+
+@on_ranks(2, device="cpu")
+def test_what_cannot_be_honoured_is_refused(tmp_path):
+    load = transformers.PreTrainedModel._load_pretrained_model
+    with launched(), pytest.raises(ValueError, match="use_transformers_continuous_batching cannot be used"):
+        config = {"use_transformers_continuous_batching": True}
+        trainer_for(ours.GRPOTrainer, tmp_path, "ours", config=config, **BY_RULE)
+    assert transformers.PreTrainedModel._load_pretrained_model is load
+    with pytest.raises(TypeError, match="takes a subclass of"):
+        sharded(trl.SFTConfig)

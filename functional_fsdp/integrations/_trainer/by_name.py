@@ -12,13 +12,16 @@ from typing import Any
 from unittest import mock
 
 import torch
+from accelerate import PartialState  # type: ignore[import-untyped]
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter
 
 from functional_fsdp._adopt.adopted import Adopted
+from functional_fsdp._adopt.quantised_base import sharded_loading
 from functional_fsdp._params.local_shard import LocalShard
 from functional_fsdp._shard.function import ShardFn
+from functional_fsdp._shard.scattered import Scattered
 from functional_fsdp._storage.meta_model import meta_copy
 from functional_fsdp._storage.sources.find import open_source
 from functional_fsdp._storage.stored import Computed, DeferredTensor, InMemory
@@ -30,16 +33,24 @@ Convert = Callable[..., Mapping[str, Tensor | list[Tensor]]]
 
 
 @contextlib.contextmanager
-def leaving_weights_unread() -> Iterator[None]:
-    """In this block `from_pretrained` reads no weights. At its end, those that were not sharded are read."""
-    load = functools.partial(_load_unread, PreTrainedModel._load_pretrained_model)
+def leaving_weights_unread() -> Iterator[list[nn.Module]]:
+    """In this block `from_pretrained` reads no weights. At its end, those that were not sharded are read.
+
+    A quantised model is read at once, and split by rows as that goes on. It joins the list, and must be sharded.
+    """
+    quantised: list[nn.Module] = []
+    load = functools.partial(_load, PreTrainedModel._load_pretrained_model, quantised)
     with mock.patch.object(PreTrainedModel, "_load_pretrained_model", staticmethod(load)):
-        yield
+        yield quantised
     read_the_rest()
 
 
 def is_unread(model: nn.Module) -> bool:
     return any(isinstance(weight, Unread) for weight in model.parameters())
+
+
+def is_scattered(model: nn.Module) -> bool:
+    return any(isinstance(weight, Scattered) for weight in model.parameters())
 
 
 def adopt_unread(model: nn.Module, shard: Callable[[nn.Module], ShardFn]) -> Adopted:
@@ -67,13 +78,23 @@ def adopt_unread(model: nn.Module, shard: Callable[[nn.Module], ShardFn]) -> Ado
     return Adopted(shard_fn, params)
 
 
-def _load_unread(
-    load: Load, model: PreTrainedModel, state_dict: object, checkpoint_files: list[str], load_config: Any, **kwargs: Any
+def _load(
+    load: Load,
+    quantised: list[nn.Module],
+    model: PreTrainedModel,
+    state_dict: object,
+    checkpoint_files: list[str],
+    load_config: Any,
+    **kwargs: Any,
 ) -> object:
     """Takes the place of the step of `from_pretrained` that reads the files."""
     quantizer = load_config.hf_quantizer
-    if state_dict is not None or (quantizer and not getattr(quantizer.quantization_config, "dequantize", False)):
+    if state_dict is not None:
         return load(model, state_dict, checkpoint_files, load_config, **kwargs)
+    if quantizer and not getattr(quantizer.quantization_config, "dequantize", False):
+        quantised.append(model)
+        with sharded_loading(PartialState().device):
+            return load(model, state_dict, checkpoint_files, load_config, **kwargs)
     tensors = {key: Unread.of(entry) for file in checkpoint_files for key, entry in open_source(file).tensors.items()}
     convert = functools.partialmethod(_convert_later, WeightConverter.convert, meta_copy(model))
     with mock.patch.object(WeightConverter, "convert", convert):

@@ -8,7 +8,7 @@ from torch import nn
 
 from functional_fsdp._adopt.adopter import Adopter, adopter_of
 
-from .by_name import is_unread, leaving_weights_unread
+from .by_name import is_scattered, is_unread, leaving_weights_unread
 from .limits import refuse_model
 from .unread import read
 
@@ -20,10 +20,12 @@ class Subclass(transformers.Trainer):
     _adopt: Callable[[nn.Module], Adopter]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        with leaving_weights_unread():
+        with leaving_weights_unread() as quantised:
             super().__init__(*args, **kwargs)
-            if isinstance(self.model, nn.Module) and is_unread(self.model):
+            if isinstance(self.model, nn.Module) and (is_unread(self.model) or is_scattered(self.model)):
                 self._adopter()
+            for model in filter(is_scattered, quantised):
+                self._adopt(model)
 
     def _before_preparing(self, model: nn.Module, evaluation_mode: bool) -> None:
         """Shards a model that is only run. One that is trained too, such as a discriminator, is left to DDP."""

@@ -6,7 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.distributed.tensor import DTensor
+
+from functional_fsdp._handle.handle import Handle
 
 from .subclass import Subclass
 
@@ -18,6 +21,9 @@ class ForTRL(Subclass):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        offloading = getattr(self, "maybe_activation_offload_context", None)
+        if isinstance(offloading, saved_tensors_hooks):
+            _spare_weights(offloading)
         if (vllm := getattr(self, "vllm_generation", None)) is not None:
             vllm._iter_named_params = functools.partial(_whole, vllm._iter_named_params, self.args.device)
         elif getattr(self.args, "use_vllm", False):
@@ -39,6 +45,14 @@ class ForTRL(Subclass):
             return generate(*args, **kwargs)
         with torch.no_grad(), self._adopter().adopted.call("generation"):
             return generate(*args, **kwargs)
+
+
+def _spare_weights(offloading: saved_tensors_hooks) -> None:
+    """TRL knows a view of a weight by its memory. A handle has none, so every weight would be copied to the host."""
+    pack = offloading.pack_hook
+    unpack = offloading.unpack_hook
+    offloading.pack_hook = lambda tensor: tensor if isinstance(tensor, Handle) else pack(tensor)
+    offloading.unpack_hook = lambda packed: packed if isinstance(packed, Handle) else unpack(packed)
 
 
 def _whole(named_weights: Callable[[], NamedWeights], device: torch.device) -> NamedWeights:
