@@ -148,7 +148,7 @@ class Trainer(Saving, BatchSize):
         evaluation_mode: bool = False,
     ) -> object:
         """Replaces accelerate's `prepare_model`. Its `evaluation_mode` applies mixed precision, and leaves out DDP."""
-        if model is not self.model and isinstance(self, Subclass):
+        if isinstance(self, Subclass):
             self._before_preparing(model, evaluation_mode)
         if model is not self.model and not adopter_of(model):
             return prepare(model, device_placement, evaluation_mode)

@@ -35,6 +35,7 @@ MODELS = {
     "llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)),
     "tied": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(tie_word_embeddings=True, **SIZES)),
     "judge": lambda: transformers.LlamaForSequenceClassification(transformers.LlamaConfig(num_labels=1, **SIZES)),
+    "bert": lambda: transformers.BertModel(transformers.BertConfig(max_position_embeddings=9, **SIZES)),
     "experts": lambda: transformers.MixtralForCausalLM(
         transformers.MixtralConfig(num_local_experts=3, experts_implementation="eager", **SIZES)
     ),

@@ -29,7 +29,7 @@ class Subclass(transformers.Trainer):
 
     def _before_preparing(self, model: nn.Module, evaluation_mode: bool) -> None:
         """Shards a model that is only run. One that is trained too, such as a discriminator, is left to DDP."""
-        if adopter_of(model):
+        if model is self.model or adopter_of(model):
             return
         if evaluation_mode:
             refuse_model(model, False)
