@@ -1,6 +1,7 @@
 """TRL's trainers, with only the import changed, end with the weights and the logs that they have under DDP."""
 
 import copy
+import importlib
 import os
 import types
 from unittest import mock
@@ -21,7 +22,6 @@ from trl.models import activation_offloading
 from functional_fsdp._storage.tensor_file import Span
 from functional_fsdp.integrations import trl as ours
 from functional_fsdp.integrations.transformers import sharded
-from tests.adopt.test_adopt import run_example
 from tests.harness.ranks import EXHAUSTIVE, device, on_ranks, rank, world_size
 from tests.harness.reference import assert_same
 from tests.integrations.test_trainer import launched
@@ -327,3 +327,14 @@ def test_what_cannot_be_honoured_is_refused(tmp_path):
     assert transformers.PreTrainedModel._load_pretrained_model is load
     with pytest.raises(TypeError, match="takes a subclass of"):
         sharded(trl.SFTConfig)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["sft", *["dpo", "grpo"] * EXHAUSTIVE])
+@on_ranks(2, device="cpu")
+def test_the_example_trains_and_saves(method, tmp_path):
+    with launched():
+        example = importlib.import_module("examples.trl_trainers")
+        trainer = example.main(method, published(tmp_path), str(tmp_path / "out"), steps=2)
+        assert logged(trainer)["grad_norm"][1:].max() > 0
+        assert rank() or list(tmp_path.glob("out/*.safetensors"))
