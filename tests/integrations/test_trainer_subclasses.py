@@ -62,7 +62,7 @@ def embedder_for(folder, run, is_sharded, loss="ranking", options=None, **change
     torch.manual_seed(0)
     backbone = modules.Transformer(published(folder, "bert"), model_kwargs={"dtype": torch.float32})
     stages = [backbone, modules.Pooling(16), modules.Dense(16, 7)]
-    model = st.SentenceTransformer(modules=stages, device="cpu" if is_sharded else device())
+    model = st.SentenceTransformer(modules=stages, device="cpu")
     columns = {"anchor": texts(0), "positive": texts(1)} | ({"label": [0, 1, 2] * 8} if loss == "softmax" else {})
     make_loss = {
         "ranking": losses.MultipleNegativesRankingLoss,

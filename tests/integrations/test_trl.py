@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import json
 import os
 import types
 from unittest import mock
@@ -14,11 +15,12 @@ import torch
 import torch.distributed as dist
 import transformers
 import trl
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import DTensor
 from trl.generation.vllm_generation import VLLMGeneration
 from trl.models import activation_offloading
 
+import functional_fsdp as ff
 from functional_fsdp._storage.tensor_file import Span
 from functional_fsdp.integrations import trl as ours
 from functional_fsdp.integrations.transformers import sharded
@@ -153,6 +155,28 @@ def with_more_words(folder):
     return {"chat_template_path": str(folder / "template")}
 
 
+def in_fp8(folder):
+    """A model that TRL has transformers dequantise."""
+    name = published(folder)
+    if rank() == 0 and "quantization_config" not in (config := json.loads((folder / "llama/config.json").read_text())):
+        weights = load_file(folder / "llama/model.safetensors")
+        for key in [key for key in weights if "self_attn" in key]:
+            weights[key] = weights[key].to(torch.float8_e4m3fn)
+            weights[f"{key}_scale_inv"] = torch.tensor([[0.5, 1.0], [1.5, 2.0]])
+        save_file(weights, folder / "llama/model.safetensors", {"format": "pt"})
+        config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [8, 8]}
+        (folder / "llama/config.json").write_text(json.dumps(config))
+    return name
+
+
+def as_adapter(folder):
+    model = loaded(folder)
+    if rank() == 0 and not (folder / "adapter").exists():
+        peft.get_peft_model(model, lora(init_lora_weights=False)).save_pretrained(folder / "adapter")
+        model.config.save_pretrained(folder / "adapter")
+    return str(folder / "adapter")
+
+
 def rollouts(prompts, trainer):
     """Each rank generates its own number of times."""
     ids = trainer.processing_class(prompts, padding=True, return_tensors="pt").to(trainer.args.device)
@@ -208,6 +232,8 @@ MORE_CASES = {
     },
     "SFT with selective checkpoints": {"config": {"gradient_checkpointing_kwargs": {"selective": True}}},
     "SFT with QLoRA": QLORA,
+    "SFT from FP8 files": {"model": in_fp8},
+    "SFT of an adapter's folder": {"model": as_adapter},
     "DPO with QLoRA, precomputed": {"config": {"precompute_ref_log_probs": True}, **QLORA},
     "DPO with adapters": {"peft_config": lora(), "config": {"eval_strategy": "steps"}},
     "DPO of a peft model": {"model": lambda at: peft.get_peft_model(loaded(at), lora(init_lora_weights="olora"))},
@@ -223,7 +249,6 @@ MORE_CASES = {
     "GRPO with a float32 head": {"config": {"cast_lm_head_to_fp32": True, "beta": 0.1}, "model": "tied", **BY_RULE},
     "RLOO": JUDGED,
     "KTO": {},
-    "Distillation": {"teacher_model": lambda at: published(at, "tied"), "config": {"max_completion_length": 5}},
 }
 
 
@@ -236,6 +261,26 @@ def test_trains_as_under_ddp(name, tmp_path):
         case["config"] = case["config"](tmp_path)
     with launched(), mock.patch.dict(os.environ, TRL_EXPERIMENTAL_SILENCE="1"):
         train_both(name.replace(",", "").split()[0], tmp_path, **case)
+
+
+@pytest.mark.slow
+@on_ranks(2, device="cpu")  # The stand-in for CUDA lacks a kernel of this loss.
+def test_a_teacher_is_sharded(tmp_path):
+    with launched():
+        teacher = published(tmp_path, "tied")
+        train_both("Distillation", tmp_path, teacher_model=teacher, config={"max_completion_length": 3, "max_steps": 2})
+
+
+@pytest.mark.slow
+@on_ranks(2, device="cpu")
+def test_an_adopted_policy_is_its_own_reference(tmp_path):
+    config = {"precompute_ref_log_probs": True, "max_steps": 2}
+    with launched():
+        plain = trainer_for(trl.DPOTrainer, tmp_path, "plain", config=config)
+        plain.train()
+        trainer = trainer_for(ours.DPOTrainer, tmp_path, "ours", lambda at: ff.adopt(loaded(at)).model, config)
+        trainer.train()
+        assert_alike(trainer, plain)
 
 
 @pytest.mark.slow
