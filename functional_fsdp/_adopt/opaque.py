@@ -18,7 +18,7 @@ from functional_fsdp._comm.world import world_on
 from functional_fsdp._layout.leaves import Leaf
 from functional_fsdp._optim.cloning import OptimizerCloner, can_be_cloned, options_of, overrides_of
 from functional_fsdp._optim.configs import StrategyCache
-from functional_fsdp._optim.experiment import switches_of
+from functional_fsdp._optim.experiment import reraise_if_out_of_memory, switches_of
 from functional_fsdp._optim.nested import unwrap_subclasses
 from functional_fsdp._optim.probe import needs_plain_tensors
 from functional_fsdp._optim.state import Task, sharded_state, task_for
@@ -127,7 +127,8 @@ def _is_opaque(optimizer: Optimizer) -> bool:
         return can_be_cloned(optimizer) and needs_plain_tensors(
             OptimizerCloner(optimizer), options_of(group), weight.ndim, weight.device
         )
-    except Exception:  # It needs more than gradients, such as a closure. Sharded tensors serve it, or raise.
+    except Exception as error:  # It needs more than gradients, such as a closure. Sharded tensors serve it, or raise.
+        reraise_if_out_of_memory(error)
         return False
 
 

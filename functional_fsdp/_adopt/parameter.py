@@ -12,6 +12,7 @@ from functional_fsdp import _torch
 from functional_fsdp._comm.world import World
 from functional_fsdp._handle import aliases, full_precision, recompute
 from functional_fsdp._layout.leaves import Leaf
+from functional_fsdp._layout.quantised import replaced_methods
 from functional_fsdp._params.local_shard import to_local_shard
 from functional_fsdp._sharded import Sharded, set_write_hook
 from functional_fsdp._torch.arguments import DIFFERENTIATE, among, name_of, swapped, written_by
@@ -204,7 +205,7 @@ def _adopted_class(cls: type) -> type:
         cls = Sharded
         members |= {name: _forwarded_method(name) for name in ("to_local", "full_tensor", "redistribute")}
     # An object's class can be swapped only for one whose first base is that class.
-    adopted = type(cls.__name__, (cls, AdoptedParameter), members)
+    adopted = type(cls.__name__, (cls, AdoptedParameter), members | replaced_methods(cls))
     _torch.allow_foreach(adopted)
     return adopted
 

@@ -72,11 +72,13 @@ class Transport(abc.ABC):
                 work = self.backend.broadcast(as_bytes(tensor), source)
             self._wait([work])
 
-    def exchange(self, sent: Tensor, sent_sizes: list[int], received_sizes: list[int]) -> Tensor:
-        """An all-to-all of bytes."""
+    def exchange(
+        self, sent: Tensor, sent_sizes: list[int], received_sizes: list[int], out: Tensor | None = None
+    ) -> Tensor:
+        """An all-to-all of bytes. It returns them, in `out` if it can."""
         if self.ranks == 1:
             return sent.clone()
-        received = sent.new_empty(sum(received_sizes))
+        received = sent.new_empty(sum(received_sizes)) if out is None else out
         self._count(sent_sizes, 1)
         with self.watchdog:
             work = self.backend.alltoall_base(received, sent, received_sizes, sent_sizes)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from functional_fsdp import _torch
 from functional_fsdp._comm.messages import Weight
 from functional_fsdp._gather.call_state import CallState
+from functional_fsdp._layout.quantised import replaced_methods
 from functional_fsdp._torch.arguments import name_of
 from functional_fsdp._torch.running_statistics import BATCH_NORM_KERNELS, STATISTICS_ARGUMENTS, TRAINING_ARGUMENT
 from functional_fsdp._torch.typedefs import Args, Kwargs, OpOverload, Types
@@ -90,7 +91,8 @@ def make_weight_handle(call: CallState, weight: Weight) -> WeightHandle:
 @functools.cache
 def _handle_class(cls: type) -> type[WeightHandle]:
     """The class for the handle of a Parameter of this class, whose methods it must have too."""
-    return WeightHandle if cls is nn.Parameter else type(cls.__name__, (WeightHandle, cls), {"__slots__": ()})
+    members = {"__slots__": (), **replaced_methods(cls)}
+    return WeightHandle if cls is nn.Parameter else type(cls.__name__, (WeightHandle, cls), members)
 
 
 def plain(tensor: Tensor) -> Tensor:

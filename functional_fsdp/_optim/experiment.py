@@ -34,6 +34,12 @@ def is_from_torch(cls: object) -> bool:
     return cls.__module__.startswith("torch.optim.")
 
 
+def reraise_if_out_of_memory(error: Exception) -> None:
+    """For a trial step that raised. Lack of memory says nothing of the optimizer, and the other ranks may have some."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        raise error
+
+
 def switches_of(options: dict[str, object]) -> object:
     """The options, reduced to what can switch a feature of an optimizer on or off.
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from functional_fsdp._layout.grid import Place
 from functional_fsdp._layout.leaves import Leaf
 
-from .experiment import OptimizerClass, WholeTensorUseMode, is_from_torch, is_opaque, isolated
+from .experiment import OptimizerClass, WholeTensorUseMode, is_from_torch, is_opaque, isolated, reraise_if_out_of_memory
 from .nested import Path, copy_state, find_in_state, leaf_like, map_state, unwrap_subclasses
 from .update import Job, Update
 
@@ -145,6 +145,7 @@ def _probe(cls: OptimizerClass, options: dict[str, object], ndim: int, side: int
         wholes = [_stepped(cls, options, start, [step[at] for step in steps]) for at, start in enumerate(starts)]
         is_coupled = is_small and not is_builtin and _couples_weights(cls, options, starts, steps)
     except Exception as error:
+        reraise_if_out_of_memory(error)
         raise ValueError(
             f"{cls.__name__} cannot be sharded: a trial step, with nothing but weights of {ndim} dimensions and their "
             f"gradients, raised {type(error).__name__}: {error}"
@@ -230,7 +231,8 @@ def _strategy_on_rows(
     for place in places:
         try:
             job = stepped(lambda tensor, place=place: place.part(leaf, tensor))
-        except Exception:  # Such as on no rows at all.
+        except Exception as error:  # Such as on no rows at all.
+            reraise_if_out_of_memory(error)
             return None
         is_alike = repr(map_state(_dtype, job.state)) == repr(map_state(_dtype, whole.state))
         if not is_alike or not _agree(job.value, place.part(leaf, whole.value), place.part(leaf, start)):

@@ -23,6 +23,7 @@ from .state import Task
 from .update import Job, Update
 
 ByRank = dict[int, list[Tensor]]
+Expected = dict[int, list[tuple[tuple[int, ...], torch.dtype]]]  # The shape and dtype of what each rank sends.
 
 
 @dataclasses.dataclass
@@ -50,7 +51,6 @@ def step_whole(world: World, tasks: Sequence[Task]) -> None:
 def _round(world: World, places: dict[int, Place], owned: dict[int, Task]) -> None:
     """Sends each owner the parts of its tensor, steps there, and sends each rank its part of the result."""
     names = ", ".join(task.target.leaf.name for task in owned.values())
-    world.coordinator.meet(f"an optimizer step on the whole of {names}")
     own_task = owned.get(world.rank)
     sent = {rank: [tensor for _, tensor in _sent_from(task, world.place).values()] for rank, task in owned.items()}
     expected = {
@@ -58,7 +58,7 @@ def _round(world: World, places: dict[int, Place], owned: dict[int, Task]) -> No
         for rank, place in places.items()
         if own_task
     }
-    received = _exchange(world, places, sent, expected)
+    received = _exchange(world, places, sent, expected, f"an optimizer step on the whole of {names}")
     replies: ByRank = {}
     with world.coordinator.together():
         summary = _step(places, own_task, received, replies) if own_task else None
@@ -72,7 +72,7 @@ def _round(world: World, places: dict[int, Place], owned: dict[int, Task]) -> No
             (world.place.local_shape(spec.leaf), spec.dtype)
             for spec in find_in_state(states[owner], _TensorSpec).values()
         ]
-    received = _exchange(world, places, replies, expected)
+    received = _exchange(world, places, replies, expected, "the results of a round of whole steps")
     for owner, task in owned.items():
         _take(task, states[owner], *received[owner])
 
@@ -133,17 +133,24 @@ def _take(task: Task, described: State, value: Tensor, *tensors: Tensor) -> None
     task.take_result(value, state, split)
 
 
-def _exchange(
-    world: World, places: dict[int, Place], sent: ByRank, expected: dict[int, list[tuple[tuple[int, ...], torch.dtype]]]
-) -> ByRank:
-    """An all-to-all of lists of tensors, among the ranks of this replica."""
-    nothing = torch.empty(0, dtype=torch.uint8, device=world.device)
+def _exchange(world: World, places: dict[int, Place], sent: ByRank, expected: Expected, doing: str) -> ByRank:
+    """An all-to-all of lists of tensors, among the ranks of this replica.
+
+    They first meet, with their buffers made, so that all hear of it if one is out of memory.
+    """
     rows = [sent.get(rank, []) for rank in places]
-    flats = [t.to(world.device).reshape(-1).contiguous().view(torch.uint8) for row in rows for t in row if t.numel()]
     sizes = [[math.prod(shape) * dtype.itemsize for shape, dtype in expected.get(rank, [])] for rank in places]
     sent_sizes = [sum(tensor.nbytes for tensor in row) for row in rows]
+    with world.coordinator.together():
+        flat = torch.empty(sum(map(sum, sizes)), dtype=torch.uint8, device=world.device)
+        flats = [
+            t.to(world.device).reshape(-1).contiguous().view(torch.uint8) for row in rows for t in row if t.numel()
+        ]
+        outgoing = torch.cat([flat[:0], *flats])
+    world.coordinator.meet(doing)
     transport = world.process_groups.along(Axis.SLICE, Axis.SHARD)
-    flat = transport.exchange(torch.cat([nothing, *flats]), sent_sizes, list(map(sum, sizes)))
+    flat = transport.exchange(outgoing, sent_sizes, list(map(sum, sizes)), flat)
+    del outgoing
     parts = iter(flat.split_with_sizes([size for row in sizes for size in row]))
     return {
         rank: [next(parts).clone().view(dtype).view(shape) for shape, dtype in expected[rank]]

@@ -8,7 +8,7 @@ first `init` takes their rows.
 import copy
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
+from typing import TYPE_CHECKING, NoReturn, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +17,10 @@ from functional_fsdp import _torch
 from functional_fsdp._call.slots import Slots
 from functional_fsdp._comm.world import World
 from functional_fsdp._layout.leaves import Leaf
-from functional_fsdp._layout.quantised import Quantised, quantised_in
+from functional_fsdp._layout.quantised import Quantised, quantised_in, replaced_methods
 from functional_fsdp._layout.wrappers import meta_like
 from functional_fsdp._sharded import wrap_shard
+from functional_fsdp._sharded.raw_memory import SplitAddress
 from functional_fsdp._torch.arguments import among, swapped, written_by
 from functional_fsdp._torch.typedefs import Args, Kwargs, OpOverload, Types
 
@@ -113,9 +114,8 @@ class Scattered(_Mixin):
     def data(self, value: Tensor) -> None:
         _assign(self, value)
 
-    def to(self, *args: Any, **kwargs: Any) -> Tensor:
-        """bitsandbytes' own would make a weight around the result, which it can do only with a plain tensor."""
-        return Tensor.to(self, *args, **kwargs)
+    def data_ptr(self) -> SplitAddress:  # type: ignore[override]
+        return SplitAddress(_view_in(self._rows.like, self))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self).__name__} of shape {tuple(self.shape)} and {self.dtype}, split over the ranks"
@@ -225,4 +225,4 @@ def _assign(tensor: Tensor, value: Tensor) -> None:
 def _with_mixin(cls: type) -> type:
     """An object's class can be swapped only for one whose first base is that class. peft goes by its name."""
     members = {name: member for name, member in vars(Scattered).items() if name not in ("__module__", "__doc__")}
-    return type(cls.__name__, (cls, Scattered), members)
+    return type(cls.__name__, (cls, Scattered), members | replaced_methods(cls))

@@ -27,7 +27,13 @@ from tests.integrations.test_trainer import launched
 MOVES_ITS_TENSORS = True
 WORDS = ["<eos>", "<pad>", *"abcdefghijk"]
 SIZES = {"hidden_size": 16, "intermediate_size": 21, "num_hidden_layers": 2, "num_attention_heads": 2}
-SIZES |= {"num_key_value_heads": 2, "vocab_size": len(WORDS), "eos_token_id": 0, "pad_token_id": 1, "bos_token_id": None}
+SIZES |= {
+    "num_key_value_heads": 2,
+    "vocab_size": len(WORDS),
+    "eos_token_id": 0,
+    "pad_token_id": 1,
+    "bos_token_id": None,
+}
 SIZES |= {"initializer_range": 0.2}
 MODELS = {
     "llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)),

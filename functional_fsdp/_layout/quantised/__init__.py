@@ -9,7 +9,7 @@ from .base import Quantised, is_plain
 from .bitsandbytes import EightBit, FourBit
 from .flattened import Flattened
 
-__all__ = ["Flattened", "Quantised", "quantised_in", "quantised_of"]
+__all__ = ["Flattened", "Quantised", "quantised_in", "quantised_of", "replaced_methods"]
 
 
 def quantised_in(model: nn.Module) -> dict[int, Quantised]:
@@ -43,6 +43,14 @@ def quantised_of(module: nn.Module, name: str, weight: Tensor) -> Quantised | No
     quantised.modules.append(module)
     quantised.note_leaves()
     return quantised
+
+
+def replaced_methods(cls: type) -> dict[str, object]:
+    """The methods of a weight's class that what stands for the weight, with no memory of its own, must not inherit.
+
+    The `to` of bitsandbytes makes a new weight around its result, which it can do only with a plain tensor.
+    """
+    return {"to": Tensor.to} if any(base.__module__.startswith("bitsandbytes.") for base in cls.__mro__) else {}
 
 
 def _refuse_stray_scales(path: str, module: nn.Module) -> None:

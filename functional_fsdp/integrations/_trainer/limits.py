@@ -3,11 +3,16 @@
 import transformers
 from torch import nn
 
-# The others page their state, project whole matrices, or step inside the backward pass.
+# Those of PyTorch, transformers, torchao and bitsandbytes. Of the others, most project whole matrices or step inside
+# the backward pass, and none is tested.
 _OPTIMIZERS = tuple(
-    "adamw_torch adamw_torch_fused adafactor adagrad rmsprop sgd adamw_torch_8bit adamw_torch_4bit adamw_8bit "
-    "adamw_bnb_8bit ademamix_8bit lion_8bit rmsprop_bnb_8bit".split()
+    "adamw_torch adamw_torch_fused adafactor adagrad rmsprop sgd adamw_torch_8bit adamw_torch_4bit "
+    "adamw_8bit adamw_bnb_8bit paged_adamw_8bit paged_adamw_32bit "
+    "ademamix ademamix_8bit paged_ademamix_8bit paged_ademamix_32bit "
+    "lion_8bit lion_32bit paged_lion_8bit paged_lion_32bit rmsprop_bnb rmsprop_bnb_8bit rmsprop_bnb_32bit".split()
 )
+# The methods whose weights `_layout.quantised` can take apart. Others keep theirs in buffers, which are not sharded.
+_QUANTISERS = ("bitsandbytes", "torchao")
 
 
 def refuse_arguments(args: transformers.TrainingArguments) -> None:
@@ -17,7 +22,6 @@ def refuse_arguments(args: transformers.TrainingArguments) -> None:
         "parallelism_config": "the model is sharded over all ranks, and in no other way",
         "fp16_full_eval": "shards keep their dtype. Pass the Trainer compute_dtype=torch.float16",
         "bf16_full_eval": "shards keep their dtype. Pass the Trainer compute_dtype=torch.bfloat16",
-        "auto_find_batch_size": "the ranks could settle on different sizes",
         "enable_jit_checkpoint": "a signal reaches the ranks at different steps, and they must save together",
     }
     for name, reason in reasons.items():
@@ -31,8 +35,12 @@ def refuse_arguments(args: transformers.TrainingArguments) -> None:
 
 
 def refuse_model(model: nn.Module, is_model_parallel: bool) -> None:
-    if getattr(model, "hf_quantizer", None) or getattr(model, "is_quantized", False):
-        raise ValueError("a quantized model cannot be sharded. Load it in a floating dtype, such as bfloat16.")
+    method = getattr(model, "quantization_method", None)
+    if getattr(model, "is_quantized", False) and method not in _QUANTISERS:
+        raise ValueError(
+            f"a model that is quantised with {getattr(method, 'value', method)} cannot be sharded. Load unquantised "
+            "files, in a floating dtype or with a quantization_config of bitsandbytes or torchao."
+        )
     if is_model_parallel or len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1:
         raise ValueError("the model is spread over devices already. Load it without a device_map.")
     if hasattr(model, "_orig_mod"):
