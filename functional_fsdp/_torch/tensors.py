@@ -59,6 +59,12 @@ def become(tensor: Tensor, other: Tensor) -> None:
     _C._swap_tensor_impl(tensor, other)
 
 
+def is_held_by_cpp(tensor: Tensor) -> bool:
+    """Whether anything but its Python object refers to a tensor, as a running operator does. It cannot `become`."""
+    with no_overrides():
+        return bool(_C.TensorBase._use_count(tensor) > 1)
+
+
 GET_VIEW_BASE = _C.TensorBase._base.__get__
 # Only the newest releases have it, and it raises for a tensor that is no leaf.
 GET_GRAD_DTYPE_OVERRIDE = [it.__get__ for name, it in vars(_C.TensorBase).items() if name == "_has_grad_dtype_override"]
@@ -98,3 +104,13 @@ def still_shared(tensor: Tensor) -> bool:
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The public methods refuse a tensor that is not coalesced, as a gradient is not."""
     return tensor._indices(), tensor._values()
+
+
+def has_aliases(tensor: Tensor) -> bool:
+    """Whether any other tensor uses this one's memory. The storage's Python object is the second user."""
+    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
+
+
+def as_class(cls: type, values: Tensor, requires_grad: bool) -> Tensor:
+    """A leaf of this class on the same memory. It skips the class's constructor, whose arguments are unknown."""
+    return Tensor._make_subclass(cls, values, requires_grad)
