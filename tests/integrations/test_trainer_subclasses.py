@@ -1,7 +1,6 @@
 """`sharded` makes sentence-transformers' Trainer, and a user's own, end where they do under DDP."""
 
 import copy
-import os
 import pickle
 
 import datasets
@@ -17,8 +16,8 @@ from functional_fsdp.integrations.transformers import Trainer, sharded
 from tests.harness.ranks import EXHAUSTIVE, device, on_ranks
 from tests.harness.reference import assert_same
 from tests.integrations import test_trainer
-from tests.integrations.test_trainer import launched, logged, rows
-from tests.integrations.test_trl import published, texts
+from tests.integrations.test_trainer import launched, logged
+from tests.integrations.test_trl import assert_same_files, published, texts
 
 MOVES_ITS_TENSORS = True
 
@@ -103,6 +102,28 @@ def test_sentence_transformers_trains_and_evaluates_as_under_ddp(loss, tmp_path)
         scores = [it.evaluate()["eval_pearson_cosine"] for it in trainers]
         assert scores[0] == pytest.approx(scores[1], abs=1e-3)
         assert_same(*({"": it.model.encode(texts(4), convert_to_tensor=True)} for it in trainers), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["whole", *["sharded"] * EXHAUSTIVE])
+@on_ranks(2, device="cpu")
+def test_sentence_transformers_saves_resumes_and_loads_the_best(kind, tmp_path):
+    changes = {"save_strategy": "steps", "save_steps": 2, "load_best_model_at_end": True}
+    options = {"sharded_checkpoints": kind == "sharded"}
+    with launched():
+        plain = embedder_for(tmp_path, "plain", False, **changes)
+        plain.train()
+        plain.save_model(str(tmp_path / "expected"))
+        for run, start in {"ours": None, "resumed": str(tmp_path / "ours/checkpoint-2")}.items():
+            trainer = embedder_for(tmp_path, run, True, options=options, **changes)
+            trainer.train(start)
+            assert_embeds_alike(trainer, plain)
+            assert_same(logged(trainer), logged(plain), 1e-4)
+        trainer.save_model(str(tmp_path / "final"))
+        trainer.model.save_pretrained(str(tmp_path / "direct"))
+        torch.distributed.barrier()
+        assert_same_files(tmp_path / "final", tmp_path / "expected")
+        assert_same(*(load_file(tmp_path / name / "model.safetensors") for name in ("direct", "final")), 0)
 
 
 USES = {

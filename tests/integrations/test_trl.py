@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import itertools
 import json
 import os
 import types
@@ -31,14 +32,8 @@ from tests.integrations.test_trainer import launched
 MOVES_ITS_TENSORS = True
 WORDS = ["<eos>", "<pad>", *"abcdefghijk"]
 SIZES = {"hidden_size": 16, "intermediate_size": 21, "num_hidden_layers": 2, "num_attention_heads": 2}
-SIZES |= {
-    "num_key_value_heads": 2,
-    "vocab_size": len(WORDS),
-    "eos_token_id": 0,
-    "pad_token_id": 1,
-    "bos_token_id": None,
-}
-SIZES |= {"initializer_range": 0.2}
+SIZES |= {"num_key_value_heads": 2, "vocab_size": len(WORDS), "initializer_range": 0.2}
+SIZES |= {"eos_token_id": 0, "pad_token_id": 1, "bos_token_id": None}
 MODELS = {
     "llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)),
     "tied": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(tie_word_embeddings=True, **SIZES)),
@@ -176,11 +171,13 @@ def in_fp8(folder):
 
 
 def as_adapter(folder):
-    model = loaded(folder)
-    if rank() == 0 and not (folder / "adapter").exists():
-        peft.get_peft_model(model, lora(init_lora_weights=False)).save_pretrained(folder / "adapter")
-        model.config.save_pretrained(folder / "adapter")
-    return str(folder / "adapter")
+    """A reward model with an adapter in its folder."""
+    name = published(folder, "judge")
+    if rank() == 0 and not (folder / "judge/adapter_config.json").exists():
+        peft.get_peft_model(MODELS["judge"](), lora(task_type=None, init_lora_weights=False)).save_pretrained(name)
+    if world_size() > 1:
+        dist.barrier()
+    return name
 
 
 def rollouts(prompts, trainer):
@@ -239,7 +236,6 @@ MORE_CASES = {
     "SFT with selective checkpoints": {"config": {"gradient_checkpointing_kwargs": {"selective": True}}},
     "SFT with QLoRA": QLORA,
     "SFT from FP8 files": {"model": in_fp8},
-    "SFT of an adapter's folder": {"model": as_adapter},
     "DPO with QLoRA, precomputed": {"config": {"precompute_ref_log_probs": True}, **QLORA},
     "DPO with adapters": {"peft_config": lora(), "config": {"eval_strategy": "steps"}},
     "DPO of a peft model": {"model": lambda at: peft.get_peft_model(loaded(at), lora(init_lora_weights="olora"))},
@@ -253,6 +249,7 @@ MORE_CASES = {
         "config": {"eval_strategy": "steps", "gradient_accumulation_steps": 2},
     },
     "GRPO with a float32 head": {"config": {"cast_lm_head_to_fp32": True, "beta": 0.1}, "model": "tied", **BY_RULE},
+    "GRPO with an adapted reward model": {"reward_funcs": as_adapter},
     "RLOO": JUDGED,
     "KTO": {},
 }
@@ -310,6 +307,53 @@ def test_a_rank_reads_only_its_own_rows_of_models_that_are_given_by_name(tmp_pat
     assert trainer.model.generation_config.max_new_tokens == 7
     for model, kind in zip(models_of(trainer), ("llama", "llama", "judge"), strict=True):
         assert_same(model.state_dict(), loaded(tmp_path, kind).half().state_dict(), 0)
+
+
+RESUMED = {
+    "SFT with adapters": {"peft_config": lora(modules_to_save=["norm"])},
+    "GRPO with state of its own": {
+        "config": {"beta": 0.1, "use_adaptive_entropy": True, "entropy_target": 9},
+        **BY_RULE,
+    },
+    "DPO": {},
+    "DPO of a peft model": MORE_CASES["DPO of a peft model"],
+    "SFT with QLoRA": QLORA,
+    "SFT of experts": CASES["SFT of experts"],
+}
+KINDS = list(itertools.product(RESUMED, ["whole", "sharded"]))
+
+
+def assert_same_files(folder, expected):
+    names = sorted(file.relative_to(expected) for file in expected.rglob("*"))
+    assert sorted(file.relative_to(folder) for file in folder.rglob("*")) == names
+    weights = [name for name in names if name.suffix == ".safetensors"]
+    assert weights
+    for name in weights:
+        tensors = [load_file(it / name) for it in (folder, expected)]
+        assert_same(*({key: value for key, value in it.items() if "key.bias" not in key} for it in tensors), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "kind"), KINDS if EXHAUSTIVE else [KINDS[0], KINDS[3]])
+@on_ranks(2, device="cpu")
+def test_saves_and_resumes(name, kind, tmp_path):
+    method = name.split()[0]
+    case = RESUMED[name] | {"config": RESUMED[name].get("config", {}) | {"save_strategy": "steps", "save_steps": 2}}
+    options = {"sharded_checkpoints": kind == "sharded"}
+    with launched():
+        _, plain = train_both(method, tmp_path, options, **case)
+        resumed = trainer_for(getattr(ours, f"{method}Trainer"), tmp_path, "resumed", **case, **options)
+        with mock.patch.object(resumed, "training_step", wraps=resumed.training_step) as training_step:
+            resumed.train(str(tmp_path / "ours/checkpoint-2"))
+        assert training_step.call_count == 1
+        assert_alike(resumed, plain)
+        assert getattr(resumed, "entropy_coef", None) == getattr(plain, "entropy_coef", None)
+        plain.save_model(str(tmp_path / "expected"))
+        resumed.save_model(str(tmp_path / "final"))
+        dist.barrier()
+        assert_same_files(tmp_path / "final", tmp_path / "expected")
+        if kind == "whole":
+            assert_same_files(tmp_path / "ours/checkpoint-2", tmp_path / "plain/checkpoint-2")
 
 
 class Engine:

@@ -32,7 +32,7 @@ class Subclass(transformers.Trainer):
         if model is self.model or adopter_of(model):
             return
         if evaluation_mode:
-            refuse_model(model, False)
+            refuse_model(getattr(model, "_orig_mod", model), is_model_parallel=False)
             self._adopt(model)
         else:
             read(model.parameters())

@@ -91,7 +91,8 @@ class Unread(Tensor):
         """Covers what does not go through an operator."""
         kwargs = kwargs or {}
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
-            return _assign(*args)
+            _assign(*args)
+            return None
         if func in _TAKE_THE_MEMORY:
             return func(args[0].plain(hold=True), *args[1:], **kwargs)
         if func is Tensor.tolist or func is Tensor.__repr__:
