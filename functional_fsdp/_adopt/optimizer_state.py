@@ -46,16 +46,21 @@ def keep_sharded(optimizer: Optimizer) -> None:
 
 
 def load_optimizer_state(optimizer: Optimizer, saved: StateDict) -> None:
-    """`optimizer.load_state_dict(saved)`, with neither whole state nor the old state beside the new on any rank.
+    """`optimizer.load_state_dict(saved)`, with neither whole state nor the old state beside the new on any rank."""
+    optimizer.load_state_dict(ready_to_load(optimizer, saved))
 
-    It also serves an optimizer whose own method runs no hooks, as with bitsandbytes.
-    """
+
+def ready_to_load(optimizer: Optimizer, saved: StateDict) -> StateDict:
+    """Drops the optimizer's state, and returns the saved one sharded. Not every `load_state_dict` runs the hooks."""
     keep_sharded(getattr(optimizer, "optimizer", optimizer))  # A framework's wrapper has it there.
-    sizes = [[len(group["params"]) for group in groups] for groups in (optimizer.param_groups, saved["param_groups"])]
-    if sizes[0] == sizes[1]:  # Else the optimizer is about to refuse it, and keeps what it has.
-        optimizer.state.clear()
-        saved = _before_load(optimizer, saved)
-    optimizer.load_state_dict(saved)
+    if not {"state", "param_groups"} <= saved.keys() or _group_sizes(saved) != _group_sizes(optimizer.state_dict()):
+        return saved  # The optimizer has a format of its own, or is about to refuse this, and keeps what it has.
+    optimizer.state.clear()
+    return _before_load(optimizer, saved)
+
+
+def _group_sizes(state: StateDict) -> list[int]:
+    return [len(group["params"]) for group in state.get("param_groups", ())]
 
 
 def make_state_whole(weights: list[Tensor], whole: Callable[[int, DTensor], Tensor]) -> None:

@@ -2,9 +2,10 @@
 
 import contextlib
 import datetime
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.fabric import plugins
@@ -15,17 +16,20 @@ from lightning.fabric.strategies.registry import _StrategyRegistry
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
 from torch import Tensor, nn
 from torch.distributed import ReduceOp
+from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 
 from functional_fsdp._adopt.adopted import Adopted
 from functional_fsdp._adopt.adopter import adopter_of
-from functional_fsdp._adopt.optimizer_state import keep_sharded
-from functional_fsdp._adopt.whole import gathered
+from functional_fsdp._adopt.optimizer_state import keep_sharded, load_optimizer_state
 from functional_fsdp._gather.options import Compile, ComputeDtype, Options, Remat
+from functional_fsdp._optim.nested import find_in_state
+from functional_fsdp._storage.checkpoints.lazy import read_remaining
 from functional_fsdp._torch.compiler.compiled_modules import compiler_in_force, options_for
 from functional_fsdp._torch.typedefs import Args, Kwargs
 
+from . import _checkpoint_io
 from ._buffers import BufferSync
 from ._options import Adoption, Mesh
 from ._strategy import DESCRIPTION, NAME, StartMethod, plain, refuse_precision
@@ -40,7 +44,8 @@ class FunctionalFSDPStrategy(DDPStrategy):
     Lightning's Trainer, with `precision` in place of `precision_plugin`.
 
     `fabric.init_module()` makes layers on the CPU, and a model that you adopted after `fabric.launch()` is used
-    as it is. `fabric.save` writes one file of whole tensors, which `fabric.load` reads on any number of ranks.
+    as it is. `fabric.save` writes one file of whole tensors, or with `sharded_checkpoints` a folder. `fabric.load`
+    reads either on any number of ranks, and a large tensor among what it returns is read when it is first used.
     `fabric.no_backward_sync` changes no result, and saves no traffic.
     """
 
@@ -56,6 +61,7 @@ class FunctionalFSDPStrategy(DDPStrategy):
         offload: bool = False,
         mesh: Mesh = None,
         check_finite: bool = False,
+        sharded_checkpoints: bool = False,
         broadcast_buffers: bool = True,
         timeout: datetime.timedelta | None = None,
         process_group_backend: str | None = None,
@@ -77,6 +83,8 @@ class FunctionalFSDPStrategy(DDPStrategy):
             timeout=timeout or default_pg_timeout,
             start_method=start_method,
         )
+        self._sharded_checkpoints = sharded_checkpoints
+        self._loaded: set[str] = set()  # The checkpoints that the user may still hold lazy tensors of.
         self._broadcast_buffers = broadcast_buffers
         self._backward_sync_control = _AccumulationControl()
 
@@ -96,6 +104,7 @@ class FunctionalFSDPStrategy(DDPStrategy):
 
     def setup_module(self, module: nn.Module) -> nn.Module:  # type: ignore[override]
         refuse_precision(self.precision)
+        _checkpoint_io.refuse_plugin(self.checkpoint_io, self._sharded_checkpoints)
         options = None if adopter_of(module) else self._adoption.options
         self._adoption.adopt(module, self.root_device)
         return _Forward(module, BufferSync(self._broadcast_buffers), options)
@@ -118,8 +127,43 @@ class FunctionalFSDPStrategy(DDPStrategy):
         filter: dict[str, Callable[[str, Any], bool]] | None = None,
     ) -> None:
         state = self._convert_stateful_objects_in_state(state, filter or {})
-        if (whole := gathered(state, keep=self.is_global_zero)) is not None:
-            self.checkpoint_io.save_checkpoint(whole, path, storage_options)
+        path = self.broadcast(path)
+        if _resolved(path) in self._loaded:
+            self._loaded.clear()
+            read_remaining()
+        sharded = self._sharded_checkpoints
+        _checkpoint_io.write(self.checkpoint_io, state, path, storage_options, sharded, self.is_global_zero)
+
+    def load_checkpoint(
+        self,
+        path: str | Path,
+        state: nn.Module | Optimizer | dict[str, Any] | None = None,
+        strict: bool = True,
+        weights_only: bool | None = None,
+    ) -> dict[str, Any]:
+        torch.cuda.empty_cache()
+        rest: dict[str, Any] = _checkpoint_io.read(self.checkpoint_io, path, weights_only, state)
+        if isinstance(state, nn.Module | Optimizer):  # As from `fabric.load_raw`.
+            state = {"": state}
+            rest = {"": rest}
+        if strict and (missing := [key for key in state or () if key not in rest]):
+            raise KeyError(f"the checkpoint {path} lacks {missing}. Pass strict=False to load the rest.")
+        for key in [key for key in state or () if key in rest]:
+            self._restore(cast(dict[str, Any], state), key, rest.pop(key), strict)
+        read_remaining(spared=find_in_state(rest).values())
+        self._loaded.add(_resolved(path))
+        return rest
+
+    def _restore(self, state: dict[str, Any], key: str, saved: Any, strict: bool) -> None:
+        target = state[key]
+        if isinstance(target, nn.Module):
+            self.load_module_state_dict(target, saved, strict)
+        elif isinstance(target, Optimizer):
+            load_optimizer_state(target, saved)
+        elif isinstance(target, Stateful):
+            target.load_state_dict(saved)
+        else:
+            state[key] = saved
 
     def clip_gradients_norm(self, *args: Any, **kwargs: Any) -> Tensor:
         norm: Tensor = plain(super().clip_gradients_norm(*args, **kwargs))
@@ -194,6 +238,10 @@ class _AccumulationControl(_BackwardSyncControl):
         """Gradients are averaged in every backward pass, since no rank has room for whole ones."""
         with module.accumulating(enabled):
             yield
+
+
+def _resolved(path: str | Path) -> str:
+    return os.path.realpath(os.path.expanduser(path))
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

@@ -1,8 +1,11 @@
 """A strategy for Lightning's Trainer. Importing this registers it as `strategy="functional_fsdp"`."""
 
+import collections
 import contextlib
 import datetime
 import functools
+import os
+import weakref
 from collections.abc import Callable, Generator, Mapping
 from pathlib import Path
 from typing import Any
@@ -23,13 +26,14 @@ from torch.optim.swa_utils import AveragedModel
 
 from functional_fsdp._adopt.adopted import Adopted, adopt
 from functional_fsdp._adopt.adopter import Adopter, adopter_of
-from functional_fsdp._adopt.optimizer_state import keep_sharded
-from functional_fsdp._adopt.whole import gathered
+from functional_fsdp._adopt.optimizer_state import keep_sharded, ready_to_load
 from functional_fsdp._gather.options import Compile, ComputeDtype, Options, Remat
+from functional_fsdp._storage.checkpoints.lazy import read_remaining
 from functional_fsdp._torch.compiler.compiled_modules import options_in
 from functional_fsdp._torch.pytree import PyTree
 from functional_fsdp._torch.typedefs import Args, Kwargs
 
+from . import _checkpoint_io
 from ._buffers import BufferSync
 from ._hooks import make_hooks_collective
 from ._options import Adoption, Mesh, is_offloaded
@@ -45,15 +49,18 @@ class FunctionalFSDPStrategy(DDPStrategy):
     `on_train_end`, and likewise in the other stages. Afterwards it is whole and on the CPU, as under DDP, unless
     it adopted itself in `configure_model` or an exception ended the run.
 
-    `on_save_checkpoint` sees sharded tensors, which are gathered after it. The copy that `WeightAveraging` makes
-    is sharded, unless its `device` is another one, and that of `StochasticWeightAveraging` stays whole. A module
-    under `torch.compile` has its blocks compiled with those options.
+    `on_save_checkpoint` sees sharded tensors, which are saved after it. In `on_load_checkpoint`, a large
+    tensor is whole, and is read when it is first used. The copy that `WeightAveraging` makes is sharded, unless its
+    `device` is another one, and that of `StochasticWeightAveraging` stays whole. A module under `torch.compile` has
+    its blocks compiled with those options.
 
     `compute_dtype`, `remat`, `compile`, `keep`, `prefetch`, `same_paths`, `offload` and `check_finite` are as for
     `shard`. Arguments that are not named here are those of `DDPStrategy`.
 
     Args:
         mesh: `(replicas, shards)`, or a `DeviceMesh` of all ranks.
+        sharded_checkpoints: A checkpoint is a folder, to which each rank writes its own shards. Either kind resumes,
+            whatever this says.
         broadcast_buffers: Gives all ranks rank 0's buffers at the points where DDP does.
         timeout: For the process group, and for waiting on a stalled rank.
     """
@@ -72,6 +79,7 @@ class FunctionalFSDPStrategy(DDPStrategy):
         offload: bool = False,
         mesh: Mesh = None,
         check_finite: bool = False,
+        sharded_checkpoints: bool = False,
         broadcast_buffers: bool = True,
         timeout: datetime.timedelta | None = None,
         process_group_backend: str | None = None,
@@ -93,6 +101,8 @@ class FunctionalFSDPStrategy(DDPStrategy):
             timeout=timeout or default_pg_timeout,
             start_method=start_method,
         )
+        self._sharded_checkpoints = sharded_checkpoints
+        self._loaded: Callable[[], object] | None = None  # A weak reference to the checkpoint that is being restored.
         self._broadcast_buffers = broadcast_buffers
         self._buffer_sync = BufferSync(False)
         self._adopters: list[Adopter] = []  # The module's, and then those of its weight averages.
@@ -121,6 +131,7 @@ class FunctionalFSDPStrategy(DDPStrategy):
         model = trainer.lightning_module
         is_fitting = trainer.state.fn == TrainerFn.FITTING
         refuse_precision(self.precision_plugin, plugins.DeepSpeedPrecision, plugins.FSDPPrecision, plugins.XLAPrecision)
+        _checkpoint_io.refuse_plugin(self.checkpoint_io, self._sharded_checkpoints)
         existing = adopter_of(model)
         if existing and existing.is_temporary:  # Left by a run that failed.
             existing.adopted.release("cpu")
@@ -155,12 +166,6 @@ class FunctionalFSDPStrategy(DDPStrategy):
         self._compiled = {name: getattr(model, name) for name in ("_compiler_ctx", *steps)}
         to_uncompiled(model)
         return options_in(context["dynamo_ctx"])
-
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        if not is_offloaded(self._adopters[0]):
-            return super().load_optimizer_state_dict(checkpoint)
-        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
-            optimizer.load_state_dict(state)  # Lightning would then move it to the device.
 
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
         super().setup_optimizers(trainer)
@@ -245,10 +250,39 @@ class FunctionalFSDPStrategy(DDPStrategy):
         self._adopters[0].pause(result)
         return super().backward(result[0], optimizer, *args, **kwargs)
 
+    # ---- Checkpoints
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: object = None) -> None:
+        path = self.broadcast(filepath)
+        sharded = self._sharded_checkpoints
+        _checkpoint_io.write(self.checkpoint_io, checkpoint, path, storage_options, sharded, self.is_global_zero)
+
+    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
+        torch.cuda.empty_cache()
+        checkpoint = collections.OrderedDict(_checkpoint_io.read(self.checkpoint_io, checkpoint_path, weights_only))
+        self._loaded = weakref.ref(checkpoint)  # A plain dict can have none.
+        return checkpoint
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        states = [ready_to_load(*pair) for pair in zip(self.optimizers, checkpoint["optimizer_states"], strict=False)]
+        if not is_offloaded(self._adopters[0]):
+            return super().load_optimizer_state_dict({"optimizer_states": states})
+        for optimizer, state in zip(self.optimizers, states, strict=False):
+            optimizer.load_state_dict(state)  # Lightning would then move it to the device.
+
+    def remove_checkpoint(self, filepath: str | Path) -> None:
+        if self.is_global_zero and os.path.islink(filepath):  # Lightning's removal fails on a link to a folder.
+            os.unlink(filepath)
+        else:
+            super().remove_checkpoint(filepath)
+
     # ---- Collectives. In a hook, a rank first serves any other that is still using the model.
 
     def barrier(self, *args: object, **kwargs: object) -> None:
         self._serve()
+        if self._loaded and self._loaded() is None:  # Lightning lets go of it, and ends a restore with a barrier.
+            self._loaded = None
+            read_remaining()
         super().barrier(*args, **kwargs)
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
@@ -262,11 +296,6 @@ class FunctionalFSDPStrategy(DDPStrategy):
     def all_gather(self, tensor: Tensor, group: object = None, sync_grads: bool = False) -> Tensor:
         self._serve()
         return super().all_gather(plain(tensor), group, sync_grads)
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: object = None) -> None:
-        self._serve()
-        if (whole := gathered(checkpoint, keep=self.is_global_zero)) is not None:
-            super().save_checkpoint(whole, filepath, storage_options)
 
     def _serve(self) -> None:
         if self._adopters:

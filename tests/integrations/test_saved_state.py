@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import inspect
 import io
 import os
 import pickle
@@ -28,6 +29,13 @@ from tests.optim.test_low_bit_optimizers import class_of
 
 KINDS = ["whole", "sharded"]
 WIDE = 128  # A square weight is then large enough to be read lazily.
+
+
+def all_lazy(body):
+    """A tiny model's weights are then read as those of a real one are."""
+    patched = mock.patch.object(lazy, "SMALLEST_BYTES", 64)(body)
+    patched.__signature__ = inspect.signature(vars(patched).pop("__wrapped__"))  # `on_ranks` would unwrap it.
+    return patched
 
 
 def network(seed=0):

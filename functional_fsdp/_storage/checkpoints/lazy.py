@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
 import torch
@@ -108,11 +109,12 @@ def read_shard(tensor: Any, leaf: Leaf, world: World) -> Tensor:
     return wrap_shard(world.place.part(leaf, tensor._kept).to(world.device, copy=True), leaf, world)
 
 
-def read_remaining() -> None:
+def read_remaining(spared: Iterable[Tensor] = ()) -> None:
     """Reads the lazy tensors that somebody has kept. Call it at the end of a load, since their files may then go."""
-    if _unread:
+    ids = set(map(id, spared))
+    if set(_unread) - ids:
         gc.collect()  # Most likely nobody has, and a cycle holds them.
-    for tensor in list(_unread.values()):
+    for tensor in [tensor for number, tensor in _unread.items() if number not in ids]:
         _made_plain(tensor)
 
 

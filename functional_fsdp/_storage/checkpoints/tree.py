@@ -35,7 +35,7 @@ PARSERS: dict[str, Callable[[str], object]] = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(unsafe_hash=True)  # Fabric refuses to save a frozen one.
 class PerRank(Generic[T]):
     """Marks a part of a checkpoint that belongs to one rank, such as a generator's or a loader's state.
 

@@ -1,0 +1,58 @@
+"""Saving and loading for the strategies of Lightning's Trainer and of Fabric."""
+
+import inspect
+import os
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.plugins import CheckpointIO, TorchCheckpointIO
+
+from functional_fsdp._adopt.whole import gathered, save_whole
+from functional_fsdp._optim.nested import find_in_state, name_at
+from functional_fsdp._storage import PerRank
+
+from ._sharded_state import is_sharded, load_state, save_state
+
+# Before 2.6, Lightning had no such argument, and loaded any pickle.
+HAS_WEIGHTS_ONLY = "weights_only" in inspect.signature(TorchCheckpointIO.load_checkpoint).parameters
+
+
+def refuse_plugin(plugin: CheckpointIO, sharded: bool) -> None:
+    if sharded and type(plugin) is not TorchCheckpointIO:
+        raise ValueError(
+            f"{type(plugin).__name__} writes one file from one rank, so it cannot be used with sharded_checkpoints. "
+            "Leave out one of the two."
+        )
+
+
+def write(
+    plugin: CheckpointIO, state: dict[str, Any], path: str | Path, storage_options: object, sharded: bool, writes: bool
+) -> None:
+    """Saves a checkpoint of either kind, at a path that all ranks agree on. Collective."""
+    refuse_plugin(plugin, sharded)
+    if sharded:
+        if storage_options is not None:
+            raise TypeError("storage_options are for a CheckpointIO plugin, which sharded_checkpoints does not use")
+        save_state(path, state)
+    elif own := find_in_state(state, PerRank):
+        raise TypeError(
+            f"{name_at(next(iter(own)))} is PerRank, and one file has only rank 0's state. "
+            "Give the strategy sharded_checkpoints=True."
+        )
+    elif _is_plain_file(plugin, path) and storage_options is None:
+        save_whole(state, os.path.expanduser(path), writes)
+    elif (whole := gathered(state, keep=writes)) is not None:
+        plugin.save_checkpoint(whole, path, storage_options)
+
+
+def read(plugin: CheckpointIO, path: str | Path, weights_only: bool | None, like: object = None) -> Any:
+    """A checkpoint of either kind. Its large tensors are lazy, unless only the plugin can read it."""
+    local = os.path.expanduser(path)
+    if is_sharded(local) or (_is_plain_file(plugin, path) and os.path.isfile(local)):
+        return load_state(local, weights_only if HAS_WEIGHTS_ONLY else False, like)
+    return plugin.load_checkpoint(path, weights_only=weights_only) if HAS_WEIGHTS_ONLY else plugin.load_checkpoint(path)
+
+
+def _is_plain_file(plugin: CheckpointIO, path: str | Path) -> bool:
+    """Whether Lightning would use `torch.save` and `torch.load` on a mounted file system."""
+    return type(plugin) is TorchCheckpointIO and "://" not in str(path)
