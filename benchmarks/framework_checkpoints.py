@@ -80,7 +80,9 @@ def trainer(options, folder, resumes):
     steps = {"max_steps": STEPS + resumes, "save_steps": STEPS, "per_device_train_batch_size": 1}
     arguments = TrainingArguments(str(folder), **quiet, **steps, save_strategy="no" if resumes else "steps")
     meter = Meter()
-    run = Trainer(built(options), arguments, train_dataset=ROWS, callbacks=[Marks()], sharded_checkpoints=options.sharded)
+    run = Trainer(
+        built(options), arguments, train_dataset=ROWS, callbacks=[Marks()], sharded_checkpoints=options.sharded
+    )
     run.train(resume_from_checkpoint=resumes)
     return meter.peaks
 
@@ -111,7 +113,12 @@ def lightning(options, folder, resumes):
                 self.trainer.save_checkpoint(folder / "last.ckpt")
                 meter.mark("save")
 
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
     strategy = FunctionalFSDPStrategy(sharded_checkpoints=options.sharded)
     run = pl.Trainer(accelerator="cpu", devices=options.ranks, strategy=strategy, max_steps=STEPS + resumes, **quiet)
     meter = Meter()
@@ -124,7 +131,8 @@ def fabric(options, folder, resumes):
 
     from functional_fsdp.integrations.fabric import FunctionalFSDPStrategy
 
-    run = Fabric("cpu", FunctionalFSDPStrategy(sharded_checkpoints=options.sharded), options.ranks)
+    strategy = FunctionalFSDPStrategy(sharded_checkpoints=options.sharded)
+    run = Fabric(accelerator="cpu", strategy=strategy, devices=options.ranks)
     run.launch()
     meter = Meter()
     model = built(options)
@@ -168,7 +176,7 @@ def main():
     parser.add_argument("frameworks", nargs="*", help=f"of {', '.join(FRAMEWORKS)}; all by default")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--size", choices=SIZES, default="65m")
-    parser.add_argument("--whole-start", action="store_true", help="build the model whole, and let the framework shard it")
+    parser.add_argument("--whole-start", action="store_true", help="let the framework shard a whole model")
     parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--sharded", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--resumes", action="store_true", help=argparse.SUPPRESS)

@@ -1,10 +1,13 @@
 """`python -m functional_fsdp`: checks a cluster, or inspects, verifies or exports a checkpoint without its model."""
 
 import argparse
+import pickle
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from functional_fsdp._adopt.sharded_tree import read_state
+from functional_fsdp._adopt.whole import save_whole
 from functional_fsdp._check.run import check
 from functional_fsdp._errors import in_bytes, listed
 from functional_fsdp._params.params import stored_as
@@ -47,6 +50,10 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--folder", type=Path, help="for a checkpoint that is then removed; all hosts must share it")
     command.add_argument("--small", action="store_true", help="time small sizes on GPUs too")
     command.add_argument("--timeout", type=float, default=120, metavar="SECONDS", help="for each check; 120 by default")
+    command = add(consolidate)
+    command.add_argument("checkpoint", type=Path)
+    command.add_argument("output", type=Path, help="a file")
+    command.add_argument("--trust", action="store_true", help="unpickle any object in it, which can run code")
     for run in (inspect, verify, export):
         command = add(run)
         command.add_argument("checkpoint", type=Path)
@@ -97,6 +104,17 @@ def export(checkpoint: Checkpoint, output: Path, key: str | None, dtype: str | N
     }
     contents = weights_folder.Contents(tensors, ties=params.ties)
     weights_folder.write(output, contents, dtypes, file_bytes=weights_folder.FILE_BYTES, progress=True)
+
+
+def consolidate(checkpoint: Checkpoint, output: Path, trust: bool) -> None:
+    """Turn a framework's sharded checkpoint into the one file that it would otherwise have written."""
+    if output.is_dir():
+        raise IsADirectoryError(f"{output} is a folder. Give the name of a file.")
+    try:
+        state = read_state(checkpoint.path, weights_only=not trust, per_rank=False)
+    except pickle.UnpicklingError:
+        raise ValueError("it holds objects of other classes. If you know its source, pass --trust.") from None
+    save_whole(state, output, writes=True)
 
 
 def _summary(checkpoint: Checkpoint) -> str:

@@ -106,10 +106,11 @@ def _is_storable(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor) or lazy.is_dense(tensor)
 
 
-def read_state(folder: Path, weights_only: bool | None, like: object = None) -> dict[str, Any]:
+def read_state(folder: Path, weights_only: bool | None, like: object = None, per_rank: bool = True) -> dict[str, Any]:
     """The structure that rank 0 saved, on the CPU. Its large tensors are whole, and are read when they are used.
 
     Only `PerRank` values make it collective. Other ranks than saved them keep those of `like`, or get `PerRank(None)`.
+    Without `per_rank`, None is in their place.
     """
     tree: Any = Checkpoint(folder).tree()
     if not isinstance(tree, dict) or not isinstance(tree.get(KEY), dict):
@@ -119,10 +120,10 @@ def read_state(folder: Path, weights_only: bool | None, like: object = None) -> 
             f"{folder} has the layout {found}, and this release reads up to {FORMAT}. Upgrade functional_fsdp."
         )
     pickled = io.BytesIO(tree[KEY]["objects"].deferred.read().numpy())
-    skeleton, stand_ins, per_rank = torch.load(pickled, "cpu", weights_only=weights_only)
+    skeleton, stand_ins, of_ranks = torch.load(pickled, "cpu", weights_only=weights_only)
     places = {id(meta): place for meta, place in stand_ins}
     tensors: dict[Place, Tensor] = {}
-    own = _own_values(folder, per_rank, like)
+    own = _own_values(folder, of_ranks, like) if per_rank else dict.fromkeys(map(id, of_ranks.values()))
 
     def saved(tensor: Tensor) -> Any:
         if id(tensor) not in places:
@@ -132,7 +133,7 @@ def read_state(folder: Path, weights_only: bool | None, like: object = None) -> 
         if isinstance(tensor, nn.Parameter):
             return nn.Parameter(deferred.read(), tensor.requires_grad)
         if (key, name) not in tensors:
-            tensors[key, name] = deferred.read() if tensor.nbytes < lazy.SMALLEST_BYTES else lazy.lazy(deferred)
+            tensors[key, name] = lazy.lazy_if_large(deferred)
         return tensors[key, name]
 
     state: dict[str, Any] = with_tensors_replaced(skeleton, lambda tensor: map_parts(saved, tensor))

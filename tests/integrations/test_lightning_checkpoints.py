@@ -22,8 +22,8 @@ from functional_fsdp.integrations.lightning import FunctionalFSDPStrategy
 from tests.harness.ranks import on_ranks, rank, world_size
 from tests.harness.reference import Tower, assert_same, mlp
 from tests.integrations import test_fabric
-from tests.integrations.test_saved_state import all_lazy
 from tests.integrations.test_lightning import Automatic, Late, SettledDDP, averaging, data, fit, trainer_for
+from tests.integrations.test_saved_state import all_lazy
 
 MOVES_ITS_TENSORS = True
 

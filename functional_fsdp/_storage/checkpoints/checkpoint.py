@@ -22,6 +22,7 @@ class Checkpoint:
     """An open checkpoint: its manifest, and each rank's file once that is asked for."""
 
     def __init__(self, path: Path) -> None:
+        self.path = path
         self.paths, self.grid = folder.read_manifest(path)
         self.ranks = len(self.paths)
         self._files: dict[int, TensorFile] = {}

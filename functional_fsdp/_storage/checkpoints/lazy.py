@@ -90,6 +90,10 @@ def lazy(deferred: DeferredTensor, mapped: Tensor | None = None) -> LazyTensor:
     return tensor
 
 
+def lazy_if_large(deferred: DeferredTensor) -> Tensor:
+    return deferred.read() if deferred.meta.nbytes < SMALLEST_BYTES else lazy(deferred)
+
+
 def is_dense(tensor: Tensor) -> bool:
     """Whether a tensor is an ordinary one, with all of its values in its one storage."""
     is_special = tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized or tensor.is_nested
