@@ -123,6 +123,7 @@ def lightning(options, folder, resumes):
     run = pl.Trainer(accelerator="cpu", devices=options.ranks, strategy=strategy, max_steps=STEPS + resumes, **quiet)
     meter = Meter()
     run.fit(Module(), torch.utils.data.DataLoader(ROWS), ckpt_path=folder / "last.ckpt" if resumes else None)
+    meter.mark("end")  # A module that did not adopt itself is made whole again.
     return meter.peaks
 
 
@@ -191,12 +192,12 @@ def main():
         return
     sizes = [weight.nbytes for weight in llama(options.size, "meta").parameters()]
     print(f"{sum(sizes) / MB:.0f} MB of weights, the largest {max(sizes) / MB:.1f} MB, AdamW, {options.ranks} ranks")
-    stretches = ("training", "start", "save", "resume")
+    stretches = ("training", "start", "save", "resume", "end")
     print(f"{'peak MB of any rank':20}", *(f"{stretch:>9}" for stretch in stretches))
     for name in options.frameworks or FRAMEWORKS:
         for kind in ("sharded", "whole"):
             peaks = worst_peaks(name, options, kind == "sharded")
-            print(f"{f'{name}, {kind}':20}", *(f"{peaks[stretch] / MB:9.0f}" for stretch in stretches), flush=True)
+            print(f"{f'{name}, {kind}':20}", *(f"{peaks[it] / MB:9.0f}" for it in stretches if it in peaks), flush=True)
 
 
 if __name__ == "__main__":

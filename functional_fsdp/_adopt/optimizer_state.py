@@ -72,6 +72,11 @@ def states_by_weight() -> dict[int, list[dict[str, Any]]]:
     return states
 
 
+def leave_sharded(optimizer: Optimizer) -> None:
+    """Spares its state at a release, unless it steps again. That can still be saved."""
+    _optimizers.pop(optimizer, None)
+
+
 def make_state_whole(weights: list[Tensor], whole: Callable[[int, DTensor], Tensor]) -> None:
     """Gathers the state of these weights in the known optimizers, with `whole(index of the weight, tensor)`.
 

@@ -26,7 +26,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from functional_fsdp._adopt.adopted import Adopted, adopt
 from functional_fsdp._adopt.adopter import Adopter, adopter_of
-from functional_fsdp._adopt.optimizer_state import keep_sharded, ready_to_load
+from functional_fsdp._adopt.optimizer_state import keep_sharded, leave_sharded, ready_to_load
 from functional_fsdp._gather.options import Compile, ComputeDtype, Options, Remat
 from functional_fsdp._storage.checkpoints.lazy import read_remaining
 from functional_fsdp._torch.compiler.compiled_modules import options_in
@@ -60,7 +60,7 @@ class FunctionalFSDPStrategy(DDPStrategy):
     Args:
         mesh: `(replicas, shards)`, or a `DeviceMesh` of all ranks.
         sharded_checkpoints: A checkpoint is a folder, to which each rank writes its own shards. Either kind resumes,
-            whatever this says.
+            whatever this says. After a run the module has no gradients, and the optimizers' state stays sharded.
         broadcast_buffers: Gives all ranks rank 0's buffers at the points where DDP does.
         timeout: For the process group, and for waiting on a stalled rank.
     """
@@ -197,15 +197,26 @@ class FunctionalFSDPStrategy(DDPStrategy):
         if not self._has_failed or self.world_size == 1:  # Else the other ranks may be anywhere, and cannot gather.
             for adopter in adopters:
                 if adopter.is_temporary and adopter_of(adopter.shard_fn.model) is adopter:
-                    adopter.adopted.release("cpu")
+                    self._release(adopter)
         if self.model is None or adopter_of(self.model) is None:
             for name in list(self._compiled):
                 setattr(self.model, name, self._compiled.pop(name))
+            optimizers = self.optimizers
+            if self._sharded_checkpoints:  # The move to the CPU would make their state whole.
+                self.optimizers = []
             super().teardown()
+            self.optimizers = optimizers
             return
         for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
             if part is not None:  # All of the usual teardown but the move to the CPU.
                 part.teardown()
+
+    def _release(self, adopter: Adopter) -> None:
+        if self._sharded_checkpoints:  # No rank is meant to have room for the whole training state.
+            adopter.shard_fn.model.zero_grad()
+            for optimizer in self.optimizers:
+                leave_sharded(optimizer)
+        adopter.adopted.release("cpu")
 
     # ---- Steps
 

@@ -120,6 +120,19 @@ def test_either_kind_resumes_on_another_number_of_ranks_whatever_the_option_says
     resume_with_the_other_kind(("cpu", 3), folder=tmp_path)
 
 
+@on_ranks(2)
+def test_the_optimizers_state_stays_sharded_after_a_run_and_can_be_saved(tmp_path):
+    results = []
+    for name, make in {"ddp": ddp, "ours": sharded}.items():
+        model, trainer = fit(Automatic, make(), lambda: {"max_epochs": 1})
+        trainer.validate(model, data(8), verbose=False)
+        state = trainer.optimizers[0].state[model.net.stem.weight]["exp_avg"]
+        assert isinstance(state, DTensor) == (name == "ours") and type(model.net.stem.weight) is nn.Parameter
+        trainer.save_checkpoint(tmp_path / name)
+        results.append(fit(Automatic, make(), ckpt_path=tmp_path / name)[0].state_dict())
+    assert_same(results[1], results[0])
+
+
 class Configured(Automatic):
     def __init__(self, args=None, width=3):
         super().__init__()

@@ -8,6 +8,7 @@ import os
 import pickle
 import weakref
 import zipfile
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -27,6 +28,7 @@ from tests.harness.ranks import on_ranks, rank, world_size
 from tests.harness.reference import assert_same
 from tests.optim.test_low_bit_optimizers import class_of
 
+DATA = Path(__file__).parents[1] / "data"
 KINDS = ["whole", "sharded"]
 WIDE = 128  # A square weight is then large enough to be read lazily.
 
@@ -219,6 +221,21 @@ def test_a_failed_write_reaches_every_rank_and_keeps_the_old_file(tmp_path):
     ff.save(tmp_path / "tree", {"step": 1})
     with pytest.raises(ValueError, match=r"Read it with ff\.load"):
         load_state(tmp_path / "tree")
+
+
+def first_layout():
+    """What two ranks saved as `framework-layout-1`. Never write it again."""
+    model = nn.Sequential(nn.Linear(2, 3, bias=False), nn.Linear(2, 3, bias=False))
+    model[1].weight = model[0].weight = nn.Parameter(torch.arange(6.0).view(3, 2))
+    ff.adopt(model)
+    return {"model": model.state_dict(), "average": [model[0].weight.detach() * 2], "own": ff.PerRank(rank()), "step": 7}
+
+
+@on_ranks(2, device="cpu")
+def test_the_first_sharded_layout_opens():
+    got, want = load_state(DATA / "framework-layout-1"), gathered(first_layout(), keep=True)
+    assert_same(got.pop("model") | {"": got.pop("average")[0]}, want.pop("model") | {"": want.pop("average")[0]}, 0)
+    assert got == want == {"own": ff.PerRank(rank()), "step": 7}
 
 
 def test_files_that_cannot_be_mapped_are_read_at_once(tmp_path):
