@@ -72,7 +72,8 @@ def embedder_for(folder, run, is_sharded, loss="ranking", options=None, **change
     }[loss]
     settings = {"use_cpu": device() == "cpu", "report_to": [], "disable_tqdm": True, "logging_steps": 1, "max_steps": 4}
     settings |= {"per_device_train_batch_size": 3, "learning_rate": 0.01, "adam_epsilon": 1e-2, "save_strategy": "no"}
-    settings |= {"eval_strategy": "steps", "eval_steps": 2, "ddp_find_unused_parameters": True}
+    settings |= {"eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 3}
+    settings |= {"ddp_find_unused_parameters": True}
     args = st.SentenceTransformerTrainingArguments(str(folder / run), **settings | changes)
     # Five sentences in batches of two: one rank gets two batches, and the other one.
     evaluator = evaluation.EmbeddingSimilarityEvaluator(texts(2, 5), texts(3, 5), [0, 1, 0.5, 0.2, 0.7], batch_size=2)
