@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from functional_fsdp._adopt.sharded_tree import read_state
 from functional_fsdp._adopt.whole import save_whole
 from functional_fsdp._check.run import check
 from functional_fsdp._errors import in_bytes, listed
@@ -16,6 +15,7 @@ from functional_fsdp._storage.checkpoints.checkpoint import Checkpoint
 from functional_fsdp._storage.checkpoints.tree import PerRank, SavedGenerator, SavedParams, SavedTensor, joined, walk
 from functional_fsdp._storage.exports import weights_folder
 from functional_fsdp._storage.stored import dtype_name, dtype_named
+from functional_fsdp.integrations._sharded_tree import read_state
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

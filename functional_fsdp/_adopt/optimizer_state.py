@@ -51,16 +51,15 @@ def load_optimizer_state(optimizer: Optimizer, saved: StateDict) -> None:
 
 
 def ready_to_load(optimizer: Optimizer, saved: StateDict) -> StateDict:
-    """Drops the optimizer's state, and returns the saved one sharded. Not every `load_state_dict` runs the hooks."""
-    keep_sharded(getattr(optimizer, "optimizer", optimizer))  # A framework's wrapper has it there.
-    if not {"state", "param_groups"} <= saved.keys() or _group_sizes(saved) != _group_sizes(optimizer.state_dict()):
+    """Shards a saved state, since not every `load_state_dict` runs the hooks. The state that it replaces goes first."""
+    inner = getattr(optimizer, "optimizer", optimizer)  # A framework's wrapper has it there.
+    keep_sharded(inner)
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    if "state" not in saved or sizes != [len(group["params"]) for group in saved.get("param_groups", ())]:
         return saved  # The optimizer has a format of its own, or is about to refuse this, and keeps what it has.
-    optimizer.state.clear()
+    if type(inner).load_state_dict is Optimizer.load_state_dict:  # Another may keep a part of it.
+        inner.state.clear()
     return _before_load(optimizer, saved)
-
-
-def _group_sizes(state: StateDict) -> list[int]:
-    return [len(group["params"]) for group in state.get("param_groups", ())]
 
 
 def states_by_weight() -> dict[int, list[dict[str, Any]]]:

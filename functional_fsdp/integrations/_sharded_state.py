@@ -10,13 +10,14 @@ from torch.optim import Optimizer
 
 from functional_fsdp._adopt.adopter import pause_all
 from functional_fsdp._adopt.optimizer_state import load_optimizer_state
-from functional_fsdp._adopt.sharded_tree import read_state, tree_of
 from functional_fsdp._adopt.whole import load_whole
 from functional_fsdp._comm.world import latest_world
 from functional_fsdp._storage import save
 from functional_fsdp._storage.checkpoints.folder import MANIFEST, swap_in
 from functional_fsdp._storage.checkpoints.lazy import read_remaining
 from functional_fsdp._storage.checkpoints.save import Location, checked_path
+
+from ._sharded_tree import read_state, tree_of
 
 
 def is_sharded(folder: Location) -> bool:

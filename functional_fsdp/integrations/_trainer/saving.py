@@ -133,9 +133,11 @@ class Saving(transformers.Trainer):
 
     # ---- Loading. The plain Trainer would read everything on every rank. Here a rank reads only its own rows.
 
-    def _load_either_kind(self, load_files: Callable[..., None], checkpoint: str, *args: Any, **kwargs: Any) -> None:
-        if not is_sharded(shards := Path(checkpoint, SHARDED_MODEL)):
-            return load_files(checkpoint, *args, **kwargs)
+    def _load_either_kind(
+        self, load_files: Callable[..., None], /, resume_from_checkpoint: str, *args: Any, **kwargs: Any
+    ) -> None:
+        if not is_sharded(shards := Path(resume_from_checkpoint, SHARDED_MODEL)):
+            return load_files(resume_from_checkpoint, *args, **kwargs)
         return self._load_weights(lambda: load_state(shards)["model"])
 
     def _load_best_of_either_kind(self, load_files: Callable[[], None]) -> None:
