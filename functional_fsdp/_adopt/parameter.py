@@ -270,5 +270,5 @@ def _operand_for(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, AdoptedParameter) or aliases.is_redirected(tensor):
         return aliases.stand_in(tensor)
     if _torch.maybe_in_custom_forward():
-        return recompute.in_place_of(tensor, tensor._shard.full_tensor)
+        return recompute.gathered_once(tensor, tensor._shard.full_tensor)
     return tensor._shard

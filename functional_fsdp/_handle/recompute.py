@@ -78,6 +78,22 @@ def in_place_of(original: Tensor, make: Callable[[], Tensor]) -> Tensor:
     return make()
 
 
+def gathered_once(weight: Tensor, gather: Callable[[], Tensor]) -> Tensor:
+    """`in_place_of` for a custom function that uses a weight outside a call, where each `gather()` is a collective.
+
+    A loss that works in chunks uses it many times, more often on some ranks than on others, and under `torch.func`.
+    """
+    node = _running_functions()[0]
+    if node is None:
+        return in_place_of(weight, gather)
+    if ("whole", id(weight)) not in node.metadata:
+        gathered = in_place_of(weight, functools.cache(gather))
+        with _torch.no_overrides():  # The function may ask this of the weight, and skip its gradient if not.
+            node.metadata["whole", id(weight)] = gathered.detach().requires_grad_(weight.requires_grad)
+    whole: Tensor = node.metadata["whole", id(weight)]
+    return whole
+
+
 def _reroute(places: list[int], target: Tensor, grads: Grads, _: object) -> Grads:
     """A node's hook, which takes the gradients in these places away and sends them to `target`."""
     with _torch.no_overrides():

@@ -45,7 +45,7 @@ def cramped(cls, place, ranks, from_step=0):
             with self.model.model.layers[0].register_forward_hook(in_block):
                 loss = super().compute_loss(model, inputs, **kwargs)
             self.check("loss")
-            self.accelerator.gather(loss.detach())  # As for a metric.
+            self.accelerator.gather(torch.ones(1, device=self.args.device))  # As for a metric.
             return loss
 
         def _inner_training_loop(self, *args, **kwargs):

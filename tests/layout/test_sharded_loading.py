@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 
 import pytest
 import torch
@@ -146,8 +147,9 @@ def test_no_rank_holds_the_quantised_model(is_stored_quantised, tmp_path):
     whole = sum(tensor.nbytes for tensor in plain.state_dict().values())
     if is_stored_quantised:
         folder, kind = write(tmp_path / "quantised", lambda: plain), None
+    gc.collect()
     peak = peak_bytes(lambda: ff.adopt(load(folder, kind, is_sharded=True)), torch.device("cpu"))
-    assert whole / 4 < peak < whole / 2
+    assert whole / 4 < peak < whole / 2, (peak, whole)
 
 
 @on_ranks(2, device="cpu")

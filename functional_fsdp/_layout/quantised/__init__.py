@@ -21,6 +21,11 @@ def quantised_in(model: nn.Module) -> dict[int, Quantised]:
             if weight is None or type(weight) is nn.Parameter or not (kind := _kind_of(weight)):
                 continue
             name = f"{path}.{key}".lstrip(".")
+            if type(weight).__name__ == "WeightWithDynamicFloat8CastTensor":
+                raise ValueError(
+                    f"{name} is set up for FSDP2's float8 all-gather, and weights are gathered in the compute dtype "
+                    "here. Convert the model with enable_fsdp_float8_all_gather=False: it still multiplies in float8."
+                )
             if id(weight) not in by_id:
                 by_id[id(weight)] = kind(weight, name)
             by_id[id(weight)].modules.append(module)
