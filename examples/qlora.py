@@ -1,4 +1,4 @@
-"""QLoRA: adapters on a base that bitsandbytes has quantised to 4 bits. The base is stored and sent in 4 bits.
+"""QLoRA: adapters on a base that bitsandbytes has quantised to 4 bits. No rank ever holds all of the base.
 
 python examples/qlora.py [folder]
 torchrun --nproc-per-node 2 examples/qlora.py [folder]
@@ -37,7 +37,9 @@ def counting(count, device):
 def main(folder=None, steps=20):
     rank = int(os.environ.get("RANK", "0"))
     folder = folder or os.path.join(tempfile.gettempdir(), "functional_fsdp_qlora")
-    shard_fn = ff.shard(get_peft_model(base_model(), LoraConfig(r=4, target_modules="all-linear")).train())
+    with ff.sharded_loading():
+        base = base_model()
+    shard_fn = ff.shard(get_peft_model(base, LoraConfig(r=4, target_modules="all-linear")).train())
     params = shard_fn.init(donate=True)
 
     def loss(params, tokens):

@@ -1,6 +1,7 @@
 """`explain`: what a model would cost on so many ranks, before any of them is started."""
 
 import collections
+import copy
 import dataclasses
 import re
 from typing import Any, Literal, NamedTuple
@@ -15,6 +16,7 @@ from functional_fsdp._layout.grid import Grid
 from functional_fsdp._params.local_shard import LocalShard
 from functional_fsdp._params.params import Params
 from functional_fsdp._shard.function import ShardFn
+from functional_fsdp._shard.scattered import has_scattered_weights
 
 from .dry_run import META, MemoryTracker, SimulatedWorld, dry_run_step
 
@@ -141,6 +143,8 @@ def explain(
     options = Options.among(locals())
     options.validate()
     world: Any = SimulatedWorld(Grid((replicas, 1, shards), tuple(range(count))), ranks_per_host, device)
+    if has_scattered_weights(model):  # Sharding would leave them on `meta`.
+        model = copy.deepcopy(model)
     shard_fn = ShardFn(model, world, world.topology, options)
     params = _empty_params(shard_fn)
     uses = _uses(shard_fn, params)

@@ -5,9 +5,10 @@ rank's rows, and any other operator gathers the weight for its own length. `shar
 first `init` takes their rows.
 """
 
+import collections
 import copy
 import functools
-from collections.abc import Iterator
+import itertools
 from typing import TYPE_CHECKING, NoReturn, SupportsIndex
 
 import torch
@@ -25,6 +26,7 @@ from functional_fsdp._torch.arguments import among, swapped, written_by
 from functional_fsdp._torch.typedefs import Args, Kwargs, OpOverload, Types
 
 _COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
+_NOT_WHOLE = "a rank has only its rows of a weight from sharded_loading, and cannot save it. Adopt the model first."
 _LEFT = "_loaded_rows"  # The attribute in which a weight on `meta` keeps the `Rows` of each of its leaves for `init`.
 
 
@@ -80,7 +82,7 @@ class Scattered(_Mixin):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: OpOverload, types: Types, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        kwargs = kwargs or {}
+        kwargs = dict(kwargs or {})
         first = args[0] if args else None
         if isinstance(first, Scattered) and func.is_view:
             views = func(_view_in(first._rows.like, first), *args[1:], **kwargs)
@@ -129,7 +131,10 @@ class Scattered(_Mixin):
         return twin
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> NoReturn:
-        raise TypeError("a weight from sharded_loading cannot be pickled. Adopt the model first, or use ff.export.")
+        raise TypeError(_NOT_WHOLE)
+
+    def storage(self) -> NoReturn:  # safetensors asks for it.
+        raise TypeError(_NOT_WHOLE)
 
 
 def scatter(weight: Tensor, world: World) -> None:
@@ -146,8 +151,16 @@ def scatter_quantised(weight: Quantised, world: World) -> None:
     weight.fill(parts)
 
 
+def has_scattered_weights(model: nn.Module) -> bool:
+    parts = (quantised.values()[0] for quantised in quantised_in(model).values())
+    return any(isinstance(tensor, Scattered) for tensor in itertools.chain(model.parameters(), parts))
+
+
 def set_rows_aside(model: nn.Module) -> None:
     """Moves a model's scattered weights to `meta`, where they keep their rows for `init`. Buffers become whole."""
+    if not has_scattered_weights(model):
+        return
+    _refuse_shared_memory(model)
     for quantised in quantised_in(model).values():
         parts = quantised.values()
         if isinstance(parts[0], Scattered):
@@ -169,17 +182,29 @@ def set_rows_aside(model: nn.Module) -> None:
 
 def rows_left_in(slots: Slots) -> dict[str, Rows]:
     """What `set_rows_aside` left and no `init` has taken, by leaf."""
-    return {slots.names[index]: rows for index, rows in _rows_by_index(slots) if hasattr(rows, "local")}
-
-
-def _rows_by_index(slots: Slots) -> Iterator[tuple[int, Rows]]:
-    for index, weight in enumerate(slots.weights):
-        yield from enumerate(vars(weight).get(_LEFT, ()), index)
+    return {
+        slots.names[index]: rows
+        for first, weight in enumerate(slots.weights)
+        for index, rows in enumerate(vars(weight).get(_LEFT, ()), first)
+        if hasattr(rows, "local")
+    }
 
 
 def drop_rows(slots: Slots) -> None:
     for weight in slots.weights:
         vars(weight).pop(_LEFT, None)
+
+
+def _refuse_shared_memory(model: nn.Module) -> None:
+    sizes = collections.Counter[Rows]()
+    for name, weight in model.named_parameters():
+        if isinstance(weight, Scattered):
+            sizes[weight._rows] += weight.numel()
+            if sizes[weight._rows] > weight._rows.leaf.numel:
+                raise ValueError(
+                    f"{name} is on the same memory as another Parameter, which shards cannot be. "
+                    "To tie them, put one Parameter in both places; to untie them, clone one."
+                )
 
 
 def _rows_of(tensor: Scattered) -> Rows:

@@ -71,6 +71,22 @@ def test_all_ranks_retry_and_keep_their_finished_steps(where, ranks, tmp_path):
     assert_alike(ours, plain)
 
 
+@pytest.mark.skipif(not EXHAUSTIVE, reason="one more case")
+@on_ranks(2, device="cuda")
+def test_the_loss_scaler_starts_again_after_it_has_unscaled(tmp_path):
+    class Short(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, **_):
+            if rank() == 1 and state.train_batch_size > FITS:
+                run_out()
+
+    with launched():
+        plain = trainer_for(transformers.Trainer, llama(), tmp_path, max_steps=2, fp16=True)
+        ours = trainer_for(Trainer, llama(), tmp_path, {"callbacks": [Short()]}, fp16=True, **SEARCH)
+        plain.train(), ours.train()
+        assert ours.accelerator.scaler.state_dict() == plain.accelerator.scaler.state_dict()
+    assert_alike(ours, plain, 1e-2)
+
+
 class Tripping(torch.optim.AdamW):
     """Stops between two weights."""
 
@@ -129,12 +145,14 @@ def test_no_memory_inside_an_8_bit_step(function, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("is_sharded", [True, *[False] * EXHAUSTIVE])
 @on_ranks(2, device="cpu")
-def test_checkpoints_evaluation_and_errors_during_a_search(tmp_path):
+def test_checkpoints_evaluation_and_errors_during_a_search(is_sharded, tmp_path):
+    extra = {"sharded_checkpoints": is_sharded}
     options = SEARCH | {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps", "eval_steps": 2}
     with launched():
         first, resumed = (
-            trainer_for(cls, llama(), tmp_path, **options) for cls in (cramped(Trainer, "inputs", [0]), Trainer)
+            trainer_for(cls, llama(), tmp_path, extra, **options) for cls in (cramped(Trainer, "inputs", [0]), Trainer)
         )
         first.train()
         resumed.train(str(tmp_path / "checkpoint-1"))

@@ -7,6 +7,7 @@ import gc
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 from torch.distributed.device_mesh import init_device_mesh
 
 import functional_fsdp as ff
@@ -100,6 +101,7 @@ def test_what_needs_values_before_adoption_gets_them(tmp_path):
     folder, models = files(tmp_path), []
     for is_sharded in (False, True):
         model = load(folder, "nf4 twice", is_sharded)
+        ff.explain(model, ranks=2)
         torch.manual_seed(0)
         model.resize_token_embeddings(WORDS + 3, mean_resizing=False)
         model = copy.deepcopy(model.to(device()))
@@ -153,10 +155,16 @@ def test_no_rank_holds_the_quantised_model(is_stored_quantised, tmp_path):
 
 
 @on_ranks(2, device="cpu")
-def test_loading_so_on_some_ranks_only_is_refused(tmp_path):
+def test_what_cannot_work_is_refused(tmp_path):
     folder = files(tmp_path)
     models = [load(folder, "float", is_sharded) for is_sharded in (True, False)]
     with pytest.raises(TypeError, match="Adopt the model first"):
         torch.save(models[0].state_dict(), tmp_path / f"{rank()}.pt")
+    with pytest.raises(TypeError, match="Adopt the model first"):
+        save_file(models[0].state_dict(), tmp_path / f"{rank()}.safetensors")
+    models[0].twin = torch.nn.Parameter(models[0].lm_head.weight.data)
+    with pytest.raises(ValueError, match="same memory"):
+        ff.adopt(models[0])
+    del models[0].twin
     with pytest.raises(ValueError, match="sharded_loading on all ranks"):
         ff.adopt(models[rank()])
