@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 DEEPEST = 100
 MOST_TOKENS = 2**22  # A tensor takes 17 in a safetensors header, and 3 in an index.
 MOST_PENDING = 2**20  # Values on a pickle's stack. A pickler adds them to a container a thousand at a time.
-MOST_REPEATS = 2**20  # Values that a walk meets again, since their container is in several places.
+MOST_REPEATS = 2**20  # Values that a walk meets again, since their container is in several places. That counts as 8.
 TOO_DEEP = f"it is nested more than {DEEPEST} levels deep"
 TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|(?P<open>[\[{])|(?P<close>[\]}])|,', re.DOTALL)
 FILLS = {"APPEND": list, "APPENDS": list, "SETITEM": dict, "SETITEMS": dict}
@@ -38,10 +38,11 @@ class Pickled(NamedTuple):
     size: int = 1  # Of the same, counting a shared one each time.
 
 
-def check_pickle(data: bytes) -> dict[str, type]:
+def check_pickle(data: bytes, first: int | None = None) -> dict[str, type]:
     """Follows a pickle's instructions without building its values, and raises if they are out of all proportion.
 
-    Returns the classes whose objects it fills as a `dict` or a `list`.
+    That takes about a second for each MB, so it can stop after the `first` bytes. Returns the classes whose objects
+    the pickle fills as a `dict` or a `list`.
     """
     plain = Pickled()
     stack: list[Pickled] = []
@@ -49,6 +50,8 @@ def check_pickle(data: bytes) -> dict[str, type]:
     memo: dict[int, Pickled] = {}
     containers: dict[str, type] = {}
     for opcode, argument, position in _instructions(data):
+        if first is not None and position > first:
+            break
         name = opcode.name
         if name == "MARK":
             marks.append(len(stack))
@@ -105,7 +108,7 @@ def check_nesting(value: object) -> None:
             raise ValueError(f"it has a cycle, in which a {type(node).__name__} holds itself")
         if len(above) > DEEPEST:
             raise ValueError(TOO_DEEP)
-        repeats += len(node) if id(node) in seen else 0
+        repeats += 8 + len(node) if id(node) in seen else 0
         if repeats > MOST_REPEATS:
             raise ValueError("it repeats its own parts far too often")
         seen.add(id(node))
