@@ -40,11 +40,11 @@ class Trainer(Saving, BatchSize):
     """`transformers.Trainer`, with the model, its gradients and the optimizer's state sharded over all ranks.
 
     The model is sharded when it is first trained or evaluated, and stays so until `trainer.adopted.release()`.
-    Checkpoints have the plain Trainer's files, and a peft model's frozen matrices are not gathered for them,
-    apart from its embeddings. `torch_compile`, or a model under `torch.compile`, has the blocks compiled.
+    By default checkpoints have the plain Trainer's files, and are written one tensor at a time. `torch_compile`, or a
+    model under `torch.compile`, has the blocks compiled.
 
-    `optim` may be `adamw_torch`, `adamw_torch_fused`, `adafactor`, `adagrad`, `rmsprop`, `sgd`, `adamw_8bit`,
-    `adamw_bnb_8bit`, `ademamix_8bit`, `lion_8bit`, `rmsprop_bnb_8bit`, `adamw_torch_8bit` or `adamw_torch_4bit`.
+    `optim` may be `adamw_torch`, `adamw_torch_fused`, `adafactor`, `adagrad`, `rmsprop`, `sgd`, `adamw_torch_8bit`,
+    `adamw_torch_4bit`, or any of bitsandbytes' forms of AdamW, AdEMAMix, Lion and RMSprop, 8-bit and paged included.
 
     A callback may use the model on one rank alone in `on_train_begin`, `on_train_end`, `on_epoch_begin`,
     `on_epoch_end`, `on_step_end`, `on_evaluate`, `on_predict` and `on_save`, if no collective follows in that

@@ -253,7 +253,7 @@ def test_blocks_are_compiled(way, tmp_path):
 @on_ranks(2)
 def test_what_cannot_be_honoured_raises_at_set_up(tmp_path):
     with launched():
-        refused = {"bf16_full_eval": True, "auto_find_batch_size": True, "fsdp": True}
+        refused = {"bf16_full_eval": True, "enable_jit_checkpoint": True, "fsdp": True}
         for name, value in (refused | {"optim": "lomo"}).items():
             with pytest.raises(ValueError, match=name), mock.patch.dict(os.environ):
                 trainer_for(Trainer, llama(), tmp_path, **{name: value})
