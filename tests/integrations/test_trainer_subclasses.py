@@ -11,13 +11,13 @@ from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 
 from functional_fsdp._storage.stored import Computed
-from functional_fsdp.integrations._trainer.unread import Unread, read_the_rest
+from functional_fsdp.integrations._trainer.unread import Unread, read
 from functional_fsdp.integrations.transformers import Trainer, sharded
 from tests.harness.ranks import EXHAUSTIVE, device, on_ranks
 from tests.harness.reference import assert_same
 from tests.integrations import test_trainer
 from tests.integrations.test_trainer import launched, logged
-from tests.integrations.test_trl import assert_same_files, published, texts
+from tests.integrations.test_trl import PLACES, assert_same_files, published, texts
 
 MOVES_ITS_TENSORS = True
 
@@ -39,7 +39,7 @@ class Distilling(transformers.Trainer):
 
 
 @pytest.mark.slow
-@on_ranks(1, 2)
+@on_ranks(*[1] * EXHAUSTIVE, 2, device=PLACES)
 def test_a_users_subclass_trains_as_under_ddp(tmp_path):
     with launched():
         trainers = []
@@ -90,8 +90,8 @@ def assert_embeds_alike(ours, plain):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loss", ["ranking", "cached", *["nested", "gathered", "softmax"] * EXHAUSTIVE])
-@on_ranks(2)
+@pytest.mark.parametrize("loss", ["cached", *["ranking", "nested", "gathered", "softmax"] * EXHAUSTIVE])
+@on_ranks(2, device=PLACES)
 def test_sentence_transformers_trains_and_evaluates_as_under_ddp(loss, tmp_path):
     with launched():
         trainers = []
@@ -152,6 +152,6 @@ def test_an_unread_weight_acts_as_a_plain_one(use):
     results = [USES[use](weight) for weight in weights]
     if isinstance(results[1], torch.Tensor):
         torch.testing.assert_close(results[0].clone(), results[1].clone(), rtol=0, atol=0)
-    read_the_rest()
+    read(weights)
     assert type(weights[0]) is torch.nn.Parameter and weights[0].requires_grad
     torch.testing.assert_close(*weights, rtol=0, atol=0)

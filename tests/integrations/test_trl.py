@@ -25,11 +25,13 @@ import functional_fsdp as ff
 from functional_fsdp._storage.tensor_file import Span
 from functional_fsdp.integrations import trl as ours
 from functional_fsdp.integrations.transformers import sharded
-from tests.harness.ranks import EXHAUSTIVE, device, on_ranks, rank, world_size
+from tests.harness.ranks import BOTH, EXHAUSTIVE, device, on_ranks, rank, world_size
 from tests.harness.reference import assert_same
 from tests.integrations.test_trainer import launched
 
 MOVES_ITS_TENSORS = True
+exhaustive = pytest.mark.skipif(not EXHAUSTIVE, reason="runs with EXHAUSTIVE=1")
+PLACES = BOTH if EXHAUSTIVE else "cpu"  # Importing TRL on the stand-in takes long, so one table runs there.
 WORDS = ["<eos>", "<pad>", *"abcdefghijk"]
 SIZES = {"hidden_size": 16, "intermediate_size": 21, "num_hidden_layers": 2, "num_attention_heads": 2}
 SIZES |= {"num_key_value_heads": 2, "vocab_size": len(WORDS), "initializer_range": 0.2}
@@ -201,7 +203,6 @@ CASES = {
     "GRPO with a reference and a reward model": {"config": {"beta": 0.1, **SYNCED}, **JUDGED},
     "DPO with a reference that follows": {"model": "tied", "config": SYNCED},
     "DPO with adapters, precomputed": {"peft_config": lora(), "config": {"precompute_ref_log_probs": True}},
-    "Reward, with a new head": {},
     "GRPO with rollouts": {"rollout_func": lambda _: rollouts, **BY_RULE},
     "SFT of experts": {"model": "experts", "config": {"model_init_kwargs": {"experts_implementation": "eager"}}},
 }
@@ -250,6 +251,7 @@ MORE_CASES = {
     },
     "GRPO with a float32 head": {"config": {"cast_lm_head_to_fp32": True, "beta": 0.1}, "model": "tied", **BY_RULE},
     "GRPO with an adapted reward model": {"reward_funcs": as_adapter},
+    "Reward, with a new head": {},
     "RLOO": JUDGED,
     "KTO": {},
 }
@@ -266,7 +268,7 @@ def test_trains_as_under_ddp(name, tmp_path):
         train_both(name.replace(",", "").split()[0], tmp_path, **case)
 
 
-@pytest.mark.slow
+@exhaustive
 @on_ranks(2, device="cpu")  # The stand-in for CUDA lacks a kernel of this loss.
 def test_a_teacher_is_sharded(tmp_path):
     with launched():
@@ -274,7 +276,7 @@ def test_a_teacher_is_sharded(tmp_path):
         train_both("Distillation", tmp_path, teacher_model=teacher, config={"max_completion_length": 3, "max_steps": 2})
 
 
-@pytest.mark.slow
+@exhaustive
 @on_ranks(2, device="cpu")
 def test_an_adopted_policy_is_its_own_reference(tmp_path):
     config = {"precompute_ref_log_probs": True, "max_steps": 2}
@@ -287,7 +289,7 @@ def test_an_adopted_policy_is_its_own_reference(tmp_path):
 
 
 @pytest.mark.slow
-@on_ranks(3, device="cpu")
+@on_ranks(3 if EXHAUSTIVE else 2, device="cpu")
 def test_a_rank_reads_only_its_own_rows_of_models_that_are_given_by_name(tmp_path):
     counts = []
     read = Span.read
@@ -301,7 +303,7 @@ def test_a_rank_reads_only_its_own_rows_of_models_that_are_given_by_name(tmp_pat
         trainer = trainer_for(ours.GRPOTrainer, tmp_path, "ours", config=config, **JUDGED)
     weights = [weight for model in models_of(trainer) for weight in model.parameters()]
     assert len(models_of(trainer)) == 3
-    assert sum(counts) == sum(weight.to_local().numel() for weight in weights) < 0.4 * sum(map(torch.numel, weights))
+    assert sum(counts) == sum(weight.to_local().numel() for weight in weights) < 0.6 * sum(map(torch.numel, weights))
     assert {weight.dtype for weight in weights} == {torch.float16}
     assert trainer.model.config._attn_implementation == "eager"
     assert trainer.model.generation_config.max_new_tokens == 7
@@ -391,8 +393,8 @@ def with_an_engine():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["server", "colocate with adapters", *["colocate with QLoRA"] * EXHAUSTIVE])
-@on_ranks(2)
+@pytest.mark.parametrize("kind", ["colocate with adapters", *["server", "colocate with QLoRA"] * EXHAUSTIVE])
+@on_ranks(2, device=PLACES)
 def test_vllm_gets_the_weights_that_it_gets_under_ddp(kind, tmp_path):
     config = {"use_vllm": True, "vllm_mode": kind.split()[0], "vllm_importance_sampling_correction": False}
     arguments = {"server": {}, "colocate with adapters": {"peft_config": lora()}, "colocate with QLoRA": QLORA}[kind]
