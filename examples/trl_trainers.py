@@ -5,7 +5,6 @@ torchrun --nproc-per-node 2 examples/trl_trainers.py grpo --model HuggingFaceTB/
 """
 
 import argparse
-import itertools
 
 import torch
 from datasets import Dataset
@@ -14,7 +13,8 @@ from trl import DPOConfig, GRPOConfig, SFTConfig
 
 from functional_fsdp.integrations.trl import DPOTrainer, GRPOTrainer, SFTTrainer
 
-PAIRS = list(itertools.pairwise("abcdefghijk"))
+LETTERS = "abcdefghijk"
+PAIRS = [(" ".join(LETTERS[:count]), LETTERS[count]) for count in range(2, len(LETTERS))]  # ("a b", "c") and so on.
 
 
 def is_next(completions, answer, **_):
@@ -25,14 +25,15 @@ def main(method, model, output, steps):
     has_gpu = torch.cuda.is_available()
     common = {"output_dir": output, "max_steps": steps, "logging_steps": 1, "use_cpu": not has_gpu, "bf16": has_gpu}
     if method == "sft":
-        data = Dataset.from_list([{"text": f"{letter} {after} "} for letter, after in PAIRS] * 8)
+        data = Dataset.from_list([{"text": f"{start} {after} "} for start, after in PAIRS] * 8)
         args = SFTConfig(learning_rate=1e-3, packing=True, max_length=16, **common)
         trainer = SFTTrainer(model, args, train_dataset=data, peft_config=LoraConfig(target_modules="all-linear"))
     elif method == "dpo":
-        data = Dataset.from_list([{"prompt": a, "chosen": f" {b} ", "rejected": f" {a} "} for a, b in PAIRS] * 8)
+        rows = [{"prompt": start, "chosen": f" {after} ", "rejected": " a "} for start, after in PAIRS]
+        data = Dataset.from_list(rows * 8)
         trainer = DPOTrainer(model, args=DPOConfig(learning_rate=1e-5, **common), train_dataset=data)
     else:
-        data = Dataset.from_list([{"prompt": letter, "answer": after} for letter, after in PAIRS])
+        data = Dataset.from_list([{"prompt": start, "answer": after} for start, after in PAIRS])
         args = GRPOConfig(learning_rate=1e-5, beta=0.01, max_completion_length=4, **common)
         trainer = GRPOTrainer(model, is_next, args, train_dataset=data)
     trainer.train()

@@ -422,6 +422,12 @@ def test_what_cannot_be_honoured_is_refused(tmp_path):
         config = {"use_transformers_continuous_batching": True}
         trainer_for(ours.GRPOTrainer, tmp_path, "ours", config=config, **BY_RULE)
     assert transformers.PreTrainedModel._load_pretrained_model is load
+    with launched(), with_an_engine(), pytest.raises(ValueError, match="vllm_enable_sleep_mode cannot be used"):
+        with_tools = tokenizer()
+        with_tools.chat_template = trl.chat_template_utils.qwen3_chat_template
+        config = {"use_vllm": True, "vllm_mode": "colocate", "vllm_enable_sleep_mode": True}
+        arguments = {"tools": [count_of_a], "processing_class": lambda _: with_tools}
+        trainer_for(ours.GRPOTrainer, tmp_path, "tools", config=config, **BY_RULE, **arguments)
     with pytest.raises(TypeError, match="takes a subclass of"):
         sharded(trl.SFTConfig)
 
