@@ -40,6 +40,7 @@ __all__ = [
     "remat",
     "save",
     "shard",
+    "sharded_loading",
     "to_torch_state",
     "tree_cast",
     "tree_dot",
@@ -53,6 +54,7 @@ __all__ = [
 
 try:
     from ._adopt.adopted import Adopted, adopt
+    from ._adopt.quantised_base import sharded_loading
     from ._adopt.serving.block import whole_weights
     from ._call.call import Method
     from ._comm.counters import Counters

@@ -46,16 +46,20 @@ def keep_sharded(optimizer: Optimizer) -> None:
 
 
 def load_optimizer_state(optimizer: Optimizer, saved: StateDict) -> None:
-    """`optimizer.load_state_dict(saved)`, with neither whole state nor the old state beside the new on any rank.
+    """`optimizer.load_state_dict(saved)`, with neither whole state nor the old state beside the new on any rank."""
+    optimizer.load_state_dict(ready_to_load(optimizer, saved))
 
-    It also serves an optimizer whose own method runs no hooks, as with bitsandbytes.
-    """
-    keep_sharded(getattr(optimizer, "optimizer", optimizer))  # A framework's wrapper has it there.
-    sizes = [[len(group["params"]) for group in groups] for groups in (optimizer.param_groups, saved["param_groups"])]
-    if sizes[0] == sizes[1]:  # Else the optimizer is about to refuse it, and keeps what it has.
-        optimizer.state.clear()
-        saved = _before_load(optimizer, saved)
-    optimizer.load_state_dict(saved)
+
+def ready_to_load(optimizer: Optimizer, saved: StateDict) -> StateDict:
+    """Shards a saved state, since not every `load_state_dict` runs the hooks. The state that it replaces goes first."""
+    inner = getattr(optimizer, "optimizer", optimizer)  # A framework's wrapper has it there.
+    keep_sharded(inner)
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    if "state" not in saved or sizes != [len(group["params"]) for group in saved.get("param_groups", ())]:
+        return saved  # The optimizer has a format of its own, or is about to refuse this, and keeps what it has.
+    if type(inner).load_state_dict is Optimizer.load_state_dict:  # Another may keep a part of it.
+        inner.state.clear()
+    return _before_load(optimizer, saved)
 
 
 def states_by_weight() -> dict[int, list[dict[str, Any]]]:
@@ -65,6 +69,11 @@ def states_by_weight() -> dict[int, list[dict[str, Any]]]:
         for weight, state in optimizer.state.items():
             states.setdefault(id(weight), []).append(state)
     return states
+
+
+def leave_sharded(optimizer: Optimizer) -> None:
+    """Spares its state at a release, unless it steps again. That can still be saved."""
+    _optimizers.pop(optimizer, None)
 
 
 def make_state_whole(weights: list[Tensor], whole: Callable[[int, DTensor], Tensor]) -> None:

@@ -5,11 +5,11 @@ from torch.distributed.tensor import DTensor
 
 from functional_fsdp import _torch
 
-from .base import Quantised
+from .base import Quantised, is_plain
 from .bitsandbytes import EightBit, FourBit
 from .flattened import Flattened
 
-__all__ = ["Flattened", "Quantised", "quantised_in"]
+__all__ = ["Flattened", "Quantised", "quantised_in", "quantised_of", "replaced_methods"]
 
 
 def quantised_in(model: nn.Module) -> dict[int, Quantised]:
@@ -21,6 +21,11 @@ def quantised_in(model: nn.Module) -> dict[int, Quantised]:
             if weight is None or type(weight) is nn.Parameter or not (kind := _kind_of(weight)):
                 continue
             name = f"{path}.{key}".lstrip(".")
+            if type(weight).__name__ == "WeightWithDynamicFloat8CastTensor":
+                raise ValueError(
+                    f"{name} is set up for FSDP2's float8 all-gather, and weights are gathered in the compute dtype "
+                    "here. Convert the model with enable_fsdp_float8_all_gather=False: it still multiplies in float8."
+                )
             if id(weight) not in by_id:
                 by_id[id(weight)] = kind(weight, name)
             by_id[id(weight)].modules.append(module)
@@ -32,6 +37,25 @@ def quantised_in(model: nn.Module) -> dict[int, Quantised]:
     for quantised in by_id.values():
         quantised.note_leaves()
     return by_id
+
+
+def quantised_of(module: nn.Module, name: str, weight: Tensor) -> Quantised | None:
+    """Describes a weight that a module is about to get, if it is quantised by now."""
+    kind = _kind_of(weight)
+    if kind is None or not kind.is_quantised(weight):
+        return None
+    quantised = kind(weight, name)
+    quantised.modules.append(module)
+    quantised.note_leaves()
+    return quantised
+
+
+def replaced_methods(cls: type) -> dict[str, object]:
+    """The methods of a weight's class that what stands for the weight, with no memory of its own, must not inherit.
+
+    The `to` of bitsandbytes makes a new weight around its result, which it can do only with a plain tensor.
+    """
+    return {"to": Tensor.to} if any(base.__module__.startswith("bitsandbytes.") for base in cls.__mro__) else {}
 
 
 def _refuse_stray_scales(path: str, module: nn.Module) -> None:
@@ -47,7 +71,7 @@ def _refuse_stray_scales(path: str, module: nn.Module) -> None:
 def _kind_of(weight: Tensor) -> type[Quantised] | None:
     if hasattr(weight, "_shard_owner") or isinstance(weight, DTensor):
         return None
-    if type(weight).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if not is_plain(weight):
         return Flattened if hasattr(weight, "__tensor_flatten__") else None
     names = {cls.__name__ for cls in type(weight).__mro__ if cls.__module__.startswith("bitsandbytes.")}
     if "Params4bit" in names:
