@@ -42,6 +42,8 @@ class Adopted:
     """A model that is sharded in place. `adopt` makes one, and the model keeps it alive."""
 
     def __init__(self, shard_fn: ShardFn, params: Params, hold_gradients: bool = False) -> None:
+        if hold_gradients and (shard_fn._options.offload or Axis.SLICE in shard_fn._world.axes):
+            raise ValueError("hold_gradients cannot be combined with offload or tensor parallelism")
         slots = shard_fn._slots
         self._slots = slots
         _return_buffers(slots, params, shard_fn.device)
@@ -308,6 +310,4 @@ def adopt(model: nn.Module, *, source: InitSource = None, hold_gradients: bool =
     """
     for_init = {name: options.pop(name) for name in ("seed", "rename", "missing", "unexpected") if name in options}
     shard_fn = shard(model, **options)
-    if hold_gradients and (shard_fn._options.offload or Axis.SLICE in shard_fn._world.axes):
-        raise ValueError("hold_gradients cannot be combined with offload or tensor parallelism")
     return Adopted(shard_fn, shard_fn.init(source, **for_init), hold_gradients)

@@ -16,6 +16,7 @@ from functional_fsdp._gather.options import Compile, ComputeDtype, Options, Rema
 from functional_fsdp._shard.function import shard
 from functional_fsdp._torch.compiler.compiled_modules import options_of
 
+from ._accelerate.mixed_precision import prepare_without_ddp
 from ._buffers import BufferSync
 from ._options import Adoption, Mesh
 from ._trainer.batch_size import BatchSize
@@ -51,7 +52,7 @@ class Trainer(Saving, BatchSize):
     event.
 
     `compute_dtype`, `remat`, `compile`, `keep`, `prefetch`, `same_paths`, `offload` and `check_finite` are as for
-    `shard`. Arguments that are not named here are those of `transformers.Trainer`.
+    `shard`, and `hold_gradients` is as for `adopt`. Other arguments are those of `transformers.Trainer`.
 
     Args:
         mesh: `(replicas, shards)`, or a `DeviceMesh` of all ranks.
@@ -70,10 +71,11 @@ class Trainer(Saving, BatchSize):
         offload: bool = False,
         mesh: Mesh = None,
         check_finite: bool = False,
+        hold_gradients: bool = False,
         sharded_checkpoints: bool = False,
         **kwargs: Any,
     ) -> None:
-        self._adoption = Adoption(Options.among(locals()), mesh)
+        self._adoption = Adoption(Options.among(locals()), mesh, hold_gradients=hold_gradients)
         self._sharded_checkpoints = sharded_checkpoints
         model = args[0] if args else kwargs.get("model")
         if model is not None and hasattr(model, "_orig_mod"):  # Under `torch.compile`, whose options go to the blocks.
@@ -112,7 +114,8 @@ class Trainer(Saving, BatchSize):
         self._adoption = dataclasses.replace(self._adoption, mesh=mesh)
         if not is_unread(model):
             return self._adoption.adopt(model, device)
-        adopt_unread(model, functools.partial(shard, device=device, mesh=mesh, **vars(self._adoption.options)))
+        shard_fn = functools.partial(shard, device=device, mesh=mesh, **vars(self._adoption.options))
+        adopt_unread(model, shard_fn, self._adoption.hold_gradients)
         return Adoption(Options(), None).adopt(model, device)
 
     # ---- Set-up
@@ -147,18 +150,12 @@ class Trainer(Saving, BatchSize):
         device_placement: bool | None = None,
         evaluation_mode: bool = False,
     ) -> object:
-        """Replaces accelerate's `prepare_model`. Its `evaluation_mode` applies mixed precision, and leaves out DDP."""
+        """Replaces accelerate's `prepare_model`."""
         if isinstance(self, Subclass):
             self._before_preparing(model, evaluation_mode)
         if model is not self.model and not adopter_of(model):
             return prepare(model, device_placement, evaluation_mode)
-        plugin = self.accelerator.state.dynamo_plugin
-        backend = plugin.backend
-        plugin.backend = DynamoBackend.NO  # The blocks are compiled, and not the whole.
-        try:
-            return prepare(model, device_placement=False, evaluation_mode=True)
-        finally:
-            plugin.backend = backend
+        return prepare_without_ddp(self.accelerator, prepare, model)
 
     # ---- Steps
 

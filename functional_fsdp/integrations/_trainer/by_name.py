@@ -53,7 +53,7 @@ def is_scattered(model: nn.Module) -> bool:
     return any(isinstance(weight, Scattered) for weight in model.parameters())
 
 
-def adopt_unread(model: nn.Module, shard: Callable[[nn.Module], ShardFn]) -> Adopted:
+def adopt_unread(model: nn.Module, shard: Callable[[nn.Module], ShardFn], hold_gradients: bool) -> Adopted:
     """Adopts a model, and reads this rank's rows of its unread weights. The others come from rank 0. Collective."""
     sources = {}
     for name, weight in model.named_parameters():
@@ -75,7 +75,7 @@ def adopt_unread(model: nn.Module, shard: Callable[[nn.Module], ShardFn]) -> Ado
         for name, source in sources.items():
             source.shard(leaves[name], world, source.dtype, out=params._local_shard(name).local)
     world.coordinator.meet("the end of loading")
-    return Adopted(shard_fn, params)
+    return Adopted(shard_fn, params, hold_gradients)
 
 
 def _load(
