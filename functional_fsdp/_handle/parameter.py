@@ -124,7 +124,8 @@ def _set_data(handle: Tensor, value: Tensor) -> object:
     if isinstance(handle, WeightHandle) and isinstance(value, Handle) and value._view.is_whole:
         source = handle._source
         dtype = value._view.meta.dtype
-        if value._source.is_lossless_cast_of(source, handle._view):
+        may_round = hasattr(handle, "_is_cast_by_its_layer") and value._source.weight is source.weight
+        if (may_round and value._source.copy is None) or value._source.is_lossless_cast_of(source, handle._view):
             source.call.edits.set_dtype(source.weight, dtype)
             return None
     if not isinstance(handle, Handle):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import functional_fsdp as ff
-from tests.harness.ranks import on_ranks
+from tests.harness.ranks import EXHAUSTIVE, on_ranks
 from tests.harness.reference import assert_same, average_gradients, seed, used
 
 
@@ -43,7 +43,8 @@ def loss_and_gradients(shard_fn):
 OPTIONS = [{}, {"compute_dtype": torch.bfloat16}, {"remat": True}]
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "rowwise_with_gw_hp"])
+@pytest.mark.sample(cpu=2, cuda=1)
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", *["rowwise_with_gw_hp"] * EXHAUSTIVE])
 @on_ranks(3)
 def test_loss_and_gradients(recipe):
     for options in OPTIONS:
@@ -58,7 +59,7 @@ def test_loss_and_gradients(recipe):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+@pytest.mark.parametrize("recipe", ["tensorwise", *["rowwise"] * EXHAUSTIVE])
 @on_ranks(2, device="cpu")
 def test_compiled_blocks(recipe):
     want = reference(model := converted(recipe))

@@ -33,9 +33,10 @@ def qlora(folder, kind, is_sharded):
     return model
 
 
-CASES = {"nf4 twice": {"optim": "paged_adamw_8bit", "gradient_checkpointing": True}}
+CASES = {"nf4, computing in bfloat16": {"optim": "paged_adamw_8bit", "gradient_checkpointing": True, "bf16": True}}
 if EXHAUSTIVE:
     CASES |= {
+        "nf4 twice": {"optim": "paged_adamw_32bit"},
         "fp4 in bfloat16": {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}},
         "llm.int8": {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True},
         "ao int8": {},
@@ -46,7 +47,7 @@ if EXHAUSTIVE:
 @pytest.mark.parametrize("kind", CASES)
 @on_ranks(2, device=("cpu", "cuda") if EXHAUSTIVE else "cpu")
 def test_qlora_trains_saves_and_resumes(kind, tmp_path):
-    folder = files(tmp_path, num_hidden_layers=1)
+    folder = files(tmp_path, "qwen2", num_hidden_layers=1)  # bitsandbytes casts its biases in place.
     options = CASES[kind] | SAVING | {"ddp_find_unused_parameters": False}
     options |= {"optim": "adamw_torch"} if torch.cuda.is_available() else {}
     with launched():

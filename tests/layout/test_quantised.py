@@ -232,6 +232,21 @@ def test_no_dtype_option_casts_data_or_scales(kind):
     assert bytes_of(ff.full_state_dict(params.copy(torch.float16))) == bytes_of(plain.state_dict())
 
 
+@pytest.mark.parametrize("kind", ["nf4 twice", "llm.int8"])
+@on_ranks(2, device="cpu")
+def test_a_layer_casts_its_bias_to_its_input(kind):
+    plain, model = (build(kind, depth=1)[0].base for _ in range(2))
+    x, bias = torch.randn(5, WIDTH, dtype=torch.bfloat16), model.bias.clone()
+    ff.adopt(model)
+    for _ in range(2):
+        results = []
+        for layer in (model, plain):
+            (out := layer(given := x.clone().requires_grad_())).square().sum().backward()
+            results.append((out, given.grad))
+        torch.testing.assert_close(*results, atol=0, rtol=0)
+    assert torch.equal(model.bias.full_tensor(), bias)
+
+
 @pytest.mark.parametrize("kind", FAMILIES)
 @on_ranks(3)
 def test_state_dicts_and_checkpoints(kind, tmp_path):

@@ -27,6 +27,9 @@ def quantisation(kind):
     return {
         "nf4 twice": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True),
         "fp4 in bfloat16": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_storage=torch.bfloat16),
+        "nf4, computing in bfloat16": BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16
+        ),
         "llm.int8": BitsAndBytesConfig(load_in_8bit=True),
         "ao int8": TorchAoConfig(Int8WeightOnlyConfig()),
         "float": None,
@@ -47,7 +50,15 @@ def files(folder, architecture="llama", **sizes):
 
     sizes = {"hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2, "num_attention_heads": 2} | sizes
     config = AutoConfig.for_model(architecture, vocab_size=WORDS, num_key_value_heads=2, **sizes)
-    return write(folder / "float", lambda: AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))
+
+    def make():
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        for name, weight in model.named_parameters():
+            if name.endswith("bias"):
+                weight.data.normal_()
+        return model
+
+    return write(folder / "float", make)
 
 
 def load(folder, kind, is_sharded, **options):
@@ -131,7 +142,7 @@ def test_writes_through_views_are_kept(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["gpt2", "mixtral"])  # Transposed weights, and experts that stay floats.
+@pytest.mark.parametrize("architecture", ["mixtral", *["gpt2"] * EXHAUSTIVE])  # Float experts, and transposed weights.
 @on_ranks(2, device="cpu")
 def test_other_architectures_on_another_mesh(architecture, tmp_path):
     folder = files(tmp_path, architecture)
@@ -141,7 +152,7 @@ def test_other_architectures_on_another_mesh(architecture, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_stored_quantised", [False, True])
+@pytest.mark.parametrize("is_stored_quantised", [False, *[True] * EXHAUSTIVE])
 @on_ranks(3, device="cpu")
 def test_no_rank_holds_the_quantised_model(is_stored_quantised, tmp_path):
     folder, kind = files(tmp_path, hidden_size=128, intermediate_size=128, num_hidden_layers=24), "llm.int8"

@@ -28,6 +28,12 @@ class Packed(Quantised):
         super().__init__(own, name)
         self.first_class = type(own)
 
+    def _mark_biases(self) -> None:
+        """A layer gives its bias the dtype of its input, in place. That lasts for the call, and rounds no shard."""
+        for module in self.modules:
+            if (bias := _torch.tables(module)[0].get("bias")) is not None:
+                vars(bias)["_is_cast_by_its_layer"] = True
+
     def _fill_data(self, data: Tensor) -> None:
         if data is not self.own:
             _torch.become(self.own, nn.Parameter(data, requires_grad=False))
@@ -61,6 +67,7 @@ class FourBit(Packed):
         return [tensor.detach() for tensor in (self.own, state.absmax, state.code, *nested)]
 
     def around(self, handles: Sequence[Tensor]) -> tuple[Tensor, list[Patch]]:
+        self._mark_biases()
         state = self._state_of([handle.detach() for handle in handles])
         # For inference on some CPUs, a layer would repack its whole weight in place.
         changes = {"quant_state": state, "support_avx512bf16_for_cpu": False}
@@ -135,6 +142,7 @@ class EightBit(Packed):
         return [self.own.detach(), scales.detach()]
 
     def around(self, handles: Sequence[Tensor]) -> tuple[Tensor, list[Patch]]:
+        self._mark_biases()
         data, scales = (handle.detach() for handle in handles)
         return handles[0], self._holding(data, scales)
 
