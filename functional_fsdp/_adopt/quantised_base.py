@@ -1,8 +1,10 @@
 """`sharded_loading`, under which transformers quantises a model one weight at a time, and no rank holds all of it."""
 
 import contextlib
+import ctypes
 import functools
 import os
+import platform
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -58,8 +60,16 @@ def _keep_own_rows(world: World, module: nn.Module, name: str, weight: nn.Parame
     if quantised := quantised_of(module, name, weight):
         if not isinstance(quantised.values()[0], Scattered):  # It is, if this ties it to another.
             scatter_quantised(quantised, world)
+            _return_freed_memory()
     elif type(weight) is nn.Parameter and weight.ndim > 1 and getattr(weight, "_is_hf_initialized", False):
         scatter(weight, world)
+        _return_freed_memory()
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what is freed between the rows that stay, which would add up to more than the unquantised model."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _unmapped(safe_open: Any, *args: object, **kwargs: object) -> object:
