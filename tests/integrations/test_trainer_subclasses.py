@@ -1,7 +1,6 @@
 """`sharded` makes sentence-transformers' Trainer, and a user's own, end where they do under DDP."""
 
 import copy
-import os
 import pickle
 
 import datasets
@@ -17,8 +16,8 @@ from functional_fsdp.integrations.transformers import Trainer, sharded
 from tests.harness.ranks import EXHAUSTIVE, device, on_ranks
 from tests.harness.reference import assert_same
 from tests.integrations import test_trainer
-from tests.integrations.test_trainer import launched, logged, rows
-from tests.integrations.test_trl import published, texts
+from tests.integrations.test_trainer import launched, logged
+from tests.integrations.test_trl import assert_same_files, published, texts
 
 MOVES_ITS_TENSORS = True
 
@@ -62,7 +61,7 @@ def embedder_for(folder, run, is_sharded, loss="ranking", options=None, **change
     torch.manual_seed(0)
     backbone = modules.Transformer(published(folder, "bert"), model_kwargs={"dtype": torch.float32})
     stages = [backbone, modules.Pooling(16), modules.Dense(16, 7)]
-    model = st.SentenceTransformer(modules=stages, device="cpu" if is_sharded else device())
+    model = st.SentenceTransformer(modules=stages, device="cpu")
     columns = {"anchor": texts(0), "positive": texts(1)} | ({"label": [0, 1, 2] * 8} if loss == "softmax" else {})
     make_loss = {
         "ranking": losses.MultipleNegativesRankingLoss,
@@ -73,7 +72,8 @@ def embedder_for(folder, run, is_sharded, loss="ranking", options=None, **change
     }[loss]
     settings = {"use_cpu": device() == "cpu", "report_to": [], "disable_tqdm": True, "logging_steps": 1, "max_steps": 4}
     settings |= {"per_device_train_batch_size": 3, "learning_rate": 0.01, "adam_epsilon": 1e-2, "save_strategy": "no"}
-    settings |= {"eval_strategy": "steps", "eval_steps": 2, "ddp_find_unused_parameters": True}
+    settings |= {"eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 3}
+    settings |= {"ddp_find_unused_parameters": True}
     args = st.SentenceTransformerTrainingArguments(str(folder / run), **settings | changes)
     # Five sentences in batches of two: one rank gets two batches, and the other one.
     evaluator = evaluation.EmbeddingSimilarityEvaluator(texts(2, 5), texts(3, 5), [0, 1, 0.5, 0.2, 0.7], batch_size=2)
@@ -103,6 +103,28 @@ def test_sentence_transformers_trains_and_evaluates_as_under_ddp(loss, tmp_path)
         scores = [it.evaluate()["eval_pearson_cosine"] for it in trainers]
         assert scores[0] == pytest.approx(scores[1], abs=1e-3)
         assert_same(*({"": it.model.encode(texts(4), convert_to_tensor=True)} for it in trainers), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["whole", *["sharded"] * EXHAUSTIVE])
+@on_ranks(2, device="cpu")
+def test_sentence_transformers_saves_resumes_and_loads_the_best(kind, tmp_path):
+    changes = {"save_strategy": "steps", "save_steps": 2, "load_best_model_at_end": True}
+    options = {"sharded_checkpoints": kind == "sharded"}
+    with launched():
+        plain = embedder_for(tmp_path, "plain", False, **changes)
+        plain.train()
+        plain.save_model(str(tmp_path / "expected"))
+        for run, start in {"ours": None, "resumed": str(tmp_path / "ours/checkpoint-2")}.items():
+            trainer = embedder_for(tmp_path, run, True, options=options, **changes)
+            trainer.train(start)
+            assert_embeds_alike(trainer, plain)
+            assert_same(logged(trainer), logged(plain), 1e-4)
+        trainer.save_model(str(tmp_path / "final"))
+        trainer.model.save_pretrained(str(tmp_path / "direct"))
+        torch.distributed.barrier()
+        assert_same_files(tmp_path / "final", tmp_path / "expected")
+        assert_same(*(load_file(tmp_path / name / "model.safetensors") for name in ("direct", "final")), 0)
 
 
 USES = {

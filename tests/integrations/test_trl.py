@@ -2,6 +2,8 @@
 
 import copy
 import importlib
+import itertools
+import json
 import os
 import types
 from unittest import mock
@@ -14,11 +16,12 @@ import torch
 import torch.distributed as dist
 import transformers
 import trl
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import DTensor
 from trl.generation.vllm_generation import VLLMGeneration
 from trl.models import activation_offloading
 
+import functional_fsdp as ff
 from functional_fsdp._storage.tensor_file import Span
 from functional_fsdp.integrations import trl as ours
 from functional_fsdp.integrations.transformers import sharded
@@ -29,8 +32,8 @@ from tests.integrations.test_trainer import launched
 MOVES_ITS_TENSORS = True
 WORDS = ["<eos>", "<pad>", *"abcdefghijk"]
 SIZES = {"hidden_size": 16, "intermediate_size": 21, "num_hidden_layers": 2, "num_attention_heads": 2}
-SIZES |= {"num_key_value_heads": 2, "vocab_size": len(WORDS), "eos_token_id": 0, "pad_token_id": 1, "bos_token_id": None}
-SIZES |= {"initializer_range": 0.2}
+SIZES |= {"num_key_value_heads": 2, "vocab_size": len(WORDS), "initializer_range": 0.2}
+SIZES |= {"eos_token_id": 0, "pad_token_id": 1, "bos_token_id": None}
 MODELS = {
     "llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)),
     "tied": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(tie_word_embeddings=True, **SIZES)),
@@ -153,6 +156,30 @@ def with_more_words(folder):
     return {"chat_template_path": str(folder / "template")}
 
 
+def in_fp8(folder):
+    """A model that TRL has transformers dequantise."""
+    name = published(folder)
+    if rank() == 0 and "quantization_config" not in (config := json.loads((folder / "llama/config.json").read_text())):
+        weights = load_file(folder / "llama/model.safetensors")
+        for key in [key for key in weights if "self_attn" in key]:
+            weights[key] = weights[key].to(torch.float8_e4m3fn)
+            weights[f"{key}_scale_inv"] = torch.tensor([[0.5, 1.0], [1.5, 2.0]])
+        save_file(weights, folder / "llama/model.safetensors", {"format": "pt"})
+        config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [8, 8]}
+        (folder / "llama/config.json").write_text(json.dumps(config))
+    return name
+
+
+def as_adapter(folder):
+    """A reward model with an adapter in its folder."""
+    name = published(folder, "judge")
+    if rank() == 0 and not (folder / "judge/adapter_config.json").exists():
+        peft.get_peft_model(MODELS["judge"](), lora(task_type=None, init_lora_weights=False)).save_pretrained(name)
+    if world_size() > 1:
+        dist.barrier()
+    return name
+
+
 def rollouts(prompts, trainer):
     """Each rank generates its own number of times."""
     ids = trainer.processing_class(prompts, padding=True, return_tensors="pt").to(trainer.args.device)
@@ -208,6 +235,7 @@ MORE_CASES = {
     },
     "SFT with selective checkpoints": {"config": {"gradient_checkpointing_kwargs": {"selective": True}}},
     "SFT with QLoRA": QLORA,
+    "SFT from FP8 files": {"model": in_fp8},
     "DPO with QLoRA, precomputed": {"config": {"precompute_ref_log_probs": True}, **QLORA},
     "DPO with adapters": {"peft_config": lora(), "config": {"eval_strategy": "steps"}},
     "DPO of a peft model": {"model": lambda at: peft.get_peft_model(loaded(at), lora(init_lora_weights="olora"))},
@@ -221,9 +249,9 @@ MORE_CASES = {
         "config": {"eval_strategy": "steps", "gradient_accumulation_steps": 2},
     },
     "GRPO with a float32 head": {"config": {"cast_lm_head_to_fp32": True, "beta": 0.1}, "model": "tied", **BY_RULE},
+    "GRPO with an adapted reward model": {"reward_funcs": as_adapter},
     "RLOO": JUDGED,
     "KTO": {},
-    "Distillation": {"teacher_model": lambda at: published(at, "tied"), "config": {"max_completion_length": 5}},
 }
 
 
@@ -236,6 +264,26 @@ def test_trains_as_under_ddp(name, tmp_path):
         case["config"] = case["config"](tmp_path)
     with launched(), mock.patch.dict(os.environ, TRL_EXPERIMENTAL_SILENCE="1"):
         train_both(name.replace(",", "").split()[0], tmp_path, **case)
+
+
+@pytest.mark.slow
+@on_ranks(2, device="cpu")  # The stand-in for CUDA lacks a kernel of this loss.
+def test_a_teacher_is_sharded(tmp_path):
+    with launched():
+        teacher = published(tmp_path, "tied")
+        train_both("Distillation", tmp_path, teacher_model=teacher, config={"max_completion_length": 3, "max_steps": 2})
+
+
+@pytest.mark.slow
+@on_ranks(2, device="cpu")
+def test_an_adopted_policy_is_its_own_reference(tmp_path):
+    config = {"precompute_ref_log_probs": True, "max_steps": 2}
+    with launched():
+        plain = trainer_for(trl.DPOTrainer, tmp_path, "plain", config=config)
+        plain.train()
+        trainer = trainer_for(ours.DPOTrainer, tmp_path, "ours", lambda at: ff.adopt(loaded(at)).model, config)
+        trainer.train()
+        assert_alike(trainer, plain)
 
 
 @pytest.mark.slow
@@ -259,6 +307,53 @@ def test_a_rank_reads_only_its_own_rows_of_models_that_are_given_by_name(tmp_pat
     assert trainer.model.generation_config.max_new_tokens == 7
     for model, kind in zip(models_of(trainer), ("llama", "llama", "judge"), strict=True):
         assert_same(model.state_dict(), loaded(tmp_path, kind).half().state_dict(), 0)
+
+
+RESUMED = {
+    "SFT with adapters": {"peft_config": lora(modules_to_save=["norm"])},
+    "GRPO with state of its own": {
+        "config": {"beta": 0.1, "use_adaptive_entropy": True, "entropy_target": 9},
+        **BY_RULE,
+    },
+    "DPO": {},
+    "DPO of a peft model": MORE_CASES["DPO of a peft model"],
+    "SFT with QLoRA": QLORA,
+    "SFT of experts": CASES["SFT of experts"],
+}
+KINDS = list(itertools.product(RESUMED, ["whole", "sharded"]))
+
+
+def assert_same_files(folder, expected):
+    names = sorted(file.relative_to(expected) for file in expected.rglob("*"))
+    assert sorted(file.relative_to(folder) for file in folder.rglob("*")) == names
+    weights = [name for name in names if name.suffix == ".safetensors"]
+    assert weights
+    for name in weights:
+        tensors = [load_file(it / name) for it in (folder, expected)]
+        assert_same(*({key: value for key, value in it.items() if "key.bias" not in key} for it in tensors), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "kind"), KINDS if EXHAUSTIVE else [KINDS[0], KINDS[3]])
+@on_ranks(2, device="cpu")
+def test_saves_and_resumes(name, kind, tmp_path):
+    method = name.split()[0]
+    case = RESUMED[name] | {"config": RESUMED[name].get("config", {}) | {"save_strategy": "steps", "save_steps": 2}}
+    options = {"sharded_checkpoints": kind == "sharded"}
+    with launched():
+        _, plain = train_both(method, tmp_path, options, **case)
+        resumed = trainer_for(getattr(ours, f"{method}Trainer"), tmp_path, "resumed", **case, **options)
+        with mock.patch.object(resumed, "training_step", wraps=resumed.training_step) as training_step:
+            resumed.train(str(tmp_path / "ours/checkpoint-2"))
+        assert training_step.call_count == 1
+        assert_alike(resumed, plain)
+        assert getattr(resumed, "entropy_coef", None) == getattr(plain, "entropy_coef", None)
+        plain.save_model(str(tmp_path / "expected"))
+        resumed.save_model(str(tmp_path / "final"))
+        dist.barrier()
+        assert_same_files(tmp_path / "final", tmp_path / "expected")
+        if kind == "whole":
+            assert_same_files(tmp_path / "ours/checkpoint-2", tmp_path / "plain/checkpoint-2")
 
 
 class Engine:
