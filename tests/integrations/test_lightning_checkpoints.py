@@ -10,6 +10,7 @@ import pytest
 import torch
 from lightning.fabric.plugins import TorchCheckpointIO
 from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -19,7 +20,7 @@ from functional_fsdp._storage.checkpoints import lazy
 from functional_fsdp.integrations import fabric as for_fabric
 from functional_fsdp.integrations._sharded_state import is_sharded
 from functional_fsdp.integrations.lightning import FunctionalFSDPStrategy
-from tests.harness.ranks import on_ranks, rank, world_size
+from tests.harness.ranks import EXHAUSTIVE, on_ranks, rank, world_size
 from tests.harness.reference import Tower, assert_same, mlp
 from tests.integrations import test_fabric
 from tests.integrations.test_lightning import Automatic, Late, SettledDDP, averaging, data, fit, trainer_for
@@ -39,9 +40,9 @@ def sharded(**options):
 def saving_to(folder, epochs, **options):
     def trainers_options():
         saver = ModelCheckpoint(folder, "{epoch}", monitor="error", **options)
-        return {"callbacks": [saver, Keeper(), *averaging()["callbacks"]], "enable_checkpointing": True} | epochs
+        callbacks = [saver, Keeper(), *averaging()["callbacks"]]
+        return {"callbacks": callbacks, "enable_checkpointing": True, "max_epochs": epochs}
 
-    epochs = {"max_epochs": epochs}
     return trainers_options
 
 
@@ -64,8 +65,7 @@ class Keeper(pl.Callback):
         model.seen.append(self.first.full_tensor() if isinstance(self.first, DTensor) else self.first)
 
 
-@pytest.mark.sample(cpu=1)
-@pytest.mark.parametrize("last", [True, "link"])
+@pytest.mark.parametrize("last", ["link", *[True] * EXHAUSTIVE])
 @on_ranks(2)
 @all_lazy
 def test_the_best_and_the_last_are_kept_resumed_and_tested(last, tmp_path):
@@ -120,6 +120,7 @@ def test_either_kind_resumes_on_another_number_of_ranks_whatever_the_option_says
     resume_with_the_other_kind(("cpu", 3), folder=tmp_path)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_the_optimizers_state_stays_sharded_after_a_run_and_can_be_saved(tmp_path):
     results = []
@@ -155,8 +156,6 @@ def save_with_hyperparameters(folder):
 
 
 def test_one_plain_process_gets_ordinary_weights_out(tmp_path, capsys):
-    from safetensors.torch import load_file
-
     save_with_hyperparameters(("cpu", 2), folder=tmp_path)
     want = torch.load(tmp_path / "want.pt")
     assert main(["consolidate", str(tmp_path / "weights-0.ckpt"), str(tmp_path / "whole.ckpt")]) == 0
@@ -187,6 +186,7 @@ def test_a_restore_in_the_middle_of_a_run_with_replicas_and_offload(tmp_path):
     assert not os.listdir(tmp_path)
 
 
+@pytest.mark.slow
 @on_ranks(2, device="cpu")
 def test_a_checkpoint_plugin_gets_whole_tensors_and_cannot_be_sharded(tmp_path):
     class InMemory(TorchCheckpointIO):
@@ -237,12 +237,13 @@ def resume_with_fabric(folder):
     assert state["seed"].value == 7 and warn.call_count == (rank() == 0)
 
 
+@pytest.mark.slow
 def test_fabric_resumes_on_another_number_of_ranks(tmp_path):
     begin_with_fabric(("cpu", 2), folder=tmp_path)
     resume_with_fabric(("cpu", 3), folder=tmp_path)
 
 
-@on_ranks(2)
+@on_ranks(2, device="cpu")
 @all_lazy
 def test_fabrics_filter_strictness_and_what_it_returns(tmp_path):
     launched, path = fabric(), tmp_path / "last"

@@ -30,6 +30,7 @@ from tests.optim.test_low_bit_optimizers import class_of
 
 DATA = Path(__file__).parents[1] / "data"
 KINDS = ["whole", "sharded"]
+LOW_BIT = ["bitsandbytes.optim.AdamW8bit", "torchao.optim.AdamW8bit"]
 WIDE = 128  # A square weight is then large enough to be read lazily.
 
 
@@ -84,8 +85,7 @@ def spy_on_reads(sizes):
     return spy(OnDisk), spy(torch_file._InRecord)
 
 
-@pytest.mark.sample(cpu=2)
-@pytest.mark.parametrize("name", ["torch.optim.AdamW", "bitsandbytes.optim.AdamW8bit", "torchao.optim.AdamW8bit"])
+@pytest.mark.parametrize("name", ["torch.optim.AdamW", *(pytest.param(it, marks=pytest.mark.slow) for it in LOW_BIT)])
 @pytest.mark.parametrize("kind", KINDS)
 @on_ranks(3, device="cpu")
 def test_a_resumed_run_matches_an_unbroken_one_and_reads_only_its_rows(kind, name, tmp_path):
@@ -101,9 +101,8 @@ def test_a_resumed_run_matches_an_unbroken_one_and_reads_only_its_rows(kind, nam
             load_optimizer_state(its_optimizer, state["optimizer"])
             del state
             lazy.read_remaining()
-        rows = [len(part) * width for part, width in [(torch.arange(WIDE).chunk(3)[rank()], WIDE)]]
-        rows.append(len(torch.arange(67).chunk(3)[rank()]) * WIDE)
-        assert sizes and set(sizes) <= {count * size for count in rows for size in (1, 4)}
+        own_values = [len(torch.arange(rows).chunk(3)[rank()]) * WIDE for rows in (WIDE, 67)]
+        assert sizes and set(sizes) <= {count * itemsize for count in own_values for itemsize in (1, 4)}
         step(model, optimizer, 1)
         step(resumed, its_optimizer, 1)
     assert_same(resumed.state_dict(), gathered(model.state_dict(), True), 0)

@@ -13,7 +13,7 @@ from torch import nn
 from functional_fsdp.__main__ import main
 from functional_fsdp._storage.checkpoints.checkpoint import Checkpoint
 from functional_fsdp.integrations.transformers import Trainer, sharded
-from tests.harness.ranks import on_ranks, rank
+from tests.harness.ranks import EXHAUSTIVE, on_ranks, rank
 from tests.harness.reference import assert_same
 from tests.integrations.test_saved_state import all_lazy, barrier
 from tests.integrations.test_trainer import WORDS, assert_alike, launched, llama, lora, prompted, trainer_for
@@ -90,14 +90,14 @@ def resume_with_the_other_kind(folder, optim):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("optim", ["adamw_torch", "adafactor"])
+@pytest.mark.parametrize("optim", ["adamw_torch", *["adafactor"] * EXHAUSTIVE])
 def test_either_kind_resumes_on_another_number_of_ranks_whatever_the_option_says(optim, tmp_path):
     begin(("cpu", 2), folder=tmp_path, optim=optim)
     resume_with_the_other_kind(("cpu", 3), folder=tmp_path, optim=optim)
 
 
 @pytest.mark.sample(cpu=1)
-@pytest.mark.parametrize("make", [lora, lora_on_embeddings, prompted])
+@pytest.mark.parametrize("make", [lora, lora_on_embeddings, *[prompted] * EXHAUSTIVE])
 @on_ranks(2, device="cpu")
 def test_a_peft_model_resumes_and_its_frozen_base_is_not_saved(make, tmp_path):
     with launched():
