@@ -102,6 +102,8 @@ def export(checkpoint: Checkpoint, output: Path, key: str | None, dtype: str | N
     cast = dtype_named(dtype) if dtype else None
     tensors = {name: leaf.deferred for name, leaf in params.leaves.items()}
     weights = {name: leaf.deferred.meta for name, leaf in params.leaves.items() if leaf.is_sharded}
+    # A model that Lightning saved after its run was whole again, so nothing tells its weights from its buffers.
+    weights = weights or {name: deferred.meta for name, deferred in tensors.items() if is_inexact(deferred.meta)}
     quantised = _quantised(weights)
     if cast and quantised:
         print(f"note: quantised weights keep their dtypes: {listed(quantised, 3)}", file=sys.stderr)

@@ -41,7 +41,7 @@ def save_whole(value: object, path: Location, writes: bool) -> None:
     def deferred(shard: DTensor) -> Tensor:
         if not worlds:
             worlds.append(world_on(shard.device_mesh))
-        return lazy.lazy(Computed(shard, functools.partial(_whole_of, shard)))
+        return lazy.to_be_gathered(Computed(shard, functools.partial(_whole_of, shard)))
 
     writer = TorchWriter(_with_wholes(value, deferred, _PickledAsParameter, "cpu"))
     shapes = [(tensor.shape, tensor.dtype) for tensor in writer.waiting]

@@ -162,8 +162,8 @@ def test_one_plain_process_gets_ordinary_weights_out(tmp_path, capsys):
     model = Configured.load_from_checkpoint(tmp_path / "whole.ckpt")
     assert model.hparams.width == 5
     assert_same(model.state_dict(), want, 0)
-    assert main(["export", str(tmp_path / "pickled.ckpt"), str(tmp_path / "out.safetensors")]) == 0
-    assert_same(load_file(tmp_path / "out.safetensors"), want, 0)
+    assert main(["export", str(tmp_path / "pickled.ckpt"), str(tmp_path / "out.safetensors"), "--dtype=float16"]) == 0
+    assert_same(load_file(tmp_path / "out.safetensors"), {name: value.half() for name, value in want.items()}, 0)
     arguments = ["consolidate", str(tmp_path / "pickled.ckpt"), str(tmp_path / "whole.ckpt")]
     assert main(arguments) == 1 and "--trust" in capsys.readouterr().err
     assert main([*arguments, "--trust"]) == 0

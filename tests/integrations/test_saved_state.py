@@ -215,8 +215,11 @@ def test_a_failed_write_reaches_every_rank_and_keeps_the_old_file(tmp_path):
     with mock.patch.object(torch_file.TorchWriter, "_read", until_full), pytest.raises(Exception, match="No space"):
         save_whole({"model": model.state_dict(), "step": 2}, tmp_path / "last.pt", rank() == 0)
     assert os.listdir(tmp_path) == ["last.pt"] and load_whole(tmp_path / "last.pt")["step"] == 1
-    with pytest.raises(Exception, match="not a checkpoint"):
+    with pytest.raises(Exception, match="not a checkpoint") as raised:
         save_whole(model.state_dict(), tmp_path, rank() == 0)
+    with mock.patch.object(Sharded, "full_tensor") as full_tensor:  # The traceback holds what was to be gathered.
+        lazy.read_remaining()
+    assert raised.tb and not full_tensor.called
     ff.save(tmp_path / "tree", {"step": 1})
     with pytest.raises(ValueError, match=r"Read it with ff\.load"):
         load_state(tmp_path / "tree")

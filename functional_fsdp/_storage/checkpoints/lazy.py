@@ -90,6 +90,13 @@ def lazy(deferred: DeferredTensor, mapped: Tensor | None = None) -> LazyTensor:
     return tensor
 
 
+def to_be_gathered(deferred: DeferredTensor) -> LazyTensor:
+    """One whose reading is collective. So `read_remaining` leaves it, should an error's traceback keep it alive."""
+    tensor = lazy(deferred)
+    del _unread[id(tensor)]
+    return tensor
+
+
 def lazy_if_large(deferred: DeferredTensor) -> Tensor:
     return deferred.read() if deferred.meta.nbytes < SMALLEST_BYTES else lazy(deferred)
 
@@ -145,5 +152,5 @@ def _made_plain(tensor: Tensor) -> Tensor:
         _torch.become(tensor, read(tensor).detach())
     vars(tensor).clear()
     tensor.__class__ = Tensor  # type: ignore[assignment]
-    del _unread[id(tensor)]
+    _unread.pop(id(tensor), None)
     return tensor
