@@ -230,7 +230,12 @@ def first_layout():
     model = nn.Sequential(nn.Linear(2, 3, bias=False), nn.Linear(2, 3, bias=False))
     model[1].weight = model[0].weight = nn.Parameter(torch.arange(6.0).view(3, 2))
     ff.adopt(model)
-    return {"model": model.state_dict(), "average": [model[0].weight.detach() * 2], "own": ff.PerRank(rank()), "step": 7}
+    return {
+        "model": model.state_dict(),
+        "average": [model[0].weight.detach() * 2],
+        "own": ff.PerRank(rank()),
+        "step": 7,
+    }
 
 
 @on_ranks(2, device="cpu")
