@@ -9,7 +9,7 @@ import collections
 import copy
 import functools
 import itertools
-from typing import TYPE_CHECKING, NoReturn, SupportsIndex
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -118,6 +118,12 @@ class Scattered(_Mixin):
 
     def data_ptr(self) -> SplitAddress:  # type: ignore[override]
         return SplitAddress(_view_in(self._rows.like, self))
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """A gathered copy, which TRL hashes. Collective."""
+        array = _view_in(self._rows.whole(), self).numpy(force=force)
+        array.flags.writeable = False  # A write to it would be lost.
+        return array
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self).__name__} of shape {tuple(self.shape)} and {self.dtype}, split over the ranks"

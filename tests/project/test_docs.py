@@ -63,11 +63,15 @@ def publish_a_tiny_llama():
     """A local folder takes the place of the hub's model of that name."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
+    from tests.integrations.test_trl import tokenizer
+
     config = LlamaConfig(
         vocab_size=128, hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2
     )
     if rank() == 0:
         Path(HUB_NAME).mkdir(parents=True)
+        config.architectures = ["LlamaForCausalLM"]
+        tokenizer().save_pretrained(HUB_NAME)
         config.to_json_file(f"{HUB_NAME}/config.json")
         save_model(LlamaForCausalLM(config), f"{HUB_NAME}/model.safetensors", {"format": "pt"})
     torch.distributed.barrier()

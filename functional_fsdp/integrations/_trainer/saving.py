@@ -23,6 +23,7 @@ from functional_fsdp._storage.checkpoints.lazy import lazy_if_large, read_remain
 from functional_fsdp._storage.exports import weights_folder
 from functional_fsdp._storage.exports.on_demand import deferred_of
 from functional_fsdp._storage.sources.adapters import is_peft
+from functional_fsdp._storage.sources.huggingface import as_loaded
 from functional_fsdp._storage.tensor_file import TensorFile, inside, parsing
 
 from .._sharded_state import is_sharded, load_state, save_state
@@ -147,12 +148,12 @@ class Saving(transformers.Trainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         if model not in (None, self.model) or not (files := _model_files(Path(resume_from_checkpoint), self._module)):
             return super()._load_from_checkpoint(resume_from_checkpoint, model)
-        return self._load_weights(functools.partial(_tensors_in, files))
+        return self._load_weights(functools.partial(_tensors_in, files, self._module))
 
     def _load_best_model(self) -> None:
         if not (files := _model_files(Path(cast(str, self.state.best_model_checkpoint)), self._module)):
             return super()._load_best_model()
-        return self._load_weights(functools.partial(_tensors_in, files))
+        return self._load_weights(functools.partial(_tensors_in, files, self._module))
 
     def _load_weights(self, read: Callable[[], dict[str, Any]]) -> None:
         """Collective. As in the plain Trainer, keys that are on one side only give a warning."""
@@ -232,5 +233,9 @@ def _model_files(path: Path, model: nn.Module) -> list[Path]:
         return sorted({inside(path, name) for name in json.loads(index.read_bytes())["weight_map"].values()})
 
 
-def _tensors_in(files: list[Path]) -> dict[str, Tensor]:
-    return {name: lazy_if_large(deferred) for file in files for name, deferred in TensorFile(file).tensors.items()}
+def _tensors_in(files: list[Path], model: nn.Module) -> dict[str, Tensor]:
+    """The files' tensors by the model's names. The plain Trainer would skip experts, which are saved one by one."""
+    tensors = {name: deferred for file in files for name, deferred in TensorFile(file).tensors.items()}
+    if isinstance(model, transformers.PreTrainedModel):
+        tensors = as_loaded(model, tensors, model.state_dict())
+    return {name: lazy_if_large(deferred) for name, deferred in tensors.items()}
