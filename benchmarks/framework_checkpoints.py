@@ -1,6 +1,6 @@
 """Each rank's peak memory while a framework starts, trains, saves and resumes, with either kind of checkpoint.
 
-    python benchmarks/framework_checkpoints.py [trainer | lightning | fabric ...] [--ranks 2] [--size 65m]
+    python benchmarks/framework_checkpoints.py [trainer | accelerate | lightning | fabric ...] [--ranks 2] [--size 65m]
 
 A run that saves and a run that resumes each get fresh CPU processes. Memory is the resident set, above what it was
 after the imports, which needs Linux. The model is built on `meta`, unless `--whole-start` makes it whole first.
@@ -87,6 +87,27 @@ def trainer(options, folder, resumes):
     return meter.peaks
 
 
+def accelerate(options, folder, resumes):
+    from functional_fsdp.integrations.accelerate import Accelerator
+
+    run = Accelerator(cpu=True, sharded_checkpoints=options.sharded)
+    meter = Meter()
+    model = built(options)
+    model, optimizer = run.prepare(model, torch.optim.AdamW(model.parameters(), fused=True))
+    if resumes:
+        run.load_state(folder / "last")
+    meter.mark("resume" if resumes else "start")
+    for row in ROWS[:STEPS]:
+        run.backward(model(**{name: tokens[None] for name, tokens in row.items()}).loss)
+        optimizer.step()
+        optimizer.zero_grad()
+    meter.mark("training")
+    if not resumes:
+        run.save_state(folder / "last")
+        meter.mark("save")
+    return meter.peaks
+
+
 def lightning(options, folder, resumes):
     import lightning.pytorch as pl
 
@@ -153,7 +174,7 @@ def fabric(options, folder, resumes):
     return meter.peaks
 
 
-FRAMEWORKS = {run.__name__: run for run in (trainer, lightning, fabric)}
+FRAMEWORKS = {run.__name__: run for run in (trainer, accelerate, lightning, fabric)}
 
 
 def worst_peaks(name, options, sharded):

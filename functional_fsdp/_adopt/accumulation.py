@@ -45,13 +45,6 @@ class Accumulation:
                 self.grads[index] = whole.add_(self.grads[index]) if index in self.grads else whole
                 shard.grad = None
 
-    def refuse_step(self) -> None:
-        if self.grads:
-            raise RuntimeError(
-                "the optimizer would step with gradients that are not averaged yet. The last forward and backward "
-                "pass before a step must be outside no_sync()."
-            )
-
 
 class NoSync(RoutedMethod):
     """The `no_sync` that an adopted model gains. A copy that is not adopted has nothing to hold back."""

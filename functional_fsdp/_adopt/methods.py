@@ -12,8 +12,8 @@ from functional_fsdp import _torch
 from functional_fsdp._torch.compiler.compiled_modules import options_of
 from functional_fsdp._torch.typedefs import Args, Func, Kwargs
 
-from . import saving, writer
 from .conversion import convert
+from .saving import routes, writer
 
 _OF_EVERY_MODULE = frozenset(dir(nn.Module)) - {"forward"}
 # What runs in a method's place. It gets the module, the method's name, the method, and the call's arguments.
@@ -63,7 +63,7 @@ def route_methods(model: nn.Module, route: Route, pause: Callable[[], None]) -> 
         undo.append((module, name, vars(module).get(name)))
         vars(module)[name] = routed
 
-    saving.route_libraries()
+    routes.route_libraries()
     for module in model.modules():
         if next(module.parameters(), None) is None:
             continue
@@ -75,7 +75,7 @@ def route_methods(model: nn.Module, route: Route, pause: Callable[[], None]) -> 
         install(module, "state_dict", functools.partial(writer.state_dict, pause))
         install(module, "_load_from_state_dict", functools.partial(_on_shards, pause))
         for name in _method_names(type(module)):  # type: ignore[arg-type]
-            install(module, name, saving.save if saving.is_saving_method(module, name) else route)
+            install(module, name, routes.save if routes.is_saving_method(module, name) else route)
 
     def remove() -> None:
         for module, name, before in undo:

@@ -124,8 +124,8 @@ def _before_step(
     _replace_handles(optimizer)
     if not (adopters := _adopters_of(optimizer)):
         return None
-    for adopter in adopters:
-        adopter.accumulation.refuse_step()
+    if not any(map(callable, (kwargs.get("closure"), *args[1:2]))):
+        _refuse_held_gradients(adopters)
     _count_step(adopters, 1)
     keep_sharded(optimizer)
     is_eager = not is_from_torch(type(optimizer)) and not take_over_if_opaque(optimizer)
@@ -150,9 +150,18 @@ def _run_closure(
     _count_step(adopters, -1)
     _global_hooks.set_eager(False)
     result = closure(*args, **kwargs)
+    _refuse_held_gradients(adopters)
     _global_hooks.set_eager(is_eager)
     _count_step(adopters, 1)
     return result
+
+
+def _refuse_held_gradients(adopters: set[Adopter]) -> None:
+    if any(adopter.accumulation.grads for adopter in adopters):
+        raise RuntimeError(
+            "the optimizer would step with gradients that are not averaged yet. The last forward and backward pass "
+            "before a step must be outside no_sync()."
+        )
 
 
 def _count_step(adopters: set[Adopter], change: int) -> None:

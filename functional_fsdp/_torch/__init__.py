@@ -94,7 +94,6 @@ from .modules import (
     uncompiled_call,
 )
 from .optim import allow_foreach, allow_uncaptured_steps
-from .serialization import reduce_lazily
 from .tensors import (
     GET_GRAD_DTYPE_OVERRIDE,
     GET_VIEW_BASE,
@@ -108,6 +107,7 @@ from .tensors import (
     lazy_clone,
     mark_as_shared,
     no_overrides,
+    reduce_lazily,
     reshape_hollow,
     sparse_parts,
     start_at,

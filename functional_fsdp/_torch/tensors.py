@@ -1,6 +1,7 @@
 """Tensor subclasses without memory, and what PyTorch keeps private about a tensor's identity and memory."""
 
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -114,3 +115,22 @@ def has_aliases(tensor: Tensor) -> bool:
 def as_class(cls: type, values: Tensor, requires_grad: bool) -> Tensor:
     """A leaf of this class on the same memory. It skips the class's constructor, whose arguments are unknown."""
     return Tensor._make_subclass(cls, values, requires_grad)
+
+
+def reduce_lazily(like: Tensor, read: Callable[[], Tensor]) -> tuple[object, ...]:
+    """What pickles a contiguous CPU tensor of this shape and dtype, whose memory is that of `read()`.
+
+    `torch.save` pickles everything first. Then it writes the storages in the order in which it met them, and calls
+    `cpu()` on each that is not on the CPU. `_fake_device` is where the file says that a storage was.
+    """
+    on_meta: Any = torch.UntypedStorage(like.numel() * like.element_size(), device="meta")
+    on_meta.cpu = lambda: read().untyped_storage()
+    reduced: Any = torch.empty(0, dtype=like.dtype, device="cpu").__reduce_ex__(2)
+    rebuild, (storage, offset, _, _, *rest) = reduced
+    if isinstance(storage, torch.UntypedStorage):  # The newer dtypes have no typed storage.
+        storage = on_meta
+    else:
+        storage._untyped_storage = on_meta
+    storage._fake_device = "cpu"
+    strides = torch.empty(like.shape, device="meta").stride()
+    return rebuild, (storage, offset, tuple(like.shape), strides, *rest)

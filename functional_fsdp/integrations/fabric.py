@@ -46,7 +46,7 @@ class FunctionalFSDPStrategy(DDPStrategy):
     `fabric.init_module()` makes layers on the CPU, and a model that you adopted after `fabric.launch()` is used
     as it is. `fabric.save` writes one file of whole tensors, or with `sharded_checkpoints` a folder. `fabric.load`
     reads either on any number of ranks, and a large tensor among what it returns is read when it is first used.
-    `fabric.no_backward_sync` changes no result, and saves no traffic.
+    `fabric.no_backward_sync` saves traffic only for a model that you adopted with `hold_gradients`.
     """
 
     def __init__(
@@ -196,7 +196,6 @@ class _Forward(nn.Module):
         self._is_compiled = options is not None and options.compile is not False
         self.module = module
         self.buffer_sync = buffer_sync
-        self._is_accumulating = False
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def forward(self, *args: object, **kwargs: object) -> object:
@@ -207,7 +206,8 @@ class _Forward(nn.Module):
     def _run(self, compiler: object, args: Args, kwargs: Kwargs) -> object:
         if not self._is_compiled and (compile := options_for(compiler)):
             self._compile_blocks(compile)
-        self.buffer_sync.before_forward(self.module, leads_to_update=not self._is_accumulating)
+        adopter = adopter_of(self.module)
+        self.buffer_sync.before_forward(self.module, leads_to_update=not adopter or adopter.accumulation.is_syncing)
         return self.module(*args, **kwargs)
 
     def _compile_blocks(self, compile: Compile) -> None:
@@ -219,25 +219,13 @@ class _Forward(nn.Module):
         adopter.shard_fn._wrap_blocks(self._options.remat, compile)
         self._is_compiled = True
 
-    @contextlib.contextmanager
-    def accumulating(self, is_enabled: bool) -> Iterator[None]:
-        """Marks the forward passes in a block as leading to no update."""
-        before = self._is_accumulating
-        self._is_accumulating = is_enabled or before
-        try:
-            yield
-        finally:
-            self._is_accumulating = before
-
 
 class _AccumulationControl(_BackwardSyncControl):
-    """Implements `fabric.no_backward_sync`, which here only holds back the broadcast of buffers."""
+    """Implements `fabric.no_backward_sync`."""
 
-    @contextlib.contextmanager
-    def no_backward_sync(self, module: Any, enabled: bool) -> Iterator[None]:
-        """Gradients are averaged in every backward pass, since no rank has room for whole ones."""
-        with module.accumulating(enabled):
-            yield
+    def no_backward_sync(self, module: Any, enabled: bool) -> contextlib.AbstractContextManager[None]:
+        adopter = adopter_of(module.module)
+        return adopter.accumulation.syncing(False) if adopter and enabled else contextlib.nullcontext()
 
 
 def _resolved(path: str | Path) -> str:

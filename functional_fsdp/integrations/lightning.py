@@ -108,7 +108,6 @@ class FunctionalFSDPStrategy(DDPStrategy):
         self._adopters: list[Adopter] = []  # The module's, and then those of its weight averages.
         self._hooks = contextlib.ExitStack()
         self._compiled: dict[str, object] = {}  # The module's attributes that `torch.compile` had set.
-        self._is_accumulating = False
         self._has_failed = False
 
     @property
@@ -222,18 +221,14 @@ class FunctionalFSDPStrategy(DDPStrategy):
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Generator[None, None, None]:
-        """Gradients are averaged in every backward pass, since no rank has room for whole ones."""
-        self._is_accumulating = True
-        try:
+        with self._adopters[0].accumulation.syncing(False):
             yield
-        finally:
-            self._is_accumulating = False
 
     def training_step(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         adopter = self._adopters[0]
         model: Any = adopter.shard_fn.model  # A LightningModule.
         with adopter.unscoped():  # Lightning calls this from within the module's `optimizer_step`.
-            self._buffer_sync.before_forward(model, model.automatic_optimization and not self._is_accumulating)
+            self._buffer_sync.before_forward(model, model.automatic_optimization and adopter.accumulation.is_syncing)
             return super().training_step(*args, **kwargs)
 
     def validation_step(self, *args: PyTree, **kwargs: PyTree) -> PyTree:

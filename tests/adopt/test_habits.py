@@ -95,6 +95,21 @@ def test_only_the_option_saves_traffic_and_holds_whole_gradients():
 
 
 @on_ranks(2)
+def test_a_steps_closure_may_make_the_last_pass():
+    plain, model = build(Tower), build(Tower)
+    ff.adopt(model, hold_gradients=True)
+    seed(0)
+    (squared(plain) + squared(plain)).backward()
+    average_gradients(plain)
+    torch.optim.SGD(plain.parameters(), 0.1).step()
+    seed(0)
+    with model.no_sync():
+        squared(model).backward()
+    torch.optim.SGD(model.parameters(), 0.1).step(lambda: squared(model).backward())
+    assert_same(model.state_dict(), plain.state_dict())
+
+
+@on_ranks(2)
 def test_held_gradients_can_be_cleared_and_cannot_be_stepped_with():
     plain, model = build(Tower), build(Tower)
     ff.adopt(model, hold_gradients=True)

@@ -200,6 +200,16 @@ def test_a_checkpoint_loads_on_another_number_of_ranks(is_sharded, tmp_path):
     assert shared_pool(2).run(save_or_load, folder=tmp_path, is_sharded=is_sharded, saves=False)[1] == want
 
 
+@on_ranks(3, device="cpu")
+def test_a_stored_sharded_checkpoint_resumes():
+    """Two ranks wrote it after two steps, in layout 1. Never write it again."""
+    with launched():
+        run = set_up(Accelerator)
+        run.accelerator.load_state(ROOT / "tests/data/accelerate-sharded")
+        assert_same(state_of(run), load_file(ROOT / "tests/data/accelerate-sharded/expected.safetensors"), 0)
+        assert {state["step"].item() for each in run.optimizers for state in each.state.values()} == {2}
+
+
 @on_ranks(2)
 def test_rank_0_saves_by_itself_inside_the_block(tmp_path):
     with launched():

@@ -250,6 +250,21 @@ def test_blocks_are_compiled(way, tmp_path):
         assert_alike(ours, plain)
 
 
+@pytest.mark.slow
+@on_ranks(2)
+def test_holding_gradients_halves_the_reductions(tmp_path):
+    with launched():
+        trainers, reductions = [], []
+        for holds in False, True:
+            trainers.append(trainer_for(Trainer, lora(), tmp_path, {"hold_gradients": holds}))
+            counters = trainers[-1].adopted._adopter.shard_fn.counters
+            before = counters().reductions
+            trainers[-1].train()
+            reductions.append(counters().reductions - before)
+        assert_same(*(trainer.model.state_dict() for trainer in trainers))
+    assert reductions[0] == 2 * reductions[1] > 0
+
+
 @on_ranks(2)
 def test_what_cannot_be_honoured_raises_at_set_up(tmp_path):
     with launched():

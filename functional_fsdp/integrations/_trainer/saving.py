@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
-from functional_fsdp._adopt import saving
 from functional_fsdp._adopt.adopter import Adopter, adopter_of
 from functional_fsdp._adopt.optimizer_state import load_optimizer_state
+from functional_fsdp._adopt.saving import routes
+from functional_fsdp._adopt.saving.writer import Writer
 from functional_fsdp._adopt.whole import save_whole
-from functional_fsdp._adopt.writer import Writer
 from functional_fsdp._storage.checkpoints import folder
 from functional_fsdp._storage.checkpoints.lazy import lazy_if_large, read_remaining
 from functional_fsdp._storage.exports import weights_folder
@@ -83,7 +83,7 @@ class Saving(transformers.Trainer):
             else:  # Under `save_on_each_node` there are several, which take turns.
                 for rank in (rank for rank in range(world.ranks) if writers >> rank & 1):
                     options = {"output_dir": output_dir, "is_main_process": rank == world.rank}
-                    saving.save(self._module, "save_model", self._write_model, (), options)
+                    routes.save(self._module, "save_model", self._write_model, (), options)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
         return None

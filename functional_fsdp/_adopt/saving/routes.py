@@ -1,9 +1,9 @@
 """`save_pretrained` and its relatives, for a model that has adopted weights.
 
 One rank runs the library's method, while the others serve it. For that time a state dict has tensors that are gathered
-when they are first used. Called on all ranks, they meet and send what the writer asks for. In a block where a rank may
-act alone, none knows which others will come, so rank 0 writes. In `whole_weights` it simply reads the tensors. In a
-framework's hook it opens a call, in which any rank may ask for any weight.
+when they are first used. Called on all ranks, they meet and send what the writer asks for. In `whole_weights` the first
+caller simply reads the tensors. In a framework's hook no rank knows which others will come, so rank 0 writes, and opens
+a call, in which any rank may ask for any weight.
 """
 
 import functools

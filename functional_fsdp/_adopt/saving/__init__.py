@@ -1,0 +1,1 @@
+"""How an adopted model's own saving methods get whole weights. Start with `routes`."""
