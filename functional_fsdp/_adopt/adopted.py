@@ -56,7 +56,7 @@ class Adopted:
             if isinstance(wrapper, Flattened):
                 vars(weight)["_shard_owner"] = adopter
             else:
-                hollow_out(weight, name, index, adopter)
+                hollow_out(weight, name, first, adopter, index)
                 first = weight
             if isinstance(wrapper, Quantised):  # Outside a call, its parts are their shards.
                 wrapper.fill([first, *adopter.shards[index + 1 : index + wrapper.leaves]])

@@ -132,9 +132,8 @@ class AdoptedParameter(_Mixin):
         return args[0] if args and result is new_args[0] else result
 
 
-def hollow_out(weight: Tensor, name: str, index: int, adopter: Adopter) -> None:
-    """Frees a Parameter's memory and makes it an `AdoptedParameter` for its shard, in place."""
-    shard = adopter.shards[index]
+def hollow_out(weight: Tensor, name: str, shard: Sharded, adopter: Adopter, index: int) -> None:
+    """Frees a Parameter's memory and makes it an `AdoptedParameter` for `shard`, in place."""
     weight.grad = None
     if isinstance(weight, DTensor):  # It cannot stop being one, so it is what its shard is.
         _torch.become_dtensor(weight, shard.detach().requires_grad_(weight.requires_grad))

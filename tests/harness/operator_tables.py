@@ -100,7 +100,7 @@ def as_weights(tensors, kind):
         )
         if kind == "adopted":
             weight, shard = nn.Parameter(tensor.detach(), tensor.requires_grad), weight
-            hollow_out(weight, "weight", shard, adopter())
+            hollow_out(weight, "weight", shard, adopter(), 0)
         yield weight
 
 
