@@ -9,7 +9,7 @@ from torch import nn
 
 from functional_fsdp import _releases, _torch
 from functional_fsdp._gather.options import Compile, Remat, RematChoice
-from functional_fsdp._torch.compiler.compiled_modules import CompileOptions, unwrapped
+from functional_fsdp._torch.compiler.compiled_modules import CompileOptions, has_own_forward, unwrapped
 from functional_fsdp._torch.typedefs import Func
 
 from .compile.options import choose_compiled, compiled_by_user, parts_of
@@ -113,4 +113,9 @@ class BlockWrappers:
 def _uncompiled(module: nn.Module) -> tuple[str, object]:
     """The attribute, and its value, that make a module which the user compiled run eagerly."""
     inner = unwrapped(module)
+    if inner is not module and not has_own_forward(module):
+        raise ValueError(
+            f"the forward of torch.compile's wrapper around {type(inner).__name__} was replaced, and a call would skip "
+            "that, since it compiles the blocks instead. Replace the forward of the module inside, its `_orig_mod`."
+        )
     return (_torch.CALL_SLOT, None) if inner is module else ("forward", inner.__call__)

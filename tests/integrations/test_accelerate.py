@@ -150,6 +150,28 @@ def test_a_dynamo_backend_compiles_the_blocks():
     assert backend.runs
 
 
+@pytest.mark.slow
+@on_ranks(2, device="cpu")
+def test_a_compiled_model_gets_mixed_precision():
+    tokens = torch.arange(6)[None]
+    with launched():
+        accelerator = Accelerator(cpu=True, mixed_precision="bf16")
+        compiled = torch.compile(llama(), backend="eager")
+        logits = accelerator.prepare(compiled)(tokens).logits
+        assert accelerator._models == [compiled]
+    with torch.autocast("cpu"):
+        assert_same({"": logits}, {"": llama()(tokens).logits.float()})
+
+
+@on_ranks(1, device="cpu")
+def test_a_patch_on_a_compiled_wrapper_is_not_skipped_silently():
+    compiled = torch.compile(networks()[1], backend="eager")
+    compiled.forward = torch.autocast("cpu")(compiled.forward)
+    ff.adopt(compiled)
+    with pytest.raises(ValueError, match="_orig_mod"):
+        compiled(torch.ones(7))
+
+
 # ---- Files
 
 SAVERS = {

@@ -1,6 +1,7 @@
 """Reads what `torch.compile` has done to a module, which has no public record, without loading the compiler."""
 
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -44,6 +45,12 @@ def unwrapped(module: nn.Module) -> nn.Module:
     """The module that `torch.compile` was given. A trace of the wrapper would skip the wrapper's own hooks."""
     inner: nn.Module | None = children(module).get("_orig_mod")
     return module if inner is None or is_excluded(module) else inner
+
+
+def has_own_forward(wrapper: nn.Module) -> bool:
+    """Whether what `torch.compile(module)` returned still has the compiler's `forward`. A patch copies all but code."""
+    code = getattr(wrapper.forward, "__code__", None)
+    return code is not None and code.co_filename.startswith(os.path.dirname(torch._dynamo.__file__))
 
 
 def is_excluded(module: nn.Module) -> bool:
