@@ -204,6 +204,18 @@ def test_a_run_resumes(saver, loader, is_safe, tmp_path):
         assert_same(on_cpu(train(run, [2]) | state_of(run)), want, 1e-4 * ("ddp" in (saver, loader)))
 
 
+@on_ranks(3)
+def test_a_part_that_a_sharded_checkpoint_lacks_is_named(tmp_path):
+    with launched():
+        accelerator, model = Accelerator(cpu=device() == "cpu", sharded_checkpoints=True), networks()[1]
+        accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+        accelerator.save_state(tmp_path)
+        accelerator.wait_for_everyone()
+        accelerator.prepare(torch.optim.SGD(model.parameters()))
+        with pytest.raises(ValueError, match="lacks optimizer_1"):
+            accelerator.load_state(tmp_path)
+
+
 def save_or_load(folder, is_sharded, saves):
     with launched():
         run = set_up(Accelerator, sharded_checkpoints=is_sharded)

@@ -23,7 +23,7 @@ from functional_fsdp._adopt.whole import gathered, load_whole, save_whole
 from functional_fsdp._sharded import Sharded
 from functional_fsdp._storage.checkpoints import lazy, torch_file
 from functional_fsdp._storage.tensor_file import OnDisk
-from functional_fsdp.integrations._sharded_state import is_sharded, load_sharded, load_state, save_sharded, save_state
+from functional_fsdp.integrations._sharded_state import is_sharded, load_state, save_state
 from tests.harness.ranks import on_ranks, rank, world_size
 from tests.harness.reference import assert_same
 from tests.optim.test_low_bit_optimizers import class_of
@@ -112,16 +112,20 @@ def test_a_resumed_run_matches_an_unbroken_one_and_reads_only_its_rows(kind, nam
 def begin(folder):
     model, optimizer = started()
     step(model, optimizer, 0)
-    save_sharded(folder, [model, nn.Linear(2, 2)], [optimizer])
+    state = {"model": model.state_dict(), "model_1": nn.Linear(2, 2).state_dict(), "optimizer": optimizer.state_dict()}
+    save_state(folder, state)
 
 
 @on_ranks(1, 3)
 def resume(folder):
     model, optimizer = started(1)
     step(model, optimizer, 7)
-    with pytest.raises(Exception, match="lacks optimizer_1"):
-        load_sharded(folder, [model], [optimizer, optimizer])
-    load_sharded(folder, [model, nn.Linear(2, 2)], [optimizer])
+    state = load_state(folder)
+    model.load_state_dict(state["model"])
+    nn.Linear(2, 2).load_state_dict(state["model_1"])
+    load_optimizer_state(optimizer, state["optimizer"])
+    del state
+    lazy.read_remaining()
     assert isinstance(optimizer.state[model[0].weight]["exp_avg"], DTensor)
     plain, its_optimizer = started(adopts=False)
     step(plain, its_optimizer, 0)
