@@ -61,6 +61,13 @@ def built(options):
     return model
 
 
+def train(model, optimizer, backward):
+    for row in ROWS[:STEPS]:
+        backward(model(**{name: tokens[None] for name, tokens in row.items()}).loss)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def trainer(options, folder, resumes):
     from transformers import TrainerCallback, TrainingArguments
 
@@ -97,10 +104,7 @@ def accelerate(options, folder, resumes):
     if resumes:
         run.load_state(folder / "last")
     meter.mark("resume" if resumes else "start")
-    for row in ROWS[:STEPS]:
-        run.backward(model(**{name: tokens[None] for name, tokens in row.items()}).loss)
-        optimizer.step()
-        optimizer.zero_grad()
+    train(model, optimizer, run.backward)
     meter.mark("training")
     if not resumes:
         run.save_state(folder / "last")
@@ -163,10 +167,7 @@ def fabric(options, folder, resumes):
     if resumes:
         run.load(folder / "last.ckpt", state)
     meter.mark("resume" if resumes else "start")
-    for row in ROWS[:STEPS]:
-        run.backward(model(**{name: tokens[None] for name, tokens in row.items()}).loss)
-        optimizer.step()
-        optimizer.zero_grad()
+    train(model, optimizer, run.backward)
     meter.mark("training")
     if not resumes:
         run.save(folder / "last.ckpt", state)
