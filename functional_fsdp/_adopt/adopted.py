@@ -27,7 +27,7 @@ from functional_fsdp._sharded import Sharded
 from .accumulation import NoSync
 from .adopter import Adopter, pause_all
 from .copies import reduce_for_copying
-from .methods import RoutedMethod, route_methods
+from .methods import route_methods
 from .optimizer_state import make_state_whole
 from .optimizers import watch_steps
 from .parameter import hollow_out, refill, restore
@@ -60,18 +60,14 @@ class Adopted:
                 first = weight
             if isinstance(wrapper, Quantised):  # Outside a call, its parts are their shards.
                 wrapper.fill([first, *adopter.shards[index + 1 : index + wrapper.leaves]])
-        self._undo = contextlib.ExitStack()
-        self._undo.callback(route_methods(self.model, adopter.run, pause_all))
-        self._undo.callback(watch_steps(adopter))
         adopt_copy = functools.partial(Adopted, hold_gradients=hold_gradients)
         copying = functools.partial(reduce_for_copying, adopter, adopt_copy)
-        for module in self.model.modules():
-            if next(module.parameters(), None) is not None:
-                self._add_method(
-                    module, "__reduce_ex__", RoutedMethod(copying, module, "__reduce_ex__", module.__reduce_ex__)
-                )
+        self._undo = contextlib.ExitStack()
+        self._undo.callback(route_methods(self.model, adopter.run, pause_all, copying))
+        self._undo.callback(watch_steps(adopter))
         if not hasattr(self.model, "no_sync"):
-            self._add_method(self.model, "no_sync", NoSync(self.model, adopter.accumulation))
+            vars(self.model)["no_sync"] = NoSync(self.model, adopter.accumulation)
+            self._undo.callback(vars(self.model).pop, "no_sync", None)
 
     @property
     def model(self) -> nn.Module:
@@ -201,10 +197,6 @@ class Adopted:
             if not name.startswith("_") and hasattr(self.model, name):
                 raise AttributeError(NOT_THE_MODEL.format(f"set the model's {name!r}"))
             super().__setattr__(name, value)
-
-    def _add_method(self, module: nn.Module, name: str, method: RoutedMethod) -> None:
-        vars(module)[name] = method
-        self._undo.callback(vars(module).pop, name, None)
 
     def _current_state(self) -> CurrentState:
         """Ends the open call, and reads the model's leaves as they are now."""

@@ -49,10 +49,10 @@ class RoutedMethod:
         return _bound, (type(self._module), self._name, self._module)
 
 
-def route_methods(model: nn.Module, route: Route, pause: Callable[[], None]) -> Callable[[], None]:
+def route_methods(model: nn.Module, route: Route, pause: Callable[[], None], copying: Route) -> Callable[[], None]:
     """Sends `forward` and the public methods of each module that has weights to `route`, and returns the undo.
 
-    `pause` ends the open calls, for the methods that must see shards.
+    `pause` ends the open calls, for the methods that must see shards. `copying` is the route of `__reduce_ex__`.
     """
     undo: list[tuple[nn.Module, str, object]] = []
 
@@ -72,6 +72,7 @@ def route_methods(model: nn.Module, route: Route, pause: Callable[[], None]) -> 
         replace(module, _torch.CALL_SLOT, RoutedMethod(route, module, "forward", call))
         install(module, "_apply", convert)
         install(module, "__getstate__", functools.partial(_plain_state, pause))
+        install(module, "__reduce_ex__", copying)
         install(module, "state_dict", functools.partial(writer.state_dict, pause))
         install(module, "_load_from_state_dict", functools.partial(_on_shards, pause))
         for name in _method_names(type(module)):  # type: ignore[arg-type]

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -18,6 +17,7 @@ from functional_fsdp._optim.experiment import is_from_torch
 from functional_fsdp._optim.nested import map_state
 
 from .adopter import Adopter, pause_all
+from .adopter import adopters as registry
 from .opaque import take_over_if_opaque
 from .optimizer_state import keep_sharded
 from .parameter import owner_of, refuse_data_parallel
@@ -27,22 +27,19 @@ class _GlobalHooks:
     """The hooks on all of the process's optimizers and modules, which are installed while any model is adopted."""
 
     def __init__(self) -> None:
-        self._adopters: weakref.WeakSet[Adopter] = weakref.WeakSet()
         self._installed = contextlib.ExitStack()
         self._stance: contextlib.AbstractContextManager[object] | None = None  # The compiler's, if a step has set it.
 
-    def add(self, adopter: Adopter) -> None:
+    def install(self) -> None:
         self._installed.close()
         self._installed.enter_context(register_optimizer_step_pre_hook(_before_step))
         self._installed.enter_context(register_optimizer_step_post_hook(_after_step))
         self._installed.enter_context(_watching_new_groups())
         self._installed.enter_context(register_module_module_registration_hook(refuse_data_parallel))
-        self._adopters.add(adopter)
 
     def remove(self, adopter: Adopter) -> None:
-        self._adopters.discard(adopter)
         self.set_eager(False)
-        if not self._adopters:
+        if all(other is adopter for _, other in registry.live()):
             self._installed.close()
 
     def set_eager(self, is_eager: bool) -> None:
@@ -61,7 +58,7 @@ _global_hooks = _GlobalHooks()
 
 def watch_steps(adopter: Adopter) -> Callable[[], None]:
     """Starts to look after the optimizers of an adopter's weights. Returns the function that stops that."""
-    _global_hooks.add(adopter)
+    _global_hooks.install()
     return functools.partial(_global_hooks.remove, adopter)
 
 

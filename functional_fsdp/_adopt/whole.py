@@ -15,7 +15,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch
 from functional_fsdp._comm.handshake import checksum
 from functional_fsdp._comm.world import World, world_on
 from functional_fsdp._optim.nested import find_in_state, is_wrapper, map_plain_tensors, parts_of, unwrap_subclasses
@@ -25,6 +24,7 @@ from functional_fsdp._storage.checkpoints.torch_file import TorchReader, TorchWr
 from functional_fsdp._storage.stored import Computed
 
 from .adopter import pause_all
+from .identity import identity_of
 from .parameter import AdoptedParameter
 
 T = TypeVar("T")
@@ -157,12 +157,6 @@ def map_parts(change: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
 
 def shard_of(tensor: Tensor) -> Tensor:
     return tensor._shard if isinstance(tensor, AdoptedParameter) else tensor
-
-
-def identity_of(tensor: Tensor) -> tuple[object, ...]:
-    """What tied tensors have in common. An address would not do, since all empty shards share one."""
-    local = _torch.local_of(tensor) if isinstance(tensor, DTensor) else tensor
-    return id(local.untyped_storage()), local.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _has_sharded_parts(tensor: Tensor) -> bool:

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp._adopt.whole import identity_of, map_parts, shard_of, with_tensors_replaced
+from functional_fsdp._adopt.identity import identity_of
+from functional_fsdp._adopt.whole import map_parts, shard_of, with_tensors_replaced
 from functional_fsdp._optim.nested import Path as Keys
 from functional_fsdp._optim.nested import find_in_state, is_wrapper, map_state, name_at, parts_of
 from functional_fsdp._storage import PerRank, load

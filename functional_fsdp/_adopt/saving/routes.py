@@ -32,7 +32,8 @@ from functional_fsdp._storage.stored import Computed, DeferredTensor
 from functional_fsdp._torch.pytree import tree_map_only
 from functional_fsdp._torch.typedefs import Args, Func, Kwargs
 
-from .writer import StateDict, Writer, identity, sharded_in, showing
+from ..identity import identity_of
+from .writer import StateDict, Writer, sharded_in, showing
 
 Adopter = Any  # Its module imports this one.
 CURE = (
@@ -133,7 +134,7 @@ def _save_on_all_ranks(
     known: dict[Hashable, DeferredTensor] = {}
 
     def defer(tensor: Tensor) -> DeferredTensor:
-        return known.get(identity(tensor)) or _unavailable(tensor, name)
+        return known.get(identity_of(tensor)) or _unavailable(tensor, name)
 
     # The scope is for the writer to run the model in, as sentence-transformers does for its model card.
     with world.coordinator.together(), adopter.scoped(label, is_collective=True):
@@ -154,13 +155,13 @@ def _save_in_block(adopters: list[Adopter], name: str, write: Func | None) -> ob
     for adopter in opened:
         adopter.begin()
     handles = {
-        identity(shard): handle
+        identity_of(shard): handle
         for adopter in adopters
         for shard, handle in zip(adopter.shards, adopter._slots.bound.handles, strict=True)
     }
 
     def defer(tensor: Tensor) -> DeferredTensor:
-        handle = tensor if isinstance(tensor, Handle) else handles.get(identity(tensor))
+        handle = tensor if isinstance(tensor, Handle) else handles.get(identity_of(tensor))
         if handle is None or handle.shape != tensor.shape:
             return _unavailable(tensor, name)
         view = handle._view

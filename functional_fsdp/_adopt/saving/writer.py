@@ -9,13 +9,14 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from functional_fsdp import _torch
 from functional_fsdp._handle.handle import Handle
 from functional_fsdp._handle.precision import without_uncast_class
 from functional_fsdp._optim.nested import find_in_state, is_wrapper, map_plain_tensors, unwrap_subclasses
 from functional_fsdp._storage.exports.on_demand import OnDemand, whole_of
 from functional_fsdp._storage.stored import Computed, DeferredTensor
 from functional_fsdp._torch.typedefs import Args, Func, Kwargs
+
+from ..identity import identity_of
 
 StateDict = Mapping[str, Any]
 
@@ -50,7 +51,7 @@ class Writer:
             return OnDemand.of(Computed(tensor, whole))
         if not isinstance(tensor, DTensor | Handle):
             return without_uncast_class(tensor)
-        if (key := identity(tensor)) not in self._known:
+        if (key := identity_of(tensor)) not in self._known:
             self._known[key] = tensor, OnDemand.of(self._defer(tensor))
         return self._known[key][1]
 
@@ -89,14 +90,7 @@ def showing(module: nn.Module, state: StateDict | None) -> Iterator[None]:
 
 
 def sharded_in(state: StateDict) -> dict[Hashable, Tensor]:
-    """By `identity`, the tensors that other ranks have a part of, those inside quantised weights included."""
+    """By `identity_of`, the tensors that other ranks have a part of, those inside quantised weights included."""
     tensors = find_in_state(unwrap_subclasses(dict(state))).values()
     shards = (getattr(tensor, "_shard", tensor) for tensor in tensors)
-    return {identity(shard): shard for shard in shards if isinstance(shard, DTensor | Handle)}
-
-
-def identity(tensor: Any) -> Hashable:
-    """Equal for the aliases of a sharded tensor or a handle. An address would not do: all empty shards share one."""
-    memory = tensor if isinstance(tensor, Handle) else _torch.local_of(tensor)
-    owner = memory._source if isinstance(memory, Handle) else memory.untyped_storage()
-    return id(owner), memory.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return {identity_of(shard): shard for shard in shards if isinstance(shard, DTensor | Handle)}

@@ -10,7 +10,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from functional_fsdp._adopt.whole import identity_of, shard_of
+from functional_fsdp._adopt.identity import identity_of
+from functional_fsdp._adopt.whole import shard_of
 from functional_fsdp._sharded import full_tensor_of
 from functional_fsdp._storage.exports import weights_folder
 from functional_fsdp._storage.stored import Computed, DeferredTensor
