@@ -1,8 +1,9 @@
 """A call's handles and buffers, and how they go into the model: once for the call, and again for its backward."""
 
+import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -11,10 +12,12 @@ from functional_fsdp import _torch
 from functional_fsdp._gather.backward import is_running_one_of
 from functional_fsdp._gather.call_state import CallState
 from functional_fsdp._handle import aliases, precision
-from functional_fsdp._handle.handle import Handle
 from functional_fsdp._layout.wrappers import Patch
 
-from .slots import KeptView, MakeContext, Slots, Table, TreeSnapshot
+from .handles import Handles
+from .lazy_tables import Filling, Table
+from .slots import KeptView, MakeContext, Slots
+from .tree import TreeSnapshot
 
 
 class Binding:
@@ -23,13 +26,12 @@ class Binding:
     Hooks on the call's outputs keep it alive, so it lasts for as long as a backward pass may need it.
     """
 
-    def __init__(
-        self, slots: Slots, tree: TreeSnapshot, call: CallState, handles: list[Handle], first_node: int
-    ) -> None:
+    def __init__(self, slots: Slots, tree: TreeSnapshot, call: CallState) -> None:
+        first_node = _torch.next_node_number()
         self.slots = slots
         self.tree = tree
         self.call = call
-        self.handles = handles
+        self.handles = handles = Handles(call)
         self.graph_task_id = _torch.backward_id()  # The backward pass that the call is made in, or -1.
         self.buffers: dict[str, Tensor] = {}  # By name under the tree's root.
         self.versions: dict[int, int] = {}  # Of the copies of the buffers in Params, by id, when the call began.
@@ -38,24 +40,27 @@ class Binding:
         self.added: list[tuple[Table, str]] = []  # Parameters that it made.
         self.left: dict[str, Tensor | None] = {}  # What it left in the slot of each buffer of its Params.
         self.nodes = range(first_node, first_node)  # The numbers of its autograd nodes.
-        self._after: list[tuple[Table, str, Tensor]] = []  # Each slot as the call left it.
-        self.seen: list[Tensor] = list(handles)  # What goes into each weight's slots: its handle, or a wrapper.
+        self._after: list[
+            tuple[Table, str, Tensor]
+        ] = []  # Buffers and assigned weights, as the call left them.
         self._wrapper_indices: dict[int, int] = {}  # By the wrapper's id.
         self._on_rebinding: list[MakeContext] = []
         self._patches: list[Patch] = []
+        wrapped: dict[int, Tensor] = {}
         for index, wrapper in slots.wrappers.items():
+            parts = [handles[part] for part in range(index, index + wrapper.leaves)]
             with _torch.no_overrides(), torch.inference_mode(False), torch.set_grad_enabled(bool(call.inputs)):
-                self.seen[index], patches = wrapper.around(handles[index : index + wrapper.leaves])
-            self._wrapper_indices[id(self.seen[index])] = index
+                wrapped[index], patches = wrapper.around(parts)
+            self._wrapper_indices[id(wrapped[index])] = index
             self._patches += patches
-        # The model's own tensors, and by their ids what the call uses in their place.
-        self._own = list(slots.weights)
-        self._stand_ins: dict[int, aliases.StandIn] = dict(zip(map(id, slots.weights), self.seen, strict=True))
+        # What goes into each weight's slots: its handle, or a wrapper.
+        self.seen: Mapping[int, Tensor] = collections.ChainMap(wrapped, handles) if wrapped else handles  # type: ignore[arg-type]
+        self._stand_ins = aliases.StandIns(slots.weights, slots.indices, self.seen)
         self._with_hooks: set[int] = set()  # The weights whose handles run their Parameter's gradient hooks.
         for view, index, place in slots.views:
-            self._redirect(view, functools.partial(_view_of, handles[index], place))
+            self._stand_ins.add(view, functools.partial(_view_of, handles[index], place))
         call.attach(self)
-        with _torch.no_overrides():
+        if call.inputs and _torch.any_has_hooks(slots.weights):
             for weight in call.spec.live:
                 self.connect_hooks(weight.index)
 
@@ -87,7 +92,7 @@ class Binding:
         copies = {name: as_seen(buffer.to(device, non_blocking=True, copy=True)) for name, buffer in stored.items()}
         self.versions = {id(copy): _torch.version(copy) for copy in copies.values()}
         for name, copy in copies.items():
-            self._redirect(self.slots.buffers[name], copy)
+            self._stand_ins.add(self.slots.buffers[name], copy)
         views = {id(view) for view, _, _ in self.slots.views}
         for key, table, name, leaf in self.tree.buffers:
             if leaf is not None:
@@ -109,17 +114,17 @@ class Binding:
     def run(self, body: Callable[[], None]) -> None:
         """Runs the model's code with the call's tensors in the model."""
 
-        def noting_changes() -> None:
-            with self._noting_changes():
+        def with_weights() -> None:
+            with self._with_weights():
                 body()
 
         with self._tensors_to_bind() as tensors:
-            torch.func.functional_call(self.tree.root, tensors, (noting_changes,), tie_weights=False)
+            torch.func.functional_call(self.tree.root, tensors, (with_weights,), tie_weights=False)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         """As `run`, for code that is not one function."""
-        with self._tensors_to_bind() as tensors, _torch.reparametrized(self.tree.root, tensors), self._noting_changes():
+        with self._tensors_to_bind() as tensors, _torch.reparametrized(self.tree.root, tensors), self._with_weights():
             yield
 
     @contextlib.contextmanager
@@ -130,7 +135,12 @@ class Binding:
             if name in table:
                 table[name] = value
         try:
-            with self._redirected(), self.slots.wrapped(), contextlib.ExitStack() as contexts:
+            with (
+                Filling(self.tree.tables, self.seen),
+                self._redirected(),
+                self.slots.wrapped(),
+                contextlib.ExitStack() as contexts,
+            ):
                 for context in self._on_rebinding:
                     contexts.enter_context(context())
                 yield
@@ -167,10 +177,6 @@ class Binding:
 
     # ---- Putting the call's tensors into the model
 
-    def _redirect(self, own: Tensor, stand_in: aliases.StandIn) -> None:
-        self._own.append(own)
-        self._stand_ins[id(own)] = stand_in
-
     @contextlib.contextmanager
     def _redirected(self) -> Iterator[None]:
         """Makes this the bound call, and redirects the model's own tensors, which code may reach without a slot."""
@@ -180,7 +186,7 @@ class Binding:
         try:
             for attributes, name, value in self._patches:
                 attributes[name] = value
-            with aliases.redirected(self._own, self._stand_ins), precision.keep_buffers_exact():
+            with aliases.redirected(self._stand_ins), precision.keep_buffers_exact():
                 yield
         finally:
             self.slots.set_bound(outer)
@@ -189,17 +195,17 @@ class Binding:
 
     @contextlib.contextmanager
     def _tensors_to_bind(self) -> Iterator[dict[str, Tensor]]:
-        """Goes around `functional_call`, and yields its dict. That then holds what the call left in each slot."""
+        """Goes around `functional_call`, and yields its dict of buffers. That then holds what the call left."""
         tree = self.tree
-        tensors: dict[str, Tensor] = {key: self.seen[index] for key, _, _, index in tree.weights} | self.buffers
+        tensors = dict(self.buffers)
         try:
             with self._redirected(), self.slots.wrapped():
                 yield tensors
         finally:
             # A call that changed the tree, by adding a parametrization say, has moved handles to new slots.
             if self.tree is not tree:
-                for _, table, name, index in self.tree.weights:
-                    if table.get(name) is self.seen[index]:
+                for table, name, index in self.tree.weights:
+                    if index in self.handles and name in table and table[name] is self.seen[index]:
                         table[name] = self.slots.weights[index]
             for rnn in self.tree.rnns:
                 _torch.forget_flat_weights(rnn)
@@ -217,21 +223,23 @@ class Binding:
                 self.slots.placed(table, name, self.call.device).data = precision.without_uncast_class(current).data
 
     @contextlib.contextmanager
-    def _noting_changes(self) -> Iterator[None]:
-        """Goes inside `functional_call`, and notes what the call did to the module tree."""
+    def _with_weights(self) -> Iterator[None]:
+        """Goes inside `functional_call`. It offers the weights, and notes what the call did to the module tree."""
         before = self.tree
-        try:
-            yield
-        finally:
-            tree = self.tree = self.slots.read_leniently()
-            self.nodes = range(self.nodes.start, _torch.next_node_number())
-            self._after = [(table, name, table[name]) for _, table, name, _ in (*tree.weights, *tree.buffers)]
-            if tree.unknown:
-                self._note_unknown(before, tree.unknown)
+        with Filling(before.tables, self.seen) as filling:
+            try:
+                yield
+            finally:
+                filling.withdraw()
+                tree = self.tree = self.slots.read_leniently()
+                self.nodes = range(self.nodes.start, _torch.next_node_number())
+                self._after = [(table, name, table[name]) for _, table, name, _ in tree.buffers]
+                if tree.unknown:
+                    self._note_unknown(before, tree.unknown)
 
     def _note_unknown(self, before: TreeSnapshot, slots: list[tuple[Table, str]]) -> None:
         """Sorts the Parameters that the call made into those that replace a weight, and those in new slots."""
-        known = {(id(table), name): index for _, table, name, index in before.weights}
+        known = {(id(table), name): index for table, name, index in before.weights}
         for table, name in slots:
             index = known.get((id(table), name))
             if index is None:

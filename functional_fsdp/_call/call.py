@@ -17,7 +17,6 @@ from functional_fsdp._gather.call_state import CallState
 from functional_fsdp._gather.keep import KeptUnits
 from functional_fsdp._gather.write_detector import WriteDetector
 from functional_fsdp._handle import full_precision
-from functional_fsdp._handle.source import Source
 from functional_fsdp._params.params import Params
 from functional_fsdp._schedule.plans import Plan
 from functional_fsdp._torch.pytree import PyTree
@@ -26,9 +25,9 @@ from functional_fsdp._tracing import grad_tape, jit_trace
 
 from .binding import Binding
 from .inputs import cast_inputs
-from .nodes import make_handles
 from .outputs import Outputs
-from .slots import Slots, TreeSnapshot
+from .slots import Slots
+from .tree import TreeSnapshot
 from .writes import Writes
 
 
@@ -100,9 +99,8 @@ class Call:
         try:
             with call.coordinator.inside(Forward(label, call)), full_precision.for_one_call() as materialize_kept:
                 binding = self._binding = self._make_binding(call, tree, buffers)
-                sources = [handle._source for handle in binding.handles]
                 yield binding
-                self.writes = self._find_writes(binding, sources, buffers)
+                self.writes = self._find_writes(binding, buffers)
                 materialize_kept(bool(self.writes.weights))
                 self._differentiable = _close(call, self.writes, self.outputs.differentiable())
         except BaseException as error:
@@ -129,8 +127,8 @@ class Call:
             binding.call.grads.deliver()
         if self._differentiable and torch.is_grad_enabled():
             with _torch.outside_transforms():
-                result = self.outputs.tie(binding, self._token, self._differentiable)
-        _keep_for_backward(binding, self._token, self._params, is_differentiable=bool(self._differentiable))
+                result = self.outputs.tie(binding, self._differentiable)
+        _keep_for_backward(binding, self._params, is_differentiable=bool(self._differentiable))
         return result
 
     def _open(self) -> tuple[CallState, TreeSnapshot, dict[str, Tensor], str]:
@@ -160,17 +158,14 @@ class Call:
     def _make_binding(self, call: CallState, tree: TreeSnapshot, buffers: dict[str, Tensor]) -> Binding:
         shard_fn = self._method.shard_fn
         with _torch.outside_transforms():
-            first_node = _torch.next_node_number()
-            with _torch.no_overrides():
-                self._token, handles = make_handles(call)
-            binding = Binding(shard_fn._slots, tree, call, handles, first_node)
+            binding = Binding(shard_fn._slots, tree, call)
             with torch.inference_mode(False), torch.no_grad():
                 binding.add_buffers(buffers, shard_fn._activation_dtype)
         return binding
 
-    def _find_writes(self, binding: Binding, sources: list[Source], buffers: dict[str, Tensor]) -> Writes:
+    def _find_writes(self, binding: Binding, buffers: dict[str, Tensor]) -> Writes:
         returns_state = self._method.returns_state
-        writes = Writes(binding, sources, self._params, self._method.shard_fn._write_detector)
+        writes = Writes(binding, self._params, self._method.shard_fn._write_detector)
         writes.find_frozen()
         writes.find_buffers(buffers, exactly=not returns_state)
         if not returns_state:
@@ -224,8 +219,9 @@ def _close(call: CallState, writes: Writes, differentiable: int) -> int:
     return bits["outputs"]
 
 
-def _keep_for_backward(binding: Binding, token: Tensor | None, params: Params, is_differentiable: bool) -> None:
+def _keep_for_backward(binding: Binding, params: Params, is_differentiable: bool) -> None:
     """Keeps the call alive, since this rank must serve its backward pass even if its own loss drops the outputs."""
+    token = binding.handles.token
     tapes = [tape for tape in grad_tape.running if tape.is_recording]
     if is_differentiable or token is not None:
         for tape in tapes:

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.autograd import Function
 
 from functional_fsdp import _torch
-from functional_fsdp._comm.messages import Weight
 from functional_fsdp._gather.backward import Backward, join_backward
 from functional_fsdp._gather.call_state import CallState
 from functional_fsdp._gather.options import Options
@@ -55,7 +54,7 @@ class Use(Function):
         ctx.call = call
         ctx.unit = unit
         ctx.set_materialize_grads(False)
-        return tuple(make_weight_handle(call, weight) for weight in call.spec.live_units[unit])
+        return tuple([make_weight_handle(call, weight) for weight in call.spec.live_units[unit]])
 
     @staticmethod
     def backward(ctx: Any, *arrived: Tensor | None) -> tuple[None, None, None]:
@@ -139,7 +138,7 @@ class Cotangents:
         self.call = call = CallState(primal.spec, primal.model, shards, inputs, f"cotangents of {primal.key}", options)
         call.register()
         coordinator.current.held_by_all[call.number] = call
-        self._token = _enter(call, *inputs) if has_graph else None
+        self._token = enter(call, *inputs) if has_graph else None
         for tape in grad_tape.recording() if torch.is_grad_enabled() else ():
             tape.calls.append((self, self._token))
 
@@ -149,8 +148,8 @@ class Cotangents:
         weights = [call.spec.weights[index] for index in indices]
         if not torch.is_grad_enabled():
             return [call.weights.fetch(weight) for weight in weights]
-        handles = {} if self._token is None else _use(self._token, call, unit)
-        return [handles[weight] if handles else make_weight_handle(call, weight) for weight in weights]
+        handles = {} if self._token is None else use(self._token, call, unit)
+        return [handles[weight.index] if handles else make_weight_handle(call, weight) for weight in weights]
 
 
 class Sent(Function):
@@ -187,27 +186,13 @@ class Averaged(Function):
         return (None,) * len(ctx.needs_input_grad)
 
 
-def make_handles(call: CallState) -> tuple[Tensor | None, list[Handle]]:
-    """The call's token, if a weight is being differentiated, and a handle for each weight."""
-    spec = call.spec
-    token = None
-    handles: dict[Weight, Handle] = {}
-    if call.inputs:
-        if sink := grad_tape.sink_for(call.inputs):
-            call.grads.use_sink(sink)
-        token = _enter(call, *call.inputs)
-        for unit in spec.live_units:
-            handles |= _use(token, call, unit)
-    ordered = [handles[weight] if weight in handles else make_weight_handle(call, weight) for weight in spec.weights]
-    return token, ordered
+enter: Callable[..., Tensor] = _torch.bare_apply(Enter)
+_use = _torch.bare_apply(Use)
 
 
-_enter: Callable[..., Tensor] = Enter.apply
-
-
-def _use(token: Tensor, call: CallState, unit: int) -> dict[Weight, Handle]:
+def use(token: Tensor, call: CallState, unit: int) -> dict[int, Handle]:
     """Makes the handles of a unit's live weights, under a node that runs as soon as their gradients are complete."""
     with _torch.no_overrides():
-        handles = Use.apply(token, call, unit)
+        handles = _use(token, call, unit)
         _torch.run_first(handles[0].grad_fn)
-    return dict(zip(call.spec.live_units[unit], handles, strict=True))
+    return {weight.index: handle for weight, handle in zip(call.spec.live_units[unit], handles, strict=True)}

@@ -64,12 +64,13 @@ class Outputs:
         """A bit for each floating output that requires a gradient on this rank."""
         return sum(tensor.requires_grad << place for place, tensor in enumerate(self.floats))
 
-    def tie(self, binding: Binding, token: Tensor | None, on_any_rank: int) -> PyTree:
+    def tie(self, binding: Binding, on_any_rank: int) -> PyTree:
         """Returns the value, such that a backward pass from an output finds the call, on every rank if on any.
 
         `on_any_rank` is the "or" of all ranks' `differentiable()`.
         """
         call = binding.call
+        token = binding.handles.token
         first_node = binding.nodes.start
         differentiable = [tensor for tensor in self.floats if tensor.requires_grad]
         nodes = _nodes_of(differentiable, first_node)

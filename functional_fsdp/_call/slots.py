@@ -3,7 +3,6 @@
 The module tree is read at every call, since it may have changed.
 """
 
-import dataclasses
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -24,7 +23,9 @@ from functional_fsdp._layout.leaves import Layout
 from functional_fsdp._layout.wrappers import Wrapper, meta_like
 from functional_fsdp._sharded import Sharded
 
-Table = dict[str, Any]  # A module's parameters, or its buffers.
+from .lazy_tables import LazyTables, Table, real_table
+from .tree import FlatModule, Outline, TreeSnapshot
+
 Entry = tuple[Table, str, Tensor]  # A slot, and what is in it.
 MakeContext = Callable[[], AbstractContextManager[None]]
 
@@ -45,24 +46,6 @@ class KeptView(NamedTuple):
     requires_grad: bool
 
 
-class FlatModule(nn.Module):
-    """What `functional_call` gets: a flat module over the model's tables, whose forward is any function."""
-
-    def forward(self, body: Callable[[], None]) -> None:
-        body()
-
-
-@dataclasses.dataclass
-class TreeSnapshot:
-    """The slots of the module tree at one time."""
-
-    root: FlatModule
-    weights: list[tuple[str, Table, str, int]]  # The name under `root`, the slot, and the weight's index.
-    buffers: list[tuple[str, Table, str, str | None]]  # Likewise with a leaf's name, or None if it is not in Params.
-    rnns: list[nn.RNNBase]
-    unknown: list[tuple[Table, str]]  # Parameters that were not there at `shard`.
-
-
 all_slots: "weakref.WeakSet[Slots]" = (
     weakref.WeakSet()
 )  # Of all sharded models, for transforms that are given no model.
@@ -71,10 +54,11 @@ all_slots: "weakref.WeakSet[Slots]" = (
 class Slots:
     """A model's own weights and buffers, and the slots that they are in. It lasts as long as the `ShardFn`."""
 
-    def __init__(self, model: nn.Module, layout: Layout, own: dict[str, Tensor], names: list[str]) -> None:
-        """`own` has the model's tensor for each leaf. `names` are the weights, in the order of their indices."""
+    def __init__(self, model: nn.Module, layout: Layout, own: dict[str, Tensor], units: list[list[str]]) -> None:
+        """`own` has the model's tensor for each leaf. `units` name the weights, in the order of their indices."""
         self.model = model
-        self.names = names
+        self.names = names = [name for unit in units for name in unit]
+        self._unit_of = [number for number, unit in enumerate(units) for _ in unit]
         self.wrapped: MakeContext = nullcontext  # Checkpoints and compiles the blocks, for the length of a call.
         self.owner: ParameterOwner | None = None
         self.weights = [own[name] for name in names]  # The model's own Parameters. This and the next two are by index.
@@ -93,15 +77,16 @@ class Slots:
         self.views = [(view, index, _kept_view(view, self.weights[index])) for view, index in self._views()]
         self.bound: BoundCall | None = None  # The binding whose handles are in the model now.
         self.grown: set[tuple[int, str]] = set()  # The slots of the buffers that the model gave itself in a call.
-        self._indices = {id(weight): index for index, weight in enumerate(self.weights)}
+        self.indices = {id(weight): index for index, weight in enumerate(self.weights)}  # By an own weight's id.
         self._buffer_names = {id(buffer): name for name, buffer in self.buffers.items()}
         # The next two are by a table's id and a name. First, each slot's table, which keeps that id from being reused,
         # and its weight's index or its buffer's name. Second, a buffer, its version, and its copy on the device.
         self._known: dict[tuple[int, str], tuple[Table, Any]] = {}
         self._placed: dict[tuple[int, str], tuple[Tensor, int, Tensor]] = {}
         self._emptied: set[int] = set()  # The weights that are on the meta device.
-        self._retired: list[Tensor] = []  # Replaced Parameters, kept alive since their ids are in `_indices`.
+        self._retired: list[Tensor] = []  # Replaced Parameters, kept alive since their ids are in `indices`.
         self._cached: tuple[list[object], TreeSnapshot] | None = None
+        self._outline: Outline | None = None  # Of the cached tree, with the model's own weights in it.
         self.read()
         all_slots.add(self)
 
@@ -127,38 +112,26 @@ class Slots:
 
     def read_leniently(self) -> TreeSnapshot:
         """Reads the module tree. If its slots are as they were, it returns the same object as last time."""
+        if self._cached and self._outline and self._outline.is_current():
+            return self._cached[1]
         modules, weights, buffers = self._scan()
         key: list[object] = [(id(table), name, self._index_of(weight)) for table, name, weight in weights]
         key += [(id(table), name) for table, name, _ in buffers]
+        key += [id(vars(module)) for module in modules if _torch.tables(module)[0]]
         if self._cached and self._cached[0] == key:
-            return self._cached[1]
-        tree = TreeSnapshot(FlatModule(), [], [], [module for module in modules if isinstance(module, nn.RNNBase)], [])
-        with _torch.no_overrides():
-            self._emptied = {index for index, weight in enumerate(self.weights) if weight.is_meta}
-        prefixes: dict[int, str] = {}
-        for number, module in enumerate(modules):
-            tables = _torch.tables(module)
-            if any(tables):
-                tree.root.add_module(str(number), _torch.module_over(*tables))
-                prefixes |= dict.fromkeys(map(id, tables), f"{number}.")
-        for table, name, weight in weights:
-            index = self._identify(table, name, weight)
-            if index is None:
-                tree.unknown.append((table, name))
-            else:
-                tree.weights.append((prefixes[id(table)] + name, table, name, index))
-        for table, name, buffer in buffers:
-            if self.bound is not None and (id(table), name) not in self._known:
-                self.grown.add((id(table), name))
-            _, leaf = self._known.setdefault((id(table), name), (table, self._buffer_names.get(id(buffer))))
-            tree.buffers.append((prefixes[id(table)] + name, table, name, leaf))
-        self._cached = None if tree.unknown else (key, tree)
+            tree = self._cached[1]
+        else:
+            tree = self._snapshot(modules, weights, buffers)
+            self._cached = None if tree.unknown else (key, tree)
+            self._outline = None
+        if all(id(weight) in self.indices for _, _, weight in weights):  # An outline must not keep a call alive.
+            self._outline = Outline(modules)
         return tree
 
     def names_of(self, slots: list[tuple[Table, str]]) -> str:
         """The full names of these slots, for a message."""
         tables = ((path, table) for path, module in self.model.named_modules() for table in _torch.tables(module))
-        paths = {id(table): path for path, table in tables}
+        paths = {id(real_table(table)): path for path, table in tables}
         return listed(f"{paths.get(id(table), '')}.{name}".lstrip(".") for table, name in slots)
 
     def placed(self, table: Table, name: str, device: torch.device) -> Tensor:
@@ -212,6 +185,26 @@ class Slots:
             else:
                 _torch.become(weight, nn.Parameter(meta_like(weight), weight.requires_grad))
 
+    def _snapshot(self, modules: list[nn.Module], weights: list[Entry], buffers: list[Entry]) -> TreeSnapshot:
+        with _torch.no_overrides():
+            self._emptied = {index for index, weight in enumerate(self.weights) if weight.is_meta}
+        found = [(table, name, self._identify(table, name, weight)) for table, name, weight in weights]
+        known = [(table, name, index) for table, name, index in found if index is not None]
+        unknown = [(table, name) for table, name, index in found if index is None]
+        rnns = [module for module in modules if isinstance(module, nn.RNNBase)]
+        tree = TreeSnapshot(FlatModule(), known, [], rnns, unknown, LazyTables(modules, known, self._unit_of))
+        prefixes: dict[int, str] = {}
+        for number, module in enumerate(modules):
+            if table := _torch.tables(module)[1]:
+                tree.root.add_module(str(number), _torch.module_over({}, table))
+                prefixes[id(table)] = f"{number}."
+        for table, name, buffer in buffers:
+            if self.bound is not None and (id(table), name) not in self._known:
+                self.grown.add((id(table), name))
+            _, leaf = self._known.setdefault((id(table), name), (table, self._buffer_names.get(id(buffer))))
+            tree.buffers.append((prefixes[id(table)] + name, table, name, leaf))
+        return tree
+
     def _views(self) -> list[tuple[Tensor, int]]:
         """The views of weights that the model keeps, each with its weight's index. It refuses unsupported ones."""
         views = aliases.views_of_weights(self.model, self.weights) if self.weights else []
@@ -229,7 +222,7 @@ class Slots:
         weights: list[Entry] = []
         buffers: list[Entry] = []
         for module in modules:
-            own_weights, own_buffers = _torch.tables(module)
+            own_weights, own_buffers = map(real_table, _torch.tables(module))
             if own_weights:
                 weights += [(own_weights, name, value) for name, value in own_weights.items() if value is not None]
             if own_buffers:
@@ -245,7 +238,7 @@ class Slots:
         if type(weight) is not nn.Parameter and isinstance(weight, WeightHandle):
             source = weight._source
             weight = source.call.model.weights[source.weight.index]
-        index = self._indices.get(id(weight))
+        index = self.indices.get(id(weight))
         return self.bound.index_of_wrapper(weight) if index is None and self.bound else index
 
     def _identify(self, table: Table, name: str, weight: Tensor) -> int | None:
@@ -260,7 +253,7 @@ class Slots:
             # `load_state_dict(..., assign=True)` has refilled the model, and has untied what was tied.
             self._retired.append(self.weights[before])
             self.weights[before] = weight
-            self._indices[id(weight)] = before
+            self.indices[id(weight)] = before
             index = before
         if index is None or index != before:
             return None

@@ -1,6 +1,6 @@
 """Finds what a call wrote, checks that all ranks wrote the same, and makes the Params that hold the result."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -22,8 +22,8 @@ from .binding import Binding
 class Writes:
     """The weights, buffers and `requires_grad` flags that one call changed."""
 
-    def __init__(self, binding: Binding, sources: list[Source], params: Params, write_detector: WriteDetector) -> None:
-        """Finds the written weights. `sources` are those that the handles began with."""
+    def __init__(self, binding: Binding, params: Params, write_detector: WriteDetector) -> None:
+        """Finds the written weights."""
         self._binding = binding
         self._params = params
         self._call = binding.call
@@ -35,11 +35,12 @@ class Writes:
                 "Run the model once before shard(), so that it makes all of its parameters."
             )
         self._refuse_pointer_writes()
-        self._drop_unwritten_copies(sources)
+        handles = binding.handles
+        self._drop_unwritten_copies(handles.sources.values())
         self.weights: dict[int, Tensor] = {}  # The whole new value of each weight that was written, by index.
-        for index, (handle, source) in enumerate(zip(binding.handles, sources, strict=True)):
-            if handle._source is not source or source.copy is not None:
-                self.weights[index] = _written_value(handle)
+        for index, source in sorted(handles.sources.items()):
+            if handles[index]._source is not source or source.copy is not None:
+                self.weights[index] = _written_value(handles[index])
         self.weights |= {index: self._assigned(index, value) for index, value in binding.assigned.items()}
         self.buffers: dict[str, Tensor] = {}
         self.frozen: set[str] = set()  # The weights whose `requires_grad` the call turned off.
@@ -142,7 +143,7 @@ class Writes:
                 "Have the kernel write to a clone, and copy_() that into the weight, under with_state."
             )
 
-    def _drop_unwritten_copies(self, sources: list[Source]) -> None:
+    def _drop_unwritten_copies(self, sources: Iterable[Source]) -> None:
         """A weight that was exposed, as to NumPy, has a private copy. It counts only if its values have changed."""
         exposed = {
             source: (source.copy, source.original)

@@ -57,10 +57,10 @@ class CallBinding(Rebindable, Protocol):
         """The backward pass that the call was made in, or -1."""
 
     @property
-    def handles(self) -> Sequence[Tensor]: ...
+    def handles(self) -> Mapping[int, Tensor]: ...
 
     @property
-    def seen(self) -> Sequence[Tensor]:
+    def seen(self) -> Mapping[int, Tensor]:
         """What is in each weight's slots: its handle, or a wrapper around it."""
 
     def is_recomputing(self) -> bool: ...

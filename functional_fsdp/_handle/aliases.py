@@ -19,37 +19,63 @@ from functional_fsdp._torch.typedefs import Args, Func, Kwargs, Types
 from . import recompute
 
 StandIn = Tensor | Callable[[], Tensor]  # What a call uses for one of the model's own tensors, or how to make that.
-# A table for each call that is bound, innermost last, by the id of the model's own tensor. It belongs to the process,
-# since a `__torch_function__` is given nothing that would lead it to a call.
-_stand_ins: list[Mapping[int, StandIn]] = []
+
+
+class StandIns:
+    """The model's own tensors, and what one call uses in their place."""
+
+    def __init__(self, weights: Sequence[Tensor], indices: Mapping[int, int], seen: Mapping[int, Tensor]) -> None:
+        """`indices` are by a weight's id, and `seen` is by its index."""
+        self.own = list(weights)
+        self._indices = indices
+        self._seen = seen
+        self._others: dict[int, StandIn] = {}  # By id.
+
+    def add(self, own: Tensor, stand_in: StandIn) -> None:
+        self.own.append(own)
+        self._others[id(own)] = stand_in
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._indices or id(tensor) in self._others
+
+    def __getitem__(self, tensor: Tensor) -> Tensor:
+        if (index := self._indices.get(id(tensor))) is not None:
+            return self._seen[index]
+        entry = self._others[id(tensor)]
+        return entry if isinstance(entry, Tensor) else entry()
+
+
+# Those of each call that is bound, innermost last. The list belongs to the process, since a `__torch_function__` is
+# given nothing that would lead it to a call.
+_stand_ins: list[StandIns] = []
 
 
 @contextlib.contextmanager
-def redirected(tensors: Sequence[Tensor], stand_ins: Mapping[int, StandIn]) -> Iterator[None]:
-    """Makes every operation on these tensors use their stand-ins, which are keyed by the tensors' ids."""
-    classes = list(map(type, tensors))
+def redirected(stand_ins: StandIns) -> Iterator[None]:
+    """Makes every operation on the model's own tensors use their stand-ins."""
+    classes = list(map(type, stand_ins.own))
+    new = {cls: _redirecting(cls) for cls in set(classes) if not hasattr(cls, "_redirects")}
+    changed = [pair for pair in zip(stand_ins.own, classes, strict=True) if pair[1] in new] if new else []
     _stand_ins.append(stand_ins)
     try:
-        for tensor, cls in zip(tensors, classes, strict=True):
-            tensor.__class__ = _redirecting(cls)
+        for tensor, cls in changed:
+            tensor.__class__ = new[cls]
         yield
     finally:
-        for tensor, cls in zip(reversed(tensors), reversed(classes), strict=True):
+        for tensor, cls in changed:
             tensor.__class__ = cls
-        position = next(position for position, table in enumerate(_stand_ins) if table is stand_ins)
-        del _stand_ins[position]
+        _stand_ins.remove(stand_ins)
 
 
 def is_redirected(tensor: Tensor) -> bool:
-    return bool(_stand_ins) and any(id(tensor) in table for table in _stand_ins)
+    return bool(_stand_ins) and any(tensor in stand_ins for stand_ins in _stand_ins)
 
 
 def stand_in(tensor: Tensor) -> Tensor:
     """What the bound call uses for one of the model's own tensors. Any other tensor is returned as it is."""
-    for table in reversed(_stand_ins):
-        if (entry := table.get(id(tensor))) is not None:
-            make = (lambda: entry) if isinstance(entry, Tensor) else entry
-            return recompute.in_place_of(tensor, make)
+    for stand_ins in reversed(_stand_ins):
+        if tensor in stand_ins:
+            return recompute.in_place_of(tensor, functools.partial(stand_ins.__getitem__, tensor))
     return tensor
 
 
@@ -79,8 +105,6 @@ def views_of_weights(model: nn.Module, weights: Sequence[Tensor]) -> list[tuple[
 @functools.cache
 def _redirecting(cls: type) -> type:
     """A subclass that redirects every operation. Other tensor subclasses know it by `_redirects`, and give way."""
-    if hasattr(cls, "_redirects"):
-        return cls
     members = {"__slots__": (), "_redirects": True, "__torch_function__": classmethod(_redirect)}
     if issubclass(cls, DTensor):  # These read the local tensor, and no `__torch_function__` hears of it.
         members |= {name: _redirected_method(name) for name in ("to_local", "full_tensor", "redistribute")}

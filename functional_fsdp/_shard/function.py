@@ -53,7 +53,7 @@ class ShardFn:
         self._write_detector = WriteDetector()
         self._layout = layout
         self._units = leaves_by_unit(model, layout, own)
-        self._slots = Slots(model, layout, own, [leaf.name for unit in self._units for leaf, _ in unit])
+        self._slots = Slots(model, layout, own, [[leaf.name for leaf, _ in unit] for unit in self._units])
         self._matcher = LeafMatcher(model, layout, own)
         self._snapshot = ModelSnapshot(self._matcher, self._slots)  # Of the latest `init`.
         quantised_dtypes = {name: own[name].dtype for name, leaf in layout.leaves.items() if leaf.part_of}

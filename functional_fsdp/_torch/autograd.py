@@ -1,7 +1,8 @@
 """Autograd's engine, its nodes and its hooks."""
 
 import contextlib
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import _StopRecomputationError
 
 from .compiler.frames import never_compiled
 from .dispatch import under_transforms
+from .tensors import no_overrides
 from .typedefs import _C, Func
 
 
@@ -28,6 +30,14 @@ def gradient_hooks(parameter: Tensor) -> list[Callable[[Tensor], Tensor | None]]
 
 def accumulation_hooks(parameter: Tensor) -> list[Callable[[Tensor], None]]:
     return list((parameter._post_accumulate_grad_hooks or {}).values())
+
+
+_hooks_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def any_has_hooks(parameters: Iterable[Tensor]) -> bool:
+    with no_overrides():
+        return any(map(any, map(_hooks_of, parameters)))
 
 
 is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled  # A range costs microseconds, even when it is off.

@@ -1,5 +1,6 @@
 """A module's own tables, which are read directly since `named_parameters` costs more than the rest of a call."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,10 @@ def children(module: nn.Module) -> Any:
 
 def tables(module: nn.Module) -> tuple[Any, Any]:
     return module._parameters, module._buffers
+
+
+all_tables = operator.attrgetter("_parameters", "_buffers", "_modules")
+WEIGHTS = "_parameters"  # The key of the first in a module's `__dict__`, where `__getattr__` looks for it.
 
 
 def module_over(parameters: Any, buffers: Any) -> nn.Module:

@@ -155,9 +155,9 @@ def _save_in_block(adopters: list[Adopter], name: str, write: Func | None) -> ob
     for adopter in opened:
         adopter.begin()
     handles = {
-        identity_of(shard): handle
+        identity_of(shard): adopter._slots.bound.handles[index]
         for adopter in adopters
-        for shard, handle in zip(adopter.shards, adopter._slots.bound.handles, strict=True)
+        for index, shard in enumerate(adopter.shards)
     }
 
     def defer(tensor: Tensor) -> DeferredTensor:
