@@ -31,6 +31,7 @@ CORE = {
     "torch._C:_distributed_c10d.Backend": "_allgather_base _end_coalescing _reduce_scatter_base _start_coalescing "
     "alltoall_base supports_coalescing",
     "torch._C:_dynamo.eval_frame": "_FrameAction _FrameExecStrategy get_eval_frame_callback set_code_exec_strategy",
+    "torch._C:_functions": "AccumulateGrad",
     "torch._C:_functorch": "is_functorch_wrapped_tensor",
     "torch._functorch.pyfunctorch": "temporarily_clear_interpreter_stack",
     "torch.autograd": "_engine_run_backward _is_checkpoint_valid",

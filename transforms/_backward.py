@@ -43,11 +43,13 @@ def run_backward(
 
     # What is in the graph decides how autograd is run.
     nodes = early_reduction.nodes_under(root.grad_fn for root in roots)
-    other_leaves = [node.variable for node in nodes if hasattr(node, "variable") and id(node.variable) not in input_ids]
+    variables_of = (node.variable for node in nodes if type(node) is _torch.LeafNode)  # type: ignore[attr-defined]
+    other_leaves = [leaf for leaf in variables_of if id(leaf) not in input_ids]
     # Weights that the function closes over, and that require gradients, are a derivative further out.
     create_graph |= torch.is_grad_enabled() and any(isinstance(other, Sharded) for other in other_leaves)
     is_attached = create_graph or not all(leaf.is_leaf for leaf in leaves)  # To the graph of an outer derivative.
-    custom_nodes = [node for node in nodes if _is_custom(node)]
+    custom_kinds = set(filter(_is_custom, set(map(type, nodes))))
+    custom_nodes = [node for node in nodes if type(node) in custom_kinds] if custom_kinds else []
     needs_full_backward = any(map(_may_checkpoint, custom_nodes)) and not (is_attached or tape.meets_other_graphs)
     is_higher_order = any(binding is not None and binding.call.passes for binding, _ in tape.calls)
 
@@ -110,10 +112,10 @@ def _clear_grads(leaves: Sequence[Tensor]) -> None:
         leaf.grad = None
 
 
-def _is_custom(node: Node) -> bool:
-    """Whether a node is that of a custom autograd function from outside this package."""
-    is_function = isinstance(node, _torch.FunctionNode)
-    return is_function and not _torch.function_of(node).__module__.startswith("functional_fsdp.")
+def _is_custom(kind: type) -> bool:
+    """Whether a class of nodes is that of a custom autograd function from outside this package."""
+    is_function = issubclass(kind, _torch.FunctionNode)
+    return is_function and not _torch.function_of(kind).__module__.startswith("functional_fsdp.")
 
 
 def _may_checkpoint(node: Node) -> bool:

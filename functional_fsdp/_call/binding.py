@@ -40,9 +40,7 @@ class Binding:
         self.added: list[tuple[Table, str]] = []  # Parameters that it made.
         self.left: dict[str, Tensor | None] = {}  # What it left in the slot of each buffer of its Params.
         self.nodes = range(first_node, first_node)  # The numbers of its autograd nodes.
-        self._after: list[
-            tuple[Table, str, Tensor]
-        ] = []  # Buffers and assigned weights, as the call left them.
+        self._after: list[tuple[Table, str, Tensor]] = []  # Buffers and assigned weights, as the call left them.
         self._wrapper_indices: dict[int, int] = {}  # By the wrapper's id.
         self._on_rebinding: list[MakeContext] = []
         self._patches: list[Patch] = []

@@ -22,15 +22,19 @@ class HandleStatus(enum.Enum):
     STALE = enum.auto()  # The model kept the handle from an earlier call, and means the weight as it is now.
 
 
+ORDINARY, ALTERED, STALE = HandleStatus  # An enum's attribute costs as much as a call.
+
+
 def before_use(handle: Handle) -> HandleStatus:
     """Prepares for a recomputation of this use. A route must decline a status that it does not deal with."""
     call = handle._source.call
     if not call.is_running:
         if is_stale(handle):
-            return HandleStatus.STALE
+            return STALE
     elif call.may_differentiate:
         recompute.prepare(call)
-    return HandleStatus.ALTERED if call.edits.frozen or call.edits.widened else HandleStatus.ORDINARY
+    edits = call.edits
+    return ALTERED if edits.frozen or edits.widened else ORDINARY
 
 
 def as_altered(tensor: Tensor) -> Tensor:

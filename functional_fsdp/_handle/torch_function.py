@@ -4,7 +4,7 @@ It checks the handles, answers what a Parameter would, applies mixed precision, 
 """
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from functional_fsdp import _torch
 from functional_fsdp._torch.arguments import among, name_of, swapped
@@ -12,18 +12,17 @@ from functional_fsdp._torch.typedefs import Args, Func, Kwargs, Types
 
 from . import full_precision, precision
 from .full_precision import PLAIN_TYPES
-from .guards import HandleStatus, as_altered, before_use, brought_up_to_date
+from .guards import ALTERED, STALE, as_altered, before_use, brought_up_to_date
 from .handle import Handle, plain
 from .parameter import OVERRIDES
-from .shortcuts import READS, linear, without_graph
+from .shortcuts import SHORTCUTS
 
-LINEAR = nn.functional.linear
 RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
 def torch_function(cls: type, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> object:
-    if func in READS and not kwargs and not torch.is_grad_enabled():
-        result = without_graph(func, args)
+    if not kwargs and (shortcut := SHORTCUTS.get(func)):
+        result = shortcut(func, args)
         if result is not NotImplemented:
             return result
     if len(types) > 1 and precision.UncastBuffer in types:
@@ -34,11 +33,11 @@ def torch_function(cls: type, func: Func, types: Types, args: Args = (), kwargs:
     for handle in among(Handle, args, kwargs):
         call = handle._source.call
         status = before_use(handle)
-        if status is HandleStatus.STALE:
+        if status is STALE:
             args, kwargs = swapped(brought_up_to_date, args, kwargs)
             return func(*args, **kwargs)
         is_mixed |= call.is_mixed
-        is_altered |= status is HandleStatus.ALTERED
+        is_altered |= status is ALTERED
     if override := OVERRIDES.get(func):
         result = override(*args, **kwargs)
         if result is not NotImplemented:
@@ -51,10 +50,6 @@ def torch_function(cls: type, func: Func, types: Types, args: Args = (), kwargs:
         args, kwargs = swapped(_passive, args, kwargs)
         return func(*args, **kwargs)
     with _torch.no_overrides():
-        if func is LINEAR and not kwargs:
-            result = linear(*args)
-            if result is not NotImplemented:
-                return result
         if call.device_type == "cuda" and name_of(func) in RECURRENT:  # cuDNN reads its weights' storage.
             args, kwargs = swapped(plain, args, kwargs)
         if not is_mixed:

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from . import pytree
 from .autograd import (
     FunctionNode,
+    LeafNode,
     RecomputationDone,
     SavedTensorHooks,
     accumulation_hooks,
@@ -130,6 +131,7 @@ __all__ = [
     "WEIGHTS",
     "Backend",
     "FunctionNode",
+    "LeafNode",
     "RecomputationDone",
     "SavedTensorHooks",
     "TorchDispatchMode",

@@ -46,6 +46,7 @@ will_run: Callable[[object], bool] = _C._will_engine_execute_node
 fills_every_leaf: Callable[[], bool] = torch.autograd._is_checkpoint_valid  # `.backward()` without `inputs`.
 after_backward: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
 FunctionNode: type = _C._FunctionBase  # The `ctx` of a custom autograd function is its node.
+LeafNode: type = _C._functions.AccumulateGrad
 RecomputationDone = _StopRecomputationError  # Raised by `checkpoint` to stop early. Not a failure.
 
 
