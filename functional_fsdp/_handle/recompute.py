@@ -1,6 +1,6 @@
 """Finds the code that may run again in backward, and makes it bind its call's handles first.
 
-`functional_call` restores the model when it returns, so a checkpointed block would recompute with the model's own
+A call restores the model when it returns, so a checkpointed block would recompute with the model's own
 weights. A call's outputs bind the handles again, but a loss may start from a tensor that is no output.
 """
 

@@ -65,7 +65,8 @@ def _rank_if_alike(x: Tensor, weight: Handle) -> int:
 
 
 def linear(func: Func, args: Args) -> object:
-    x, weight, bias = args if len(args) == 3 else (*args, None)
+    x, weight = args[:2]
+    bias = args[2] if len(args) == 3 else None
     if type(weight) is not WeightHandle or type(x) not in PLAIN_TYPES or before_use(weight) is not ORDINARY:
         return NotImplemented
     meta = weight._view.meta
@@ -185,6 +186,10 @@ _apply_scale = _torch.bare_apply(HandleScale)
 
 SHORTCUTS: dict[Func, Callable[[Func, Args], object]] = {
     functional.linear: linear,
-    **dict.fromkeys((Tensor.mul, torch.mul), scale),
-    **dict.fromkeys((Tensor.add, torch.addmm, torch.conv1d, torch.conv2d), without_graph),
+    Tensor.mul: scale,
+    torch.mul: scale,
+    Tensor.add: without_graph,
+    torch.addmm: without_graph,
+    torch.conv1d: without_graph,
+    torch.conv2d: without_graph,
 }
