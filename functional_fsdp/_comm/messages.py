@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -12,9 +13,14 @@ from functional_fsdp import _torch
 from functional_fsdp._layout.leaves import Leaf
 from functional_fsdp._schedule.pending import Stages
 from functional_fsdp._torch.dtypes import wide
+from functional_fsdp._torch.views import Geometry
 
 from .topology import Topology
 from .transport import GradBucket
+
+ALIGNMENT = 16  # Bytes. CUDA copies pieces of a multiple of this size in wide words, and kernels want it of a weight.
+FEWEST_PIECES = 17  # For fewer, CUDA's `index_select` has a slower kernel.
+MOST_PIECES = 2**15  # Each takes four bytes of an index, and a block of threads.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,113 +42,152 @@ class Weight:
 class Message:
     """Weights that travel together, as a table with a row for each rank and a run of columns for each weight."""
 
-    def __init__(self, weights: list[Weight], rank: int, ranks: int) -> None:
-        self.weights = weights
-        self.rank = rank
-        self.ranks = ranks
+    def __init__(self, weights: list[Weight], topology: Topology) -> None:
+        self.topology = topology
+        self.ranks = ranks = topology.ranks
+        # Laid end to end in this order, each weight starts at a multiple of any power of two that divides its size.
+        self.weights = weights = sorted(weights, key=lambda weight: -_lowest_bit(_width(weight, ranks)))
+        self.indices = [weight.index for weight in weights]
         self.dtype = weights[0].meta.dtype
         self.stored = weights[0].stored
-        self.widths = [math.prod(weight.leaf.local_shape(0, ranks)) for weight in weights]
-        self.width = sum(self.widths)
-        self.has_scalar = not all(weight.leaf.is_row_sharded for weight in weights)
-        self.parts = []  # The shape, strides and column of this rank's part of each weight.
-        column = 0
-        for weight, width in zip(weights, self.widths, strict=True):
-            shape = weight.leaf.local_shape(rank, ranks)
-            self.parts.append((shape, _dense_strides(shape), column if math.prod(shape) else 0))
-            column += width
-        self.wholes = [(w.leaf.shape, _dense_strides(w.leaf.shape), w.meta.is_contiguous()) for w in weights]
+        self.widths = [_width(weight, ranks) for weight in weights]
+        *self.columns, self.width = itertools.accumulate(self.widths, initial=0)
+        self._has_scalar = not all(weight.leaf.is_row_sharded for weight in weights)
+        self._wholes = [(weight.leaf.shape, _dense_strides(weight.leaf.shape)) for weight in weights]
+        self._strided = [weight for weight in weights if not weight.meta.is_contiguous()]
+        self._in_mean = self._parts(0)
+        self._in_table = self._parts(topology.row * self.width)
+        self._bucket = functools.partial(GradBucket, dtype=wide(self.stored), is_exact=self._has_scalar)
 
-    def pack_shards(self, shards: Mapping[int, Tensor] | Sequence[Tensor], table: Tensor, row: int) -> None:
-        _torch.foreach_copy(self._mine(table, row * self.width), [shards[w.index] for w in self.weights])
+    def pack_shards(self, shards: Mapping[int, Tensor] | Sequence[Tensor], table: Tensor) -> None:
+        _torch.foreach_copy(_views(table, self._in_table), [shards[index] for index in self.indices])
 
     def unpack_weights(self, table: Tensor) -> dict[int, Tensor]:
-        tables = [table]
+        weights = dict(zip(self.indices, self._separate(table), strict=True))
+        for weight in self._strided:
+            weights[weight.index] = _restride(weights[weight.index], weight.meta)
+        return weights
+
+    def pack_gradients(self, grads: Mapping[int, Tensor]) -> GradBucket:
+        wholes = [grads.get(index) for index in self.indices]
+        if len(wholes) == 1 and not self._has_scalar:
+            return self._bucket(self._dense(wholes[0], self.weights[0]).reshape(-1).contiguous(), self._sizes)
+        grid = self.topology.grid
+        columns = []
+        for whole, weight, width in zip(wholes, self.weights, self.widths, strict=True):
+            if whole is None or whole.layout is not torch.strided or self.dtype.is_complex:
+                whole = self._dense(whole, weight)
+            if padding := self.ranks * width - weight.leaf.numel:
+                whole = torch.nn.functional.pad(whole.reshape(-1), (0, padding)) if whole.ndim else whole.expand(grid)
+            columns.append(whole.reshape(*grid, width))
+        if len(grid) > 1:
+            columns = [column.transpose(0, 1) for column in columns]
+        return self._bucket(torch.cat(columns, dim=-1).view(-1), [self.width] * self.ranks, is_in_table_order=True)
+
+    def unpack_gradients(self, mean: Tensor) -> dict[int, Tensor]:
+        return dict(zip(self.indices, _views(mean, self._in_mean), strict=True))
+
+    def _separate(self, table: Tensor) -> list[Tensor]:
+        """Each weight is contiguous, in memory of its own."""
+        tables = [table := self.topology.in_rank_order(table)]
         if len(self.weights) > 1:
             tables = [table.new_empty((self.ranks, width)) for width in self.widths]
             torch.split_with_sizes_copy(table, self.widths, dim=1, out=tables)
-        weights = {}
-        for weight, flat, (shape, strides, is_dense) in zip(self.weights, tables, self.wholes, strict=True):
-            whole = flat.as_strided(shape, strides)
-            weights[weight.index] = whole if is_dense else _restride(whole, weight.meta)
-        return weights
+        return [flat.as_strided(*whole) for flat, whole in zip(tables, self._wholes, strict=True)]
 
-    def pack_gradients(self, grads: Mapping[int, Tensor], device: torch.device) -> GradBucket:
-        wholes = [self._dense(weight, grads.get(weight.index), device) for weight in self.weights]
-        leaf = self.weights[0].leaf
-        if len(wholes) == 1 and leaf.is_row_sharded:
-            return GradBucket(wholes[0].reshape(-1).contiguous(), self._sizes, wide(self.stored))
-        columns = [self._by_rank(whole, width) for whole, width in zip(wholes, self.widths, strict=True)]
-        return GradBucket(
-            torch.cat(columns, dim=1).view(-1), [self.width] * self.ranks, wide(self.stored), self.has_scalar
-        )
-
-    def unpack_gradients(self, mean: Tensor) -> dict[int, Tensor]:
-        parts = self._mine(mean, 0)
-        return {weight.index: part for weight, part in zip(self.weights, parts, strict=True)}
+    def _parts(self, start: int) -> list[Geometry]:
+        """Where this rank's part of each weight is, in a row that begins at `start`."""
+        shapes = [weight.leaf.local_shape(self.topology.rank, self.ranks) for weight in self.weights]
+        return [
+            (shape, _dense_strides(shape), start + column if math.prod(shape) else 0)
+            for shape, column in zip(shapes, self.columns, strict=True)
+        ]
 
     @functools.cached_property
     def _sizes(self) -> list[int]:
         full, rest = divmod(self.weights[0].leaf.numel, self.width or 1)
         return ([self.width] * full + [rest] + [0] * self.ranks)[: self.ranks]
 
-    def _mine(self, flat: Tensor, start: int) -> list[Tensor]:
-        return [flat.as_strided(shape, strides, start + column) for shape, strides, column in self.parts]
-
-    def _dense(self, weight: Weight, grad: Tensor | None, device: torch.device) -> Tensor:
+    def _dense(self, grad: Tensor | None, weight: Weight) -> Tensor:
         if grad is None:
-            return torch.zeros((), dtype=self.dtype, device=device).expand(weight.leaf.shape)
-        return grad if grad.layout == torch.strided and not grad.is_complex() else grad.to_dense().resolve_conj()
+            return torch.zeros((), dtype=self.dtype, device=self.topology.device).expand(weight.leaf.shape)
+        return grad if grad.layout is torch.strided and not grad.is_complex() else grad.to_dense().resolve_conj()
 
-    def _by_rank(self, whole: Tensor, width: int) -> Tensor:
-        if whole.ndim == 0:
-            return whole.expand(self.ranks, 1)
-        if padding := self.ranks * width - whole.numel():
-            whole = torch.nn.functional.pad(whole.reshape(-1), (0, padding))
-        return whole.reshape(self.ranks, width)
+
+class PooledMessage(Message):
+    """Its whole weights lie end to end in one allocation, which one kernel fills with equal pieces of the table.
+
+    Separate weights take an allocation each, and on CUDA an upload of their addresses.
+    """
+
+    def __init__(self, weights: list[Weight], topology: Topology, piece: int) -> None:
+        super().__init__(weights, topology)
+        self._piece = piece
+        self._order = topology.order_of_pieces(tuple(width // piece for width in self.widths))
+        self._in_pool = [(*whole, self.ranks * at) for whole, at in zip(self._wholes, self.columns, strict=True)]
+
+    @staticmethod
+    def piece_for(weights: list[Weight], ranks: int) -> int | None:
+        """The elements in a piece, or None if these weights are better kept apart."""
+        dtype = weights[0].meta.dtype
+        is_plain = dtype.is_floating_point and dtype.itemsize > 1 and all(w.meta.is_contiguous() for w in weights)
+        widths = [_width(weight, ranks) for weight in weights]
+        if not is_plain or len(weights) == 1 or 0 in widths:
+            return None
+        piece = math.gcd(*widths)
+        total = ranks * sum(widths)
+        while total < FEWEST_PIECES * piece and piece * dtype.itemsize % (2 * ALIGNMENT) == 0:
+            piece //= 2
+        return piece if piece * dtype.itemsize % ALIGNMENT == 0 and total <= MOST_PIECES * piece else None
+
+    def _separate(self, table: Tensor) -> list[Tensor]:
+        return _views(table.view(1, -1, self._piece).index_select(1, self._order), self._in_pool)
 
 
 class MessageLayout:
     """The messages for some weights. It depends on sizes alone, so all ranks choose the same."""
 
-    def __init__(self, weights: Sequence[Weight], topology: Topology) -> None:
+    def __init__(self, weights: Sequence[Weight], topology: Topology, may_pool: bool = False) -> None:
+        """With `may_pool`, gathered weights may share a storage, and so start at an offset and be freed together."""
         self.topology = topology
         self._indices = [weight.index for weight in weights]
         groups: dict[object, list[Weight]] = {}
         for weight in weights:
             is_large = weight.meta.nbytes >= topology.direct_bytes
             groups.setdefault(weight.index if is_large else (weight.meta.dtype, weight.stored), []).append(weight)
-        self.messages = [Message(group, topology.rank, topology.ranks) for group in groups.values()]
+        self.messages: list[Message] = []
+        for group in groups.values():
+            piece = PooledMessage.piece_for(group, topology.ranks) if may_pool else None
+            self.messages.append(PooledMessage(group, topology, piece) if piece else Message(group, topology))
 
     def gather(self, shards: Mapping[int, Tensor] | Sequence[Tensor]) -> Stages[dict[int, Tensor]]:
         topology = self.topology
         messages = self.messages
-        tables = [torch.empty((topology.ranks, m.width), dtype=m.dtype, device=topology.device) for m in messages]
+        tables = [torch.empty((m.ranks, m.width), dtype=m.dtype, device=topology.device) for m in messages]
         if topology.host_copier:
             uploaded = topology.host_copier.upload([shards[index] for index in self._indices])
             yield True
             shards = dict(zip(self._indices, uploaded(), strict=True))
             del uploaded
         for at, message in enumerate(messages):
-            message.pack_shards(shards, tables[at], topology.row)
+            message.pack_shards(shards, tables[at])
         del shards
-        tables = yield from topology.gather(tables)
+        yield from topology.fill(tables)
         weights: dict[int, Tensor] = {}
-        for message, table in zip(messages, tables, strict=True):
-            weights |= message.unpack_weights(table)
+        for message in messages:
+            weights |= message.unpack_weights(tables.pop(0))  # Each table is freed before the next is copied.
         return weights
 
     def average(self, grads: Mapping[int, Tensor], goes_on: bool) -> Stages[list[Tensor]]:
         """Over the ranks that hold the other rows. A weight without a gradient on this rank counts as zero."""
-        buckets = [message.pack_gradients(grads, self.topology.device) for message in self.messages]
-        return self.topology.average(buckets, goes_on)
+        return self.topology.average([message.pack_gradients(grads) for message in self.messages], goes_on)
 
     def deliver(self, means: list[Tensor], to_replicas: bool) -> Stages[dict[int, Tensor]]:
         """Takes the result of `average` on to the replicas if `to_replicas`, and to the host under offload."""
         topology = self.topology
         if to_replicas:
             yield from topology.average_replicas(means, goes_on=bool(topology.host_copier))
-        means = [mean.to(message.stored) for message, mean in zip(self.messages, means, strict=True)]
+        means = [it if it.dtype is m.stored else it.to(m.stored) for m, it in zip(self.messages, means, strict=True)]
         if topology.host_copier:
             downloaded = topology.host_copier.download(means)
             yield False
@@ -157,6 +202,19 @@ class MessageLayout:
         to_replicas = self.topology.replicas.ranks > 1
         means = yield from self.average(grads, goes_on=to_replicas or bool(self.topology.host_copier))
         return (yield from self.deliver(means, to_replicas))
+
+
+def _width(weight: Weight, ranks: int) -> int:
+    """Its columns in a table: the elements of the largest shard."""
+    return math.prod(weight.leaf.local_shape(0, ranks))
+
+
+def _lowest_bit(number: int) -> int:
+    return number & -number
+
+
+def _views(tensor: Tensor, geometries: list[Geometry]) -> list[Tensor]:
+    return list(itertools.starmap(tensor.as_strided, geometries))
 
 
 def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from functional_fsdp import _torch
 from functional_fsdp._schedule.pending import Stages
 from functional_fsdp._streams.host_copier import HostCopier
 
@@ -32,49 +33,66 @@ class Topology:
         self.direct_bytes = (between_hosts or within_host).direct_bytes
         self.host_copier = host_copier  # If the shards are on the host.
         self.stages = 1 + bool(between_hosts) + bool(host_copier)  # Of a gather.
-        self.row = (
-            within_host.rank * between_hosts.ranks + between_hosts.rank if between_hosts else self.rank
-        )  # The one to fill, in a table to gather.
+        self.grid = (between_hosts.ranks, within_host.ranks) if between_hosts else (self.ranks,)
+        # The one to fill, in a table to gather.
+        self.row = within_host.rank * between_hosts.ranks + between_hosts.rank if between_hosts else self.rank
+        self._orders: dict[tuple[int, ...], Tensor] = {}
 
     def gather(self, tables: list[Tensor]) -> Stages[list[Tensor]]:
         """The same tables, with row r from rank r."""
+        yield from self.fill(tables)
+        return list(map(self.in_rank_order, tables))
+
+    def fill(self, tables: list[Tensor]) -> Stages[None]:
+        """Gives each table the `row` of every other rank, in place."""
         within_host = self.within_host
-        between_hosts = self.between_hosts
-        if between_hosts is None:
-            wait = within_host.start_gather(tables)
-            yield False
+        if between_hosts := self.between_hosts:
+            cubes = [table.unflatten(0, self.grid[::-1]) for table in tables]
+            wait = between_hosts.start_gather([cube[within_host.rank] for cube in cubes])
+            yield True
             wait()
-            return tables
-        cubes = [table.unflatten(0, (within_host.ranks, between_hosts.ranks)) for table in tables]
-        wait = between_hosts.start_gather([cube[within_host.rank] for cube in cubes])
-        yield True
-        wait()
-        wait = within_host.start_gather([cube.flatten(1) for cube in cubes])
+            tables = [cube.flatten(1) for cube in cubes]
+        wait = within_host.start_gather(tables)
         yield False
         wait()
-        return [cube.transpose(0, 1).flatten(0, 1) for cube in cubes]
+
+    def in_rank_order(self, table: Tensor) -> Tensor:
+        return table.unflatten(0, self.grid[::-1]).transpose(0, 1).flatten(0, 1) if self.between_hosts else table
+
+    def order_of_pieces(self, widths: tuple[int, ...]) -> Tensor:
+        """An index of a table's pieces, by run of columns and then by rank. The runs are so many pieces wide."""
+        if widths not in self._orders:
+            with _torch.plain_mode():
+                pieces = torch.arange(self.ranks * sum(widths), dtype=torch.int32, device="cpu").view(self.ranks, -1)
+                runs = self.in_rank_order(pieces).split_with_sizes(widths, dim=1)
+                # This copy waits for the device, so any stream may read the index.
+                self._orders[widths] = torch.cat([run.flatten() for run in runs]).to(self.device)
+        return self._orders[widths]
 
     def average(self, buckets: list[GradBucket], goes_on: bool) -> Stages[list[Tensor]]:
         """The mean over the shards' ranks of this rank's part of each bucket.
 
         It empties the list, to free the buckets. `goes_on` if the caller has a stage to follow this one.
         """
-        within_host = self.within_host
         between_hosts = self.between_hosts
+        if between_hosts is None:
+            means = self.within_host.start_average(buckets)
+            buckets.clear()
+            yield goes_on
+            return means()
+        hosts = between_hosts.ranks
         kinds = [(bucket.sizes[self.rank], bucket.is_exact) for bucket in buckets]
-        means = within_host.start_average(
-            [self._by_column(bucket, between_hosts.ranks) for bucket in buckets] if between_hosts else buckets
-        )
+        means = self.within_host.start_average([self._by_column(bucket, hosts) for bucket in buckets])
         buckets.clear()
-        if between_hosts:
-            yield True
-            for mean, (_, is_exact) in zip(means(), kinds, strict=True):
-                buckets.append(
-                    GradBucket(mean, [len(mean) // between_hosts.ranks] * between_hosts.ranks, mean.dtype, is_exact)
-                )
-            means = between_hosts.start_average(buckets)
+        yield True
+        means = between_hosts.start_average(
+            [
+                GradBucket(mean, [len(mean) // hosts] * hosts, mean.dtype, is_exact)
+                for mean, (_, is_exact) in zip(means(), kinds, strict=True)
+            ]
+        )
         yield goes_on
-        return [mean[:size] for mean, (size, _) in zip(means(), kinds, strict=True)] if between_hosts else means()
+        return [mean[:size] for mean, (size, _) in zip(means(), kinds, strict=True)]
 
     def average_replicas(self, means: Sequence[Tensor], goes_on: bool) -> Stages[None]:
         """In place."""
@@ -90,5 +108,6 @@ class Topology:
         flat = bucket.flat
         if padding := width * self.ranks - len(flat):
             flat = torch.nn.functional.pad(flat, (0, padding))
-        flat = flat.view(hosts, self.within_host.ranks, width).transpose(0, 1).contiguous().view(-1)
+        if not bucket.is_in_table_order:
+            flat = flat.view(hosts, self.within_host.ranks, width).transpose(0, 1).contiguous().view(-1)
         return GradBucket(flat, [hosts * width] * self.within_host.ranks, bucket.dtype, bucket.is_exact)

@@ -17,6 +17,7 @@ from functional_fsdp import _torch
 from .watchdog import Watchdog
 
 Wait = Callable[[], None]
+_NATIVE = frozenset({torch.float32, torch.bfloat16, torch.float16})  # Every backend gathers these as they are.
 
 
 @dataclasses.dataclass(slots=True)
@@ -27,6 +28,7 @@ class GradBucket:
     sizes: list[int]
     dtype: torch.dtype  # Of the average: float32 at least.
     is_exact: bool = False  # It has a value that every rank gets, so all must add in the same order.
+    is_in_table_order: bool = False  # The ranks' parts follow each other as their rows do in a table to gather.
 
 
 class Transport(abc.ABC):
@@ -112,11 +114,13 @@ class PointToPoint(Transport):
         self._probes: list[Work] = []
 
     def start_gather(self, tables: Sequence[Tensor]) -> Wait:
-        tables = [table for table in tables if table.numel()]
-        self._count([sum(table.nbytes for table in tables) // self.ranks] * self.ranks, 1)
-        rows = [table.unbind() for table in tables]
-        works = self.post([(row[self.rank], peer, row[peer], peer) for row in rows for peer in self._peers])
-        return functools.partial(self._wait, works)
+        swaps = []
+        for table in tables:
+            rows = table.unbind()
+            for peer in self._peers:
+                swaps.append((rows[self.rank], peer, rows[peer], peer))
+            self._count([table.nbytes // self.ranks] * self.ranks, 1)
+        return functools.partial(self._wait, self.post(swaps))
 
     def start_average(self, buckets: Sequence[GradBucket]) -> Callable[[], list[Tensor]]:
         swaps = []
@@ -133,6 +137,7 @@ class PointToPoint(Transport):
 
         def finish() -> list[Tensor]:
             self._wait(works)
+            works.clear()  # They hold the buffers, each of which can go as soon as it has been added.
             return [self._mean(*term) for term in terms]
 
         return finish
@@ -169,9 +174,11 @@ class PointToPoint(Transport):
         if self.ranks == 1:
             return parts[0].to(dtype, copy=True)
         first = int(self.rank == 0)  # One of the first two terms is a buffer of ours, and can hold the sum.
-        total = parts.pop(first).to(dtype)
-        for part in parts:
-            total.add_(part.to(dtype))
+        total = parts.pop(first)
+        if total.dtype is not dtype:
+            total = total.to(dtype)
+        while parts:
+            total.add_(parts.pop(0))
         return total.div_(self.ranks)
 
 
@@ -187,21 +194,32 @@ class Collectives(Transport):
         self._is_near = not self.spans_hosts or len(set(hosts)) == self.ranks <= self.most_peers
 
     def start_gather(self, tables: Sequence[Tensor]) -> Wait:
-        rows = [table.view(torch.uint8) for table in tables if table.numel()]
-        gather = functools.partial(functools.partial, _torch.all_gather_into, self.backend)
-        works = self._launch([gather(table.view(-1), table[self.rank]) for table in rows])
-        self._count_ring(sum(table.shape[1] for table in rows))
+        launches: list[Callable[[], Work]] = []
+        nbytes = 0
+        for table in tables:
+            if table.numel():
+                rows = table if table.dtype in _NATIVE else table.view(torch.uint8)
+                launches.append(functools.partial(_torch.all_gather_into, self.backend, rows.view(-1), rows[self.rank]))
+                nbytes += table.nbytes
+        works = self._launch(launches)
+        self._count_ring(nbytes // self.ranks)
         return functools.partial(self._wait, works)
 
     def start_average(self, buckets: Sequence[GradBucket]) -> Callable[[], list[Tensor]]:
         # One launch holds one kind of collective.
         prepare = self._all_to_all if any(map(self._suits_all_to_all, buckets)) else self._scatter_sum
-        prepared = list(map(prepare, buckets))
-        works = self._launch([launch for (launch, _), p in zip(prepared, buckets, strict=True) if p.flat.numel()])
+        launches = []
+        means = []
+        for bucket in buckets:
+            launch, mean = prepare(bucket)
+            means.append(mean)
+            if bucket.flat.numel():
+                launches.append(launch)
+        works = self._launch(launches)  # Only these hold what is sent, and NCCL's let go of it at the wait.
 
         def finish() -> list[Tensor]:
             self._wait(works)
-            return [mean() for _, mean in prepared]
+            return [means.pop(0)() for _ in range(len(means))]
 
         return finish
 
@@ -240,17 +258,18 @@ class Collectives(Transport):
         sizes = [mine * size] * self.ranks, [count * size for count in bucket.sizes]
         self._count(bucket.sizes, size)
         launch = functools.partial(self.backend.alltoall_base, as_bytes(received), as_bytes(bucket.flat), *sizes)
-        return launch, lambda: received.mean(0, dtype=bucket.dtype)
+        return launch, functools.partial(received.mean, 0, dtype=bucket.dtype)
 
     def _scatter_sum(self, bucket: GradBucket) -> tuple[Callable[[], Work], Callable[[], Tensor]]:
         width = bucket.sizes[0]
-        sent = bucket.flat.to(bucket.dtype)
-        if padding := width * self.ranks - len(sent):
+        mine = bucket.sizes[self.rank]
+        sent = bucket.flat if bucket.flat.dtype is bucket.dtype else bucket.flat.to(bucket.dtype)
+        if padding := width * self.ranks - sent.numel():
             sent = torch.nn.functional.pad(sent, (0, padding))
         total = sent.new_empty(width)
         self._count_ring(total.nbytes)
         launch = functools.partial(_torch.reduce_scatter_into, self.backend, _real(total), _real(sent))
-        return launch, lambda: total[: bucket.sizes[self.rank]].div_(self.ranks)
+        return launch, functools.partial((total if mine == width else total[:mine]).div_, self.ranks)
 
     def _launch(self, launches: list[Callable[[], Work]]) -> list[Work]:
         with self.watchdog:

@@ -1,5 +1,7 @@
 """How to get from a whole weight to a view of it, worked out on meta tensors."""
 
+import contextlib
+
 import torch
 from torch import Tensor
 
@@ -13,11 +15,25 @@ SAME = {
     aten._fw_primal.default,
     aten._make_dual.default,
 }
+_AS_IT_IS = contextlib.nullcontext()
 Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
 
 
 def geometry_of(tensor: Tensor) -> Geometry:
     return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+
+
+def on_own_storage(whole: Tensor) -> Tensor:
+    """The same memory, for code that counts from the start of a storage, or tells tensors apart by theirs.
+
+    The allocator does not know the new storage, so `record_stream` must be given the old one.
+    """
+    storage = whole.untyped_storage()
+    if not whole.is_contiguous() or storage.nbytes() == whole.nbytes:
+        return whole
+    start = whole.storage_offset() * whole.element_size()
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS:
+        return whole.new_empty(0).set_(storage[start : start + whole.nbytes], 0, whole.shape, whole.stride())
 
 
 class View:
@@ -36,9 +52,13 @@ class View:
     def of(self, whole: Tensor) -> Tensor:
         if self.is_whole:
             return whole
-        for geometry, op, args in self.replays:
-            whole = op(whole.as_strided(*geometry), *args)
-        return whole.as_strided(*self.geometry)
+        start = whole.storage_offset()  # The geometries count from the weight's start, and not from its storage's.
+        for (shape, strides, offset), op, args in self.replays:
+            size = whole.element_size()
+            whole = op(whole.as_strided(shape, strides, start + offset), *args)
+            start = start * size // whole.element_size()
+        shape, strides, offset = self.geometry
+        return whole.as_strided(shape, strides, start + offset)
 
     def then(self, op: OpOverload, args: Args, kwargs: Kwargs) -> "View | list[View]":
         if op is aten.t.default:  # Every linear layer does this, twice a step.

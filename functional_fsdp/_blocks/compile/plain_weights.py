@@ -17,6 +17,7 @@ from functional_fsdp._handle.precision import UncastBuffer, without_uncast_class
 from functional_fsdp._torch.arguments import among, swapped
 from functional_fsdp._torch.compiler import dynamo
 from functional_fsdp._torch.typedefs import Args, Kwargs
+from functional_fsdp._torch.views import on_own_storage
 
 from .saved_weights import GatheredWeight, SavedWeightHooks
 
@@ -156,7 +157,7 @@ class PlainWeights:
         for key, handle in handles.items():
             source = handle._source
             index = source.weight.index
-            whole = source.read()
+            whole = on_own_storage(source.read())
             self.gathered[whole.untyped_storage()] = GatheredWeight(handle, source, whole.dtype, dynamo.version(handle))
             is_weight = isinstance(handle, WeightHandle)
             cls = call.model.classes[index] if is_weight else Tensor

@@ -10,6 +10,7 @@ from functional_fsdp import _torch
 from functional_fsdp._handle.handle import Handle
 from functional_fsdp._handle.source import Source
 from functional_fsdp._torch.compiler import dynamo
+from functional_fsdp._torch.views import on_own_storage
 
 TWICE = (
     "a compiled block cannot be differentiated twice, which create_graph=True asks for. Run this step under "
@@ -39,7 +40,7 @@ class SavedWeight(NamedTuple):
         if source.copy is not None:
             with _torch.no_overrides():
                 _check_version(handle, version, source.weight.leaf.name)
-        return source.read().as_strided(self.shape, self.strides, self.offset)
+        return on_own_storage(source.read()).as_strided(self.shape, self.strides, self.offset)
 
 
 class SavedWeightHooks:
