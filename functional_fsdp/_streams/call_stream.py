@@ -28,9 +28,11 @@ class CallStream:
 
     def side(self) -> torch.cuda.Stream | None:
         """The current stream, if it is another."""
-        if self.own is None or (current := torch.cuda.current_stream(self._device)) == self.own:
+        own = self.own
+        # Every use of a weight asks. `torch.cuda.current_stream` parses its device and builds its result in Python.
+        if own is None or torch.accelerator.current_stream(own.device_index).stream_id == own.stream_id:
             return None
-        return current
+        return torch.cuda.current_stream(self._device)
 
     def entered(self) -> contextlib.AbstractContextManager[object]:
         return _HERE if self.side() is None else torch.cuda.stream(self.own)
