@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .leaves import Leaf
 
 LARGEST = 2**29  # Elements. A larger block is split into its children.
-SMALL = 2**16  # The message for a smaller unit costs more than its bytes do, so it shares one with its neighbours.
+SMALL = 2**15  # The message for a smaller unit costs more than its bytes do, so it shares one with its neighbours.
 
 
 class _SmallWeights(list[Tensor]):

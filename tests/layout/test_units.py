@@ -36,10 +36,10 @@ def test_a_unit_is_a_block_however_the_blocks_are_held(make, sizes, monkeypatch)
 @pytest.mark.parametrize(
     ("widths", "sizes"),
     [
-        ([200] * 12, [3] * 4),
-        ([256] * 12, [1] * 12),
+        ([140] * 12, [3] * 4),
+        ([182] * 12, [1] * 12),
         ([2] * 8, [2] * 4),
-        ([200, 200, 300, 200, 200] * 2, [2, 1, 3, 1, 1, 2]),
+        ([140, 140, 210, 140, 140] * 2, [2, 1, 3, 1, 1, 2]),
     ],
 )
 def test_small_units_are_merged(widths, sizes):
