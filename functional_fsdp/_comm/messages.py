@@ -178,9 +178,16 @@ class MessageLayout:
             weights |= message.unpack_weights(tables.pop(0))  # Each table is freed before the next is copied.
         return weights
 
-    def average(self, grads: Mapping[int, Tensor], goes_on: bool) -> Stages[list[Tensor]]:
-        """Over the ranks that hold the other rows. A weight without a gradient on this rank counts as zero."""
-        return self.topology.average([message.pack_gradients(grads) for message in self.messages], goes_on)
+    def average(self, grads: Mapping[int, Tensor], goes_on: bool, may_be_stored: bool = False) -> Stages[list[Tensor]]:
+        """Over the ranks that hold the other rows. A weight without a gradient on this rank counts as zero.
+
+        `may_be_stored` if some rank's gradients may have the stored dtype, since all must send the same one.
+        """
+        buckets = [message.pack_gradients(grads) for message in self.messages]
+        if may_be_stored:
+            for message, bucket in zip(self.messages, buckets, strict=True):
+                bucket.flat = bucket.flat.to(torch.promote_types(message.dtype, message.stored))
+        return self.topology.average(buckets, goes_on)
 
     def deliver(self, means: list[Tensor], to_replicas: bool) -> Stages[dict[int, Tensor]]:
         """Takes the result of `average` on to the replicas if `to_replicas`, and to the host under offload."""
