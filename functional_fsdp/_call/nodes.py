@@ -82,6 +82,7 @@ class Use(Function):
             left = call.edits.take_grad(index)  # A hook may have changed or cleared it.
             if left is not None:
                 grads[index] = left
+        call.weights.release(ctx.unit)
         send(backward, call, ctx.unit, grads, is_complete=True)
         return None, None, None
 

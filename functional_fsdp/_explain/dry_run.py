@@ -108,6 +108,7 @@ def dry_run_step(shard_fn: ShardFn, params: Params, uses: Sequence[tuple[int, bo
                 )
                 if first_use[weight.unit] == step:
                     del grads
+                    call.weights.release(weight.unit)
                     call.grads.receive(weight.unit, held.pop(weight.unit), is_complete=True)
         coordinator.collect(call)
         call.grads.take_means()

@@ -49,7 +49,7 @@ class CallSpec:
             unit: [weight for weight in members if live[weight.index]] for unit, members in enumerate(self.units)
         }
         self.live_units = {unit: members for unit, members in by_unit.items() if members}
-        self.gathers = [MessageLayout(members, topology) for members in self.units]
+        self.gathers = [MessageLayout(members, topology, may_pool=True) for members in self.units]
         self.reductions = {u: MessageLayout(members, topology) for u, members in self.live_units.items()}
         # Tensor-parallel partners must keep and prefetch alike, though their slices may differ in size.
         first = dataclasses.replace(world.place, slice=0)

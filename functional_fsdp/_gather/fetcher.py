@@ -78,6 +78,12 @@ class WeightFetcher:
     def drop_stored(self) -> None:
         self._stored = {}
 
+    def release(self, unit: int) -> None:
+        """A backward pass has all the unit's gradients, and so is past its last use, unless it has frozen weights."""
+        spec = self._call.spec
+        if not self._call.options.keep and len(spec.live_units[unit]) == len(spec.units[unit]):
+            self._cache.pop((self._cache_version, unit))
+
     def drop_units(self) -> None:
         self._cache.drop(self._cache_version)
 

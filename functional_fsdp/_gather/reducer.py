@@ -190,7 +190,7 @@ class GradReducer:
         messages = self._call.spec.reductions[unit]
         waits = self._averages_replicas and not is_last
         goes_on = not waits and (self._averages_replicas or messages.topology.host_copier is not None)
-        means = yield from messages.average(self._unsent.get(unit, {}), goes_on)
+        means = yield from messages.average(self._unsent.get(unit, {}), goes_on, self._held is not None)
         for mean, earlier in zip(means, self._partial.pop(unit, ()), strict=False):
             mean.add_(earlier)
         if waits:

@@ -18,7 +18,7 @@ from functional_fsdp._layout.quantised import replaced_methods
 from functional_fsdp._torch.arguments import name_of
 from functional_fsdp._torch.running_statistics import BATCH_NORM_KERNELS, STATISTICS_ARGUMENTS, TRAINING_ARGUMENT
 from functional_fsdp._torch.typedefs import Args, Kwargs, OpOverload, Types
-from functional_fsdp._torch.views import View
+from functional_fsdp._torch.views import View, on_own_storage
 
 from .operations import widened
 from .source import Source, laid_out
@@ -186,6 +186,8 @@ def _handler_for(op: OpOverload) -> Callable[[OpOverload, Args, Kwargs], object]
     may_alias = op.is_view or op.overloadpacket in (aten.batch_norm, aten.instance_norm)
     if may_alias and op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
         return lambda op, args, kwargs: op.decompose(*args, **kwargs)
+    if op.overloadpacket in (aten.as_strided_copy, aten.as_strided_scatter):
+        return _from_start_of_storage
     if torch.Tag.inplace_view in op.tags:
         return _reshape_in_place
     if _torch.written_arguments(op):
@@ -201,6 +203,14 @@ def _view(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
     if isinstance(view, View):
         return make_handle(Handle, base._source, view)
     return [make_handle(Handle, base._source, part) for part in view]
+
+
+def _from_start_of_storage(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
+    """Runs an operator whose offset counts from the start of a storage, which a gathered weight may share."""
+    base, *rest = args
+    if not isinstance(base, Handle):
+        return _write(op, args, kwargs)
+    return op(base._view.of(on_own_storage(base._source.read())), *rest, **kwargs)
 
 
 def _cast(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
