@@ -13,10 +13,13 @@ from functional_fsdp import _torch
 from functional_fsdp._layout.grid import Axis
 from functional_fsdp._layout.leaves import Leaf, wrong_shape
 from functional_fsdp._sharded import (
+    DONATED,
     Sharded,
     as_sharded,
     check_alive,
+    donations,
     generation_of,
+    is_donated,
     mark_exposed,
     placement_of,
     wrap_shard,
@@ -39,17 +42,26 @@ class LocalShard:
         self._unused = unused
         self._dtensor = dtensor
         self.revision = revision  # Counts the value's updates, so that ranks can compare their Params cheaply.
-        self._generation = generation_of(local)  # How often its memory had been donated to a newer value.
+        self._generation = donations.made  # The count at which it was last known to be valid.
 
     @property
     def is_donated(self) -> bool:
-        generation = self._generation if self._dtensor is None else self._dtensor._generation
-        return generation != generation_of(self.local)
+        if self._dtensor is not None:
+            return is_donated(self._dtensor)
+        if self._generation != donations.made:
+            if generation_of(self.local) > self._generation:
+                return True
+            self._generation = donations.made
+        return False
 
-    def check_assigned_data(self) -> None:
-        """Raises if a tensor that was assigned to the leaf's `.data` has been written to since."""
-        if self._dtensor is not None and self._dtensor._assigned_from:
-            check_alive(self._dtensor)
+    def check(self, name: str) -> "LocalShard":
+        """Raises if it was donated, or if a tensor that was assigned to its `.data` has been written to since."""
+        dtensor = self._dtensor
+        if (self if dtensor is None else dtensor)._generation != donations.made and self.is_donated:
+            raise RuntimeError(f"{name} of these Params {DONATED} To keep an old value, take params.copy() first.")
+        if dtensor is not None and dtensor._assigned_from:
+            check_alive(dtensor)
+        return self
 
     @property
     def is_unused(self) -> bool:
@@ -75,8 +87,9 @@ class LocalShard:
 
     def tracked(self) -> Tensor:
         """The local tensor, with its place in the graph."""
-        source = self.source()
-        return DTensor.to_local(source) if isinstance(source, DTensor) else source
+        if self._dtensor is None or self.source() is self.local:
+            return self.local
+        return DTensor.to_local(self._dtensor)
 
 
 def fits_leaf(value: object, leaf: Leaf, world: "World") -> bool:

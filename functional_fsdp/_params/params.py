@@ -12,7 +12,6 @@ from torch.distributed.tensor import DTensor
 
 from functional_fsdp._errors import in_bytes, listed
 from functional_fsdp._layout.leaves import Layout, refuse_differences, wrong_shape
-from functional_fsdp._sharded import DONATED
 from functional_fsdp._torch import pytree
 
 from .local_shard import LocalShard, fits_leaf, local_shard_of, to_local_shard
@@ -195,10 +194,7 @@ class Params(Mapping[str, Tensor]):
         local_shard = self._local_shards[name]
         if isinstance(local_shard, UncheckedLeaf):
             return to_local_shard(local_shard.value, self._layout.leaves[name], self._world)
-        if local_shard.is_donated:
-            raise RuntimeError(f"{name} of these Params {DONATED} To keep an old value, take params.copy() first.")
-        local_shard.check_assigned_data()
-        return local_shard
+        return local_shard.check(name)
 
     def _cast(self, name: str, dtype: torch.dtype | None) -> torch.dtype:
         """The dtype that a cast gives a leaf. The data and scales of a quantised weight stay as they are."""

@@ -4,19 +4,22 @@ Start with `tensor`, which has the class, and `torch_dispatch`, which says how i
 """
 
 from . import torch_dispatch, torch_function  # noqa: F401  Importing them installs `Sharded`'s two overrides.
-from .aliases import DONATED, edits_of, generation_of, is_exposed, mark_donated, mark_exposed, note_edit
+from .aliases import DONATED, donations, edits_of, generation_of, is_exposed, mark_donated, mark_exposed, note_edit
 from .tensor import (
     Sharded,
     as_sharded,
     check_alive,
     full_tensor_of,
     gathered,
+    is_donated,
     leaf_of,
     number_of,
+    ordinary_local,
     placement_of,
     results_made,
     set_server,
     set_write_hook,
+    sharding_for,
     wrap_shard,
 )
 
@@ -25,19 +28,23 @@ __all__ = [
     "Sharded",
     "as_sharded",
     "check_alive",
+    "donations",
     "edits_of",
     "full_tensor_of",
     "gathered",
     "generation_of",
+    "is_donated",
     "is_exposed",
     "leaf_of",
     "mark_donated",
     "mark_exposed",
     "note_edit",
     "number_of",
+    "ordinary_local",
     "placement_of",
     "results_made",
     "set_server",
     "set_write_hook",
+    "sharding_for",
     "wrap_shard",
 ]

@@ -1,11 +1,11 @@
 """What all aliases of a sharded tensor share.
 
-Counts of donations and edits are kept on the local tensor's storage, where every alias finds them. A view that cuts
+Donations and edits are noted on the local tensor's storage, where every alias finds them. A view that cuts
 across the ranks, such as one row, cannot be a view of the local tensor, so all such views share one gathered copy.
 """
 
 import weakref
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,23 +17,39 @@ from .sharding import Sharding
 DONATED = "was donated to an optimizer step or to jit, which reused its memory. Use the value that the step returned."
 
 
+class DonationCounter:
+    """Numbers the process's donations.
+
+    A tensor notes the count at which it was last known to be valid, so while that stands, its memory needs no look.
+    """
+
+    def __init__(self) -> None:
+        self.made = 0
+
+
+donations = DonationCounter()
+
+
 def generation_of(local: Tensor) -> int:
-    """How often this memory was donated. A tensor that was made at a lower count must no longer be used."""
+    """The number of this memory's last donation, or 0. A tensor that was made before that must no longer be used."""
     return getattr(local.untyped_storage(), "_donations", 0) if local.layout == torch.strided else 0
 
 
-def mark_donated(local: Tensor) -> None:
+def mark_donated(*locals_: Tensor) -> None:
     """Invalidates every sharded tensor that exists on this memory, so that the memory can be reused."""
-    local.untyped_storage()._donations = generation_of(local) + 1  # type: ignore[attr-defined]
-    note_edit(local)
+    donations.made += 1
+    for local in locals_:
+        local.untyped_storage()._donations = donations.made  # type: ignore[attr-defined]
+    note_edit(*locals_)
 
 
-def note_edit(local: Tensor) -> None:
+def note_edit(*locals_: Tensor) -> None:
     """Counts a write on the storage, since an alias from `.data` does not share the tensor's version counter."""
-    if local.layout == torch.strided:
-        local.untyped_storage()._edits = edits_of(local) + 1  # type: ignore[attr-defined]
-    if not local.is_inference():
-        torch.autograd.graph.increment_version(local)
+    for local in locals_:
+        if local.layout is torch.strided:
+            storage: Any = local.untyped_storage()
+            storage._edits = getattr(storage, "_edits", 0) + 1
+    torch.autograd.graph.increment_version(locals_)  # It skips inference tensors.
 
 
 def edits_of(local: Tensor) -> int:
@@ -78,18 +94,18 @@ class ViewBase:
         self.strides = strides
         self._generation = generation
         self.constant: complex | None = None  # The value of every element, if it is known. See `unused`.
-        self._whole_copy: Callable[[], WholeCopy | None] = lambda: None  # A weak reference.
+        self._whole_copy: weakref.ref[WholeCopy] | None = None
 
     def whole_copy(self) -> "WholeCopy":
         """The shared whole copy. Collective, and it always gathers, since only some ranks may have freed theirs."""
-        whole_copy = self._whole_copy() or WholeCopy(self)
+        whole_copy = (self._whole_copy and self._whole_copy()) or WholeCopy(self)
         self._whole_copy = weakref.ref(whole_copy)
         whole_copy.gather()
         return whole_copy
 
     def version(self) -> tuple[int, int]:
         """A value that changes with every write to the local tensor. Raises if that was donated."""
-        if generation_of(self.local) != self._generation:
+        if generation_of(self.local) > self._generation:
             raise RuntimeError(f"the tensor that this is a view of {DONATED}")
         return edits_of(self.local), _torch.version(self.local)
 

@@ -10,10 +10,10 @@ from functional_fsdp._torch.arguments import among, swapped
 from functional_fsdp._torch.typedefs import Args, Kwargs
 
 from . import unused
-from .aliases import results
+from .aliases import note_edit, results
 from .operators import OperatorInfo
 from .sharding import Sharding
-from .tensor import Sharded, current_local, gathered, make_sharded, note_write
+from .tensor import Sharded, current_local, gathered, make_sharded, note_write, ordinary_local
 
 
 def run(op: OperatorInfo, args: Args, kwargs: Kwargs) -> object:
@@ -23,10 +23,13 @@ def run(op: OperatorInfo, args: Args, kwargs: Kwargs) -> object:
     the operands of one result: a `_foreach_` operator has a row for each place in its lists, and any other has one.
     """
     lists = list(filter(_is_tensor_list, args)) if op.takes_lists else []
-    written = op.written(args, kwargs)
     if lists:
         if any(len(tensors) != len(lists[0]) for tensors in lists):
             return NotImplemented
+        if (aligned := _run_aligned(op, lists[0], args, kwargs)) is not NotImplemented:
+            return aligned
+    written = op.written(args, kwargs)
+    if lists:
         rows: list[Sequence[Tensor]] = list(zip(*lists, strict=True))
         targets = [written[index :: len(rows)] for index in range(len(rows))]
     else:
@@ -52,11 +55,25 @@ def run(op: OperatorInfo, args: Args, kwargs: Kwargs) -> object:
             return None
         return written[0] if isinstance(result, Tensor) else tuple(written)
     if isinstance(result, Tensor):
-        return _wrap_result(result, shardings[0], constants.get(0))
+        return wrap_result(result, shardings[0], constants.get(0))
     return [
-        _wrap_result(local, shardings[index if lists else 0], constants.get(index))
-        for index, local in enumerate(result)
+        wrap_result(local, shardings[index if lists else 0], constants.get(index)) for index, local in enumerate(result)
     ]
+
+
+def _run_aligned(op: OperatorInfo, first: list[Any], args: Args, kwargs: Kwargs) -> object:
+    """Runs a `_foreach_` operator list by list, or returns NotImplemented unless all are sharded as the first is."""
+    shardings = [tensor._sharding for tensor in first if type(tensor) is Sharded and tensor._sharding.is_regular]
+    if len(shardings) < len(first) or among(Tensor, (), kwargs):
+        return NotImplemented
+    local_args: list[Any] = [list(map(ordinary_local, arg, shardings)) if _is_tensor_list(arg) else arg for arg in args]
+    if any(local is None for arg in local_args if type(arg) is list for local in arg):
+        return NotImplemented
+    result = op.func(*(gathered(arg) if isinstance(arg, Tensor) else arg for arg in local_args), **kwargs)
+    if op.writes:
+        note_edit(*op.written(local_args, kwargs))
+        return None
+    return [wrap_result(local, sharding) for local, sharding in zip(result, shardings, strict=True)]
 
 
 def _is_tensor_list(arg: object) -> TypeGuard[list[Tensor]]:
@@ -123,7 +140,7 @@ def _broadcasts_in_place(operand: Sharding, result: Sharding) -> bool:
     return is_cut_alike and all(operand.shape[dim] == result.shape[dim + shift] for dim in operand.spans)
 
 
-def _wrap_result(local: Tensor, sharding: Sharding | None, constant: complex | None) -> Tensor:
+def wrap_result(local: Tensor, sharding: Sharding | None, constant: complex | None = None) -> Tensor:
     if sharding is None:
         return local
     local = results.note(local.contiguous(), sharding) if sharding.is_split else local

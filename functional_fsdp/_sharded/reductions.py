@@ -13,12 +13,13 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard
 
+from functional_fsdp._torch.dtensor import all_gather_flat
 from functional_fsdp._torch.dtypes import wide
 from functional_fsdp._torch.typedefs import Args, Kwargs
 
 from . import unused
 from .operators import OperatorInfo
-from .sharding import Sharding, sharding_of
+from .sharding import SENDABLE, Sharding, sharding_of
 from .tensor import Sharded, current_local, gathered, make_sharded, note_write
 
 
@@ -150,9 +151,10 @@ def _of_list(op: OperatorInfo, named: Kwargs) -> object:
         if not isinstance(tensor, Sharded):
             (results[index],) = op.func(**{**named, "self": [tensor]})
             continue
-        if not (tensor._sharding.is_regular and tensor.numel()):
+        sharding = tensor._sharding
+        if not (sharding.is_regular and tensor.numel()):
             return NotImplemented
-        groups.setdefault((tensor._sharding.mesh, tensor._sharding.split_axes, tensor.dtype), []).append(index)
+        groups.setdefault((sharding.mesh, sharding.split_axes, tensor.dtype), []).append(index)
     reductions = {key: _reduction(op.name, named, key[2], 0) for key in groups}
     if None in reductions.values():
         return NotImplemented
@@ -163,14 +165,14 @@ def _of_list(op: OperatorInfo, named: Kwargs) -> object:
         locals_ = [current_local(tensors[index]) for index in indices]
         options = {"ord": named["ord"], "dtype": wide(reduction.dtype)} if "ord" in named else {}
         filled = [local for local in locals_ if local.numel()]
-        partials = iter(op.func(filled, **options) if filled else ())
-        neutral = locals_[0].new_full((), reduction.neutral, dtype=options.get("dtype"))
-        partial = torch.stack([next(partials) if local.numel() else neutral for local in locals_])
-        totals = reduction.across(_from_each_rank(partial, sharding)).to(reduction.dtype)
+        partials = op.func(filled, **options) if filled else []
+        if len(filled) < len(locals_):
+            neutral = locals_[0].new_full((), reduction.neutral, dtype=options.get("dtype"))
+            rest = iter(partials)
+            partials = [next(rest) if local.numel() else neutral for local in locals_]
+        totals = reduction.across(_from_each_rank(torch.stack(partials), sharding)).to(reduction.dtype)
         scalar = sharding.replicated(())
-        results |= {
-            index: make_sharded(total.clone(), scalar) for index, total in zip(indices, totals.unbind(), strict=True)
-        }
+        results |= {index: make_sharded(total, scalar) for index, total in zip(indices, totals.unbind(), strict=True)}
     return [results[index] for index in range(len(tensors))]
 
 
@@ -191,5 +193,9 @@ def _from_each_rank(partial: Tensor, sharding: Sharding) -> Tensor:
     """The ranks' partial results, stacked. Collective among the ranks that hold different parts."""
     mesh = sharding.mesh
     axes = sharding.split_axes
+    if len(axes) == 1 and partial.dtype in SENDABLE and partial.numel() and not partial.is_meta:
+        parts = partial.new_empty((mesh.size(axes[0]), *partial.shape))
+        all_gather_flat(parts.view(-1), partial.reshape(-1).contiguous(), group=mesh.get_group(axes[0]))
+        return parts
     placements = tuple(Shard(0) if axis in axes else Replicate() for axis in range(mesh.ndim))
     return sharding_of(mesh, placements, (math.prod(map(mesh.size, axes)), *partial.shape)).gather(partial[None])

@@ -12,7 +12,7 @@ from functional_fsdp import _torch
 from functional_fsdp._layout.grid import share
 
 # What both gloo and NCCL take.
-_SENDABLE = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.uint8, torch.int32, torch.int64}
+SENDABLE = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.uint8, torch.int32, torch.int64}
 
 
 class Sharding:
@@ -78,7 +78,7 @@ class Sharding:
             return local
         if local.is_meta or not self.shape.numel():
             return local.new_empty(self.shape)
-        if self.is_regular and local.dtype not in _SENDABLE:
+        if self.is_regular and local.dtype not in SENDABLE:
             as_bytes = sharding_of(self.mesh, self.placements, (*self.shape, local.element_size()))
             flat = local.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
             rows = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).view(*local.shape, local.element_size())

@@ -15,9 +15,10 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from functional_fsdp import _torch
 from functional_fsdp._layout.grid import Axis
 from functional_fsdp._layout.leaves import Leaf
+from functional_fsdp._torch.dtensor import make_dtensor_at
 from functional_fsdp._torch.typedefs import Args, Func, Kwargs
 
-from .aliases import DONATED, ViewBase, WholeCopy, generation_of, mark_exposed, note_edit, results
+from .aliases import DONATED, ViewBase, WholeCopy, donations, generation_of, mark_exposed, note_edit, results
 from .averaging import with_averaged_gradient
 from .sharding import Sharding, sharding_of
 
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
 
 
 WriteHook = Callable[[Func, Args, Kwargs], tuple[Args, Kwargs]]
+_GRAD: Any = Tensor.grad
+GET_GRAD: Callable[[Tensor], Tensor | None] = _GRAD.__get__
+SET_GRAD, DELETE_GRAD = _GRAD.__set__, _GRAD.__delete__
 
 
 class Server(Protocol):
@@ -40,7 +44,7 @@ class Sharded(DTensor):
 
     __slots__ = ()
     _sharding: Sharding
-    _generation = 0  # Its memory's count of donations when it was made.
+    _generation = 0  # The count of donations at which it was last known to be valid.
     _name: str | None = None  # Set if it is a leaf of Params, whose shape and placements must stay.
     _is_averaged = False  # It is replicated and its gradient gets averaged, so each rank may use it as it likes.
     _view_base: ViewBase | None = None  # Shared with its views. `base_of` makes it when it is first needed.
@@ -59,6 +63,35 @@ class Sharded(DTensor):
     def _unused(self, is_unused: bool) -> None:
         if is_unused or self._view_base is not None:
             base_of(self).constant = 0 if is_unused else None
+
+    # Training loops use the next two for every weight, so they go around `__torch_function__`. A subclass has its own.
+
+    @property  # type: ignore[override]
+    @_torch.never_compiled
+    def grad(self) -> Tensor | None:
+        if type(self) is not Sharded:
+            return GET_GRAD(self)
+        with _torch.no_overrides():
+            grad = GET_GRAD(self)
+        return as_sharded(grad) if type(grad) is DTensor else grad
+
+    @grad.setter
+    @_torch.never_compiled
+    def grad(self, value: Tensor | None) -> None:
+        if value is not None or type(self) is not Sharded:
+            SET_GRAD(self, value)
+            return
+        with _torch.no_overrides():
+            SET_GRAD(self, None)
+
+    @grad.deleter
+    def grad(self) -> None:
+        DELETE_GRAD(self)
+
+    @_torch.never_compiled
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        is_move = len(args) == 1 and not kwargs and type(args[0]) is torch.device and type(self) is Sharded
+        return self if is_move and args[0] == _torch.local_of(self).device else Tensor.to(self, *args, **kwargs)
 
     def _mark_as_leaf(self, name: str) -> None:
         self._name = name
@@ -146,13 +179,14 @@ def make_sharded(local: Tensor, sharding: Sharding, like: Tensor | None = None) 
     if like is None and sharding.is_replicated:
         like = local
     spec = sharding.spec(local.dtype, None if like is None else like.stride())
-    tensor: Sharded = _torch.make_dtensor(local, spec, Sharded)
-    tensor._sharding = sharding
-    if generation := generation_of(local):
-        tensor._generation = generation
     offset = 0 if like is None else int(like.storage_offset())
-    if local.storage_offset() != offset:
-        _torch.start_at(tensor, offset)  # It took the local tensor's, which differs by rank.
+    tensor: Sharded
+    if like is local or local.storage_offset() == offset:
+        tensor = _torch.make_dtensor(local, spec, Sharded)
+    else:  # The local tensor's offset differs by rank.
+        tensor = make_dtensor_at(offset, local, spec, Sharded)
+    tensor._sharding = sharding
+    tensor._generation = donations.made
     return tensor
 
 
@@ -160,7 +194,7 @@ def as_sharded(tensor: DTensor) -> Sharded:
     """Turns a plain `DTensor` into a `Sharded`, in place, and returns it."""
     if type(tensor) is DTensor:
         sharding = sharding_of(tensor.device_mesh, tuple(tensor.placements), tensor.shape)
-        vars(tensor).update(_sharding=sharding, _generation=generation_of(_torch.local_of(tensor)))
+        vars(tensor).update(_sharding=sharding, _generation=donations.made)
         if not sharding.is_replicated and tensor.storage_offset():
             _torch.start_at(tensor, 0)
         tensor.__class__ = Sharded
@@ -174,11 +208,19 @@ def base_of(tensor: Sharded) -> ViewBase:
     return tensor._view_base
 
 
+def is_donated(tensor: Sharded) -> bool:
+    if tensor._generation != donations.made:
+        if generation_of(_torch.local_of(tensor)) > tensor._generation:
+            return True
+        tensor._generation = donations.made
+    return False
+
+
 def check_alive(tensor: DTensor) -> None:
     """Raises if a tensor was donated, or if it is a copy of `.data` whose source has changed since."""
     if not isinstance(tensor, Sharded):
         return
-    if tensor._generation != generation_of(_torch.local_of(tensor)):
+    if is_donated(tensor):
         raise RuntimeError(f"this tensor {DONATED}")
     if tensor._assigned_from and _torch.version(tensor._assigned_from[0]) != tensor._assigned_from[1]:
         raise RuntimeError(
@@ -189,10 +231,19 @@ def check_alive(tensor: DTensor) -> None:
 
 def current_local(tensor: Sharded) -> Tensor:
     """The local tensor, checked and up to date. Collective for a view of a whole copy that is out of date."""
-    check_alive(tensor)
+    if tensor._generation != donations.made or tensor._assigned_from:
+        check_alive(tensor)
     if tensor._whole_copy:
         tensor._whole_copy.refresh()
     return _torch.local_of(tensor)
+
+
+def ordinary_local(tensor: object, sharding: Sharding) -> Tensor | None:
+    """The local tensor of a tensor with this sharding, if `note_edit` is all that a write to it calls for."""
+    if type(tensor) is not Sharded or tensor._sharding is not sharding or tensor._whole_copy:
+        return None
+    base = tensor._view_base
+    return current_local(tensor) if base is None or base.constant is None else None
 
 
 def full_tensor_of(tensor: Tensor) -> Tensor:
@@ -223,6 +274,10 @@ def _placements(is_split: bool, tp_dim: int | None, axes: tuple[Axis, ...]) -> t
     return tuple(Replicate() if (dim := dims[axis]) is None else Shard(dim) for axis in axes)
 
 
+def sharding_for(leaf: Leaf, world: "World") -> Sharding:
+    return sharding_of(world.mesh, placement_of(leaf, world), leaf.shape)
+
+
 def leaf_of(tensor: DTensor, name: str, world: "World") -> Leaf:
     """Describes a `DTensor` on the world's mesh as the weight that is sharded most like it."""
     placement = dict(zip(world.axes, tensor.placements, strict=True)).get(Axis.SLICE)
@@ -232,10 +287,12 @@ def leaf_of(tensor: DTensor, name: str, world: "World") -> Leaf:
 
 def wrap_shard(local: Tensor, leaf: Leaf, world: "World") -> Sharded:
     """This rank's part of a leaf as a sharded tensor. It stays in the graph if it requires a gradient."""
-    sharding = sharding_of(world.mesh, placement_of(leaf, world), leaf.shape)
+    sharding = sharding_for(leaf, world)
     if local.requires_grad:
         with torch.inference_mode(False), torch.enable_grad():
             whole = {"shape": sharding.shape, "stride": sharding.strides}
             return as_sharded(DTensor.from_local(local, world.mesh, sharding.placements, **whole))  # type: ignore[arg-type]
+    if local.is_inference() == torch.is_inference_mode_enabled():
+        return make_sharded(local, sharding)
     with torch.inference_mode(local.is_inference()):
         return make_sharded(local, sharding)

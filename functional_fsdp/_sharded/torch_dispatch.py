@@ -28,11 +28,16 @@ _HANDLERS = {
     OperatorKind.OTHER: reductions.run,
 }
 _NOTHING = contextlib.nullcontext()
+_DETACH = torch.ops.aten.detach.default
 
 
 @_torch.never_compiled
 def dispatch(cls: type, func: OpOverload, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> object:
     """Sends an operator to the handler of its kind, and to the fallback if that cannot run it."""
+    if func is _DETACH and types[0] is Sharded:  # Autograd detaches each gradient that it stores.
+        with _torch.no_overrides():
+            if args[0].is_inference() == torch.is_inference_mode_enabled():
+                return views.detached(args[0])
     kwargs = kwargs or {}
     op = operator_of(func)
     if len(types) > 1 or types[0] is not Sharded:
@@ -103,5 +108,7 @@ def _is_masking(target: Tensor, indices: Sequence[Tensor | None], value: Tensor,
 
 
 def _may_have_lazy_bits(args: Args) -> bool:
-    """Whether an operand may be a conjugate or negative view."""
+    """Whether an operand may be a conjugate or negative view. Looking through a list would cost more than it saves."""
+    if args and type(args[0]) is list:
+        return True
     return any(tensor.is_complex() or tensor.is_neg() for tensor in among(Tensor, args, None))

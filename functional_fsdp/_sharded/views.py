@@ -33,7 +33,7 @@ def run(op: OperatorInfo, args: Args, kwargs: Kwargs) -> object:
     with torch.inference_mode(tensor.is_inference()) if other_mode else contextlib.nullcontext():
         sharding = tensor._sharding
         if op.name in ("detach", "alias"):
-            return _alias(tensor, current_local(tensor).detach(), sharding, tensor)
+            return detached(tensor)
         if not sharding.is_replicated:
             if (local_view := _of_local(op, tensor, rest, kwargs)) is not None:
                 return local_view
@@ -42,6 +42,11 @@ def run(op: OperatorInfo, args: Args, kwargs: Kwargs) -> object:
         if isinstance(result, Tensor):
             return _alias(tensor, result, sharding.replicated(result.shape))
         return [_alias(tensor, local, sharding.replicated(local.shape)) for local in result]
+
+
+def detached(tensor: Sharded) -> Sharded:
+    """An alias of all of a tensor. Inference mode must be as it was when that was made."""
+    return _alias(tensor, current_local(tensor).detach(), tensor._sharding, tensor)
 
 
 def replicated_view(tensor: Sharded) -> Sharded:

@@ -32,7 +32,7 @@ def swapped(swap: Callable[[Any], object], args: Args, kwargs: Kwargs) -> tuple[
 
 def _swapped(swap: Callable[[Any], object], value: object) -> object:
     if type(value) is list or type(value) is tuple:
-        return type(value)(_swapped(swap, item) for item in value)
+        return type(value)([swap(item) if isinstance(item, Tensor) else _swapped(swap, item) for item in value])
     return swap(value) if isinstance(value, Tensor) else value
 
 

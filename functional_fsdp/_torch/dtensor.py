@@ -9,8 +9,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
-from .tensors import become, no_overrides
+from .tensors import become, copy_lazy_bits, no_overrides
 from .typedefs import _C, Func
+
+# Far cheaper than `DTensor.full_tensor`. Newer releases deprecate the old name.
+all_gather_flat: Func = (
+    getattr(torch.distributed, "all_gather_single", None) or torch.distributed.all_gather_into_tensor
+)
 
 
 def mesh_of_one(device_type: str, rank: int = 0) -> DeviceMesh:
@@ -30,6 +35,19 @@ def tensor_spec(mesh: DeviceMesh, placements: tuple[Placement, ...], like: Tenso
 def make_dtensor(local: Tensor, spec: DTensorSpec, cls: Any = DTensor) -> Any:
     """A tenth of the cost of `DTensor.from_local`, and no autograd node. `__init__` does nothing, slowly."""
     return cls.__new__(cls, local, spec, requires_grad=False)
+
+
+def make_dtensor_at(offset: int, local: Tensor, spec: Any, cls: Any) -> Any:
+    """`make_dtensor` with this storage offset, where that takes the local tensor's."""
+    whole = spec.tensor_meta
+    tensor = Tensor._make_wrapper_subclass(
+        cls, whole.shape, whole.stride, offset, None, local.dtype, local.layout, local.device
+    )
+    tensor._spec = spec
+    tensor._local_tensor = local
+    if local.is_conj() or local.is_neg():
+        copy_lazy_bits(tensor, local)
+    return tensor
 
 
 def alias_dtensor(tensor: DTensor) -> Any:
@@ -70,4 +88,4 @@ def become_dtensor(tensor: DTensor, other: Any) -> None:
 
 def local_of(tensor: DTensor) -> Tensor:
     local = tensor._local_tensor
-    return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
+    return local.wait() if type(local) is AsyncCollectiveTensor else local
