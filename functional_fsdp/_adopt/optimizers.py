@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -18,9 +20,11 @@ from functional_fsdp._optim.nested import map_state
 
 from .adopter import Adopter, pause_all
 from .adopter import adopters as registry
-from .opaque import take_over_if_opaque
 from .optimizer_state import keep_sharded
 from .parameter import owner_of, refuse_data_parallel
+from .steps.opaque import PlainTensorStep, is_opaque
+from .steps.rows import RowStep, is_elementwise
+from .steps.takeover import Takeover
 
 
 class _GlobalHooks:
@@ -54,6 +58,8 @@ class _GlobalHooks:
 
 
 _global_hooks = _GlobalHooks()
+# For each optimizer that has stepped. None if it works on sharded tensors.
+_takeovers: weakref.WeakKeyDictionary[Optimizer, Takeover | None] = weakref.WeakKeyDictionary()
 
 
 def watch_steps(adopter: Adopter) -> Callable[[], None]:
@@ -101,6 +107,9 @@ def _parameter_of(weight: Tensor) -> Tensor:
 
 def _replace_handles(optimizer: Optimizer) -> None:
     """Swaps for their Parameters the handles that bypassed `add_param_group`, or that are keys of the state."""
+    kinds = set(map(type, itertools.chain(optimizer.state, *(group["params"] for group in optimizer.param_groups))))
+    if not any(issubclass(kind, WeightHandle | SplitWeight) for kind in kinds):
+        return
     for group in optimizer.param_groups:
         for index, weight in enumerate(group["params"]):
             if (parameter := _parameter_of(weight)) is not weight:
@@ -125,13 +134,25 @@ def _before_step(
         _refuse_held_gradients(adopters)
     _count_step(adopters, 1)
     keep_sharded(optimizer)
-    is_eager = not is_from_torch(type(optimizer)) and not take_over_if_opaque(optimizer)
+    is_eager = not _take_over(optimizer) and not is_from_torch(type(optimizer))
     _global_hooks.set_eager(is_eager)
     if callable(closure := kwargs.get("closure")):
         return args, kwargs | {"closure": functools.partial(_run_closure, adopters, is_eager, closure)}
     if len(args) > 1 and callable(args[1]):  # The first is the optimizer.
         return (args[0], functools.partial(_run_closure, adopters, is_eager, args[1]), *args[2:]), kwargs
     return None
+
+
+def _take_over(optimizer: Optimizer) -> bool:
+    """Arranges for the step that is about to run to be taken on plain tensors, if it can or must. Returns whether."""
+    if optimizer not in _takeovers:
+        if is_from_torch(type(optimizer)):
+            _takeovers[optimizer] = RowStep() if is_elementwise(optimizer) else None
+        else:
+            _takeovers[optimizer] = PlainTensorStep() if torch.compiler.disable(is_opaque)(optimizer) else None
+    if takeover := _takeovers[optimizer]:
+        takeover.register_last(optimizer)
+    return takeover is not None
 
 
 def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:

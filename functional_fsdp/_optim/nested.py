@@ -58,7 +58,10 @@ def map_state(change: Callable[[Path, Any], object], node: PyTree, stop_at: type
     if isinstance(node, stop_at):
         return change(path, node)
     if isinstance(node, dict):
-        changed = {key: map_state(change, value, stop_at, (*path, key)) for key, value in node.items()}
+        changed = {}
+        for key, value in node.items():
+            at = (*path, key)
+            changed[key] = change(at, value) if isinstance(value, stop_at) else map_state(change, value, stop_at, at)
         if type(node) is dict:
             return changed
         node = copy.copy(node)
@@ -130,7 +133,7 @@ def parts_of(wrapper: Any) -> Parts:
 
 def unwrap_subclasses(state: State) -> State:
     """The state with `Parts` in place of each tensor subclass."""
-    if all(type(value) is Tensor for value in state.values()):
+    if set(map(type, state.values())) <= {Tensor}:
         return state
     result: State = map_state(lambda _, tensor: parts_of(tensor) if is_wrapper(tensor) else tensor, state)
     return result

@@ -73,10 +73,10 @@ class Optimizer:
         targets = [target for target in targets if target.name in local_grads]
         step_number = StepNumber.of(state.step)
         configs = self._configs.at(step_number, targets)
-        old_states = [state.leaves.get(target.name, {}) for target in targets]
         with _torch.plain_mode():
             tasks = []
-            for target, config, old in zip(targets, configs, old_states, strict=True):
+            for target, config in zip(targets, configs, strict=True):
+                old = state.leaves.get(target.name, {})
                 value = target.local_shard.local.detach()
                 value = value if donate else empty_as(value).copy_(value)
                 task = task_for(target, config, value.contiguous(), local_grads[target.name], old)
@@ -85,11 +85,9 @@ class Optimizer:
                 tasks.append(task)
             run = prepare_step(tasks, flag)
             if donate:  # Only now, when the input has passed every check.
-                mark_donated(state.step)
-                for target in targets:
-                    mark_donated(target.local_shard.local)
+                mark_donated(state.step, *[target.local_shard.local for target in targets])
             run()
-            leaves = {task.target.name: sharded_state(task, old) for task, old in zip(tasks, old_states, strict=True)}
+            leaves = {task.target.name: sharded_state(task) for task in tasks}
         if not donate:  # A later step may donate this state, and must not reach into the old one.
             leaves |= {name: copy_state(old) for name, old in state.leaves.items() if name not in leaves}
         # A count that an optimizer keeps in its group also moves on for the leaves that had no gradient.

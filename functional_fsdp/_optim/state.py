@@ -1,7 +1,6 @@
 """An optimizer's state as a value, and a leaf's part of it as the plain tensors that a step works on."""
 
 import dataclasses
-from collections.abc import Hashable
 from typing import cast
 
 from torch import Tensor
@@ -12,7 +11,7 @@ from functional_fsdp._comm.world import World
 from functional_fsdp._errors import listed
 from functional_fsdp._layout.leaves import Leaf, refuse_differences, wrong_shape
 from functional_fsdp._params.local_shard import to_local_shard
-from functional_fsdp._sharded import check_alive, placement_of, wrap_shard
+from functional_fsdp._sharded import check_alive, ordinary_local, placement_of, sharding_for, wrap_shard
 from functional_fsdp._torch import pytree
 
 from .configs import StepConfig
@@ -60,6 +59,7 @@ class Task:
     strategy: StepStrategy
     job: Job  # The plain tensors and options that the optimizer class is given.
     split: dict[Path, Leaf]  # The state that is split, and how.
+    given: dict[Path, DTensor]  # The sharded tensors that the state came as.
 
     def copy_state(self) -> None:
         """Keeps the step from overwriting the caller's state."""
@@ -81,11 +81,19 @@ def task_for(target: Target, config: StepConfig, value: Tensor, grad: Tensor, st
     weight = target.leaf
     strategy = config.strategy
     split: dict[Path, Leaf] = {}
+    given: dict[Path, DTensor] = {}
+    sharding = sharding_for(weight, world) if world and not strategy.is_whole else None
 
     def local(path: Path, tensor: Tensor) -> Tensor:
         is_sharded = isinstance(tensor, DTensor)
         if not is_sharded and (path not in strategy.split or not weight.is_row_sharded):
             return tensor
+        if is_sharded:
+            given[path] = tensor  # type: ignore[assignment]
+        is_like_weight = path not in strategy.shared and strategy.split.get(path, weight.shape) == weight.shape
+        if sharding and is_like_weight and (rows := ordinary_local(tensor, sharding)) is not None:
+            split[path] = weight
+            return rows
         has_any_shape = strategy.is_whole or path in strategy.shared
         wanted = strategy.split.get(path, tensor.shape if has_any_shape else weight.shape)
         if tensor.shape != wanted or world is None:
@@ -102,7 +110,7 @@ def task_for(target: Target, config: StepConfig, value: Tensor, grad: Tensor, st
         split[path] = leaf_like(weight, wanted)
         return _local(tensor, split[path], cast(World, world))
 
-    return Task(target, config.cls, strategy, Job(value, grad, map_state(local, state), config.options), split)
+    return Task(target, config.cls, strategy, Job(value, grad, map_state(local, state), config.options), split, given)
 
 
 def _local(tensor: Tensor, leaf: Leaf, world: World) -> Tensor:
@@ -115,7 +123,7 @@ def note_split(task: Task) -> None:
     """Records how the state is split after a step on this rank's rows, which may have made new state."""
     weight = task.target.leaf
     strategy = task.strategy
-    if not weight.is_row_sharded or (not strategy.is_whole and all(_is_noted(task, key) for key in task.job.state)):
+    if not weight.is_row_sharded or (not strategy.is_whole and _is_all_noted(task)):
         return
     for path, tensor in find_in_state(task.job.state).items():
         if strategy.is_whole:  # The rows are all that there is.
@@ -128,23 +136,24 @@ def note_split(task: Task) -> None:
             task.split[path] = weight
 
 
-def _is_noted(task: Task, key: Hashable) -> bool:
-    return (key,) in task.split or (key,) in task.strategy.shared
+def _is_all_noted(task: Task) -> bool:
+    split, shared = task.split, task.strategy.shared
+    return not [key for key in task.job.state if (key,) not in split and (key,) not in shared]
 
 
-def sharded_state(task: Task, old: State) -> State:
+def sharded_state(task: Task) -> State:
     """A task's state as the user sees it, with `DTensor`s for what is split: the reverse of `task_for`.
 
-    A `DTensor` is slow to make, so one of `old` that was updated in place is used again.
+    A `DTensor` is slow to make, so one that was given and updated in place is used again.
     """
     world = task.target.world
-    olds = find_in_state(old, DTensor)
+    given = task.given
 
     def wrapped(path: Path, local: Tensor) -> Tensor:
         if world is None or path not in task.split:
             return local
-        if path in olds and _torch.local_of(olds[path]) is local:
-            return olds[path]
+        if path in given and _torch.local_of(given[path]) is local:
+            return given[path]
         return wrap_shard(local.detach().to(world.device), task.split[path], world)
 
     state: State = map_state(wrapped, task.job.state)

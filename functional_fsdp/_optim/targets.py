@@ -1,7 +1,7 @@
 """The trainable leaves of the tree that is being optimized, their gradients, and the tree with new values."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -90,6 +90,35 @@ def _are_swapped(first: Params, second: Params) -> bool:
 
 def gradients_of(params: PyTree, grads: PyTree, targets: list[Target]) -> dict[str, Tensor]:
     """This rank's part of each gradient that is not to be skipped, by the target's name."""
+    local_shards = _of_same_leaves(params, grads, targets) or _by_name(params, grads, targets)
+    is_recorded = grad_tape.running and torch.is_grad_enabled()
+    local_grads = {}
+    for target, local_shard in zip(targets, local_shards, strict=True):
+        if local_shard is None:
+            continue
+        if is_recorded and any(shard.source().requires_grad for shard in (local_shard, target.local_shard)):
+            raise RuntimeError(
+                "an optimizer step cannot be differentiated. Under grad, write the update with tree_map, or take the "
+                "step under torch.no_grad() to treat its result as a constant."
+            )
+        if not local_shard.is_unused:
+            local_grads[target.name] = local_shard.local.detach()
+    return local_grads
+
+
+def _of_same_leaves(params: PyTree, grads: PyTree, targets: list[Target]) -> Sequence[LocalShard] | None:
+    """The gradients, if they are Params with exactly the trainable leaves, as those from `grad` are."""
+    if not (isinstance(params, Params) and isinstance(grads, Params) and grads._world is params._world):
+        return None
+    if grads._local_shards.keys() != params._trainable or UncheckedLeaf in map(type, grads._local_shards.values()):
+        return None
+    leaves = grads._layout.leaves
+    found = [grads._local_shard(target.name) for target in targets if leaves[target.name] is target.leaf]
+    return found if len(found) == len(grads) else None
+
+
+def _by_name(params: PyTree, grads: PyTree, targets: list[Target]) -> Sequence[LocalShard | None]:
+    """The gradients, from any tree that has the targets' names. Raises if it does not fit."""
     given = _left_by_backward(targets) if grads is None else dict(_entries(grads))
     known = {name for name, _ in _entries(params)}
     shapes = {name: _shape(grad) for name, grad in given.items()}
@@ -100,21 +129,7 @@ def gradients_of(params: PyTree, grads: PyTree, targets: list[Target]) -> dict[s
         (name for name, grad in given.items() if name not in known and grad is not None),
         (wrong_shape(target.name, shapes[target.name] or (), target.leaf.shape) for target in misshapen),
     )
-    local_grads = {}
-    for target in (target for target in targets if given[target.name] is not None):
-        local_shard = _local_gradient(given[target.name], target)
-        if (
-            grad_tape.running
-            and torch.is_grad_enabled()
-            and any(shard.source().requires_grad for shard in (local_shard, target.local_shard))
-        ):
-            raise RuntimeError(
-                "an optimizer step cannot be differentiated. Under grad, write the update with tree_map, or take the "
-                "step under torch.no_grad() to treat its result as a constant."
-            )
-        if not local_shard.is_unused:
-            local_grads[target.name] = local_shard.local.detach()
-    return local_grads
+    return [None if given[target.name] is None else _local_gradient(given[target.name], target) for target in targets]
 
 
 def rebuilt(params: PyTree, targets: list[Target], values: list[Tensor]) -> PyTree:

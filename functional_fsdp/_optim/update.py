@@ -42,11 +42,13 @@ class Update:
         self._skip = skip
         first = jobs[0]
         options = first.options | ({"fused": True} if _should_fuse(cls, first.options, jobs) else {})
-        self._weights = [nn.Parameter(job.value) for job in jobs]
+        self._is_from_torch = is_from_torch(cls)
+        takes_tensors = self._is_from_torch and not options.get("differentiable")
+        self._weights: list[Any] = [job.value.detach() if takes_tensors else nn.Parameter(job.value) for job in jobs]
         rate = options.get("lr")
         is_unreadable = isinstance(rate, Tensor) and jit_trace.is_capturing()  # A class checks its rate's sign.
         self._optimizer: Any = cls(self._weights, **options | ({"lr": 1.0} if is_unreadable else {}))
-        self._is_fused = bool(options.get("fused")) and is_from_torch(cls)
+        self._is_fused = bool(options.get("fused")) and self._is_from_torch
         self._on_device = bool(options.get("fused") or options.get("capturable"))
         if jit_trace.is_graphed():
             self._prepare_for_a_graph(rate)
@@ -62,24 +64,35 @@ class Update:
                 return
         group = optimizer.param_groups[0]
         initial = dict(group)
-        group.update(group_entries(first.state))
-        leaves_grads_alone = self._is_fused or type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+        entries = group_entries(first.state)
+        group.update(entries)
+        copies_grads = not (self._is_fused or _leaves_grads_alone(optimizer))
         for weight, job in zip(self._weights, self._jobs, strict=True):
-            if job.grad is not None:
-                weight.grad = job.grad.to(job.value.dtype, copy=not leaves_grads_alone).contiguous()
-            if state := {key: value for key, value in job.state.items() if not is_group_state(key)}:
-                if self._on_device:  # Counts may come from a run on the CPU, or from steps outside `jit`.
-                    state |= {key: item.to(job.value.device) for key, item in state.items() if isinstance(item, Tensor)}
-                if not is_from_torch(self._cls):
-                    state = rewrap_subclasses(state, self._cls, job.options, job.value, tuple(job.value.shape))
-                optimizer.state[weight] = state
+            if (grad := job.grad) is not None:
+                is_ready = not copies_grads and grad.dtype is weight.dtype
+                weight.grad = (grad if is_ready else grad.to(weight.dtype, copy=True)).contiguous()
+            state = {key: item for key, item in job.state.items() if not is_group_state(key)} if entries else job.state
+            if state:
+                optimizer.state[weight] = self._prepared(dict(state), job)
         optimizer.step()
         group_state = {
             GROUP_PREFIX + key: value for key, value in group.items() if value is not initial.get(key, initial)
         }
         for weight, job in zip(self._weights, self._jobs, strict=True):
-            job.value = weight.detach()
-            job.state = unwrap_subclasses(optimizer.state.get(weight, {}) | group_state)
+            job.state = optimizer.state.get(weight, {}) | group_state
+            if not self._is_from_torch:  # It may have assigned to `.data`, or made tensor subclasses.
+                job.value = weight.detach()
+                job.state = unwrap_subclasses(job.state)
+
+    def _prepared(self, state: State, job: Job) -> State:
+        if self._on_device:  # Counts may come from a run on the CPU, or from steps outside `jit`.
+            device = job.value.device
+            for key, item in state.items():
+                if isinstance(item, Tensor) and item.device != device:
+                    state[key] = item.to(device)
+        if self._is_from_torch:
+            return state
+        return rewrap_subclasses(state, self._cls, job.options, job.value, tuple(job.value.shape))
 
     def _prepare_for_a_graph(self, rate: object) -> None:
         """Sets the optimizer up for a CUDA graph, in which all that changes from step to step must be on the device."""
@@ -116,14 +129,18 @@ class Update:
 def updates_for(cls: OptimizerClass, jobs: Sequence[Job], skip: Tensor | None = None) -> list[Update]:
     """Batches the jobs that one optimizer can step together."""
     batches: list[tuple[object, list[Job]]] = []
-    shared = {id(job.options): job.options for job in jobs}  # Most leaves have the very same dict.
-    options = {number: _comparable(given) for number, given in shared.items()}
+    usual: dict[object, list[Job]] = {}  # Most leaves have the very same options, and no state of their group's.
     for job in jobs:
-        key = options[id(job.options)], _comparable(group_state_in(job.state)), bool(job.state), job.value.is_complex()
-        batch = next((batch for known, batch in batches if known == key), None)
-        if batch is None:
-            batch = []
-            batches.append((key, batch))
+        kind = id(job.options), job.value.is_complex(), *job.state
+        if (batch := usual.get(kind)) is None:
+            group_state = group_state_in(job.state)
+            key = _comparable(job.options), _comparable(group_state), bool(job.state), job.value.is_complex()
+            batch = next((batch for known, batch in batches if known == key), None)
+            if batch is None:
+                batch = []
+                batches.append((key, batch))
+            if not group_state:
+                usual[kind] = batch
         batch.append(job)
     return [Update(cls, batch, skip) for _, batch in batches]
 
@@ -152,6 +169,12 @@ def advance_group_state(
         sibling = Job(idle.value, None, group_state_in(idle.state), idle.options)
         Update(cls, [sibling], skip)()
     return group_state_in(sibling.state)
+
+
+def _leaves_grads_alone(optimizer: torch.optim.Optimizer) -> bool:
+    if type(optimizer) is torch.optim.SGD:
+        return not optimizer.param_groups[0]["nesterov"]
+    return type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
 
 
 def _comparable(value: object) -> object:

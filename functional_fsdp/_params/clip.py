@@ -19,6 +19,7 @@ from functional_fsdp._tracing import grad_tape
 
 from .local_shard import LocalShard
 from .params import Params, is_inexact, is_params
+from .runs import runs_of
 from .sums import SumOverRanks
 
 
@@ -109,14 +110,16 @@ def _scaled_params(params: Params, factor: Tensor) -> Params:
     local_shards = {name: params._local_shard(name) for name in params}
     names = [name for name, shard in local_shards.items() if not shard.is_unused and is_inexact(shard.local)]
     tensors = [local_shards[name].tracked() for name in names]
+    products: list[Tensor] = []
     if factor.requires_grad and torch.is_grad_enabled():
         copies = [world.place.copies(params._layout.leaves[name]) for name in names]
         factors = _spread(world, factor, sorted({world.ranks, *copies}))
-        products = [tensor * factors[count] for tensor, count in zip(tensors, copies, strict=True)]
-    else:
-        products = list(_torch.foreach_mul(tensors, moved_to(world.device, factor))) if tensors else []
-    triples = zip(names, tensors, products, strict=True)
-    return params._replace({name: LocalShard(product.to(old.dtype)) for name, old, product in triples})
+        products = [(tensor * factors[count]).to(tensor.dtype) for tensor, count in zip(tensors, copies, strict=True)]
+    elif runs := runs_of(tensors):
+        results = _torch.foreach_mul([run.joined for run in runs], moved_to(world.device, factor))
+        for run, result in zip(runs, results, strict=True):
+            products += run.split(result if result.dtype is run.joined.dtype else result.to(run.joined.dtype))
+    return params._replace(dict(zip(names, map(LocalShard, products), strict=True)))
 
 
 def sum_over(world: World, tensor: Tensor) -> Tensor:
@@ -156,10 +159,13 @@ def _local_parts(tree: PyTree, world: World) -> list[_LocalPart]:
         if isinstance(node, Params):
             if node._world is not world:
                 raise ValueError("these Params are sharded over different ranks or devices, so take them one at a time")
+            kinds: dict[object, tuple[int, object]] = {}  # Most leaves are sharded alike.
             for name in node:
                 leaf = node._layout.leaves[name]
-                placements = placement_of(leaf, world) if leaf.is_row_sharded else None
-                parts.append(_LocalPart(node._local_shard(name).tracked(), world.place.copies(leaf), placements))
+                kind = is_split, _ = leaf.is_row_sharded, leaf.tp_dim
+                if kind not in kinds:
+                    kinds[kind] = world.place.copies(leaf), placement_of(leaf, world) if is_split else None
+                parts.append(_LocalPart(node._local_shard(name).tracked(), *kinds[kind]))
         elif isinstance(node, DTensor):
             parts.append(_part_of(node, world))
         elif isinstance(node, Tensor):
@@ -188,7 +194,7 @@ def _by_copies(parts: list[_LocalPart], world: World) -> dict[int, list[Tensor]]
 
 
 def _result_dtype(parts: list[_LocalPart]) -> torch.dtype:
-    is_double = any(part.tensor.dtype in (torch.float64, torch.complex128) for part in parts)
+    is_double = {part.tensor.dtype for part in parts} & {torch.float64, torch.complex128}
     return torch.float64 if is_double else torch.float32
 
 
@@ -197,6 +203,7 @@ def _square(tensors: list[Tensor], device: torch.device) -> Tensor:
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return _dot(tensors, tensors, device)
     total = torch.zeros((), dtype=torch.float64, device=device)
+    tensors = [run.joined for run in runs_of(tensors)]
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         if alike := [tensor for tensor in tensors if tensor.dtype == dtype and tensor.numel()]:
             norms = _torch.foreach_norm(alike, 2, dtype=wide(dtype))

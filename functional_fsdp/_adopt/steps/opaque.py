@@ -4,8 +4,6 @@ Such an optimizer is opaque: it has a kernel of its own, or state in a tensor su
 plain tensors, as under `ff.optimizer`, and its own `state` holds the result, sharded.
 """
 
-import contextlib
-import weakref
 from typing import Any
 
 import torch
@@ -28,42 +26,21 @@ from functional_fsdp._optim.tasks import prepare_step
 from functional_fsdp._optim.update import Job, advance_group_state, group_entries, is_group_state
 from functional_fsdp._params.local_shard import LocalShard, to_local_shard
 from functional_fsdp._sharded import leaf_of, note_edit
-from functional_fsdp._torch.typedefs import Args, Kwargs
 
-from .parameter import sharding_of
+from ..parameter import sharding_of
+from .takeover import Takeover
 
 
-class PlainTensorStep:
-    """Takes one opaque optimizer's steps for it, from the last hook before its own `step`."""
+class PlainTensorStep(Takeover):
+    """Takes one opaque optimizer's steps for it."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._strategies = StrategyCache()
         self._cloners: dict[str, OptimizerCloner] = {}
         self._counts: set[str] = set()  # What the optimizer itself changes in its groups.
-        self._hook = contextlib.ExitStack()
 
-    def register_last(self, optimizer: Optimizer) -> None:
-        """Moves this hook behind the user's own, which may change the gradients."""
-        self._hook.close()
-        self._hook.enter_context(optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)))
-
-    def _before_step(
-        self, optimizer: Optimizer, args: Args, kwargs: Kwargs
-    ) -> tuple[tuple[object, ...], dict[str, object]] | None:
-        """Takes the step. A hook cannot skip the real one, so it gives that an idle copy of the optimizer as `self`."""
-        if not any(hasattr(weight, "_shard_owner") for group in optimizer.param_groups for weight in group["params"]):
-            return None  # The model was released.
-        _, *rest = args
-        closure = rest.pop(0) if rest else kwargs.get("closure")
-        if rest or kwargs.keys() - {"closure"}:
-            raise TypeError(f"on sharded weights, {type(optimizer).__name__}.step takes no argument but a closure")
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        self._step(optimizer)
-        idle = self._cloner(optimizer, {})([nn.Parameter(torch.zeros(1))], **options_of(optimizer.param_groups[0]))
-        return (idle,), {"closure": lambda: loss} if closure else {}
-
-    def _step(self, optimizer: Optimizer) -> None:
+    def step(self, optimizer: Optimizer) -> Optimizer:
         overrides = overrides_of(optimizer)
         tasks: list[tuple[int, Tensor, Task]] = []
         for number, group in enumerate(optimizer.param_groups):
@@ -85,6 +62,7 @@ class PlainTensorStep:
             for _, weight, task in tasks:
                 _store_result(optimizer, weight, task)
         self._update_groups(optimizer, [(number, task) for number, _, task in tasks])
+        return self._cloner(optimizer, {})([nn.Parameter(torch.zeros(1))], **options_of(optimizer.param_groups[0]))
 
     def _update_groups(self, optimizer: Optimizer, tasks: list[tuple[int, Task]]) -> None:
         """Copies back what the optimizer keeps in its `param_groups`, such as a step count."""
@@ -106,20 +84,7 @@ class PlainTensorStep:
         return self._cloners[key]
 
 
-# For each optimizer that has stepped. None if it works on sharded tensors.
-_plain_steps: weakref.WeakKeyDictionary[Optimizer, PlainTensorStep | None] = weakref.WeakKeyDictionary()
-
-
-def take_over_if_opaque(optimizer: Optimizer) -> bool:
-    """Arranges for the step that is about to run to be taken on plain tensors, if it must. Returns whether it must."""
-    if optimizer not in _plain_steps:
-        _plain_steps[optimizer] = PlainTensorStep() if torch.compiler.disable(_is_opaque)(optimizer) else None
-    if plain_step := _plain_steps[optimizer]:
-        plain_step.register_last(optimizer)
-    return plain_step is not None
-
-
-def _is_opaque(optimizer: Optimizer) -> bool:
+def is_opaque(optimizer: Optimizer) -> bool:
     """Tries a copy of the optimizer, to see whether it needs plain tensors."""
     group = next(group for group in optimizer.param_groups if group["params"])
     weight = max(group["params"], key=lambda weight: weight.numel())
@@ -160,6 +125,6 @@ def _store_result(optimizer: Optimizer, weight: Tensor, task: Task) -> None:
     if not job.value.is_set_to(local):
         local.copy_(job.value)
     note_edit(local)
-    state = sharded_state(task, unwrap_subclasses(optimizer.state.get(weight, {})))
+    state = sharded_state(task)
     state = {key: value for key, value in state.items() if not is_group_state(key)}
     optimizer.state[weight] = rewrap_subclasses(state, task.cls, job.options, local, task.target.leaf.shape)

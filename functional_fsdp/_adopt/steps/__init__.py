@@ -1,0 +1,1 @@
+"""Optimizer steps that an adopted model takes on plain tensors, in place of those on sharded ones."""
