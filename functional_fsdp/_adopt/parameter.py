@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import torch
@@ -15,8 +16,7 @@ from functional_fsdp._handle import aliases, full_precision, recompute
 from functional_fsdp._layout.leaves import Leaf
 from functional_fsdp._layout.quantised import replaced_methods
 from functional_fsdp._params.local_shard import to_local_shard
-from functional_fsdp._sharded import Sharded, set_write_hook
-from functional_fsdp._sharded.tensor import DELETE_GRAD, GET_GRAD, SET_GRAD
+from functional_fsdp._sharded import Sharded, as_sharded, set_write_hook
 from functional_fsdp._torch.arguments import DIFFERENTIATE, among, name_of, swapped, written_by
 from functional_fsdp._torch.typedefs import Args, Func, Kwargs, OpOverload, Types
 
@@ -36,6 +36,9 @@ _ARITHMETIC = frozenset(
 )
 _TRANSPOSES = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH")}
 _ASKED_AT_EVERY_STEP = {torch.is_complex, *(getattr(Tensor, name).__get__ for name in ("grad", "device"))}
+_GRAD: Any = Tensor.grad
+_GET_GRAD: Callable[[Tensor], Tensor | None] = _GRAD.__get__
+_SET_GRAD, _DELETE_GRAD = _GRAD.__set__, _GRAD.__delete__
 OWN_ATTRIBUTES = "_leaf_name", "_shard", "_shard_owner", "_index", "_number"  # What adoption gives a weight.
 _numbers = itertools.count()  # Orders the weights of all adopted models alike on every rank.
 # `weight.data` is a plain sharded tensor, and so is a gradient, which may well take rounded values.
@@ -85,11 +88,11 @@ class AdoptedParameter(_Mixin):
     @classmethod
     def __torch_function__(cls, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> object:
         if func in _ASKED_AT_EVERY_STEP and args:
-            is_held = func == GET_GRAD and args[0]._index in args[0]._shard_owner.accumulation.grads
+            is_held = func == _GET_GRAD and args[0]._index in args[0]._shard_owner.accumulation.grads
             return args[0]._shard_owner.accumulation.grads[args[0]._index] if is_held else func(_operand_for(args[0]))
         kwargs = kwargs or {}
         name = name_of(func)
-        if name in ("__set__", "__delete__") and func in (SET_GRAD, DELETE_GRAD) and _replaces_held_gradient(*args):
+        if name in ("__set__", "__delete__") and func in (_SET_GRAD, _DELETE_GRAD) and _replaces_held_gradient(*args):
             return None
         computes = (name not in _BOOKKEEPING or func in _TRANSPOSES) and _computes(func, name, args, kwargs)
         if computes and name not in _BOOKKEEPING:
@@ -103,7 +106,7 @@ class AdoptedParameter(_Mixin):
         if name in ("requires_grad_", "detach_") or func == Tensor.requires_grad.__set__:  # type: ignore[attr-defined]
             with _torch.no_overrides():  # A custom autograd function reads the flag of the object that it gets.
                 func(*args, **kwargs)
-        if name == "__set__" and func == SET_GRAD and type(args[1]) is Tensor:
+        if name == "__set__" and func == _SET_GRAD and type(args[1]) is Tensor:
             args = args[0], split_like(args[0], args[1].detach())
         is_tracked = computes and torch.is_grad_enabled()
         new_args, new_kwargs = swapped(_hooked_operand_for if is_tracked else _operand_for, args, kwargs)
@@ -232,8 +235,8 @@ def _adopted_class(cls: type) -> type:
     if cls is DTensor:  # A subclass's `__torch_function__` goes first, so a shard will not take this for another.
         cls = Sharded
         members |= {name: _forwarded_method(name) for name in ("to_local", "full_tensor", "redistribute")}
-    if getattr(cls, "grad", None) in (Tensor.grad, Sharded.grad):
-        members["grad"] = property(_get_grad, _set_grad, DELETE_GRAD)
+    if getattr(cls, "grad", None) is _GRAD:
+        members["grad"] = property(_get_grad, _set_grad, _DELETE_GRAD)
     # An object's class can be swapped only for one whose first base is that class.
     adopted = type(cls.__name__, (cls, AdoptedParameter), members | replaced_methods(cls))
     _torch.allow_foreach(adopted)
@@ -249,15 +252,20 @@ def is_its_shard(weight: AdoptedParameter) -> bool:
 @_torch.never_compiled
 def _get_grad(weight: AdoptedParameter) -> Tensor | None:
     """A step asks each weight many times, and the way through `__torch_function__` is five times as long."""
-    return weight._shard.grad if is_its_shard(weight) else GET_GRAD(weight)
+    if not is_its_shard(weight):
+        return _GET_GRAD(weight)
+    with _torch.no_overrides():
+        grad = _GET_GRAD(weight._shard)
+    return as_sharded(grad) if type(grad) is DTensor else grad
 
 
 @_torch.never_compiled
 def _set_grad(weight: AdoptedParameter, value: Tensor | None) -> None:
     if value is None and is_its_shard(weight):
-        weight._shard.grad = None
+        with _torch.no_overrides():
+            _SET_GRAD(weight._shard, None)
     else:
-        SET_GRAD(weight, value)
+        _SET_GRAD(weight, value)
 
 
 def _forwarded_method(name: str) -> Func:

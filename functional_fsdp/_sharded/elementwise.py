@@ -23,10 +23,11 @@ def run(op: OperatorInfo, args: Args, kwargs: Kwargs) -> object:
     the operands of one result: a `_foreach_` operator has a row for each place in its lists, and any other has one.
     """
     lists = list(filter(_is_tensor_list, args)) if op.takes_lists else []
-    if lists:
-        if any(len(tensors) != len(lists[0]) for tensors in lists):
-            return NotImplemented
-        if (aligned := _run_aligned(op, lists[0], args, kwargs)) is not NotImplemented:
+    if any(len(tensors) != len(lists[0]) for tensors in lists):
+        return NotImplemented
+    if not among(Tensor, (), kwargs) and "device" not in kwargs and "layout" not in kwargs:
+        aligned = _run_aligned_lists(op, lists[0], args, kwargs) if lists else _run_aligned(op, args, kwargs)
+        if aligned is not NotImplemented:
             return aligned
     written = op.written(args, kwargs)
     if lists:
@@ -61,10 +62,30 @@ def run(op: OperatorInfo, args: Args, kwargs: Kwargs) -> object:
     ]
 
 
-def _run_aligned(op: OperatorInfo, first: list[Any], args: Args, kwargs: Kwargs) -> object:
+def _run_aligned(op: OperatorInfo, args: Args, kwargs: Kwargs) -> object:
+    """Runs an operator whose operands are all sharded as the first is. Returns NotImplemented for any other."""
+    first = args[0]
+    if type(first) is not Sharded or not first._sharding.is_regular:
+        return NotImplemented
+    local_args = list(args)
+    for at, arg in enumerate(args):
+        if isinstance(arg, Tensor):
+            if (local := ordinary_local(arg, first._sharding)) is None:
+                return NotImplemented
+            local_args[at] = local
+    result = op.func(*local_args, **kwargs)
+    if op.writes:
+        note_edit(local_args[0])
+        return first
+    if isinstance(result, Tensor):
+        return wrap_result(result, first._sharding)
+    return [wrap_result(local, first._sharding) for local in result]
+
+
+def _run_aligned_lists(op: OperatorInfo, first: list[Any], args: Args, kwargs: Kwargs) -> object:
     """Runs a `_foreach_` operator list by list, or returns NotImplemented unless all are sharded as the first is."""
     shardings = [tensor._sharding for tensor in first if type(tensor) is Sharded and tensor._sharding.is_regular]
-    if len(shardings) < len(first) or among(Tensor, (), kwargs):
+    if len(shardings) < len(first):
         return NotImplemented
     local_args: list[Any] = [list(map(ordinary_local, arg, shardings)) if _is_tensor_list(arg) else arg for arg in args]
     if any(local is None for arg in local_args if type(arg) is list for local in arg):

@@ -12,14 +12,19 @@ from . import unused, views
 from .aliases import results
 from .operators import OperatorInfo
 from .sharding import Sharding
-from .tensor import Sharded, current_local, gathered, make_sharded, note_write
+from .tensor import Sharded, current_local, gathered, make_sharded, note_write, ordinary_local
 
 # After these, every rank has the same values.
 _SYMMETRIC = "allreduce", "broadcast", "allgather", "_allgather"
+_STACK = torch.ops.aten.stack.default
 
 
 def run(op: OperatorInfo, args: Args, kwargs: Kwargs) -> object:
     """Runs any operator on gathered operands, and wraps its results."""
+    if op.func is _STACK and isinstance(first := args[0][0], Sharded) and first._sharding.is_replicated:
+        locals_ = [ordinary_local(tensor, first._sharding) for tensor in args[0]]  # As of a norm for each weight.
+        if all(local is not None for local in locals_):
+            return _wrap_whole(op.func(locals_, *args[1:], **kwargs), [first._sharding], may_differ=False)
     sharded_operands = among(Sharded, args, kwargs)
     if op.name.startswith("new_") or (
         op.name.endswith("_like") and len(sharded_operands) == 1 and sharded_operands[0] is args[0]

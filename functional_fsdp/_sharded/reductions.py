@@ -20,7 +20,7 @@ from functional_fsdp._torch.typedefs import Args, Kwargs
 from . import unused
 from .operators import OperatorInfo
 from .sharding import SENDABLE, Sharding, sharding_of
-from .tensor import Sharded, current_local, gathered, make_sharded, note_write
+from .tensor import Sharded, current_local, gathered, make_scalars, make_sharded, note_write
 
 
 class Reduction(NamedTuple):
@@ -171,8 +171,7 @@ def _of_list(op: OperatorInfo, named: Kwargs) -> object:
             rest = iter(partials)
             partials = [next(rest) if local.numel() else neutral for local in locals_]
         totals = reduction.across(_from_each_rank(torch.stack(partials), sharding)).to(reduction.dtype)
-        scalar = sharding.replicated(())
-        results |= {index: make_sharded(total, scalar) for index, total in zip(indices, totals.unbind(), strict=True)}
+        results.update(zip(indices, make_scalars(totals, sharding.replicated(())), strict=True))
     return [results[index] for index in range(len(tensors))]
 
 

@@ -27,9 +27,6 @@ if TYPE_CHECKING:
 
 
 WriteHook = Callable[[Func, Args, Kwargs], tuple[Args, Kwargs]]
-_GRAD: Any = Tensor.grad
-GET_GRAD: Callable[[Tensor], Tensor | None] = _GRAD.__get__
-SET_GRAD, DELETE_GRAD = _GRAD.__set__, _GRAD.__delete__
 
 
 class Server(Protocol):
@@ -64,32 +61,9 @@ class Sharded(DTensor):
         if is_unused or self._view_base is not None:
             base_of(self).constant = 0 if is_unused else None
 
-    # Training loops use the next two for every weight, so they go around `__torch_function__`. A subclass has its own.
-
-    @property  # type: ignore[override]
-    @_torch.never_compiled
-    def grad(self) -> Tensor | None:
-        if type(self) is not Sharded:
-            return GET_GRAD(self)
-        with _torch.no_overrides():
-            grad = GET_GRAD(self)
-        return as_sharded(grad) if type(grad) is DTensor else grad
-
-    @grad.setter
-    @_torch.never_compiled
-    def grad(self, value: Tensor | None) -> None:
-        if value is not None or type(self) is not Sharded:
-            SET_GRAD(self, value)
-            return
-        with _torch.no_overrides():
-            SET_GRAD(self, None)
-
-    @grad.deleter
-    def grad(self) -> None:
-        DELETE_GRAD(self)
-
     @_torch.never_compiled
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        """`clip_grad_norm_` moves each weight's norm to where it is, so that goes around `__torch_function__`."""
         is_move = len(args) == 1 and not kwargs and type(args[0]) is torch.device and type(self) is Sharded
         return self if is_move and args[0] == _torch.local_of(self).device else Tensor.to(self, *args, **kwargs)
 
@@ -180,14 +154,23 @@ def make_sharded(local: Tensor, sharding: Sharding, like: Tensor | None = None) 
         like = local
     spec = sharding.spec(local.dtype, None if like is None else like.stride())
     offset = 0 if like is None else int(like.storage_offset())
-    tensor: Sharded
     if like is local or local.storage_offset() == offset:
-        tensor = _torch.make_dtensor(local, spec, Sharded)
+        tensor: Sharded = _torch.make_dtensor(local, spec, Sharded)
     else:  # The local tensor's offset differs by rank.
         tensor = make_dtensor_at(offset, local, spec, Sharded)
     tensor._sharding = sharding
     tensor._generation = donations.made
     return tensor
+
+
+def make_scalars(values: Tensor, sharding: Sharding) -> list[Sharded]:
+    """`make_sharded` of each element of a vector. They share its memory, which saves a kernel for each."""
+    spec = sharding.spec(values.dtype, ())
+    scalars: list[Sharded] = [_torch.make_dtensor(value, spec, Sharded) for value in values.unbind()]
+    for scalar in scalars:
+        scalar._sharding = sharding
+        scalar._generation = donations.made
+    return scalars
 
 
 def as_sharded(tensor: DTensor) -> Sharded:
@@ -242,8 +225,10 @@ def ordinary_local(tensor: object, sharding: Sharding) -> Tensor | None:
     """The local tensor of a tensor with this sharding, if `note_edit` is all that a write to it calls for."""
     if type(tensor) is not Sharded or tensor._sharding is not sharding or tensor._whole_copy:
         return None
+    if tensor._generation != donations.made or tensor._assigned_from:
+        check_alive(tensor)
     base = tensor._view_base
-    return current_local(tensor) if base is None or base.constant is None else None
+    return _torch.local_of(tensor) if base is None or base.constant is None else None
 
 
 def full_tensor_of(tensor: Tensor) -> Tensor:
