@@ -134,7 +134,8 @@ def _before_step(
         _refuse_held_gradients(adopters)
     _count_step(adopters, 1)
     keep_sharded(optimizer)
-    is_eager = not _take_over(optimizer) and not is_from_torch(type(optimizer))
+    is_taken_over = torch.compiler.disable(_take_over)(optimizer)  # A trace would add a hook at every step.
+    is_eager = not is_taken_over and not is_from_torch(type(optimizer))
     _global_hooks.set_eager(is_eager)
     if callable(closure := kwargs.get("closure")):
         return args, kwargs | {"closure": functools.partial(_run_closure, adopters, is_eager, closure)}
@@ -149,7 +150,7 @@ def _take_over(optimizer: Optimizer) -> bool:
         if is_from_torch(type(optimizer)):
             _takeovers[optimizer] = RowStep() if is_elementwise(optimizer) else None
         else:
-            _takeovers[optimizer] = PlainTensorStep() if torch.compiler.disable(is_opaque)(optimizer) else None
+            _takeovers[optimizer] = PlainTensorStep() if is_opaque(optimizer) else None
     if takeover := _takeovers[optimizer]:
         takeover.register_last(optimizer)
     return takeover is not None

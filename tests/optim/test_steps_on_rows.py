@@ -125,6 +125,20 @@ def test_a_step_that_raises_or_is_unusual_leaves_what_the_unsharded_one_does():
     assert_same(train(model), train(plain))
 
 
+@pytest.mark.slow
+@on_ranks(2, device=["cpu"])
+def test_a_compiled_step_is_taken_once():
+    results = []
+    for model, is_compiled in zip(plain_and_adopted(), (False, True), strict=True):
+        optimizer = optim.AdamW(model.parameters(), 0.1)
+        step = torch.compile(optimizer.step, backend="eager") if is_compiled else optimizer.step
+        for number in range(4):
+            fill_gradients(model.parameters(), number)
+            step()
+        results.append(everything(optimizer))
+    assert_same(results[1], results[0])
+
+
 @on_ranks(2)
 def test_a_patched_step_sees_whole_weights():
     plain, model = plain_and_adopted()

@@ -30,7 +30,9 @@ class Takeover(abc.ABC):
     ) -> tuple[tuple[object, ...], dict[str, object]] | None:
         if not any(hasattr(weight, "_shard_owner") for group in optimizer.param_groups for weight in group["params"]):
             return None  # The model was released.
-        _, *rest = args
+        given, *rest = args
+        if given is not optimizer:
+            return None  # An earlier hook has taken the step, or has passed it to another optimizer.
         closure = rest.pop(0) if rest else kwargs.get("closure")
         if rest or kwargs.keys() - {"closure"}:
             raise TypeError(f"on sharded weights, {type(optimizer).__name__}.step takes no argument but a closure")
