@@ -10,10 +10,10 @@ from functional_fsdp._torch.arguments import among, swapped
 from functional_fsdp._torch.typedefs import Args, Kwargs
 
 from . import unused
-from .aliases import results
+from .aliases import note_edit, results
 from .operators import OperatorInfo
 from .sharding import Sharding
-from .tensor import Sharded, current_local, gathered, make_sharded, note_write
+from .tensor import Sharded, current_local, gathered, make_sharded, note_write, ordinary_local
 
 
 def run(op: OperatorInfo, args: Args, kwargs: Kwargs) -> object:
@@ -23,10 +23,14 @@ def run(op: OperatorInfo, args: Args, kwargs: Kwargs) -> object:
     the operands of one result: a `_foreach_` operator has a row for each place in its lists, and any other has one.
     """
     lists = list(filter(_is_tensor_list, args)) if op.takes_lists else []
+    if any(len(tensors) != len(lists[0]) for tensors in lists):
+        return NotImplemented
+    if not among(Tensor, (), kwargs) and "device" not in kwargs and "layout" not in kwargs:
+        aligned = _run_aligned_lists(op, lists[0], args, kwargs) if lists else _run_aligned(op, args, kwargs)
+        if aligned is not NotImplemented:
+            return aligned
     written = op.written(args, kwargs)
     if lists:
-        if any(len(tensors) != len(lists[0]) for tensors in lists):
-            return NotImplemented
         rows: list[Sequence[Tensor]] = list(zip(*lists, strict=True))
         targets = [written[index :: len(rows)] for index in range(len(rows))]
     else:
@@ -52,11 +56,45 @@ def run(op: OperatorInfo, args: Args, kwargs: Kwargs) -> object:
             return None
         return written[0] if isinstance(result, Tensor) else tuple(written)
     if isinstance(result, Tensor):
-        return _wrap_result(result, shardings[0], constants.get(0))
+        return wrap_result(result, shardings[0], constants.get(0))
     return [
-        _wrap_result(local, shardings[index if lists else 0], constants.get(index))
-        for index, local in enumerate(result)
+        wrap_result(local, shardings[index if lists else 0], constants.get(index)) for index, local in enumerate(result)
     ]
+
+
+def _run_aligned(op: OperatorInfo, args: Args, kwargs: Kwargs) -> object:
+    """Runs an operator whose operands are all sharded as the first is. Returns NotImplemented for any other."""
+    first = args[0]
+    if type(first) is not Sharded or not first._sharding.is_regular:
+        return NotImplemented
+    local_args = list(args)
+    for at, arg in enumerate(args):
+        if isinstance(arg, Tensor):
+            if (local := ordinary_local(arg, first._sharding)) is None:
+                return NotImplemented
+            local_args[at] = local
+    result = op.func(*local_args, **kwargs)
+    if op.writes:
+        note_edit(local_args[0])
+        return first
+    if isinstance(result, Tensor):
+        return wrap_result(result, first._sharding)
+    return [wrap_result(local, first._sharding) for local in result]
+
+
+def _run_aligned_lists(op: OperatorInfo, first: list[Any], args: Args, kwargs: Kwargs) -> object:
+    """Runs a `_foreach_` operator list by list, or returns NotImplemented unless all are sharded as the first is."""
+    shardings = [tensor._sharding for tensor in first if type(tensor) is Sharded and tensor._sharding.is_regular]
+    if len(shardings) < len(first):
+        return NotImplemented
+    local_args: list[Any] = [list(map(ordinary_local, arg, shardings)) if _is_tensor_list(arg) else arg for arg in args]
+    if any(local is None for arg in local_args if type(arg) is list for local in arg):
+        return NotImplemented
+    result = op.func(*(gathered(arg) if isinstance(arg, Tensor) else arg for arg in local_args), **kwargs)
+    if op.writes:
+        note_edit(*op.written(local_args, kwargs))
+        return None
+    return [wrap_result(local, sharding) for local, sharding in zip(result, shardings, strict=True)]
 
 
 def _is_tensor_list(arg: object) -> TypeGuard[list[Tensor]]:
@@ -123,7 +161,7 @@ def _broadcasts_in_place(operand: Sharding, result: Sharding) -> bool:
     return is_cut_alike and all(operand.shape[dim] == result.shape[dim + shift] for dim in operand.spans)
 
 
-def _wrap_result(local: Tensor, sharding: Sharding | None, constant: complex | None) -> Tensor:
+def wrap_result(local: Tensor, sharding: Sharding | None, constant: complex | None = None) -> Tensor:
     if sharding is None:
         return local
     local = results.note(local.contiguous(), sharding) if sharding.is_split else local
