@@ -4,7 +4,10 @@ import threading
 from collections.abc import Hashable, Mapping
 from typing import Protocol
 
+from torch import Tensor
+
 from functional_fsdp import _torch
+from functional_fsdp._schedule.habits import Habit
 from functional_fsdp._schedule.pending import PendingCollective
 from functional_fsdp._schedule.phase import Phase, Prefetch
 from functional_fsdp._schedule.plans import Event, Plan
@@ -22,7 +25,8 @@ class CallGradients(Protocol):
     def reduced(self) -> int: ...
     def flush(self) -> None: ...
     def settle(self, received_anywhere: int) -> None: ...
-    def deliver(self) -> None: ...
+    def is_unwatched(self, has_own_leaves: bool) -> bool: ...
+    def deliver(self, is_unwatched: bool = False) -> None: ...
 
 
 class CallOptions(Protocol):
@@ -35,6 +39,10 @@ class ScheduledCall(Protocol):
 
     @property
     def number(self) -> int: ...
+    @property
+    def key(self) -> str: ...
+    @property
+    def inputs(self) -> list[Tensor]: ...
     @property
     def is_running(self) -> bool: ...
     @property
@@ -68,6 +76,7 @@ class Activity:
         self.with_gradients: dict[int, ScheduledCall] = {}  # Those with gradients here.
         self.backward_phase_of: dict[int, int] = {}  # By call: the number of its latest backward phase.
         self.backward_begun: set[int] = set()  # The calls whose backward plan has begun since the last meeting.
+        self.foreseen: dict[int, Habit] = {}  # The call whose backward plan began by a vote, if one did.
         self.gathering: Phase | None = None  # The last of its phases that had a gather.
 
     def next_phase(self) -> tuple[Hashable, Plan, int] | None:

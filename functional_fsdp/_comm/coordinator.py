@@ -3,6 +3,10 @@
 While its plan has what a rank needs, the rank just runs the plan. Otherwise it brings a request to a handshake. One
 request wins, all ranks serve it, and the handshake is repeated until the rank's own has won. An exception travels the
 same way, and so is raised on all ranks.
+
+After a call that its backward pass usually follows, each rank's next move is a *vote*. One that comes to the expected
+plan votes for it and begins, without waiting for the count. Any other waits for the count, and runs that plan first if
+some rank has begun it. So either all ranks run it or none does.
 """
 
 import contextlib
@@ -10,13 +14,14 @@ import enum
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
 
 from functional_fsdp import _errors, _torch
 from functional_fsdp._errors import RankError, RankLost
+from functional_fsdp._schedule.habits import Habit, Habits
 from functional_fsdp._schedule.phase import Phase, Prefetch
 from functional_fsdp._schedule.plans import Event, Plan, Plans
 from functional_fsdp._schedule.unit_cache import UnitCache
@@ -27,6 +32,7 @@ from .promises import PathPromises
 from .watchdog import Watchdog
 
 LONGEST_MESSAGE = 4000
+GOT = "got "  # And a call's age. It names the bits for the weights that have a gradient on some rank.
 
 
 class Request(enum.IntEnum):
@@ -60,6 +66,9 @@ class Coordinator:
         self._failed_task: int | None = None  # The last backward pass that ended in an exception.
         self._outside = Activity("")
         self._phase: Phase | None = None
+        self._habits = Habits()
+        self._habit: Habit | None = None  # Of the call that has just ended, until the ranks know what follows it.
+        self._expected: ScheduledCall | None = None  # That call, if a vote is due. All ranks must be able to serve it.
 
     @property
     def current(self) -> Activity:
@@ -88,6 +97,13 @@ class Coordinator:
         self.newest += 1
         self.calls[self.newest] = call
         return self.newest
+
+    def note_call(self, call: ScheduledCall, is_differentiable: bool) -> None:
+        """Right after its closing handshake."""
+        self.promises.note_call(call.options.same_paths, is_differentiable)
+        if is_differentiable and not call.options.same_paths and sum(one.has_phases for one in self.stack) == 1:
+            self._habit = self._habits.after_call(call.key)
+            self._expected = call if self._habit.is_settled else None
 
     def note_gradients(self, number: int) -> None:
         """This call has gradients on this rank, which must be sent before the next meeting."""
@@ -140,6 +156,9 @@ class Coordinator:
                 if phase and phase.expects(event):
                     return phase.use(event)
                 call = self.calls[event.call]
+                if self._expected is not None:
+                    self._vote(call is self._expected and activity.is_call_or_pass, bits())
+                    continue
                 may_skip = call.options.same_paths and self._is_promised()
                 if phase and (not phase.backward or call.number in activity.backward_begun):
                     self._handshake(
@@ -151,6 +170,13 @@ class Coordinator:
     def collect(self, call: ScheduledCall) -> None:
         """Returns when every rank's gradients for this call are averaged."""
         self._until([Request.COLLECT, self._age(call)], {}, "", call.options.same_paths)
+
+    def end_pass(self, bits: dict[str, int]) -> dict[str, int]:
+        """A backward pass's last meeting, which also does what `collect` would for each of its calls."""
+        bits = self.meet_unless_promised("the end of the pass", bits)
+        for age in sorted(int(name.removeprefix(GOT)) for name in bits if name.startswith(GOT)):
+            self._settle(self.current.held_by_all[self.newest - age], bits)
+        return {name: value for name, value in bits.items() if not name.startswith(GOT)}
 
     def meet(self, doing: str, bits: dict[str, int] | None = None) -> dict[str, int]:
         """Serves the others until all ranks are here. Returns the "or" of their bits."""
@@ -222,22 +248,51 @@ class Coordinator:
         )
         activity.gathering = self._phase.follow(activity.gathering, self.plans)
 
+    def _begin_backward(self, call: ScheduledCall, bits: Mapping[str, int]) -> None:
+        activity = self.current
+        number_of_phase = activity.backward_phase_of[call.number] = activity.backward_phase_of.get(call.number, -1) + 1
+        self._begin(*call.backward_plan(number_of_phase, bits), call.number, backward=True)
+        activity.backward_begun.add(call.number)
+        self._habits.start_step()
+
+    def _vote(self, needs_the_call: bool, bits: Mapping[str, int]) -> None:
+        """Begins the expected backward plan if this rank wants it, or if another has begun it.
+
+        A rank that is in no backward pass runs it too. Its next handshake then ends in an error on all ranks.
+        """
+        call, habit = self._expected, self._habit
+        assert call and habit and habit.bits is not None
+        self._expected = None
+        if self.handshaker.vote(needs_the_call and _plan_bits(bits) == habit.bits):
+            self._habit = None
+            activity = self.current
+            activity.foreseen = {call.number: habit}
+            activity.held_by_all[call.number] = call
+            activity.is_promised = False
+            self._begin_backward(call, habit.bits)
+
+    def _settle(self, call: ScheduledCall, bits: Mapping[str, int]) -> None:
+        self.current.with_gradients[call.number] = call
+        call.grads.settle(bits.get(f"{GOT}{self._age(call)}", 0))
+
     def _record_for(self, request: list[int], bits: dict[str, int], failure: Failure | None = None) -> HandshakeRecord:
         """Finishes the plan, and returns what this rank has to say."""
         activity = self.current
+        if self._expected is not None:
+            self._vote(False, {})
         if phase := self._open_phase():
             phase.drain()
             phase.finish_reductions()
             bits = bits | phase.report()
         if request[0] != Request.EVENT:
             calls = [call for call in activity.with_gradients.values() if call.grads.received]
-            bits = bits | {f"got {self._age(call)}": call.grads.received for call in calls}
+            bits = bits | {f"{GOT}{self._age(call)}": call.grads.received for call in calls}
         return HandshakeRecord(request, activity.context, bits, failure)
 
     def _handshake(self, request: list[int], bits: dict[str, int], doing: str, may_skip: bool) -> HandshakeRecord:
         """Makes one handshake, and does what the winning request asks for."""
         mine = self._record_for(request, bits)
-        if may_skip:
+        if may_skip and not self.current.foreseen:
             record = self.handshaker.exchange_if_new(mine, is_fresh_start=not self.current.is_call_or_pass)
         else:
             record = self.handshaker.exchange(mine)
@@ -249,6 +304,9 @@ class Coordinator:
             self._abort(RankError(self._describe_mismatch(doing)), 0)
         activity = self.current
         kind = record.request[0]
+        if habit := self._habit:
+            self._habit = None
+            habit.note(_plan_bits(record.bits) if record.request == [Request.BEGIN_BACKWARD, 0] else None)
         if kind == Request.EVENT and self._phase:
             _, _, visit, _, event_kind, unit = record.request
             self._phase.grant(Event(event_kind, self._call_named_by(record).number, unit), visit)
@@ -258,18 +316,11 @@ class Coordinator:
             self._phase = None
             activity.phase_ended(phase.learn(self.plans, record.bits))
         if kind == Request.BEGIN_BACKWARD:
-            call = self._call_named_by(record)
-            number_of_phase = activity.backward_phase_of[call.number] = (
-                activity.backward_phase_of.get(call.number, -1) + 1
-            )
-            self._begin(*call.backward_plan(number_of_phase, record.bits), call.number, backward=True)
-            activity.backward_begun.add(call.number)
+            self._begin_backward(self._call_named_by(record), record.bits)
             return record
         activity.backward_begun.clear()
         if kind == Request.COLLECT:
-            call = self._call_named_by(record)
-            activity.with_gradients[call.number] = call
-            call.grads.settle(record.bits.get(f"got {self._age(call)}", 0))
+            self._settle(self._call_named_by(record), record.bits)
         return record
 
     def _call_named_by(self, record: HandshakeRecord) -> ScheduledCall:
@@ -329,9 +380,14 @@ class Coordinator:
         self.cache.clear()
         self.handshaker.forget_history()
         self.promises = PathPromises()
-        for activity in self.stack[depth:]:
+        self._habits.start_step()
+        if habit := self._habit:
+            self._habit = None
+            habit.note(None)
+        for activity in (self._outside, *self.stack[depth:]):
             for call in (activity.held_by_all | activity.with_gradients).values():
                 call.discard()
+        self._outside = Activity("")
 
     def _describe_mismatch(self, doing: str) -> str:
         steps = [activity.label for activity in self.stack if activity.label]
@@ -344,3 +400,8 @@ class Coordinator:
         lines = [f"\n  {_errors.ranks_named(ranks)}: {text}" for text, ranks in groups.items()]
         advice = "All ranks must make the same calls and backward passes, with the same Params, in the same order."
         return f"the ranks are doing different things:{''.join(lines[:16])}\n{advice}{self.watchdog.advice}"
+
+
+def _plan_bits(bits: Mapping[str, int]) -> dict[str, int]:
+    """Those that choose a backward plan."""
+    return {name: value for name, value in bits.items() if value and not name.startswith(GOT)}

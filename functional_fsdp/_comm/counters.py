@@ -18,7 +18,7 @@ class Counters:
         bytes_between_hosts: The part of that which went to other hosts.
         gathers: The all-gathers of units.
         reductions: The reductions of their gradients.
-        handshakes: Exchanges of a small record, on the host. A steady forward and backward pass has five.
+        handshakes: Exchanges of a small record that the host waits for. A steady forward and backward pass has three.
         negotiations: The handshakes that asked for something unplanned. They stop once the paths repeat.
         seconds_waiting: The host's time in the backends. On NCCL the GPU waits instead, which only a profile
             shows.

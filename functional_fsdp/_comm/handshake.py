@@ -1,5 +1,6 @@
 """The handshake: a reduction of one small record over all ranks, on the host, in log N rounds."""
 
+import array
 import dataclasses
 import json
 import struct
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.distributed import Work
 
 from functional_fsdp._errors import RankLost
 
@@ -90,6 +92,21 @@ class Handshaker:
         self._partners = partners(link.rank, link.ranks)
         self._usual: dict[int, int] = {}  # From a history of records to the record that all ranks sent after it.
         self._history = 0  # Both are checksums.
+        self._count = array.array("i", [0])
+        self._count_tensor = torch.frombuffer(self._count, dtype=torch.int32)
+        self._uncounted: list[Work] = []  # The last vote, if this rank has not waited for it.
+
+    def vote(self, is_for: bool) -> bool:
+        """Whether any rank is for. One that is knows that already, and gloo's own thread does the rest of its part."""
+        self._watchdog.note_handshake("took another", is_blocking=not is_for)
+        self._count[0] = is_for
+        with self._watchdog:
+            works = [self.link.backend.allreduce([self._count_tensor])] if self.link.ranks > 1 else []
+        if is_for:
+            self._uncounted = works
+            return True
+        self._wait(works)
+        return bool(self._count[0])
 
     def exchange(self, mine: HandshakeRecord) -> HandshakeRecord:
         """Returns the merge of all ranks' records."""
@@ -100,6 +117,8 @@ class Handshaker:
         record = self._reduce(
             mine, lambda record, heard: record.merge(HandshakeRecord.decode(heard)), HandshakeRecord.encode
         )
+        if self._uncounted:  # All ranks voted before they came here.
+            self._wait(self._uncounted)
         if not agree(record.bits.pop("skipped", 0)):
             how = (
                 f"rank {record.failure.rank} raised {record.failure.message}" if record.failure else "one took another"
@@ -148,6 +167,11 @@ class Handshaker:
         known = {} if mine is None else {str(self.link.rank): mine}
         known = self._reduce(known, lambda known, heard: known | heard, lambda known: known)
         return dict(sorted((int(rank), value) for rank, value in known.items()))
+
+    def _wait(self, works: list[Work]) -> None:
+        with self._watchdog:
+            while works:
+                works.pop().wait()
 
     def _reduce(self, value: T, merge: Callable[[T, Any], T], encode: Callable[[T], object]) -> T:
         for to, source in self._partners:

@@ -59,6 +59,7 @@ class Watchdog:
         self.counters = Counters()
         self.skipped = 0  # Handshakes, under `same_paths`.
         self._why_not_skipped = ""
+        self._handshakes = 0  # With the votes, so that a rank that has begun a backward plan is ahead of the rest.
         self.thread = threading.get_ident()  # The one that makes the calls.
         self.stalls = Stalls()
         self._waiting_since: float | None = None
@@ -115,8 +116,9 @@ class Watchdog:
         self.collectives[among_partners] += 1
         self.last_collective = what
 
-    def note_handshake(self, why_not_skipped: str) -> None:
-        self.counters.handshakes += 1
+    def note_handshake(self, why_not_skipped: str, is_blocking: bool = True) -> None:
+        self._handshakes += 1
+        self.counters.handshakes += is_blocking
         self._why_not_skipped = why_not_skipped
 
     def note_skipped_handshake(self) -> None:
@@ -204,7 +206,7 @@ class Watchdog:
                 "leaving": _torch.is_destroying_groups(frame),
                 "line": user_line(frame),
                 "collectives": self.collectives,
-                "handshakes": self.counters.handshakes,
+                "handshakes": self._handshakes,
                 "skipped": self.skipped,
                 "surprise": self._why_not_skipped,
                 "last": self.last_collective,
@@ -233,11 +235,7 @@ class Watchdog:
             return None
         # NCCL does not notice a dead peer, and closing a communicator waits for the other ranks.
         gone = absent.copy() if any(map(self._has_hung_up, absent)) else []
-        gone += [
-            rank
-            for rank, answer in away.items()
-            if answer["leaving"] and answer["handshakes"] < self.counters.handshakes
-        ]
+        gone += [rank for rank, answer in away.items() if answer["leaving"] and answer["handshakes"] < self._handshakes]
         if gone:
             return f"{ranks_named(gone)} died or exited while {here}.{self.advice}"
         furthest = max(answers.values(), key=lambda answer: answer["skipped"])
@@ -247,7 +245,7 @@ class Watchdog:
                     f"rank {rank} {answer['surprise'] or 'stopped for a handshake'} at {answer['line']}"
                 )
         # Such a rank waits for a collective that this one comes to only after a handshake, which that rank is not at.
-        behind = {rank: answer for rank, answer in away.items() if answer["handshakes"] < self.counters.handshakes}
+        behind = {rank: answer for rank, answer in away.items() if answer["handshakes"] < self._handshakes}
         if ahead := {rank: answer for rank, answer in behind.items() if self._is_ahead(rank, *answer["collectives"])}:
             blocked = listed(
                 f"rank {rank} is in {answer['last']} at {answer['line']}" for rank, answer in ahead.items()

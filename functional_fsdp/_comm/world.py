@@ -284,6 +284,11 @@ def is_inside_a_call() -> bool:
     return any(world.coordinator.is_inside() for world in list(_worlds.values()))
 
 
+def has_all_calls(coordinator: Coordinator) -> bool:
+    """Whether this process holds no call of other ranks, whose handshakes would have to keep their place."""
+    return not any(world.coordinator.calls for world in list(_worlds.values()) if world.coordinator is not coordinator)
+
+
 def has_opened_a_call() -> bool:
     """Whether this very thread is in a call. Unlike `is_inside_a_call` it changes nothing, so all threads may ask."""
     activities = (world.coordinator.current for world in list(_worlds.values()))

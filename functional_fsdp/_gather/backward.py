@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 
 from functional_fsdp import _torch
 from functional_fsdp._comm.activity import Activity, ScheduledCall
 from functional_fsdp._comm.coordinator import Coordinator
-from functional_fsdp._comm.world import has_opened_a_call
+from functional_fsdp._comm.world import has_all_calls, has_opened_a_call
 
 from .call_info import CallInfo
 
@@ -40,6 +41,7 @@ class Backward(Activity):
         self._can_deliver = is_managed or _torch.fills_every_leaf()
         self.averaging_links: dict[int, Any] = {}  # By call, under `create_graph`. See `_call/nodes.py`.
         self.closing_bits: dict[str, int] = {}  # For the last handshake, and after it those of all ranks.
+        self._postponed: ScheduledCall | None = None
         self._unbind = contextlib.ExitStack()
         if coordinator.current.is_call_or_pass:
             coordinator.meet_unless_promised("a backward pass through an earlier call")
@@ -64,12 +66,31 @@ class Backward(Activity):
         """A reentrant checkpoint runs passes of its own inside this one. Their end is not the call's."""
         return self.graph_task_id not in (None, _torch.backward_id()) and call.number <= self.older_calls
 
+    def postpone(self, number: int) -> bool:
+        """From a call's entry node. Returns whether the end of the pass will collect and deliver its gradients.
+
+        That saves a handshake, and is for a steady step in which no other node or hook is there to see the difference.
+        Ranks need not decide alike, since one that is at the end serves one that collects.
+        """
+        habit = self.foreseen.get(number)
+        if habit is None or not self._can_deliver or torch.is_grad_enabled() or torch.is_anomaly_enabled():
+            return False
+        call = self.held_by_all[number]
+        if habit.ends_pass is None:
+            habit.ends_pass = _torch.only_leaves_follow()
+        if not (habit.ends_pass and has_all_calls(self.coordinator) and call.grads.is_unwatched(self.is_managed)):
+            return False
+        self._postponed = call
+        return True
+
+    def awaited(self) -> list[Tensor]:
+        """The leaves of a postponed call that has gradients on this rank."""
+        call = self._postponed
+        return call.inputs if call and (call.grads.received or call.grads.reduced) else []
+
     def finish(self) -> list[ScheduledCall]:
-        """Returns the calls that have gradients which autograd did not come for on this rank."""
-        for call in sorted(self.with_gradients.values(), key=lambda call: -call.number):
-            if call.grads.received:
-                self.coordinator.collect(call)
-        self.closing_bits = self.coordinator.meet_unless_promised("the end of the pass", self.closing_bits)
+        """Returns the calls that have gradients which autograd has not taken on this rank."""
+        self.closing_bits = self.coordinator.end_pass(self.closing_bits)
         calls = self.held_by_all | self.with_gradients
         for call in calls.values():  # The caller may next write to shards that a gather is still reading.
             call.stream.give()
@@ -109,7 +130,7 @@ class Backward(Activity):
                 "cannot return their gradient here. Use ff.grad, or .backward() without `inputs`."
             )
         for call in uncollected:
-            call.grads.deliver()
+            call.grads.deliver(is_unwatched=call is self._postponed)
 
     def abandon_if_left(self) -> None:
         if not self.is_managed and _torch.backward_id() == -1:

@@ -151,11 +151,23 @@ class GradReducer:
             for weight, to, mean in zip(spec.live, self._call.inputs, means, strict=True)
         ]
 
-    def deliver(self) -> None:
+    def is_unwatched(self, has_own_leaves: bool) -> bool:
+        """Whether the means go straight to `.grad`, with no hook on the way. A transform's leaves keep no node."""
+        entry = self.entry
+        if entry is None or not _torch.are_bare_leaves(self._call.inputs):
+            return False
+        return has_own_leaves or not any(_torch.has_hooks(node) for node, _ in entry.next_functions if node is not None)
+
+    def deliver(self, is_unwatched: bool = False) -> None:
         """Passes on the means that the entry node did not get to return."""
         pairs = zip(self._call.inputs, self.for_inputs(self.take_means()), strict=True)
-        if found := [(get_gradient_edge(tensor), grad) for tensor, grad in pairs if grad is not None]:
-            torch.autograd.backward([edge for edge, _ in found], [grad for _, grad in found], retain_graph=True)
+        found = [(tensor, grad) for tensor, grad in pairs if grad is not None]
+        if is_unwatched:
+            with _torch.no_overrides(), torch.no_grad():
+                found = [(leaf, grad) for leaf, grad in found if not _add_to_grad(leaf, grad)]
+        if found:
+            edges = [get_gradient_edge(tensor) for tensor, _ in found]
+            torch.autograd.backward(edges, [grad for _, grad in found], retain_graph=True)
 
     def discard(self) -> None:
         self._unsent = {}
@@ -198,6 +210,18 @@ class GradReducer:
             return
         for index, mean in (yield from messages.deliver(means, self._averages_replicas)).items():
             self._means[index] = self._means[index].add_(mean) if index in self._means else mean
+
+
+def _add_to_grad(leaf: Tensor, grad: Tensor) -> bool:
+    """Does what autograd would, unless that takes a conversion."""
+    earlier = leaf.grad
+    if leaf.grad_dtype != grad.dtype or leaf.stride() != grad.stride() or (earlier is not None and earlier.is_sparse):
+        return False
+    if earlier is None:
+        leaf.grad = grad.detach() if type(grad) is Tensor else grad
+    else:
+        earlier.add_(grad)
+    return True
 
 
 def _accumulates() -> bool:

@@ -1,0 +1,51 @@
+"""Learns which calls are followed straight by their own backward pass, so that its plan can begin without asking."""
+
+from collections.abc import Mapping
+
+from .plans import MOST_PLANS
+
+MOST_PROOF = 8
+MOST_CALLS = 64  # Later calls of a step are not told apart.
+
+
+class Habit:
+    """What follows one call of a step. It learns only from what all ranks have heard, so they all expect the same."""
+
+    def __init__(self) -> None:
+        self.bits: Mapping[str, int] | None = None  # Those of the backward plan that followed last time, if one did.
+        self.ends_pass: bool | None = None  # Whether autograd has nothing to run after the call. This rank's own.
+        self._streak = 0
+        self._proof = 1  # The streak that settles it. Each wrong guess costs a handshake, and doubles this.
+
+    @property
+    def is_settled(self) -> bool:
+        return self.bits is not None and self._streak >= self._proof
+
+    def note(self, bits: Mapping[str, int] | None) -> None:
+        """What followed this time: the call's backward plan with these bits, or something else."""
+        if bits != self.bits:
+            if self.is_settled:
+                self._proof = min(2 * self._proof, MOST_PROOF)
+            self.bits = bits
+            self.ends_pass = None
+            self._streak = 0
+        self._streak += 1
+
+
+class Habits:
+    """A call is known by its key and its place in the step, since a backward pass follows only the last of several."""
+
+    def __init__(self) -> None:
+        self._habits: dict[tuple[str, int], Habit] = {}
+        self._calls = 0
+
+    def after_call(self, key: str) -> Habit:
+        self._calls = min(self._calls + 1, MOST_CALLS)
+        if (habit := self._habits.get((key, self._calls))) is None:
+            if len(self._habits) >= MOST_PLANS:
+                self._habits.clear()
+            habit = self._habits[key, self._calls] = Habit()
+        return habit
+
+    def start_step(self) -> None:
+        self._calls = 0
