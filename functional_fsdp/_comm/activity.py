@@ -1,7 +1,7 @@
 """What the coordinator keeps track of: the things that the ranks are doing together, and the calls in those."""
 
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Protocol
 
 from torch import Tensor
@@ -56,6 +56,7 @@ class ScheduledCall(Protocol):
     def start(self, event: Event, is_last: bool) -> PendingCollective[object]: ...
     def size(self, unit: int) -> int: ...
     def backward_plan(self, phase: int, bits: Mapping[str, int]) -> tuple[Hashable, Plan]: ...
+    def stand_in(self) -> Callable[[], "ScheduledCall"]: ...
     def discard(self) -> None: ...
 
 

@@ -15,7 +15,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -24,6 +24,7 @@ from functional_fsdp._errors import RankError, RankLost
 from functional_fsdp._schedule.habits import Habit, Habits
 from functional_fsdp._schedule.phase import Phase, Prefetch
 from functional_fsdp._schedule.plans import Event, Plan, Plans
+from functional_fsdp._schedule.route import NOWHERE, Routes
 from functional_fsdp._schedule.unit_cache import UnitCache
 
 from .activity import Activity, ScheduledCall
@@ -32,6 +33,7 @@ from .promises import PathPromises
 from .watchdog import Watchdog
 
 LONGEST_MESSAGE = 4000
+FREED = "freed the call"
 GOT = "got "  # And a call's age. It names the bits for the weights that have a gradient on some rank.
 
 
@@ -43,6 +45,15 @@ class Request(enum.IntEnum):
     COLLECT = 2  # A call's gradients, which needs every rank to be done with that call.
     MEET = 3  # A point that all ranks must reach.
     FAIL = 4
+
+
+class Expected(NamedTuple):
+    """A call whose backward plan may begin without a handshake, so that every rank must be able to serve it."""
+
+    number: int
+    habit: Habit
+    bits: Mapping[str, int]
+    stand_in: Callable[[], ScheduledCall]  # For a rank that has freed it by then.
 
 
 class Coordinator:
@@ -65,17 +76,13 @@ class Coordinator:
         self.lock = threading.RLock()  # Autograd has a thread for each device.
         self._failed_task: int | None = None  # The last backward pass that ended in an exception.
         self._outside = Activity("")
+        self.current = self._outside  # The innermost activity that has phases.
+        self._routes = Routes()
         self._phase: Phase | None = None
         self._habits = Habits()
         self._habit: Habit | None = None  # Of the call that has just ended, until the ranks know what follows it.
-        self._expected: ScheduledCall | None = None  # That call, if a vote is due. All ranks must be able to serve it.
-
-    @property
-    def current(self) -> Activity:
-        for activity in reversed(self.stack):
-            if activity.has_phases:
-                return activity
-        return self._outside
+        self._expected: Expected | None = None  # Set while a vote is due.
+        self._has_sent_zeros = False  # For a call that it had freed. The next handshake says so.
 
     def is_inside(self, or_under_grad: bool = False) -> bool:
         """Whether this thread is running a call or a backward pass."""
@@ -102,12 +109,14 @@ class Coordinator:
         """Right after its closing handshake."""
         self.promises.note_call(call.options.same_paths, is_differentiable)
         if is_differentiable and not call.options.same_paths and sum(one.has_phases for one in self.stack) == 1:
-            self._habit = self._habits.after_call(call.key)
-            self._expected = call if self._habit.is_settled else None
+            habit = self._habit = self._habits.after_call(call.key)
+            if (bits := habit.expected) is not None:
+                self._expected = Expected(call.number, habit, bits, call.stand_in())
 
     def note_gradients(self, number: int) -> None:
         """This call has gradients on this rank, which must be sent before the next meeting."""
-        self.current.with_gradients[number] = self.calls[number]
+        if number not in self.current.with_gradients:
+            self.current.with_gradients[number] = self.calls[number]
 
     @contextlib.contextmanager
     def inside(self, activity: Activity) -> Iterator[None]:
@@ -129,6 +138,8 @@ class Coordinator:
 
     def enter(self, activity: Activity) -> None:
         self.stack.append(activity)
+        if activity.has_phases:
+            self.current = activity
 
     def leave(self, activity: Activity, error: BaseException | None = None) -> None:
         """Tells the other ranks of the error, if they do not know of it yet."""
@@ -142,6 +153,7 @@ class Coordinator:
                 self.stack.pop()
                 activity.failure = None  # Its traceback leads back here.
                 if activity.has_phases:
+                    self.current = next((one for one in reversed(self.stack) if one.has_phases), self._outside)
                     self._phase = None
                     activity.held_by_all.clear()
                     activity.gathering = None
@@ -149,23 +161,15 @@ class Coordinator:
     @_torch.never_compiled
     def need(self, event: Event, bits: Callable[[], dict[str, int]] = dict) -> Any:
         """Runs an event, asking the other ranks for it if the plan does not have it. `bits` choose a backward plan."""
-        with self._working():
-            activity = self.current
-            while True:
-                phase = self._open_phase()
-                if phase and phase.expects(event):
-                    return phase.use(event)
-                call = self.calls[event.call]
-                if self._expected is not None:
-                    self._vote(call is self._expected and activity.is_call_or_pass, bits())
-                    continue
-                may_skip = call.options.same_paths and self._is_promised()
-                if phase and (not phase.backward or call.number in activity.backward_begun):
-                    self._handshake(
-                        [Request.EVENT, self._age(call), *phase.urgency(event), event.unit], {}, "", may_skip
-                    )
-                else:
-                    self._handshake([Request.BEGIN_BACKWARD, self._age(call)], bits(), "", may_skip)
+        with self.lock, _torch.plain_mode():
+            self._refuse_if_failed()
+            try:
+                while (phase := self._phase) is None or (place := phase.place_of(event)) == NOWHERE:
+                    self._ask_for(event, bits)
+                return phase.use(place)
+            except KeyboardInterrupt:
+                self._note_interrupt()
+                raise
 
     def collect(self, call: ScheduledCall) -> None:
         """Returns when every rank's gradients for this call are averaged."""
@@ -206,27 +210,43 @@ class Coordinator:
     @_torch.never_compiled
     def _until(self, request: list[int], bits: dict[str, int], doing: str, is_promised: bool) -> HandshakeRecord:
         """Serves the requests that win, until this one does."""
-        with self._working():
-            for call in list(self.current.with_gradients.values()):
-                call.grads.flush()
-            while (
-                record := self._handshake(request, bits, doing, is_promised and self._is_promised())
-            ).request != request:
-                pass
-            return record
-
-    @contextlib.contextmanager
-    def _working(self) -> Iterator[None]:
-        """Around all communication. It keeps out other threads, and the modes of the user's code."""
         with self.lock, _torch.plain_mode():
-            self.refuse_stragglers()
-            if self.stack and (failure := self.stack[-1].failure):
-                raise failure  # The model caught it, but the other ranks have left.
+            self._refuse_if_failed()
             try:
-                yield
+                for call in list(self.current.with_gradients.values()):
+                    call.grads.flush()
+                while (
+                    record := self._handshake(request, bits, doing, is_promised and self._is_promised())
+                ).request != request:
+                    pass
+                return record
             except KeyboardInterrupt:
-                self.watchdog.stop_with(f"rank {self.rank} was interrupted while it was communicating")
+                self._note_interrupt()
                 raise
+
+    def _refuse_if_failed(self) -> None:
+        if self._failed_task is not None:
+            self.refuse_stragglers()
+        if self.stack and (failure := self.stack[-1].failure):
+            raise failure  # The model caught it, but the other ranks have left.
+
+    def _note_interrupt(self) -> None:
+        self.watchdog.stop_with(f"rank {self.rank} was interrupted while it was communicating")
+
+    def _ask_for(self, event: Event, bits: Callable[[], dict[str, int]]) -> None:
+        """Takes one step towards a phase that has this event."""
+        if self._phase is None and self._open_phase():
+            return
+        phase = self._phase
+        call = self.calls[event.call]
+        may_skip = call.options.same_paths and self._is_promised()
+        if expected := self._expected:
+            is_in_its_pass = call.number == expected.number and self.current.is_call_or_pass
+            self._vote(expected, is_in_its_pass and _plan_bits(bits()) == expected.bits)
+        elif phase and (not phase.backward or call.number in self.current.backward_begun):
+            self._handshake([Request.EVENT, self._age(call), *phase.urgency(event), event.unit], {}, "", may_skip)
+        else:
+            self._handshake([Request.BEGIN_BACKWARD, self._age(call)], bits(), "", may_skip)
 
     def _open_phase(self) -> Phase | None:
         if self._phase is None and (first := self.current.next_phase()):
@@ -237,15 +257,9 @@ class Coordinator:
         plan = self.plans.get(key)
         activity = self.current
         held_by_all = activity.held_by_all
-        self._phase = Phase(
-            lambda event, is_last: held_by_all[event.call].start(event, is_last),
-            lambda event: held_by_all[event.call].size(event.unit),
-            held_by_all[call].prefetch if call in held_by_all else Prefetch(),
-            key,
-            guess if plan is None else plan,
-            call,
-            backward,
-        )
+        prefetch = held_by_all[call].prefetch if call in held_by_all else Prefetch()
+        route = self._routes.get(key, guess if plan is None else plan)
+        self._phase = Phase(held_by_all, prefetch, key, route, call, backward)
         activity.gathering = self._phase.follow(activity.gathering, self.plans)
 
     def _begin_backward(self, call: ScheduledCall, bits: Mapping[str, int]) -> None:
@@ -255,21 +269,22 @@ class Coordinator:
         activity.backward_begun.add(call.number)
         self._habits.start_step()
 
-    def _vote(self, needs_the_call: bool, bits: Mapping[str, int]) -> None:
+    def _vote(self, expected: Expected, is_for: bool) -> None:
         """Begins the expected backward plan if this rank wants it, or if another has begun it.
 
         A rank that is in no backward pass runs it too. Its next handshake then ends in an error on all ranks.
         """
-        call, habit = self._expected, self._habit
-        assert call and habit and habit.bits is not None
         self._expected = None
-        if self.handshaker.vote(needs_the_call and _plan_bits(bits) == habit.bits):
+        if self.handshaker.vote(is_for):
+            if (call := self.calls.get(expected.number)) is None:
+                call = expected.stand_in()
+                self._has_sent_zeros = True
             self._habit = None
             activity = self.current
-            activity.foreseen = {call.number: habit}
+            activity.foreseen = {call.number: expected.habit}
             activity.held_by_all[call.number] = call
             activity.is_promised = False
-            self._begin_backward(call, habit.bits)
+            self._begin_backward(call, expected.bits)
 
     def _settle(self, call: ScheduledCall, bits: Mapping[str, int]) -> None:
         self.current.with_gradients[call.number] = call
@@ -278,8 +293,10 @@ class Coordinator:
     def _record_for(self, request: list[int], bits: dict[str, int], failure: Failure | None = None) -> HandshakeRecord:
         """Finishes the plan, and returns what this rank has to say."""
         activity = self.current
-        if self._expected is not None:
-            self._vote(False, {})
+        if self._expected:
+            self._vote(self._expected, is_for=False)
+        if self._has_sent_zeros:
+            bits = bits | {FREED: 1 << self.rank}
         if phase := self._open_phase():
             phase.drain()
             phase.finish_reductions()
@@ -302,6 +319,8 @@ class Coordinator:
             self._abort(_errors.remote_error(failure.kind, error_text), failure.depth)
         if not record.same_context or (record.request[0] == Request.MEET and not record.same_request):
             self._abort(RankError(self._describe_mismatch(doing)), 0)
+        if FREED in record.bits:
+            self._abort(_freed_by(record.bits[FREED]), 0)
         activity = self.current
         kind = record.request[0]
         if habit := self._habit:
@@ -333,9 +352,7 @@ class Coordinator:
             if not record.same_request:
                 lacking = self.handshaker.exchange(HandshakeRecord([], bits={"": (not call) << self.rank})).bits[""]
             if lacking or call is None:
-                ranks = _errors.ranks_named(rank for rank in range(lacking.bit_length()) if lacking >> rank & 1)
-                advice = "Keep the call's Params until its backward pass is over, or use ff.grad."
-                self._abort(RankError(f"a rank needs an earlier call's weights, which {ranks} freed. {advice}"), 0)
+                self._abort(_freed_by(lacking), 0)
             held_by_all[number] = call
             self.current.is_promised &= call.options.same_paths
         return held_by_all[number]
@@ -381,13 +398,15 @@ class Coordinator:
         self.handshaker.forget_history()
         self.promises = PathPromises()
         self._habits.start_step()
+        self._has_sent_zeros = False
         if habit := self._habit:
             self._habit = None
             habit.note(None)
         for activity in (self._outside, *self.stack[depth:]):
             for call in (activity.held_by_all | activity.with_gradients).values():
                 call.discard()
-        self._outside = Activity("")
+        if self.current is self._outside:  # It may have served a pass.
+            self.current = self._outside = Activity("")
 
     def _describe_mismatch(self, doing: str) -> str:
         steps = [activity.label for activity in self.stack if activity.label]
@@ -400,6 +419,13 @@ class Coordinator:
         lines = [f"\n  {_errors.ranks_named(ranks)}: {text}" for text, ranks in groups.items()]
         advice = "All ranks must make the same calls and backward passes, with the same Params, in the same order."
         return f"the ranks are doing different things:{''.join(lines[:16])}\n{advice}{self.watchdog.advice}"
+
+
+def _freed_by(lacking: int) -> RankError:
+    """`lacking` has a bit for each rank."""
+    ranks = _errors.ranks_named(rank for rank in range(lacking.bit_length()) if lacking >> rank & 1)
+    advice = "Keep the call's Params until its backward pass is over, or use ff.grad."
+    return RankError(f"a rank needs an earlier call's weights, which {ranks} freed. {advice}")
 
 
 def _plan_bits(bits: Mapping[str, int]) -> dict[str, int]:

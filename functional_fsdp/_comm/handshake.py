@@ -55,16 +55,15 @@ class HandshakeRecord:
             self.same_context and other.same_context and self.context == other.context,
         )
 
-    def encode(self) -> dict[str, object]:
+    def encode(self) -> list[object]:
         """For JSON, in which Python limits the digits of a decimal number."""
-        return vars(self) | {"bits": {key: f"{value:x}" for key, value in self.bits.items()}}
+        bits = {key: f"{value:x}" for key, value in self.bits.items()}
+        return [self.request, self.context, bits, self.failure, self.same_request, self.same_context]
 
-    @staticmethod
-    def decode(fields: dict[str, Any]) -> "HandshakeRecord":
-        bits = {key: int(value, 16) for key, value in fields["bits"].items()}
-        failure = fields["failure"] and Failure(*fields["failure"])
-        fields.update(bits=bits, failure=failure)
-        return HandshakeRecord(**fields)
+    def merge_encoded(self, fields: list[Any]) -> "HandshakeRecord":
+        request, context, bits, failure, *same = fields
+        bits = {key: int(value, 16) for key, value in bits.items()}
+        return self.merge(HandshakeRecord(request, context, bits, failure and Failure(*failure), *same))
 
 
 def partners(rank: int, ranks: int) -> list[tuple[int, int]]:
@@ -92,6 +91,8 @@ class Handshaker:
         self._partners = partners(link.rank, link.ranks)
         self._usual: dict[int, int] = {}  # From a history of records to the record that all ranks sent after it.
         self._history = 0  # Both are checksums.
+        self._sent, self._got = bytearray(FRAME), bytearray(FRAME)
+        self._sent_tensor, self._got_tensor = _tensor(self._sent), _tensor(self._got)
         self._count = array.array("i", [0])
         self._count_tensor = torch.frombuffer(self._count, dtype=torch.int32)
         self._uncounted: list[Work] = []  # The last vote, if this rank has not waited for it.
@@ -114,9 +115,7 @@ class Handshaker:
         watchdog.note_handshake(f"raised {mine.failure.message}" if mine.failure else "took another")
         if watchdog.skipped or self._usual:
             mine = dataclasses.replace(mine, bits=mine.bits | {"skipped": both_ways(watchdog.skipped % 2**32)})
-        record = self._reduce(
-            mine, lambda record, heard: record.merge(HandshakeRecord.decode(heard)), HandshakeRecord.encode
-        )
+        record = self._reduce(mine, HandshakeRecord.merge_encoded, HandshakeRecord.encode)
         if self._uncounted:  # All ranks voted before they came here.
             self._wait(self._uncounted)
         if not agree(record.bits.pop("skipped", 0)):
@@ -135,7 +134,7 @@ class Handshaker:
         Only one record can be skipped at a point, so ranks that skip stay in step. One that cannot skip sends nothing
         else until all have answered, so a broken promise ends in an error, and never in mixed messages.
         """
-        mark = checksum(mine)
+        mark = checksum(mine.encode())
         before = self._history
         self._history = checksum((0 if is_fresh_start else before, mark))
         if self._usual.get(before) == mark:
@@ -174,19 +173,25 @@ class Handshaker:
                 works.pop().wait()
 
     def _reduce(self, value: T, merge: Callable[[T, Any], T], encode: Callable[[T], object]) -> T:
+        """In a steady step all ranks say the same, and then nothing is decoded."""
+        text = b""
         for to, source in self._partners:
-            value = merge(value, json.loads(self._swap(json.dumps(encode(value)).encode(), to, source)))
+            text = text or json.dumps(encode(value)).encode()
+            if (heard := self._swap(text, to, source)) != text:
+                value = merge(value, json.loads(heard))
+                text = b""
         return value
 
     def _swap(self, text: bytes, to: int, source: int) -> bytearray:
-        sent = bytearray((LENGTH.pack(len(text)) + text).ljust(FRAME))
-        got = bytearray(FRAME)
-        self.link.swap(_tensor(sent[:FRAME]), to, _tensor(got), source)
-        end = LENGTH.size + LENGTH.unpack_from(got)[0]
+        sent = LENGTH.pack(len(text)) + text
+        self._sent[: len(sent)] = sent[:FRAME]
+        self.link.swap(self._sent_tensor, to, self._got_tensor, source)
+        end = LENGTH.size + LENGTH.unpack_from(self._got)[0]
+        if end <= FRAME and len(sent) <= FRAME:
+            return self._got[LENGTH.size : end]
         rest = bytearray(max(0, end - FRAME))
-        if rest or len(sent) > FRAME:
-            self.link.swap(_tensor(sent[FRAME:]), to, _tensor(rest), source)
-        return (got + rest)[LENGTH.size : end]
+        self.link.swap(_tensor(bytearray(sent[FRAME:])), to, _tensor(rest), source)
+        return self._got[LENGTH.size : end] + rest
 
 
 def _tensor(buffer: bytearray) -> torch.Tensor | None:

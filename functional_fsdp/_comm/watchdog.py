@@ -90,7 +90,8 @@ class Watchdog:
         atexit.register(self._finish)  # A thread that is inside C++ when Python exits aborts the process.
 
     def __enter__(self) -> None:
-        self.raise_if_lost()
+        if self.fatal_error:
+            self.raise_if_lost()
         self._checked_after = 0.0
         self._waiting_since = time.monotonic()
 
@@ -103,8 +104,9 @@ class Watchdog:
                 self._has_bad_results = False
                 raise RankLost(self.fatal_error) from error
         finally:
-            self.counters.seconds_waiting += self._waited_on_host()
-            self._waiting_since = None
+            if (since := self._waiting_since) is not None:
+                self.counters.seconds_waiting += time.monotonic() - since
+                self._waiting_since = None
 
     def raise_if_lost(self) -> None:
         """An aborted collective ends with rubbish and no error, so this must also follow reading its result."""

@@ -199,8 +199,11 @@ def join_backward(call: CallInfo) -> Backward | None:
     """The pass that is going through this call, if one is. A pass inside the call is part of the call."""
     coordinator = call.coordinator
     graph_task_id = _torch.backward_id()
+    if graph_task_id == -1 and not isinstance(coordinator.current, Backward):
+        return None
     coordinator.refuse_stragglers()
-    coordinator.current.abandon_if_left()
+    if graph_task_id == -1:
+        coordinator.current.abandon_if_left()
     if call.is_running and call.model.owner and graph_task_id != -1:
         call.model.owner.notice_backward()
     current = coordinator.current

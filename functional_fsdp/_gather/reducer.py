@@ -63,7 +63,15 @@ class GradReducer:
             takers = zip(self._call.spec.live, map(sink.taker_for, inputs), strict=True)
             self._takers = {weight.index: taker for weight, taker in takers if taker is not None}
         elif all(map(sink.covers, inputs)):
-            self._averages_replicas = False
+            self.leave_replicas()
+
+    @property
+    def leaves_replicas(self) -> bool:
+        """Whether the average over the replicas is not made here."""
+        return not self._averages_replicas
+
+    def leave_replicas(self) -> None:
+        self._averages_replicas = False
 
     def accumulate_in(self, held: HeldGradients) -> None:
         """A pass adds to these if they are holding, both now and then. Any other sends them with its own."""
@@ -89,23 +97,14 @@ class GradReducer:
             with call.stream.entered():
                 return self.receive(unit, grads, is_complete)
         call.coordinator.note_gradients(call.number)
-        for index, grad in grads.items():
-            if call.options.check_finite:
-                self._finite_checks.append((call.spec.weights[index], ~grad.detach().to_dense().isfinite().all()))
-            if index in self._takers:
-                self._takers[index](grad)
-                continue
-            if self._held and _accumulates():
-                held = self._held.grads
-                if index in held:
-                    grad = held.pop(index).add_(grad)
-                elif self._is_holding():
-                    grad = grad.to_dense().to(call.shards[index].dtype, copy=True)
-                if self._is_holding():
-                    held[index] = grad
-                    continue
-            unsent = self._unsent.setdefault(unit, {})
-            unsent[index] = unsent[index] + grad if index in unsent else grad
+        if call.options.check_finite or self._takers or self._held:
+            grads = self._screened(grads)
+        if unsent := self._unsent.get(unit):
+            for index, grad in grads.items():
+                unsent[index] = unsent[index] + grad if index in unsent else grad
+        elif grads:
+            self._unsent[unit] = dict(grads)
+        for index in grads:
             self.received |= 1 << index
         if is_complete and unit in self._unsent:
             self._send(unit)
@@ -192,6 +191,29 @@ class GradReducer:
         call.coordinator.watchdog.counters.reductions += 1
         return collective
 
+    def _screened(self, grads: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        """What is left to send, once the gradients are checked, and the takers and the held ones have had theirs."""
+        call = self._call
+        held = self._held.grads if self._held and _accumulates() else None
+        is_holding = self._is_holding()
+        left = {}
+        for index, grad in grads.items():
+            if call.options.check_finite:
+                self._finite_checks.append((call.spec.weights[index], ~grad.detach().to_dense().isfinite().all()))
+            if index in self._takers:
+                self._takers[index](grad)
+                continue
+            if held is not None:
+                if index in held:
+                    grad = held.pop(index).add_(grad)
+                elif is_holding:
+                    grad = grad.to_dense().to(call.shards[index].dtype, copy=True)
+                if is_holding:
+                    held[index] = grad
+                    continue
+            left[index] = grad
+        return left
+
     def _is_holding(self) -> bool:
         return self._may_hold and self._held is not None and self._held.is_holding and _accumulates()
 
@@ -208,8 +230,10 @@ class GradReducer:
         if waits:
             self._partial[unit] = means
             return
-        for index, mean in (yield from messages.deliver(means, self._averages_replicas)).items():
-            self._means[index] = self._means[index].add_(mean) if index in self._means else mean
+        parts = yield from messages.deliver(means, self._averages_replicas)
+        for index in parts.keys() & self._means.keys():
+            parts[index] = self._means[index].add_(parts[index])
+        self._means |= parts
 
 
 def _add_to_grad(leaf: Tensor, grad: Tensor) -> bool:

@@ -12,21 +12,22 @@ class Habit:
     """What follows one call of a step. It learns only from what all ranks have heard, so they all expect the same."""
 
     def __init__(self) -> None:
-        self.bits: Mapping[str, int] | None = None  # Those of the backward plan that followed last time, if one did.
         self.ends_pass: bool | None = None  # Whether autograd has nothing to run after the call. This rank's own.
+        self._bits: Mapping[str, int] | None = None  # Those of the backward plan that followed last time, if one did.
         self._streak = 0
         self._proof = 1  # The streak that settles it. Each wrong guess costs a handshake, and doubles this.
 
     @property
-    def is_settled(self) -> bool:
-        return self.bits is not None and self._streak >= self._proof
+    def expected(self) -> Mapping[str, int] | None:
+        """The bits of the backward plan that is expected to follow, if one is."""
+        return self._bits if self._streak >= self._proof else None
 
     def note(self, bits: Mapping[str, int] | None) -> None:
         """What followed this time: the call's backward plan with these bits, or something else."""
-        if bits != self.bits:
-            if self.is_settled:
+        if bits != self._bits:
+            if self.expected is not None:
                 self._proof = min(2 * self._proof, MOST_PROOF)
-            self.bits = bits
+            self._bits = bits
             self.ends_pass = None
             self._streak = 0
         self._streak += 1

@@ -36,7 +36,8 @@ class PendingCollective(Generic[T]):
 
     def wait(self) -> T:
         """Waits for the result. It may be asked for again."""
-        self.send_all()
+        if self.has_next:
+            self.send_all()
         if stages := self._stages:
             self._stages = None
             try:

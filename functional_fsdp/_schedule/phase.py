@@ -5,13 +5,16 @@ changes only when it is drained, at a handshake. So all ranks issue the same col
 """
 
 import collections
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import NamedTuple
+import functools
+import operator
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple, Protocol
 
 from .pending import PendingCollective
-from .plans import GATHER, REDUCE, VISITS, Event, Plan, Plans, Step, aged, merged, sort_key, used_steps
+from .plans import GATHER, VISITS, Event, Plan, Plans, Step, aged, merged, sort_key, used_steps
+from .route import NOWHERE, Route, Usage
 
-BEYOND = -1  # The place of the next phase's first gather.
+REPORTS = (*(f"visit {visit}" for visit in range(VISITS)), "out of order")
 
 
 class Prefetch(NamedTuple):
@@ -22,95 +25,96 @@ class Prefetch(NamedTuple):
     small: int = 0  # A unit of fewer bytes hides no latency, and is not counted.
 
 
+class Source(Protocol):
+    """A call, whose events a phase issues."""
+
+    def start(self, event: Event, is_last: bool) -> PendingCollective[object]:
+        """`is_last` says that the queue has no other like it."""
+
+    def size(self, unit: int) -> int: ...
+
+
 class Phase:
-    """A stretch of a call, or of its backward pass, between two points where all ranks meet."""
+    """A stretch of a call, or of its backward pass, between two points where all ranks meet.
+
+    Its queue is its plan's route, and then what ranks have asked for. Phases with one key have the same sizes and the
+    same `prefetch`, and so share a route.
+    """
 
     def __init__(
-        self,
-        start: Callable[[Event, bool], PendingCollective[object]],
-        size: Callable[[Event], int],
-        prefetch: Prefetch,
-        key: Hashable,
-        plan: Plan,
-        call: int,
-        backward: bool,
+        self, calls: Mapping[int, Source], prefetch: Prefetch, key: Hashable, route: Route, call: int, backward: bool
     ) -> None:
-        """`start` issues an event, and is told whether the queue has no other like it."""
         self.key = key
-        self.plan = plan
         self.call = call
         self.backward = backward
-        self._start = start
-        self._size = size
+        self._calls = calls
         self._prefetch = prefetch
-        self._queue: list[Event] = []  # The plan, and then what ranks have asked for. A "place" is an index here.
+        self._route = route
         self._at = 0  # The place of the next event to run.
-        self._places: dict[Event, collections.deque[int]] = {}  # Of the events that have not run yet.
-        self._last_place: dict[Event, int] = {}
-        self._gathers: collections.deque[tuple[int, Event]] = collections.deque()  # Likewise.
-        self._started: dict[int, PendingCollective[object]] = {}  # Gathers, by place.
+        self._places = route.first.copy()  # The next place of each event.
+        self._gathered = 0  # How many of the route's gathers have run.
+        self._started: collections.deque[PendingCollective[object]] = collections.deque()  # Those that come next.
         self._reducing: collections.deque[PendingCollective[object]] = collections.deque()
-        self._carried: dict[Event, PendingCollective[object]] = {}  # Gathered here, for the next phase.
-        self._visits: dict[Event, int] = {}  # How often this rank has used each event.
-        self._used = [0] * VISITS  # For each visit, a bit for each place that this rank used.
-        self._last_key: tuple[int, ...] = ()
-        self._out_of_order = False
-        for step in plan:
-            self._append(Event(step.kind, call, step.unit))
+        self._beyond: int | None = None  # The unit that the next phase is expected to begin with.
+        self._carried: dict[int, PendingCollective[object]] = {}  # Its gather, once that has run here.
+        self._used: list[int] = []  # The places that this rank used.
+        self._usage = Usage()  # As far as it was asked for.
 
     def follow(self, earlier: "Phase | None", plans: Plans) -> "Phase | None":
         """Makes each phase gather the next one's first unit ahead. Returns the phase that the next must follow."""
-        if not self._gathers:
+        route = self._route
+        if not route.gathers:
             return earlier
-        place, event = self._gathers[0]
         if earlier and earlier.call == self.call:
-            plans.put(("after", earlier.key), (Step(GATHER, event.unit),))
-            if event in earlier._carried:
-                self._started[place] = earlier._carried.pop(event)
+            unit = route.events[route.gathers[0]].unit
+            plans.put(("after", earlier.key), (Step(GATHER, unit),))
+            if unit in earlier._carried:
+                self._started.append(earlier._carried.pop(unit))
         if after := plans.get(("after", self.key)):
             plans.put(("after", self.key), ())  # It stays only if a phase follows again.
-            self._gathers.append((BEYOND, Event(GATHER, self.call, after[0].unit)))
+            self._beyond = after[0].unit
         return self
 
-    def expects(self, event: Event) -> bool:
-        return bool(self._places.get(event))
+    def place_of(self, event: Event) -> int:
+        """Where the queue next has an event, or `NOWHERE`."""
+        kind, call, unit = event
+        return self._places.get((kind, call - self.call, unit), NOWHERE)
 
     def urgency(self, event: Event) -> list[int]:
         """The least is served first. Serving the earliest in module order lets one gather do for many ranks."""
-        visit, unit, kind = sort_key(Step(event.kind, event.unit, self._visits.get(event, 0)), self.backward)
-        return [visit, unit, kind]
+        visits = self._tally().visits.get(event._replace(call=event.call - self.call), 0)
+        return list(sort_key(Step(event.kind, event.unit, visits), self.backward))
 
-    def use(self, event: Event) -> object:
-        """Runs the queue up to an expected event, and returns its result."""
-        place = self._places[event][0]
-        visit = self._visits.get(event, 0)
-        self._visits[event] = visit + 1
-        if visit < VISITS:
-            self._used[visit] |= 1 << place
-        order = sort_key(Step(event.kind, event.unit, visit), self.backward)
-        self._out_of_order |= order < self._last_key
-        self._last_key = order
+    def use(self, place: int) -> object:
+        """Runs the queue up to an event's place, and returns its result."""
+        self._used.append(place)
         while self._at < place:
             self._step()
         return self._step()
 
     def drain(self) -> None:
         """Runs the rest of the queue, since other ranks may need what this one does not."""
-        while self._at < len(self._queue):
+        while self._at < len(self._route.events):
             self._step()
-        if self._gathers:
-            if (collective := self._started.get(BEYOND)) is not None:
-                collective.send_all()
-            _, event = self._gathers.pop()
-            if collective is not None:
-                self._started.pop(BEYOND).wait()
-                self._carried[event] = collective
+        if self._started and self._beyond is not None:
+            self._started[0].send_all()
+            collective = self._started.pop()
+            unit, self._beyond = self._beyond, None
+            collective.wait()
+            self._carried[unit] = collective
+        self._beyond = None
 
     def grant(self, event: Event, visit: int) -> None:
         """Queues an event that a rank asked for. A rank that asks again is in a loop, so the last pass is replayed."""
-        replayed = self._queue[self._last_place[event] + 1 :] if visit and event in self._last_place else []
+        if len(self._route.events) == len(self._route.plan):
+            self._route = Route(self._route.plan)  # The first is shared.
+        route = self._route
+        event = event._replace(call=event.call - self.call)
+        replayed = route.events[route.last[event] + 1 :] if visit and event in route.last else []
         for queued in (event, *dict.fromkeys(later for later in replayed if later.kind == GATHER == event.kind)):
-            self._append(queued)
+            place = route.append(queued)
+            if self._places.get(queued, NOWHERE) == NOWHERE:
+                self._places[queued] = place
 
     def finish_reductions(self) -> None:
         while self._reducing:
@@ -119,67 +123,98 @@ class Phase:
 
     def report(self) -> dict[str, int]:
         """What this rank used, to be joined with the other ranks' reports."""
-        bits = {f"visit {visit}": mask for visit, mask in enumerate(self._used) if mask}
-        return bits | {"out of order": 1} if self._out_of_order else bits
+        return self._tally().bits
 
     def learn(self, plans: Plans, reports: Mapping[str, int]) -> list[int]:
         """Stores the next plan. Returns the units that some rank gathered, in order."""
-        masks = [reports.get(f"visit {visit}", 0) for visit in range(VISITS)]
-        used = used_steps(self._queue, self.call, masks)
-        in_order = not reports.get("out of order")
-        if len(self._queue) == len(self.plan):
-            anyone = 0
-            for mask in masks:
-                anyone |= mask
-            plans.put(self.key, aged(self.plan, anyone))
+        route = self._route
+        route.usage = self._tally()
+        heard = [reports.get(name, 0) for name in REPORTS]
+        if route.lesson is None or route.lesson[0] != heard:
+            route.lesson = heard, *self._lesson(heard[:-1], in_order=not heard[-1])
+        _, plan, gathered = route.lesson
+        plans.put(self.key, plan)
+        return gathered
+
+    def _lesson(self, masks: list[int], in_order: bool) -> tuple[Plan, list[int]]:
+        route = self._route
+        used = used_steps(route.events, masks)
+        if len(route.events) == len(route.plan):
+            plan = aged(route.plan, functools.reduce(operator.or_, masks))
         else:
-            plans.put(self.key, merged(self.plan, used, self.backward) if in_order else tuple(used))
+            plan = merged(route.plan, used, self.backward) if in_order else tuple(used)
         if in_order:
             used.sort(key=lambda step: sort_key(step, self.backward))
-        return [step.unit for step in used if step.kind == GATHER]
+        return plan, [step.unit for step in used if step.kind == GATHER]
 
-    def _append(self, event: Event) -> None:
-        place = self._last_place[event] = len(self._queue)
-        self._queue.append(event)
-        self._places.setdefault(event, collections.deque()).append(place)
-        if event.kind == GATHER:
-            self._gathers.append((place, event))
+    def _tally(self) -> Usage:
+        route = self._route
+        if self._used == route.usage.places:
+            return route.usage
+        usage = self._usage
+        for place in self._used[len(usage.places) :]:
+            usage.add(place, route.events[place], self.backward)
+        return usage
 
     def _step(self) -> object:
         """If an event fails to start, the step can be taken again, and what it has sent is not sent twice."""
-        event = self._queue[self._at]
+        route = self._route
         at = self._at
-        self._gather_ahead()
-        if event.kind == REDUCE:
-            # One at a time is on its first stage, which bounds the memory of whole gradients.
-            for collective in [collective for collective in self._reducing if collective.last_sent_at < at]:
-                if collective.has_next:
-                    self._advance([collective])
-                else:
-                    self._reducing.remove(collective)
-                    collective.wait()
-            self._reducing.append(self._start(event, len(self._places[event]) == 1))
+        started = self._started
+        if (reach := route.reach.get((at, self._beyond))) is None:
+            reach = route.reach[at, self._beyond] = self._reach()
+        for number in range(self._gathered + len(started), reach):
+            gather = self._gather(number)
+            started.append(collective := self._calls[gather.call].start(gather, True))
+            collective.last_sent_at = at
+        event = route.events[at]
+        again = route.again[at]
+        if event.kind == GATHER:
+            if started[0].has_next:
+                started[0].send_all()
+            for collective in started:
+                if collective.has_next and collective.last_sent_at < at:
+                    collective.advance()
+                    collective.last_sent_at = at
         else:
-            self._started[at].send_all()
-            self._advance(self._started.values())
-        self._places[event].popleft()
-        self._at += 1
-        return self._started.pop(self._gathers.popleft()[0]).wait() if event.kind == GATHER else None
+            self._reduce(Event(event.kind, self.call + event.call, event.unit), is_last=again == NOWHERE)
+        self._places[event] = again
+        self._at = at + 1
+        if event.kind != GATHER:
+            return None
+        self._gathered += 1
+        return started.popleft().wait()
 
-    def _gather_ahead(self) -> None:
-        wanted, room, small = self._prefetch
-        for place, event in self._gathers:
-            if place != self._at:
-                room -= (size := self._size(event))
-                if wanted <= 0 and room < 0:
-                    break
-                wanted -= size >= small
-            if place not in self._started:
-                collective = self._started[place] = self._start(event, True)
-                collective.last_sent_at = self._at
-
-    def _advance(self, collectives: Iterable[PendingCollective[object]]) -> None:
-        for collective in collectives:
-            if collective.has_next and collective.last_sent_at < self._at:
+    def _reduce(self, event: Event, is_last: bool) -> None:
+        """One at a time is on its first stage, which bounds the memory of whole gradients."""
+        for collective in tuple(self._reducing):
+            if collective.last_sent_at >= self._at:
+                continue
+            if collective.has_next:
                 collective.advance()
                 collective.last_sent_at = self._at
+            else:
+                self._reducing.remove(collective)
+                collective.wait()
+        self._reducing.append(self._calls[event.call].start(event, is_last))
+
+    def _gather(self, number: int) -> Event:
+        """One of the route's gathers, or after those the next phase's first."""
+        route = self._route
+        if number == len(route.gathers) and self._beyond is not None:
+            return Event(GATHER, self.call, self._beyond)
+        _, call, unit = route.events[route.gathers[number]]
+        return Event(GATHER, self.call + call, unit)
+
+    def _reach(self) -> int:
+        """How many gathers must have started before the next event runs."""
+        wanted, room, small = self._prefetch
+        first = self._gathered + (self._route.events[self._at].kind == GATHER)
+        end = len(self._route.gathers) + (self._beyond is not None)
+        for number in range(first, end):
+            _, call, unit = self._gather(number)
+            room -= (size := self._calls[call].size(unit))
+            if wanted <= 0 and room < 0:
+                return number
+            wanted -= size >= small
+        return end

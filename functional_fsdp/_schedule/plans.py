@@ -51,13 +51,13 @@ def mirrored(forward: Iterable[int], reduced: set[int]) -> Plan:
     return tuple(steps)
 
 
-def used_steps(issued: Sequence[Event], call: int, used: Sequence[int]) -> list[Step]:
-    """Each step that some rank used, at the last place where one did. Bit i of `used[visit]` stands for `issued[i]`."""
+def used_steps(issued: Sequence[Event], used: Sequence[int]) -> list[Step]:
+    """Each step of call 0 that some rank used, at the last place where one did. `used[visit]` has a bit per place."""
     places = {
         Step(issued[place].kind, issued[place].unit, visit, 0): place
         for visit, mask in enumerate(used)
         for place in range(mask.bit_length())
-        if mask >> place & 1 and issued[place].call == call
+        if mask >> place & 1 and issued[place].call == 0
     }
     return sorted(places, key=places.__getitem__)
 

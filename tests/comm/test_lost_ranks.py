@@ -75,6 +75,26 @@ def test_an_absent_rank_is_named(on, how, where, words):
     assert all(words in messages[survivor] for survivor in (0, 1, 3)), messages
 
 
+def absent_from_a_steady_pass(how):
+    ff.adopt(model := Tower(), timeout=100)
+    with pytest.raises(ff.RankLost) as caught:
+        for step in range(4):
+            loss = squared(model)
+            if step == 3 and rank() == 1:
+                dist.barrier() if how == "in a barrier" else os.kill(os.getpid(), signal.SIGKILL)
+            loss.backward()
+        ff.all_sum(1)
+    return str(caught.value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("how", "words"), [("killed", "died or exited"), ("in a barrier", "is in torch.distributed")])
+def test_a_rank_that_never_votes_is_named(how, words):
+    with Pool(3) as pool:
+        messages = pool.run(absent_from_a_steady_pass, may_die=[1], how=how)
+    assert all(f"rank 1 {words}" in messages[survivor] for survivor in (0, 2)), messages
+
+
 def slow_but_present():
     """Rank 1 is slow in a call. Then rank 0 is left waiting for data while rank 1 is already at a barrier."""
     shard_fn = ff.shard(Tower())

@@ -266,12 +266,14 @@ def test_a_hook_on_one_rank_sees_the_gradient_once(on):
 
 @on_ranks(2)
 def test_a_node_that_always_follows_the_call_finds_the_gradients():
-    engine, seen = Adopted(), []
+    shard_fn, seen = ff.shard(build(Tower)), []
+    params = shard_fn.init()
+    leaf = params["head.bias"].requires_grad_()
     for _ in range(5):
-        engine.model.zero_grad()
+        leaf.grad = None
         x = batch().requires_grad_() * 2
-        x.register_hook(lambda _: seen.append(engine.model.head.bias.grad is not None))
-        engine.model(x).sum().backward()
+        x.register_hook(lambda _: seen.append(leaf.grad is not None))
+        shard_fn(params, x).sum().backward()
     assert seen == [True] * 5
 
 
@@ -285,3 +287,26 @@ def test_a_model_on_another_mesh_joins_a_steady_pass():
         return other(nn.functional.pad(model(batch(), [0, 1] * 3 if rank() else None), (0, 1))).square().mean()
 
     assert_right(engine, loss)
+
+
+@pytest.mark.sample(cpu=1)
+@pytest.mark.parametrize("options", [{}, {"keep": float("inf")}, {"compute_dtype": torch.bfloat16}], ids=str)
+@on_ranks(2, 3)
+def test_a_rank_that_has_freed_the_expected_call_is_named(options):
+    shard_fn = ff.shard(build(Tower), **options)
+    params = shard_fn.init()
+    leaves = [leaf.requires_grad_() for leaf in params.values()]
+
+    def gradients(is_dropped=False):
+        seed(0)
+        losses = [shard_fn(params, batch()).sum(), shard_fn(params | {}, batch()).sum()]
+        del losses[2 - is_dropped :]
+        return dict(enumerate(torch.autograd.grad(sum(losses), leaves)))
+
+    for _ in range(3):
+        want = gradients()
+    before = shard_fn.counters()
+    with pytest.raises(ff.RankError, match="which rank 1 freed"):
+        gradients(is_dropped=rank() == 1)
+    assert (shard_fn.counters() - before).reductions > 0  # The others had begun.
+    assert_same(gradients(), {at: grad.full_tensor() for at, grad in want.items()})
