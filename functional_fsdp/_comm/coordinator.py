@@ -284,6 +284,7 @@ class Coordinator:
             activity.foreseen = {call.number: expected.habit}
             activity.held_by_all[call.number] = call
             activity.is_promised = False
+            activity.gathering = None  # As in a new pass, wherever this rank is.
             self._begin_backward(call, expected.bits)
 
     def _settle(self, call: ScheduledCall, bits: Mapping[str, int]) -> None:

@@ -76,12 +76,9 @@ class Backward(Activity):
         if habit is None or not self._can_deliver or torch.is_grad_enabled() or torch.is_anomaly_enabled():
             return False
         call = self.held_by_all[number]
-        if habit.ends_pass is None:
-            habit.ends_pass = _torch.only_leaves_follow()
-        if not (habit.ends_pass and has_all_calls(self.coordinator) and call.grads.is_unwatched(self.is_managed)):
-            return False
-        self._postponed = call
-        return True
+        is_last = habit.ends_pass(_torch.only_leaves_follow) and has_all_calls(self.coordinator)
+        self._postponed = call if is_last and call.grads.is_unwatched(self.is_managed) else None
+        return self._postponed is call
 
     def awaited(self) -> list[Tensor]:
         """The leaves of a postponed call that has gradients on this rank."""

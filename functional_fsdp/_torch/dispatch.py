@@ -102,9 +102,8 @@ class plain_mode:
     __slots__ = ("_guards",)
 
     def __enter__(self) -> None:
-        guards = [_C._InferenceMode(False), _C.DisableTorchFunction()]
-        if under_transforms():
-            guards.insert(0, _C._DisableFuncTorch())
+        guards = [_C._DisableFuncTorch()] if under_transforms() else []
+        guards += _C._InferenceMode(False), _C.DisableTorchFunction()
         if _C._len_torch_dispatch_stack():
             guards.append(outside_selective_checkpoints())
         self._guards = guards

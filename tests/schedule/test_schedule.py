@@ -12,6 +12,7 @@ from functional_fsdp._comm.coordinator import Coordinator
 from functional_fsdp._comm.handshake import HandshakeRecord, partners
 from functional_fsdp._comm.watchdog import Watchdog
 from functional_fsdp._schedule import plans as _plans
+from functional_fsdp._schedule.habits import Habit
 from functional_fsdp._schedule.pending import PendingCollective
 from functional_fsdp._schedule.phase import Prefetch
 from functional_fsdp._schedule.plans import GATHER, REDUCE, Event
@@ -139,6 +140,16 @@ def test_any_paths_agree(seed, legs):
         return chance.choices(range(6), k=chance.randrange(12))
 
     assert len(simulate(2 + seed, 6, path, legs=legs)) == 6
+
+
+@pytest.mark.parametrize(("period", "wrong"), [(2, 1), (3, 2), (8, 3), (50, 4)])
+def test_a_habit_that_keeps_breaking_is_trusted_less(period, wrong):
+    habit, guesses = Habit(), []
+    for step in range(1, 201):
+        follows = {"reduces": 1} if step % period else None
+        guesses += [habit.expected == follows] * (habit.expected is not None)
+        habit.note(follows)
+    assert guesses.count(False) == wrong and (period < 50 or guesses.count(True) > 160)
 
 
 def test_old_plans_are_forgotten():
