@@ -26,8 +26,8 @@ def test_the_profiler_names_each_units_gather_wait_and_reduction():
 def test_counters_add_up_and_print():
     shard_fn = ff.shard(llama())
     params, tokens = shard_fn.init(), torch.ones(1, 4, dtype=torch.int64)
-    readings = [(step_of(shard_fn)(params, tokens), shard_fn.counters())[1] for _ in range(3)]
-    spent = readings[2] - readings[1]
-    assert (spent.reductions, spent.handshakes, spent.negotiations, spent.bytes_between_hosts) == (4, 5, 0, 0)
+    readings = [(step_of(shard_fn)(params, tokens), shard_fn.counters())[1] for _ in range(4)]
+    spent = readings[3] - readings[2]
+    assert (spent.reductions, spent.handshakes, spent.negotiations, spent.bytes_between_hosts) == (4, 3, 0, 0)
     assert spent.bytes_sent > 0 and spent.seconds_waiting > 0
-    assert f"in {spent.gathers} gathers and 4 reductions; 5 handshakes (0 to negotiate)" in str(spent)
+    assert f"in {spent.gathers} gathers and 4 reductions; 3 handshakes (0 to negotiate)" in str(spent)

@@ -86,7 +86,7 @@ def assert_right(engine, loss, step=0):
 
 def all_reduce_in_backward(where):
     if where == "backward":
-        dist.all_reduce(torch.ones(1))
+        dist.all_reduce(torch.ones(1, device=device()))
 
 
 class Deviations:
