@@ -84,7 +84,10 @@ def run_backward(
             # A rank may have no use for the Params, so only all ranks together can tell that they were forgotten.
             grads = returned if is_attached else [leaf.grad for leaf in leaves]
             is_deferred = bool(tape.sink and tape.sink.take and tokens)
-            uses_params = is_deferred or any(grads[index] is not None for index in variables.weights)
+            awaited = {id(leaf) for backward in passes for leaf in backward.awaited()}
+            uses_params = is_deferred or any(
+                grads[index] is not None or id(leaves[index]) in awaited for index in variables.weights
+            )
             uses_only_model = not uses_params and not variables.own_weights().isdisjoint(kept_grads.noted())
             for backward in passes:
                 backward.report({"bare": 1} if uses_only_model else {"used": int(uses_params)})

@@ -220,7 +220,7 @@ def _close(call: CallState, writes: Writes, differentiable: int) -> int:
         coordinator.collect(call)
     bits = coordinator.meet_unless_promised("the end of the call", writes.report() | {"outputs": differentiable})
     writes.check_agreement(bits)
-    coordinator.promises.note_call(call.options.same_paths, is_differentiable=bool(bits["outputs"] or call.inputs))
+    coordinator.note_call(call, is_differentiable=bool(bits["outputs"] or call.inputs))
     return bits["outputs"]
 
 

@@ -37,6 +37,8 @@ class Enter(Function):
         if call.is_running or backward is None or backward.is_inner(call):
             return (None,) * (1 + len(call.inputs))
         call.grads.send_held()
+        if backward.postpone(call.number):
+            return (None,) * (1 + len(call.inputs))
         call.coordinator.collect(call)
         grads = call.grads.take_means()
         if torch.is_grad_enabled():

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Protocol, cast
 
+import torch
 from torch import Tensor
 
 from functional_fsdp import _torch
@@ -158,6 +159,25 @@ class CallState(CallInfo):
         used = range(len(self.spec.units)) if self.weights.is_warm else self._gathered[0]
         plan = plans.mirrored(used, set(self.spec.live_units) if reduces else set())
         return key, tuple(step for step in plan if step.kind == REDUCE or self.weights.budget < self.spec.nbytes)
+
+    def stand_in(self) -> Callable[[], "CallState"]:
+        """Makes a call that sends what this one would, with zeros for values. It does not keep this one alive."""
+        spec, key, options = self.spec, self.key, self.options
+        history = self.number, self.passes, self._gathered
+        fetcher_for, leaves_replicas = self.weights.blueprint(), self.grads.leaves_replicas
+
+        def make() -> CallState:
+            topology = spec.topology
+            shapes = [(w.leaf.local_shape(topology.rank, topology.ranks), w.stored) for w in spec.weights]
+            zeros = [torch.zeros(shape, dtype=dtype, device=spec.world.device) for shape, dtype in shapes]
+            call = CallState(spec, cast(BoundModel, None), zeros, [], key, options)
+            call.number, call.passes, call._gathered = history
+            call.weights = fetcher_for(cast(CallInfo, weakref.proxy(call)), call.grads)
+            if leaves_replicas:
+                call.grads.leave_replicas()
+            return call
+
+        return make
 
     def discard(self) -> None:
         """Forgets the gradients of a pass that failed, or that nobody will ask for."""

@@ -1,7 +1,7 @@
 """Gets one call's whole weights, from the cache or from the other ranks."""
 
 import collections
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from torch import Tensor
 
@@ -37,6 +37,21 @@ class WeightFetcher:
         self._cache = cache
         self._cache_version = version
         self.is_warm = is_warm
+
+    def blueprint(self) -> Callable[[CallInfo, GradReducer], "WeightFetcher"]:
+        """Makes a fetcher that sends the same messages for another call. It holds no tensor."""
+        state: dict[str, object] = vars(self) | {
+            "_cache": self._call.coordinator.cache,
+            "_stored": {},
+            "_reducer": None,
+        }
+
+        def make(call: CallInfo, reducer: GradReducer) -> WeightFetcher:
+            fetcher = object.__new__(WeightFetcher)
+            vars(fetcher).update(state, _call=call, _reducer=reducer)
+            return fetcher
+
+        return make
 
     def fetch(self, weight: Weight) -> Tensor:
         """The whole weight in its compute dtype, safe to use on the current stream."""

@@ -1,7 +1,7 @@
 """Autograd's engine, its nodes and its hooks."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -30,6 +30,38 @@ def accumulation_hooks(parameter: Tensor) -> list[Callable[[Tensor], None]]:
     return list((parameter._post_accumulate_grad_hooks or {}).values())
 
 
+def are_bare_leaves(tensors: Iterable[Tensor]) -> bool:
+    """Whether all are leaves, and none has a hook."""
+    with _C.DisableTorchFunction():
+        return all(one.is_leaf and not (one._backward_hooks or one._post_accumulate_grad_hooks) for one in tensors)
+
+
+def has_hooks(node: Node) -> bool:
+    """A node shows its hooks only through the handle of another, since they share one dict."""
+    for register in node.register_hook, node.register_prehook:
+        handle = register(id)
+        hooks = handle.hooks_dict_ref() or {}
+        del hooks[handle.id]
+        if hooks:
+            return True
+    return False
+
+
+def only_leaves_follow() -> bool:
+    """Whether the running node is the oldest of its pass, and so the last that computes. It walks the whole graph."""
+    running = _C._current_autograd_node()
+    nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for roots in _roots for root in roots]
+    seen = set(nodes)
+    while nodes:
+        if (node := nodes.pop()) is not None:
+            if node is not running and node_number(node) <= node_number(running):
+                return False
+            nodes += (found := {below for below, _ in node.next_functions} - seen)
+            seen |= found
+    return bool(seen)
+
+
+_roots: list[Any] = []  # Of the passes that are running.
 is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled  # A range costs microseconds, even when it is off.
 backward_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside a backward pass.
 will_run: Callable[[object], bool] = _C._will_engine_execute_node
@@ -109,8 +141,12 @@ def around_backward(context: Callable[[], contextlib.AbstractContextManager[obje
     autograd: Any = torch.autograd
     run = autograd._engine_run_backward
 
-    def run_backward(*args: object, **kwargs: object) -> object:
-        with context():
-            return run(*args, **kwargs)
+    def run_backward(roots: object, *args: object, **kwargs: object) -> object:
+        _roots.append(roots)
+        try:
+            with context():
+                return run(roots, *args, **kwargs)
+        finally:
+            _roots.pop()
 
     autograd._engine_run_backward = never_compiled(run_backward, nor_its_callees=False)
