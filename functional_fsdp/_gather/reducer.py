@@ -63,7 +63,15 @@ class GradReducer:
             takers = zip(self._call.spec.live, map(sink.taker_for, inputs), strict=True)
             self._takers = {weight.index: taker for weight, taker in takers if taker is not None}
         elif all(map(sink.covers, inputs)):
-            self._averages_replicas = False
+            self.leave_replicas()
+
+    @property
+    def leaves_replicas(self) -> bool:
+        """Whether the average over the replicas is not made here."""
+        return not self._averages_replicas
+
+    def leave_replicas(self) -> None:
+        self._averages_replicas = False
 
     def accumulate_in(self, held: HeldGradients) -> None:
         """A pass adds to these if they are holding, both now and then. Any other sends them with its own."""
@@ -89,23 +97,14 @@ class GradReducer:
             with call.stream.entered():
                 return self.receive(unit, grads, is_complete)
         call.coordinator.note_gradients(call.number)
-        for index, grad in grads.items():
-            if call.options.check_finite:
-                self._finite_checks.append((call.spec.weights[index], ~grad.detach().to_dense().isfinite().all()))
-            if index in self._takers:
-                self._takers[index](grad)
-                continue
-            if self._held and _accumulates():
-                held = self._held.grads
-                if index in held:
-                    grad = held.pop(index).add_(grad)
-                elif self._is_holding():
-                    grad = grad.to_dense().to(call.shards[index].dtype, copy=True)
-                if self._is_holding():
-                    held[index] = grad
-                    continue
-            unsent = self._unsent.setdefault(unit, {})
-            unsent[index] = unsent[index] + grad if index in unsent else grad
+        if call.options.check_finite or self._takers or self._held:
+            grads = self._screened(grads)
+        if unsent := self._unsent.get(unit):
+            for index, grad in grads.items():
+                unsent[index] = unsent[index] + grad if index in unsent else grad
+        elif grads:
+            self._unsent[unit] = dict(grads)
+        for index in grads:
             self.received |= 1 << index
         if is_complete and unit in self._unsent:
             self._send(unit)
@@ -151,11 +150,23 @@ class GradReducer:
             for weight, to, mean in zip(spec.live, self._call.inputs, means, strict=True)
         ]
 
-    def deliver(self) -> None:
+    def is_unwatched(self, has_own_leaves: bool) -> bool:
+        """Whether the means go straight to `.grad`, with no hook on the way. A transform's leaves keep no node."""
+        entry = self.entry
+        if entry is None or not _torch.are_bare_leaves(self._call.inputs):
+            return False
+        return has_own_leaves or not any(_torch.has_hooks(node) for node, _ in entry.next_functions if node is not None)
+
+    def deliver(self, is_unwatched: bool = False) -> None:
         """Passes on the means that the entry node did not get to return."""
         pairs = zip(self._call.inputs, self.for_inputs(self.take_means()), strict=True)
-        if found := [(get_gradient_edge(tensor), grad) for tensor, grad in pairs if grad is not None]:
-            torch.autograd.backward([edge for edge, _ in found], [grad for _, grad in found], retain_graph=True)
+        found = [(tensor, grad) for tensor, grad in pairs if grad is not None]
+        if is_unwatched:
+            with _torch.no_overrides(), torch.no_grad():
+                found = [(leaf, grad) for leaf, grad in found if not _add_to_grad(leaf, grad)]
+        if found:
+            edges = [get_gradient_edge(tensor) for tensor, _ in found]
+            torch.autograd.backward(edges, [grad for _, grad in found], retain_graph=True)
 
     def discard(self) -> None:
         self._unsent = {}
@@ -180,6 +191,29 @@ class GradReducer:
         call.coordinator.watchdog.counters.reductions += 1
         return collective
 
+    def _screened(self, grads: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        """What is left to send, once the gradients are checked, and the takers and the held ones have had theirs."""
+        call = self._call
+        held = self._held.grads if self._held and _accumulates() else None
+        is_holding = self._is_holding()
+        left = {}
+        for index, grad in grads.items():
+            if call.options.check_finite:
+                self._finite_checks.append((call.spec.weights[index], ~grad.detach().to_dense().isfinite().all()))
+            if index in self._takers:
+                self._takers[index](grad)
+                continue
+            if held is not None:
+                if index in held:
+                    grad = held.pop(index).add_(grad)
+                elif is_holding:
+                    grad = grad.to_dense().to(call.shards[index].dtype, copy=True)
+                if is_holding:
+                    held[index] = grad
+                    continue
+            left[index] = grad
+        return left
+
     def _is_holding(self) -> bool:
         return self._may_hold and self._held is not None and self._held.is_holding and _accumulates()
 
@@ -196,8 +230,22 @@ class GradReducer:
         if waits:
             self._partial[unit] = means
             return
-        for index, mean in (yield from messages.deliver(means, self._averages_replicas)).items():
-            self._means[index] = self._means[index].add_(mean) if index in self._means else mean
+        parts = yield from messages.deliver(means, self._averages_replicas)
+        for index in parts.keys() & self._means.keys():
+            parts[index] = self._means[index].add_(parts[index])
+        self._means |= parts
+
+
+def _add_to_grad(leaf: Tensor, grad: Tensor) -> bool:
+    """Does what autograd would, unless that takes a conversion."""
+    earlier = leaf.grad
+    if leaf.grad_dtype != grad.dtype or leaf.stride() != grad.stride() or (earlier is not None and earlier.is_sparse):
+        return False
+    if earlier is None:
+        leaf.grad = grad.detach() if type(grad) is Tensor else grad
+    else:
+        earlier.add_(grad)
+    return True
 
 
 def _accumulates() -> bool:
