@@ -15,6 +15,7 @@ from functional_fsdp._layout.units import name_of_unit
 from functional_fsdp._torch.views import View
 
 DtypeOf = Callable[[Leaf, torch.dtype], torch.dtype]
+PARTS_PER_UNIT = 4  # How many layouts for a part of a unit are remembered, on average.
 
 
 class CallSpec:
@@ -42,6 +43,7 @@ class CallSpec:
                 meta = torch.empty_strided(leaf.shape, strides, dtype=dtype_of(leaf, stored[index]), device="meta")
                 self.weights.append(Weight(index, unit, leaf, meta, stored[index]))
                 self.units[unit].append(self.weights[-1])
+        self.all_weights = (1 << len(self.weights)) - 1  # A bit for each.
         self.leaves = [leaf for members in units for leaf, _ in members]
         self.views = [View(weight.meta) for weight in self.weights]
         self.live = [weight for weight in self.weights if live[weight.index]]
@@ -54,14 +56,26 @@ class CallSpec:
         # Tensor-parallel partners must keep and prefetch alike, though their slices may differ in size.
         first = dataclasses.replace(world.place, slice=0)
         self.sizes = [0] * len(units)
+        self.frozen_bytes = 0  # Of the weights that are not live.
         for leaf, weight in zip(self.leaves, self.weights, strict=True):
-            self.sizes[weight.unit] += first.sliced(leaf).numel * weight.meta.element_size()
+            nbytes = first.sliced(leaf).numel * weight.meta.element_size()
+            self.sizes[weight.unit] += nbytes
+            self.frozen_bytes += 0 if live[weight.index] else nbytes
         self.block_bytes = statistics.median_high(self.sizes or [0])
         self.nbytes = sum(self.sizes)
         self.names = [name_of_unit([leaf for leaf, _ in members]) for members in units]
         dtypes = [(weight.meta.dtype, weight.stored) for weight in self.weights]
         self.checksum = checksum((self.leaves, list(map(len, units)), dtypes, live, topology.stages))
         self._stored_gathers: dict[int, MessageLayout] = {}
+        self._partial_gathers: dict[frozenset[int], MessageLayout] = {}
+
+    def partial_gather(self, indices: frozenset[int]) -> MessageLayout:
+        """For some of a unit's weights, when all ranks have kept the others."""
+        if indices not in self._partial_gathers:
+            if len(self._partial_gathers) >= PARTS_PER_UNIT * len(self.units):
+                self._partial_gathers.clear()
+            self._partial_gathers[indices] = MessageLayout([self.weights[i] for i in sorted(indices)], self.topology)
+        return self._partial_gathers[indices]
 
     def stored_gather(self, index: int) -> MessageLayout:
         """For one weight in its stored dtype, which only a write needs."""

@@ -1,14 +1,14 @@
 """Gets one call's whole weights, from the cache or from the other ranks."""
 
 import collections
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 from torch import Tensor
 
 from functional_fsdp import _torch
 from functional_fsdp._comm.activity import Activity
 from functional_fsdp._comm.messages import Weight
-from functional_fsdp._schedule.pending import PendingCollective
+from functional_fsdp._schedule.pending import PendingCollective, Stages
 from functional_fsdp._schedule.plans import GATHER, Event, Plan
 from functional_fsdp._schedule.unit_cache import UnitCache
 
@@ -20,28 +20,37 @@ STORED_WEIGHTS = 2  # Weights kept in their stored dtype, for a loop that writes
 
 
 class WeightFetcher:
-    """To the schedule, a weight in its stored dtype is a unit of its own, numbered after the model's units."""
+    """The schedule knows a gather by a number. There are three runs of those:
+
+    1. Each unit, less the weights that all ranks have kept from an earlier version.
+    2. Each weight in its stored dtype.
+    3. Each unit in full, for a rank that has lost such weights since.
+    """
 
     def __init__(self, call: CallInfo, reducer: GradReducer) -> None:
         self._call = call
         self._reducer = reducer
-        self._shard_versions = [_torch.version(shard) for shard in call.shards]
+        self._shard_versions = _torch.versions(call.shards)
         self._cache = call.coordinator.cache
         self._cache_version = 0
+        self._to_gather: Mapping[int, frozenset[int]] = {}  # By unit, if that is not all of its weights.
         self._stored: dict[int, Tensor] = {}
         self.budget = max(2 * call.spec.block_bytes, call.options.keep)  # Bytes of whole units.
         self.is_warm = False  # An earlier call on the same shards left its units in the cache.
         self.counts: collections.Counter[int] = collections.Counter()  # How often this rank gathered each unit.
 
-    def use_cache(self, cache: UnitCache, version: int, is_warm: bool) -> None:
+    def use_cache(
+        self, cache: UnitCache, version: int, is_warm: bool, to_gather: Mapping[int, frozenset[int]] | None = None
+    ) -> None:
         self._cache = cache
         self._cache_version = version
+        self._to_gather = to_gather or {}
         self.is_warm = is_warm
 
     def fetch(self, weight: Weight) -> Tensor:
         """The whole weight in its compute dtype, safe to use on the current stream."""
         call = self._call
-        if not call.is_running:
+        if not (is_running := call.is_running):
             self._refuse_if_changed(weight)
         if call.stream.side() is not None:
             with call.stream.entered():
@@ -49,9 +58,10 @@ class WeightFetcher:
             call.stream.give([whole])
             return whole
         unit = self._cache.get((self._cache_version, weight.unit))
-        if unit is None or not (call.is_running or call.coordinator.current.is_call_or_pass):
-            unit = self._gather(weight)
-        return unit[weight.index]
+        cached = None if unit is None else unit.get(weight.index)
+        if cached is None or not (is_running or call.coordinator.current.is_call_or_pass):
+            return self._gather(weight)
+        return cached
 
     def fetch_stored(self, weight: Weight) -> Tensor:
         """The whole weight in its stored dtype, which only a write needs."""
@@ -81,22 +91,40 @@ class WeightFetcher:
     def drop_units(self) -> None:
         self._cache.drop(self._cache_version)
 
-    def start(self, unit: int) -> PendingCollective[dict[int, Tensor]]:
+    def start(self, number: int) -> PendingCollective[dict[int, Tensor]]:
         """The schedule has come to a gather, which this rank may not have asked for."""
         call = self._call
-        index = unit - len(call.spec.units)
-        with call.profiled("gather", self._model_unit(unit)):
-            messages = call.spec.gathers[unit] if index < 0 else call.spec.stored_gather(index)
+        spec = call.spec
+        unit = self._unit_of(number)
+        if (indices := self._to_gather.get(number)) is not None:
+            if not indices:
+                return PendingCollective(_nothing())
+            messages = spec.partial_gather(indices)
+        elif 0 <= (index := number - len(spec.units)) < len(spec.weights):
+            messages = spec.stored_gather(index)
+        else:
+            messages = spec.gathers[unit]
+        with call.profiled("gather", unit):
             collective = PendingCollective(call.stream.carry(messages.gather(call.shards)))
         call.coordinator.watchdog.counters.gathers += 1
         return collective
 
-    def size(self, unit: int) -> int:
-        return self._call.spec.sizes[self._model_unit(unit)]
+    def size(self, number: int) -> int:
+        return self._call.spec.sizes[self._unit_of(number)]
 
-    def _model_unit(self, unit: int) -> int:
-        index = unit - len(self._call.spec.units)
-        return unit if index < 0 else self._call.spec.weights[index].unit
+    def _unit_of(self, number: int) -> int:
+        spec = self._call.spec
+        if (index := number - len(spec.units)) < 0:
+            return number
+        return spec.weights[index].unit if index < len(spec.weights) else index - len(spec.weights)
+
+    def _event_for(self, unit: int, held: Mapping[int, Tensor]) -> Event:
+        """The gather that completes a unit, of which this rank holds these weights."""
+        call = self._call
+        spec = call.spec
+        indices = self._to_gather.get(unit)
+        is_enough = indices is None or len(indices.union(held)) == len(spec.units[unit])
+        return Event(GATHER, call.number, unit if is_enough else len(spec.units) + len(spec.weights) + unit)
 
     def _refuse_if_changed(self, weight: Weight) -> None:
         if _torch.version(self._call.shards[weight.index]) != self._shard_versions[weight.index]:
@@ -105,28 +133,35 @@ class WeightFetcher:
                 "inplace operation, or donated, since that call. Run backward first, or step without donate=True."
             )
 
-    def _gather(self, weight: Weight) -> dict[int, Tensor]:
+    def _gather(self, weight: Weight) -> Tensor:
         call = self._call
         coordinator = call.coordinator
-        event = Event(GATHER, call.number, weight.unit)
         join_backward(call)
         if not coordinator.current.is_call_or_pass:
             coordinator.meet(f"using {weight.leaf.name} after its call ended")
             with coordinator.inside(LateUse("a late use of a weight")):
-                late: dict[int, Tensor] = coordinator.need(event)
+                late: dict[int, Tensor] = coordinator.need(self._event_for(weight.unit, {}))
                 coordinator.meet("the end")
-            return late
-        if resident := self._cache.get((self._cache_version, weight.unit)):
+            return late[weight.index]
+        key = self._cache_version, weight.unit
+        if (resident := self._cache.peek(key).get(weight.index)) is not None:
             return resident
         self._reducer.send_all_but(weight.unit)
         nbytes = call.spec.sizes[weight.unit]
-        is_loop = call.options.keep and not call.may_differentiate
-        self._cache.make_room(nbytes, self.budget, self._cache_version if is_loop else None)
+        is_loop = bool(call.options.keep) and not call.may_differentiate
+        unit = self._cache.take(key)
+        self._cache.make_room(nbytes, self.budget, self._cache_version, is_loop, spared=self._to_gather)
         with call.profiled("wait", weight.unit):
-            unit: dict[int, Tensor] = coordinator.need(event, self._reducer.kind_of_pass)
-        self._cache.put((self._cache_version, weight.unit), unit, nbytes)
+            unit |= coordinator.need(self._event_for(weight.unit, unit), self._reducer.kind_of_pass)
+        whole = unit[weight.index]
+        self._cache.put(key, unit, nbytes)
         self.counts[weight.unit] += 1
-        return unit
+        return whole
+
+
+def _nothing() -> Stages[dict[int, Tensor]]:
+    yield False
+    return {}
 
 
 class LateUse(Activity):
