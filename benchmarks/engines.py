@@ -7,7 +7,7 @@ import warnings
 
 import torch
 import torch.distributed as dist
-from jobs import loss
+from jobs import adapters, loss, without_peft
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -29,7 +29,8 @@ class Unsharded:
         self.device, self.dtype, self.options, self.graph = device, dtype, options, None
         self.model = self.prepare(model)
         is_captured = "graph" in options and device.type == "cuda"
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), RATE, BETAS, fused=True, capturable=is_captured)
+        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        self.optimizer = torch.optim.AdamW(trained, RATE, BETAS, fused=True, capturable=is_captured)
 
     def prepare(self, model):
         for weight in model.parameters():
@@ -37,7 +38,7 @@ class Unsharded:
         return self.compile_blocks(model)
 
     def compile_blocks(self, model):
-        for block in model.model.layers if "compile" in self.options else ():
+        for block in without_peft(model).model.layers if "compile" in self.options else ():
             block.compile(dynamic=False)
         return model
 
@@ -75,20 +76,23 @@ class Unsharded:
 
     def gradients(self):
         """Each weight's name and gradient, one at a time: a `DTensor`, or a whole tensor."""
-        return ((name, weight.grad) for name, weight in self.model.named_parameters())
+        return ((name, weight.grad) for name, weight in self.model.named_parameters() if weight.requires_grad)
 
     def generate(self, prompt, **options):
         return self.model.generate(prompt, **options)
 
 
 class FSDP1(Unsharded):
+    """A unit cannot mix frozen and trainable weights, so each adapter is one of its own, as peft has it."""
+
     OPTIONS = ("prefetch",)
 
     def prepare(self, model):
+        units = {*without_peft(model).model.layers, *adapters(model)}
         with warnings.catch_warnings(action="ignore"):  # It is deprecated.
             return fsdp.FullyShardedDataParallel(
                 model,
-                auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy({type(model.model.layers[0])}),
+                auto_wrap_policy=fsdp.wrap.CustomPolicy(lambda module: module in units),
                 mixed_precision=fsdp.MixedPrecision(param_dtype=self.dtype, reduce_dtype=torch.float32),
                 forward_prefetch="prefetch" in self.options,
                 device_id=self.device,
@@ -97,7 +101,7 @@ class FSDP1(Unsharded):
     def gradients(self):
         """It shows gradients by name only with `use_orig_params=True`, which would slow it down."""
         for path, module in self.model.named_modules():
-            if isinstance(module, fsdp.FullyShardedDataParallel):
+            if isinstance(module, fsdp.FullyShardedDataParallel) and module._flat_param.requires_grad:
                 flat = module._flat_param
                 parts = [torch.empty_like(flat.grad) for _ in range(dist.get_world_size())]
                 dist.all_gather(parts, flat.grad)
@@ -107,7 +111,10 @@ class FSDP1(Unsharded):
 
 
 class FSDP2(Unsharded):
-    """A unit per block, the head kept for backward, and gradients averaged in fp32, as ours are."""
+    """A unit per block, the head kept for backward, and gradients averaged in fp32, as ours are.
+
+    With `keep`, a block's adapters are a unit of their own, so that the frozen base can stay whole from step to step.
+    """
 
     OPTIONS = "prefetch", "keep", "compile", "graph", "hybrid"
 
@@ -115,21 +122,21 @@ class FSDP2(Unsharded):
         self.compile_blocks(model)
         policy = fsdp.MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32)
         shard = functools.partial(fsdp.fully_shard, mesh=mesh(self.device, "hybrid" in self.options), mp_policy=policy)
-        units = [model.model.embed_tokens, *model.model.layers]
+        inner = without_peft(model)
+        units = [inner.model.embed_tokens, *inner.model.layers]
+        keeps_base = "keep" in self.options and bool(adapters(model))
         for unit in units:
+            if keeps_base and adapters(unit):
+                shard(adapters(unit), reshard_after_forward=False)
             shard(unit, reshard_after_forward="keep" not in self.options)
-        shard([model.model.norm, model.lm_head], reshard_after_forward=False)
+        shard([inner.model.norm, inner.lm_head], reshard_after_forward=False)
+        if keeps_base:
+            for unit in *units, inner.lm_head:
+                unit.set_reshard_after_backward(False, recurse=False)
         if "prefetch" in self.options:  # In backward it prefetches by itself.
-            for unit, following in zip(units, [*units[1:], model.lm_head], strict=True):
-                unit.set_modules_to_forward_prefetch([following])
+            for unit, following in zip(units, [*units[1:], inner.lm_head], strict=True):
+                unit.set_modules_to_forward_prefetch([following, *(adapters(following)[:1] if keeps_base else ())])
         return shard(model)
-
-    def generate(self, prompt, **options):
-        tokens = self.model.generate(prompt, **options)
-        for module in self.model.modules():  # What it kept would be stale after a step, so ours drops it too.
-            if isinstance(module, fsdp.FSDPModule):
-                module.reshard()
-        return tokens
 
 
 class Adopt(Unsharded):

@@ -3,7 +3,7 @@
     torchrun --nproc-per-node 2 benchmarks/generate.py 135m
     python benchmarks/generate.py 1b --simulate 8
 
-Each call starts from shards alone, so an engine that keeps the weights pays for gathering them once.
+An engine that keeps the weights gathers them in its first call, whose traffic is shown and which is not timed.
 """
 
 import copy
@@ -18,7 +18,7 @@ import simulated
 import torch
 import torch.distributed as dist
 
-DEFAULT = ["unsharded", "fsdp2-keep", "functional-keep"]
+DEFAULT = ["unsharded", "fsdp2-keep", "functional-keep", "adopt-keep"]
 PROMPT = 16
 
 

@@ -80,7 +80,7 @@ def stages(gpus: int, is_rehearsal: bool) -> list[Stage]:
         return Stage(name, share, BENCHMARKS, command, ("transformers", "psutil"))
 
     wire = "--sizes 1024 --repeats 1" if is_rehearsal else f"--sizes {2**17} {2**22} {2**24} --repeats 3"
-    peers = "fsdp2-prefetch functional"
+    peers = "fsdp2-prefetch functional adopt"
     return [
         Stage(
             "check", 110, CHECK, [*torchrun, "-m", "functional_fsdp", "check", "--device", "cuda", "--timeout", "60"]
@@ -88,6 +88,7 @@ def stages(gpus: int, is_rehearsal: bool) -> list[Stage]:
         # The programs on one rank would come first, and take the time of those that use NCCL.
         pytest_stage("test-programs", 65, "comm/cuda call/programs", "-k", "not (test_programs and 1ranks)"),
         step("bench-8b", 55, "8b 2048", f"unsharded {peers}"),
+        step("bench-8b-8192", 55, "8b 8192 --repeats 5", f"unsharded {peers}"),
         step("bench-nccl", 45, "135m 512 --repeats 5", peers, is_alone=False),
         pytest_stage("test-streams", 50, "gather/streams gather/host_waits comm/wire"),
         step("bench-graph", 40, "135m 512", f"unsharded {peers} functional-graph"),

@@ -41,6 +41,17 @@ def milliseconds(stages: list[Callable[[], object]], device: torch.device) -> li
     return [(events[0].elapsed_time(end), host - issued[0]) for end, host in zip(events[1:], issued[1:], strict=True)]
 
 
+def thread_milliseconds() -> float:
+    """The time for which this thread has run. It leaves out waiting, and the work of gloo's threads."""
+    return 1e3 * time.thread_time()
+
+
+def spent(read: Callable[[], float], run: Callable[[], object]) -> float:
+    before = read()
+    run()
+    return read() - before
+
+
 def peak_flops(device: torch.device, dtype: torch.dtype, sharers: float) -> tuple[float, str]:
     """A rank's, per second, and where the figure is from. Ranks that share a device measure it at the same time."""
     if device.type == "cuda" and dtype == torch.bfloat16:

@@ -39,6 +39,7 @@ class Job:
     megabits: int | None = None  # With it, the ranks are on two hosts.
     gpus: int = 0
     gibibytes: int = 0  # Of the host's memory.
+    is_on_stand_in: bool = False  # For CUDA, which the tests have.
     is_in_set: bool = True
 
     def why_not(self) -> str | None:
@@ -46,22 +47,26 @@ class Job:
             return "it needs a GPU" if self.gpus == 1 else f"it needs {self.gpus} GPUs"
         if self.gibibytes * 2**30 > psutil.virtual_memory().available:
             return f"it needs {self.gibibytes} GiB of free memory"
+        if self.is_on_stand_in and (torch.backends.cuda.is_built() or not shutil.which("g++")):
+            return "the stand-in for CUDA needs PyTorch's CPU build and g++"
         return namespaces.why_not() if self.megabits else None
 
 
-SHARDED = "fsdp2 fsdp2-prefetch functional"
+SHARDED = "fsdp2 fsdp2-prefetch functional adopt"
 EAGER = f"unsharded fsdp1 {SHARDED}"
-KEPT = "fsdp2-prefetch-keep functional-keep"
-HYBRID = "fsdp2-prefetch functional fsdp2-prefetch-hybrid functional-hybrid"
+KEPT = "fsdp2-prefetch-keep functional-keep adopt-keep"
+HYBRID = "fsdp2-prefetch functional adopt fsdp2-prefetch-hybrid functional-hybrid adopt-hybrid"
 HOST = f"--simulate 8 --engines unsharded {SHARDED}"
 
 
 def each(*options: str) -> str:
-    return " ".join("-".join([name, *options]) for name in ["unsharded", *SHARDED.split()])
+    """Only a pure function can be captured, so there is no `adopt` among the graphs."""
+    names = [name for name in ["unsharded", *SHARDED.split()] if name != "adopt" or "graph" not in options]
+    return " ".join("-".join([name, *options]) for name in names)
 
 
-def on_one_gpu(arguments: str, engines: str) -> Job:
-    return Job(f"step.py {arguments} --simulate 8 --repeats 15 --engines {engines}", gpus=1)
+def on_one_gpu(arguments: str, engines: str, ranks: int = 8) -> Job:
+    return Job(f"step.py {arguments} --simulate {ranks} --repeats 15 --engines {engines}", gpus=1)
 
 
 def on_nccl(size: str, ranks: int) -> Job:
@@ -71,9 +76,19 @@ def on_nccl(size: str, ranks: int) -> Job:
 
 JOBS = {
     # To fit in memory, it has one FSDP2.
-    "135m": Job("step.py 135m 128 --repeats 5 --engines unsharded fsdp1 fsdp2-prefetch functional", 2, gibibytes=18),
+    "135m": Job(
+        "step.py 135m 128 --repeats 5 --engines unsharded fsdp1 fsdp2-prefetch functional adopt", 2, gibibytes=20
+    ),
     "memory": Job("memory.py 135m 128", 2, gibibytes=8),
-    "tiny": Job(f"step.py tiny 16 --repeats 31 --engines {EAGER} functional-same_paths adopt", 2),
+    "tiny": Job(f"step.py tiny 16 --repeats 31 --engines {EAGER} functional-same_paths", 2),
+    "lora": Job(f"step.py 6m-lora 128 --repeats 9 --engines {EAGER} {KEPT}", 2),
+    "moe": Job(f"step.py 20m-moe 128 --engines {EAGER}", 2),
+    "memory-tiny": Job("memory.py tiny 16", 2),
+    "memory-lora": Job("memory.py 6m-lora 128", 2),
+    "memory-moe": Job("memory.py 20m-moe 128", 2),
+    "overheads-host": Job("overheads.py", 2),
+    "overheads-operations": Job("overheads.py --repeats 2", 2, is_on_stand_in=True),
+    "one-block": Job("one_block.py", 2),
     "link": Job(f"step.py 6m 8 --dtype bfloat16 --repeats 5 --engines {EAGER} {KEPT}", 2, megabits=200),
     "two-hosts": Job(f"step.py 6m 8 --dtype bfloat16 --repeats 3 --engines {HYBRID}", 4, megabits=200),
     "host-12": Job(f"step.py tiny 16 --blocks 12 --repeats 31 {HOST}"),
@@ -82,14 +97,17 @@ JOBS = {
     "wire": Job("wire.py", 2),
     "handshake": Job("handshake.py"),
     "135m-untuned": Job(
-        f"step.py 135m 128 --untuned --repeats 3 --engines {SHARDED}", 2, gibibytes=12, is_in_set=False
+        f"step.py 135m 128 --untuned --repeats 3 --engines {SHARDED}", 2, gibibytes=14, is_in_set=False
     ),
     "compiled": Job(f"step.py tiny 16 --repeats 31 --engines {each('compile')}", 2, is_in_set=False),
     "gpu-8b-8192": on_one_gpu("8b 8192", EAGER),
     "gpu-8b-8192-compiled": on_one_gpu("8b 8192", each("compile")),
     "gpu-8b-2048": on_one_gpu("8b 2048", f"{EAGER} {KEPT}"),
     "gpu-memory": Job("memory.py 8b 2048 --simulate 8", gpus=1),
-    "gpu-135m": on_one_gpu("135m 512", f"{EAGER} functional-same_paths adopt"),
+    "gpu-135m": on_one_gpu("135m 512", f"{EAGER} functional-same_paths"),
+    "gpu-lora": on_one_gpu("8b-lora 2048", f"{EAGER} {KEPT}"),
+    # The simulated wire repeats each expert on every rank. With 8 ranks, a token would choose 8 copies of one.
+    "gpu-moe": on_one_gpu("2b-moe 2048", EAGER, ranks=4),
     "gpu-135m-graph": on_one_gpu("135m 512", each("graph")),
     "gpu-135m-compiled-graph": on_one_gpu("135m 512", each("compile", "graph")),
     **{f"gpu-nccl-{size}-{ranks}": on_nccl(size, ranks) for size in ("135m", "1b") for ranks in (2, 4)},
@@ -97,6 +115,7 @@ JOBS = {
     "gpu-link": Job(f"step.py 135m 512 --engines {EAGER} {KEPT}", 2, megabits=2000, gpus=1),
     "gpu-host-12": Job(f"step.py tiny 16 --blocks 12 --repeats 31 {HOST}", gpus=1),
     "gpu-host-120": Job(f"step.py tiny 16 --blocks 120 --repeats 15 {HOST}", gpus=1),
+    "gpu-overheads-host": Job("overheads.py", 2, gpus=1),
     "gpu-generate": Job("generate.py 1b --simulate 8", gpus=1),
     "gpu-wire": Job("wire.py", max(2, GPUS), gpus=1),
 }
@@ -118,6 +137,10 @@ def execute(job: Job, result: Path, log: Path) -> bool:
     script, *arguments = job.command.split()
     command = [str(HERE / script), *arguments, "--json", str(result)]
     variables = {"OMP_NUM_THREADS": "1"} | os.environ | ({} if job.gpus else {"CUDA_VISIBLE_DEVICES": ""})
+    if job.is_on_stand_in:
+        command = ["-m", "pretend_cuda", *command]
+        paths = [str(HERE.parent / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        variables["PYTHONPATH"] = os.pathsep.join(paths)
     with contextlib.ExitStack() as stack:
         options = {"stdout": stack.enter_context(log.open("w")), "stderr": subprocess.STDOUT, "env": variables}
         if job.megabits:

@@ -1,4 +1,4 @@
-"""Times a training step of an unmodified Llama beside FSDP1, FSDP2 and the unsharded model, interleaved in one run.
+"""Times a training step of an unmodified model beside FSDP1, FSDP2 and the unsharded model, interleaved in one run.
 
     torchrun --nproc-per-node 2 benchmarks/step.py 135m 128
     python benchmarks/step.py 8b 8192 --simulate 8 --engines unsharded-compile fsdp2-compile functional-compile
@@ -95,6 +95,7 @@ def measure(engine, times: list, tokens, expected, where: setting.Setting) -> di
 
 
 def add_speeds(rows: list[dict]) -> None:
+    """Also each engine's time above the unsharded model's, as a share of the best FSDP2's."""
     words = [set(row["engine"].split("-")) for row in rows]
     for row, mine in zip(rows, words, strict=True):
         peers = [
@@ -102,9 +103,14 @@ def add_speeds(rows: list[dict]) -> None:
             for peer, theirs in zip(rows, words, strict=True)
             if "fsdp2" in theirs and "keep" not in theirs and theirs & COMPARABLE == mine & COMPARABLE
         ]
+        alike = {"unsharded"} | mine & COMPARABLE - {"hybrid"}
+        limit = next((other for other, theirs in zip(rows, words, strict=True) if theirs == alike), None)
         for span in ("passes", "step"):
-            if peers and f"{span}_ms" in row:
-                row[f"{span}_speed"] = min(peer[f"{span}_ms"] for peer in peers) / row[f"{span}_ms"]
+            if peers and (key := f"{span}_ms") in row:
+                best = min(peer[key] for peer in peers)
+                row[f"{span}_speed"] = best / row[key]
+                if limit and limit is not row and best > limit[key]:
+                    row[f"{span}_share"] = (row[key] - limit[key]) / (best - limit[key])
 
 
 def add_host_time_per_block(rows: list[dict], blocks: int) -> None:

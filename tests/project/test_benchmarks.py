@@ -64,6 +64,38 @@ def test_the_simulated_wire_gives_the_right_gradients_and_counts_its_bytes(tmp_p
     assert 2 <= rows["functional"]["sent"] / (WEIGHT_BYTES * 7 / 8) <= 3
 
 
+def test_with_adapters_the_engines_that_keep_send_only_those(tmp_path):
+    model = jobs.llama("6m-lora", torch.device("meta"), blocks=2)
+    adapter_bytes = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+    kept = ["fsdp2-prefetch-keep", "functional-keep", "adopt-keep"]
+    command = f"step 6m-lora 4 --blocks 2 --repeats 1 --device cpu --engines fsdp1 fsdp2 adopt {' '.join(kept)}"
+    rows = by_engine(result_of(command, tmp_path, Pool(2)))
+    assert all(row["gradient_error"] < 1e-5 for row in rows.values())
+    assert [name for name, row in rows.items() if row["sent"] < 2 * adapter_bytes] == kept
+
+
+def test_experts_on_the_simulated_wire(tmp_path):
+    command = "step 20m-moe 8 --blocks 1 --repeats 1 --device cpu --simulate 2 --engines unsharded fsdp2 adopt"
+    assert all(row["gradient_error"] < 1e-5 for row in result_of(command, tmp_path, Pool(1))["rows"])
+
+
+def test_an_overhead_is_a_share_of_the_best_comparable_fsdp2s():
+    times = {"unsharded": 10, "fsdp2": 30, "fsdp2-prefetch": 20, "fsdp2-keep": 11, "adopt": 14}
+    times |= {"unsharded-compile": 5, "fsdp2-compile": 9, "adopt-compile": 6}
+    rows = {name: {"engine": name, "step_ms": time} for name, time in times.items()}
+    module("step").add_speeds(list(rows.values()))
+    assert (rows["adopt"]["step_share"], rows["adopt-compile"]["step_share"]) == (0.4, 0.25)
+    assert rows["adopt-compile"]["step_speed"] == 1.5
+
+
+def test_overheads_and_the_call_that_uses_one_block(tmp_path):
+    rows = by_engine(result_of("overheads --blocks 2 --repeats 1 --device cpu", tmp_path, Pool(2)))
+    assert list(rows) == ["unsharded", "fsdp2", "functional", "adopt"] and rows["fsdp2"]["share"] == 1
+    assert all(0 < rows[name]["passes_handshakes"] <= rows[name]["handshakes"] for name in ("functional", "adopt"))
+    rows = result_of("one_block --blocks 3 --repeats 1 --device cpu", tmp_path, Pool(2))["rows"]
+    assert [row["with_gradients"] for row in rows if row["engine"] == "adopt"] == [False, True]
+
+
 def with_one_wrong_gradient():
     engine = module("engines").Functional
 
@@ -103,7 +135,7 @@ def test_memory_counts_the_state_and_the_gradients(tmp_path):
 def test_generate(tmp_path):
     result = result_of("generate tiny --tokens 3 --repeats 1 --device cpu", tmp_path, Pool(2))
     assert result["note"].startswith("3 tokens")
-    assert list(by_engine(result)) == ["unsharded", "fsdp2-keep", "functional-keep"]
+    assert list(by_engine(result)) == ["unsharded", "fsdp2-keep", "functional-keep", "adopt-keep"]
 
 
 def test_the_wires_primitives(tmp_path):
