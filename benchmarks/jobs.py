@@ -42,7 +42,11 @@ def _with_adapters(model: LlamaForCausalLM, rank: int) -> torch.nn.Module:
     import peft
 
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, target_modules="all-linear", init_lora_weights=False)
-    return peft.get_peft_model(model, config)
+    adapted = peft.get_peft_model(model, config)
+    for module in adapted.modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer):  # Under FSDP it would cast to the dtype of the shards.
+            module.cast_input_dtype_enabled = False
+    return adapted
 
 
 def without_peft(model: torch.nn.Module) -> torch.nn.Module:

@@ -99,7 +99,7 @@ def main() -> None:
     where = setting.join(options, options.simulate)
     meter = DeviceMemory() if where.device.type == "cuda" else ResidentMemory()
     for name in options.engines:  # Or the first engine would pay for the code and the workspaces that all of them use.
-        measure(name, "tiny", 4, meter, where, blocks=1)
+        measure(name, options.size, 4, meter, where, blocks=1)
     rows = []
     for name in options.engines:
         runs = [measure(name, options.size, options.tokens, meter, where) for _ in range(options.repeats)]

@@ -145,16 +145,15 @@ class Call:
             jit_trace.note(shard_fn, call.shards)
             kept_units = shard_fn._kept_units
             options = call.options
-            contents = kept_units.identify_shards(call) if kept_units else None
-            bits = {"changed": 1} if kept_units and not kept_units.matches(contents, call) else {}
+            survey = kept_units.survey(call) if kept_units else None
         # A step must look like the last one to skip its handshakes, so it cannot say how many steps the Params took.
         label = f"the call {call.key} " + (
             "on the same paths" if options.same_paths else f"with Params #{revision:04x}"
         )
-        is_changed = coordinator.meet_unless_promised(label, bits, is_promised=options.same_paths).get("changed")
+        bits = coordinator.meet_unless_promised(label, survey.bits if survey else {}, is_promised=options.same_paths)
         call.register()
-        if kept_units:
-            kept_units.attach(call, contents, is_same=not is_changed)
+        if kept_units and survey:
+            kept_units.attach(call, survey, bits)
         return call, tree, buffers, label
 
     def _make_binding(self, call: CallState, tree: TreeSnapshot, buffers: dict[str, Tensor]) -> Binding:

@@ -36,6 +36,7 @@ from .autograd import (
 from .compiler.frames import callers, frame_of, leave_frame_uncompiled, let_compiled_code_take, never_compiled
 from .dispatch import (
     before_data_is_set,
+    current_raw_stream,
     decompose,
     default_arguments,
     foreach_copy,
@@ -114,6 +115,7 @@ from .tensors import (
     still_shared,
     version,
     version_only,
+    versions,
     view_base,
 )
 
@@ -149,6 +151,7 @@ __all__ = [
     "callers",
     "children",
     "copy_lazy_bits",
+    "current_raw_stream",
     "decompose",
     "default_arguments",
     "default_timeout",
@@ -216,6 +219,7 @@ __all__ = [
     "under_transforms",
     "version",
     "version_only",
+    "versions",
     "view_base",
     "wait_for",
     "will_run",

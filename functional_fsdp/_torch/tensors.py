@@ -1,6 +1,6 @@
 """Tensor subclasses without memory, and what PyTorch keeps private about a tensor's identity and memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -78,6 +78,14 @@ def view_base(tensor: Tensor) -> Tensor | None:
 def version(tensor: Tensor) -> int:
     """How often the tensor was changed in place. Inference tensors do not count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """The `version` of each, without a call in Python for each."""
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return list(map(version, tensors))
 
 
 def mark_as_shared(tensor: Tensor) -> bool:

@@ -68,9 +68,10 @@ def test_with_adapters_the_engines_that_keep_send_only_those(tmp_path):
     model = jobs.llama("6m-lora", torch.device("meta"), blocks=2)
     adapter_bytes = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
     kept = ["fsdp2-prefetch-keep", "functional-keep", "adopt-keep"]
-    command = f"step 6m-lora 4 --blocks 2 --repeats 1 --device cpu --engines fsdp1 fsdp2 adopt {' '.join(kept)}"
+    command = "step 6m-lora 4 --blocks 2 --repeats 1 --device cpu --dtype bfloat16"
+    command += f" --engines fsdp1 fsdp2 adopt {' '.join(kept)}"
     rows = by_engine(result_of(command, tmp_path, Pool(2)))
-    assert all(row["gradient_error"] < 1e-5 for row in rows.values())
+    assert all(row["gradient_error"] < 0.01 for row in rows.values())
     assert [name for name, row in rows.items() if row["sent"] < 2 * adapter_bytes] == kept
 
 
