@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from functional_fsdp import _torch
 from functional_fsdp._call.call import Forward
@@ -17,12 +17,12 @@ from functional_fsdp._comm.watchdog import Watchdog
 from functional_fsdp._gather.backward import managed_backward
 from functional_fsdp._gather.call_spec import CallSpec
 from functional_fsdp._layout.grid import Grid, GroupRanks
+from functional_fsdp._params.local_shard import LocalShard
 from functional_fsdp._params.params import Params
 from functional_fsdp._shard.function import ShardFn
 from functional_fsdp._torch.arguments import among
+from functional_fsdp._torch.meta.operators import META
 from functional_fsdp._torch.typedefs import Args, Kwargs, OpOverload, Types
-
-META = torch.device("meta")
 
 
 class NullBackend:
@@ -41,16 +41,37 @@ class NullProcessGroups(ProcessGroups):
         return NullBackend()
 
 
+class NullHostCopier:
+    """A `HostCopier` whose host is `meta` too. No mode sees the host's tensors being made."""
+
+    def upload(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+        targets = list(map(_empty_like, tensors))
+        return lambda: targets
+
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+        sources = list(tensors)
+
+        def wait() -> list[Tensor]:
+            with _torch.no_dispatch():
+                targets = list(map(_empty_like, sources))
+            sources.clear()
+            return targets
+
+        return wait
+
+
 class SimulatedWorld:
     """As much of a `World` as a call needs, for its rank 0."""
 
-    def __init__(self, grid: Grid, ranks_per_host: int, device_type: str) -> None:
+    def __init__(self, grid: Grid, ranks_per_host: int, device_type: str, offload: bool) -> None:
         self.device = META
+        self.rank = 0
         self.place = grid.place(0)
         self.watchdog = Watchdog(0, len(grid.ranks), float("inf"))
         hosts = {rank: rank // ranks_per_host for rank in grid.ranks}
         backend = "gloo" if device_type == "cpu" else "nccl"
-        self.topology = NullProcessGroups(grid, 0, hosts, META, backend, self.watchdog).topology()
+        host_copier: Any = NullHostCopier() if offload else None
+        self.topology = NullProcessGroups(grid, 0, hosts, META, backend, self.watchdog).topology(host_copier)
         self.coordinator = Coordinator(0, Handshaker(PointToPoint(None, 0, [0], self.watchdog)), self.watchdog)
 
 
@@ -74,6 +95,39 @@ class MemoryTracker(_torch.TorchDispatchMode):
     def _add(self, nbytes: int) -> None:
         self.now += nbytes
         self.peak = max(self.peak, self.now)
+
+
+def empty_params(shard_fn: ShardFn) -> Params:
+    """Rank 0's Params, on the meta device."""
+    slots = shard_fn._slots
+    layout = shard_fn._layout
+    world = shard_fn._world
+    own = dict(zip(slots.names, slots.weights, strict=True)) | slots.buffers
+    trainable = [name for name in slots.names if own[name].requires_grad]
+    local_shards = {}
+    for name, leaf in layout.leaves.items():
+        local = torch.empty(world.place.local_shape(leaf), dtype=own[name].dtype, device=META)
+        local_shards[name] = LocalShard(local.requires_grad_(name in trainable))
+    return Params(world, layout, local_shards, trainable)
+
+
+def guess_uses(shard_fn: ShardFn, params: Params) -> list[tuple[int, bool]]:
+    """Guesses a step's uses of weights from the module order, in the form that `dry_run_step` takes.
+
+    A backward pass reads a weight to reach what was trained before it, unless the weight is a bias or a lookup table.
+    """
+    layout = shard_fn._layout
+    indices = {name: index for index, name in enumerate(shard_fn._slots.names)}
+    modules = shard_fn.model.named_modules(remove_duplicate=False)
+    tables = {f"{path}.weight" for path, module in modules if isinstance(module, nn.Embedding | nn.EmbeddingBag)}
+    uses = []
+    is_after_trainable = False
+    for key in dict.fromkeys((*layout.keys, *indices)):
+        name = layout.first_names.get(key)
+        if name in indices:
+            uses.append((indices[name], is_after_trainable and key not in tables and not key.endswith("bias")))
+            is_after_trainable |= name in params._trainable
+    return uses
 
 
 def dry_run_step(shard_fn: ShardFn, params: Params, uses: Sequence[tuple[int, bool]]) -> CallSpec:

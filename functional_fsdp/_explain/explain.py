@@ -1,84 +1,30 @@
 """`explain`: what a model would cost on so many ranks, before any of them is started."""
 
-import collections
 import copy
 import dataclasses
-import re
-from typing import Any, Literal, NamedTuple
+import math
+from collections.abc import Callable
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
+from functional_fsdp._blocks.remat import choose_remat
 from functional_fsdp._comm.mesh import tp_mesh_of
 from functional_fsdp._errors import in_bytes
-from functional_fsdp._gather.options import ComputeDtype, Options
-from functional_fsdp._layout.grid import Grid
-from functional_fsdp._params.local_shard import LocalShard
-from functional_fsdp._params.params import Params
-from functional_fsdp._shard.function import ShardFn
+from functional_fsdp._gather.options import ComputeDtype, Options, Remat
 from functional_fsdp._shard.scattered import has_scattered_weights
+from functional_fsdp._torch.meta.operators import MetaKernels
 
-from .dry_run import META, MemoryTracker, SimulatedWorld, dry_run_step
+from .alternatives import Search
+from .batch import Batch
+from .dry_run import MemoryTracker, dry_run_step, empty_params, guess_uses
+from .explanation import Explanation, Unit
+from .setup import MOST_RANKS, Setup
+from .step import count_step
 
-MOST_RANKS = 2**17
-SHOWN_UNITS = 12
-
-
-class Unit(NamedTuple):
-    """One row of an explanation's table of units."""
-
-    name: str
-    values: int
-    nbytes: int  # When it is whole, in the compute dtype.
-
-
-@dataclasses.dataclass(frozen=True)
-class Explanation:
-    """What `explain` predicts, in bytes on rank 0, which holds the most. Activations are not included.
-
-    Attributes:
-        title: The model's class and size, and the ranks.
-        units: Each unit's `name`, its number of `values`, and its `nbytes` when it is whole.
-        shards: The weights. Under offload they are in host memory, as are the next two.
-        gradients: Their gradients.
-        optimizer: The optimizer's state.
-        window: What whole weights, whole gradients and messages add at the peak.
-        memory: The sum of those four.
-        sent: What the rank sends in one forward and backward pass.
-        between_hosts: The part of that which goes to other hosts.
-    """
-
-    title: str
-    units: list[Unit] = dataclasses.field(repr=False)
-    shards: int
-    gradients: int
-    optimizer: int
-    window: int  # Whole weights, whole gradients and messages, when the sum of all is at its peak.
-    sent: int
-    between_hosts: int
-
-    @property
-    def memory(self) -> int:
-        return self.shards + self.gradients + self.optimizer + self.window
-
-    def __str__(self) -> str:
-        kinds = collections.Counter(unit._replace(name=re.sub(r"\b\d+\b", "*", unit.name)) for unit in self.units)
-        rows = [(name, f"{n} x {values:,} values, {in_bytes(size)}") for (name, values, size), n in kinds.items()]
-        if len(rows) > SHOWN_UNITS:
-            rows[SHOWN_UNITS - 4 : -3] = [("...", "")]
-        memory = {"shards": self.shards, "gradients": self.gradients, "optimizer state": self.optimizer}
-        memory |= {"whole units and messages": self.window, "total": self.memory}
-        traffic = {"sent": self.sent, "of which between hosts": self.between_hosts}
-        parts = {
-            f"{len(self.units)} units": rows,
-            "Memory per rank, at most, without activations": [(key, in_bytes(n)) for key, n in memory.items()],
-            "Traffic per rank, for a forward and a backward pass": [(key, in_bytes(n)) for key, n in traffic.items()],
-        }
-        lines = [self.title]
-        for heading, pairs in parts.items():
-            width = max((len(key) for key, _ in pairs), default=0)
-            lines += [heading, *(f"  {key:{width}}  {text}".rstrip() for key, text in pairs)]
-        return "\n".join(lines)
+FIXED_MARGIN = 2**31  # For CUDA's context, the libraries' workspaces and NCCL's buffers.
+FRAGMENTATION = 0.08  # Of the capacity.
 
 
 def explain(
@@ -91,24 +37,41 @@ def explain(
     keep: float = 0,
     prefetch: float | None = None,
     moments: int = 2,
+    remat: Remat = False,
+    offload: bool = False,
+    batch: Any = None,
+    loss: Callable[..., object] | None = None,
+    microbatches: int = 1,
+    capacity: float | str | torch.device | None = None,
+    margin: float | None = None,
 ) -> Explanation:
-    """Prints and returns a model's units, and a prediction of a rank's memory and traffic.
+    """Prints and returns a model's units, a prediction of a rank's memory and traffic, and whether the run fits.
 
-    It needs no process group and no GPU. It runs the real schedule on `meta` tensors, for a step that uses each
-    module once, in their order. The tests hold it to within 10% of real runs on 2 to 4 CPU ranks.
+    It needs no process group and no GPU, and changes neither the model nor the random generators. It runs the real
+    schedule on `meta` tensors. Traffic is for a step that uses each module once, in their order. So is memory
+    without a `batch`, which leaves out activations and the second copy of the gradients that clipping makes.
 
-    It leaves out activations, the allocator's slack, NCCL's buffers, and the second copy of the gradients that
-    clipping and `accumulate` make.
+    With a `batch` it runs the model too, forward and backward, and counts each tensor for as long as it lives. It
+    raises `ValueError`, with the cause and the line, if the step needs a value that depends on the weights.
 
     Args:
         model: It gives the stored dtypes and the frozen weights. It may be on `meta`, but not tensor-parallel.
         ranks: How many, up to 131,072, or a pair `(replicas, shards)`.
         ranks_per_host: Decides what crosses between hosts.
-        device: `"cuda"` predicts for NCCL, and `"cpu"` for gloo.
+        device: `"cuda"` predicts for NCCL and a GPU's kernels, and `"cpu"` for gloo and the CPU's.
         compute_dtype: As for `shard`.
         keep: As for `shard`.
         prefetch: As for `shard`.
         moments: How many tensors of a weight's size the optimizer keeps. Adam has two.
+        remat: As for `shard`.
+        offload: As for `shard`.
+        batch: One rank's largest batch: a tensor, a tuple of positional arguments, or a dict of keyword arguments.
+            Keep it on the CPU, so that the model can read its masks.
+        loss: A function `loss(model, *args, **kwargs)` of the batch, as for `ShardFn.method`. Defaults to the
+            model's output, or the `loss` in it.
+        microbatches: Splits the batch into so many along its first dimension, whose gradients are accumulated.
+        capacity: The device's memory in bytes, or a GPU to ask, such as `"cuda:0"`. It needs a `batch`.
+        margin: Bytes of `capacity` to leave for CUDA's context, NCCL and fragmentation. Defaults to 2 GiB and 8%.
 
     Examples:
         >>> import torch, functional_fsdp as ff
@@ -123,6 +86,12 @@ def explain(
         ...
         >>> found.sent < 6 * 536_870_912
         True
+        >>> x = torch.empty(2**15, 4096, device="meta")
+        >>> found = ff.explain(model, ranks=8, batch=x, loss=lambda model, x: model(x).sum(), capacity=16 * 2**30)
+        Sequential, ...
+        It does not fit in 16.0 GiB, ...
+        >>> found.alternatives[0].options
+        {'compute_dtype': torch.bfloat16}
     """
     sizes = (1, ranks) if type(ranks) is int else ranks
     if not isinstance(model, nn.Module):
@@ -133,7 +102,8 @@ def explain(
     count = replicas * shards
     if count > MOST_RANKS:
         raise ValueError(f"explain takes at most {MOST_RANKS:,} ranks, not {count:,}")
-    for name, number, least in (("ranks_per_host", ranks_per_host, 1), ("moments", moments, 0)):
+    numbers = ("ranks_per_host", ranks_per_host, 1), ("moments", moments, 0), ("microbatches", microbatches, 1)
+    for name, number, least in numbers:
         if type(number) is not int or number < least:
             raise ValueError(f"{name} must be a whole number from {least} up, not {number!r}")
     if device not in ("cuda", "cpu"):
@@ -142,67 +112,98 @@ def explain(
         raise ValueError("explain takes a model that tensor parallelism has not split")
     options = Options.among(locals())
     options.validate()
-    world: Any = SimulatedWorld(Grid((replicas, 1, shards), tuple(range(count))), ranks_per_host, device)
+    if offload and device == "cpu":
+        raise ValueError('offload saves nothing with device="cpu"')
+    choose_remat(model, remat)
+    example = _example(batch, loss, microbatches, capacity)
+    capacity, margin = _capacity_and_margin(capacity, margin, device)
     if has_scattered_weights(model):  # Sharding would leave them on `meta`.
         model = copy.deepcopy(model)
-    shard_fn = ShardFn(model, world, world.topology, options)
-    params = _empty_params(shard_fn)
-    uses = _uses(shard_fn, params)
+    setup = Setup(model, replicas, shards, ranks_per_host, device, moments, options, example, loss, microbatches)
+    kernels = MetaKernels()
+    step = count_step(setup, kernels) if example else None
+    explanation = _without_a_batch(setup)
+    if example and step:
+        explanation = dataclasses.replace(
+            explanation,
+            window=step.window,
+            activations=step.activations,
+            _peak=step.memory,
+            capacity=capacity,
+            margin=margin,
+            notes=step.assumptions,
+        )
+        if capacity is not None and not explanation.fits:
+            search = Search(setup, example, step, capacity - margin, kernels)
+            explanation.alternatives.extend(search.run())
+            explanation.notes.extend(f"{name} could not be tried: {why}" for name, why in search.failures.items())
+    print(explanation)
+    return explanation
+
+
+def _example(batch: object, loss: object, microbatches: int, capacity: object) -> Batch | None:
+    if batch is None:
+        given = {"loss": loss is not None, "microbatches": microbatches > 1, "capacity": capacity is not None}
+        if name := next((name for name, is_given in given.items() if is_given), None):
+            raise ValueError(f"{name} needs an example of one rank's batch, to count the activations: batch=...")
+        return None
+    if loss is not None and (not callable(loss) or type(loss).__module__ == "torch.nn.modules.loss"):
+        raise TypeError(
+            f"loss is a function of the model and the batch, not {type(loss).__name__}: "
+            "lambda model, x, y: criterion(model(x), y)"
+        )
+    example = Batch(batch)
+    if microbatches > 1 and not example.can_split:
+        raise ValueError("microbatches splits the batch along its first dimension, in which its tensors differ")
+    if microbatches > example.examples:
+        raise ValueError(f"microbatches is {microbatches}, but the batch has only {example.examples} to split")
+    return example
+
+
+def _capacity_and_margin(capacity: Any, margin: Any, device_type: str) -> tuple[int | None, int]:
+    if capacity is None:
+        if margin is not None:
+            raise ValueError("margin is a part of the device's memory, and needs that: capacity=...")
+        return None, 0
+    if isinstance(capacity, str | torch.device) and str(capacity).partition(":")[0] == "cuda":
+        if (torch.device(capacity).index or 0) >= torch.cuda.device_count():
+            raise ValueError(f"capacity is {capacity}, but this machine has no such GPU to ask. Give it in bytes.")
+        capacity = torch.cuda.get_device_properties(torch.device(capacity)).total_memory
+    if not _is_bytes(capacity):
+        raise ValueError(f'capacity is a number of bytes, such as 80 * 2**30, or a GPU such as "cuda:0", not {capacity!r}')
+    if margin is None:
+        margin = FRAGMENTATION * capacity + (FIXED_MARGIN if device_type == "cuda" else 0)
+    elif not _is_bytes(margin) or 0 < margin < 1:
+        raise ValueError(f"margin is a number of bytes, not {margin!r}")
+    if margin >= capacity:
+        raise ValueError(f"capacity is in bytes, and {in_bytes(capacity)} leaves nothing beside a margin of {in_bytes(int(margin))}")
+    return int(capacity), int(margin)
+
+
+def _is_bytes(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
+
+
+def _without_a_batch(setup: Setup) -> Explanation:
+    shard_fn = setup.shard_fn()
+    params = empty_params(shard_fn)
+    uses = guess_uses(shard_fn, params)
     spec = dry_run_step(shard_fn, params, uses)  # The first step learns the plan.
     before = shard_fn.counters()
     with MemoryTracker() as memory:
         dry_run_step(shard_fn, params, uses)
     spent = shard_fn.counters() - before
     values = [sum(weight.leaf.numel for weight in unit) for unit in spec.units]
-    stored = _local_bytes(params)
-    trained = _local_bytes(params.trainable())
-    where = f"{count:,} ranks" if replicas == 1 else f"{replicas:,} replicas of {shards:,} shards"
-    explanation = Explanation(
-        title=f"{type(model).__name__}, {sum(values):,} values, on {where}",
+    replicas, shards = setup.replicas, setup.shards
+    where = f"{shards:,} ranks" if replicas == 1 else f"{replicas:,} replicas of {shards:,} shards"
+    return Explanation(
+        title=f"{type(setup.model).__name__}, {sum(values):,} values, on {where}",
         units=list(map(Unit, spec.names, values, spec.sizes)),
-        shards=stored,
-        gradients=trained,
-        optimizer=moments * trained,
-        window=max(0, memory.peak - trained),
+        shards=setup.state.shards,
+        gradients=setup.state.gradients,
+        optimizer=setup.state.optimizer,
+        window=max(0, memory.peak - setup.state_on_device().gradients),
         sent=spent.bytes_sent,
         between_hosts=spent.bytes_between_hosts,
+        _is_offloaded=setup.options.offload,
     )
-    print(explanation)
-    return explanation
-
-
-def _local_bytes(params: Params) -> int:
-    return sum(params._local_shard(name).local.nbytes for name in params)
-
-
-def _empty_params(shard_fn: ShardFn) -> Params:
-    """Rank 0's Params, on the meta device."""
-    slots = shard_fn._slots
-    layout = shard_fn._layout
-    world = shard_fn._world
-    own = dict(zip(slots.names, slots.weights, strict=True)) | slots.buffers
-    trainable = [name for name in slots.names if own[name].requires_grad]
-    local_shards = {}
-    for name, leaf in layout.leaves.items():
-        local = torch.empty(world.place.local_shape(leaf), dtype=own[name].dtype, device=META)
-        local_shards[name] = LocalShard(local.requires_grad_(name in trainable))
-    return Params(world, layout, local_shards, trainable)
-
-
-def _uses(shard_fn: ShardFn, params: Params) -> list[tuple[int, bool]]:
-    """Guesses a step's uses of weights from the module order, in the form that `dry_run_step` takes.
-
-    A backward pass reads a weight to reach what was trained before it, unless the weight is a bias or a lookup table.
-    """
-    layout = shard_fn._layout
-    indices = {name: index for index, name in enumerate(shard_fn._slots.names)}
-    modules = shard_fn.model.named_modules(remove_duplicate=False)
-    tables = {f"{path}.weight" for path, module in modules if isinstance(module, nn.Embedding | nn.EmbeddingBag)}
-    uses = []
-    is_after_trainable = False
-    for key in dict.fromkeys((*layout.keys, *indices)):
-        name = layout.first_names.get(key)
-        if name in indices:
-            uses.append((indices[name], is_after_trainable and key not in tables and not key.endswith("bias")))
-            is_after_trainable |= name in params._trainable
-    return uses

@@ -1,0 +1,1 @@
+"""What `explain` needs to run a step on the `meta` device as another device would run it."""
