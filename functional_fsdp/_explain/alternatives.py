@@ -1,7 +1,7 @@
 """Searches for the changes that would make a run fit. Each one that it offers has been counted."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from functional_fsdp._torch.meta.operators import MetaKernels
 
 from .batch import Batch
 from .setup import MOST_RANKS, Setup
-from .step import Count, count_step
+from .step import FILLS_A_CACHE, Count, count_step
 
 Changes = dict[str, Any]  # Arguments of `explain`.
 # What each change costs, from the least to the most.
@@ -21,7 +21,7 @@ COSTS = {
     "microbatches": "gathers for each micro-batch",
     "prefetch": "overlaps less",
     "offload": "copies from the host, and steps on the CPU",
-    "ranks": "sends more between hosts",
+    "ranks": "shards over more ranks",
 }
 MORE_RANKS = 1024  # The search goes up to this many, or to four times the number given.
 
@@ -40,6 +40,9 @@ class Search:
         self._room = room
         self._kernels = kernels
         self._counted: list[tuple[Changes, Setup, Count]] = [({}, setup, count)]
+        self._with_remat: Changes = {}  # What must go with it.
+        if FILLS_A_CACHE in count.assumptions and isinstance(batch.given, Mapping):
+            self._with_remat = {"batch": {**batch.given, "use_cache": False}}
         self.failures: dict[str, str] = {}  # Why the step could not be counted with an option, by its name.
 
     def run(self) -> list[Alternative]:
@@ -55,7 +58,10 @@ class Search:
         found += [fit for fit in map(self._selective, found) if fit]
         if more := self._more_ranks([lever for lever in levers if not lever.keys() & {"offload", "ranks"}]):
             found.append(more)
-        return sorted(found, key=_cost)
+        return [Alternative(self._completed(options), memory) for options, memory in sorted(found, key=_cost)]
+
+    def _completed(self, changes: Changes) -> Changes:
+        return changes | (self._with_remat if "remat" in changes else {})
 
     def _levers(self) -> Iterator[Changes]:
         setup = self._setup
@@ -126,7 +132,7 @@ class Search:
     def _exactly(self, changes: Changes) -> Alternative | None:
         count = next((count for done, _, count in self._counted if done == changes), None)
         if count is None:
-            setup = self._setup.changed(**changes)
+            setup = self._setup.changed(**self._completed(changes))
             if changes.keys() & self.failures.keys() or self._at_least(setup) > self._room:
                 return None
             try:

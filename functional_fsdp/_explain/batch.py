@@ -14,6 +14,7 @@ class Batch:
     """A mapping holds keyword arguments, a tuple or a list positional ones, and anything else is one argument."""
 
     def __init__(self, given: object) -> None:
+        self.given = given
         if isinstance(given, Mapping):
             self._arguments: Any = (), dict(given)
         else:
@@ -24,9 +25,9 @@ class Batch:
                 "batch is a tensor, a tuple of positional arguments or a dict of keyword arguments, with the tensors "
                 f"of one rank's step. This {type(given).__name__} has no tensor."
             )
-        if any(0 in tensor.shape[:1] for tensor in tensors[:1]):
+        if not any(tensor.numel() for tensor in tensors):
             raise ValueError("batch is empty")
-        lengths = collections.Counter(len(tensor) for tensor in tensors if tensor.ndim)
+        lengths = collections.Counter(len(tensor) for tensor in tensors if tensor.ndim and len(tensor))
         self.examples = max(lengths, key=lengths.__getitem__, default=1)  # The commonest first dimension.
         # Other lengths, such as that of all images' patches, belong to the examples in a way that is not known.
         self.can_split = set(lengths) <= {self.examples, 1}

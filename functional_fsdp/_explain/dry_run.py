@@ -17,6 +17,7 @@ from functional_fsdp._comm.watchdog import Watchdog
 from functional_fsdp._gather.backward import managed_backward
 from functional_fsdp._gather.call_spec import CallSpec
 from functional_fsdp._layout.grid import Grid, GroupRanks
+from functional_fsdp._layout.leaves import describe
 from functional_fsdp._params.local_shard import LocalShard
 from functional_fsdp._params.params import Params
 from functional_fsdp._shard.function import ShardFn
@@ -102,7 +103,7 @@ def empty_params(shard_fn: ShardFn) -> Params:
     slots = shard_fn._slots
     layout = shard_fn._layout
     world = shard_fn._world
-    own = dict(zip(slots.names, slots.weights, strict=True)) | slots.buffers
+    _, own = describe(shard_fn.model)
     trainable = [name for name in slots.names if own[name].requires_grad]
     local_shards = {}
     for name, leaf in layout.leaves.items():

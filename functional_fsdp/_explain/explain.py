@@ -170,13 +170,17 @@ def _capacity_and_margin(capacity: Any, margin: Any, device_type: str) -> tuple[
             raise ValueError(f"capacity is {capacity}, but this machine has no such GPU to ask. Give it in bytes.")
         capacity = torch.cuda.get_device_properties(torch.device(capacity)).total_memory
     if not _is_bytes(capacity):
-        raise ValueError(f'capacity is a number of bytes, such as 80 * 2**30, or a GPU such as "cuda:0", not {capacity!r}')
+        raise ValueError(
+            f'capacity is a number of bytes, such as 80 * 2**30, or a GPU such as "cuda:0", not {capacity!r}'
+        )
     if margin is None:
         margin = FRAGMENTATION * capacity + (FIXED_MARGIN if device_type == "cuda" else 0)
     elif not _is_bytes(margin) or 0 < margin < 1:
         raise ValueError(f"margin is a number of bytes, not {margin!r}")
     if margin >= capacity:
-        raise ValueError(f"capacity is in bytes, and {in_bytes(capacity)} leaves nothing beside a margin of {in_bytes(int(margin))}")
+        raise ValueError(
+            f"capacity is in bytes, and {in_bytes(capacity)} leaves nothing beside a margin of {in_bytes(int(margin))}"
+        )
     return int(capacity), int(margin)
 
 

@@ -81,7 +81,10 @@ class Explanation:
             width = max((len(key) for key, _ in pairs), default=0)
             lines += [heading, *(f"  {key:{width}}  {text}".rstrip() for key, text in pairs)]
         if self.notes:
-            lines += ["Notes", *(textwrap.fill(n, 120, initial_indent="  ", subsequent_indent="    ") for n in self.notes)]
+            lines += [
+                "Notes",
+                *(textwrap.fill(n, 120, initial_indent="  ", subsequent_indent="    ") for n in self.notes),
+            ]
         return "\n".join(lines)
 
     def _unit_rows(self) -> Rows:
@@ -111,14 +114,14 @@ class Explanation:
         verdict = f"It does not fit in {where}, by {in_bytes(-spare)}. {margin}"
         if not self.alternatives:
             return {verdict: [], "No option makes it fit. Shorten the examples, or compute the loss in chunks.": []}
-        rows = [
-            (
-                ", ".join(f"{name}={value!r}" for name, value in options.items()),
-                f"{in_bytes(memory)}  {'; '.join(COSTS[name] for name in options)}",
-            )
-            for options, memory in self.alternatives
-        ]
-        return {verdict: [], "It fits with any of these, the least costly first": rows}
+        return {verdict: [], "It fits with any of these, the least costly first": list(map(_row, self.alternatives))}
+
+
+def _row(alternative: Alternative) -> tuple[str, str]:
+    options = alternative.options
+    names = [name for name in COSTS if name in options]
+    changes = [f"{name}={options[name]!r}" for name in names] + ["use_cache=False in the batch"] * ("batch" in options)
+    return ", ".join(changes), f"{in_bytes(alternative.memory):>10}  {'; '.join(COSTS[name] for name in names)}"
 
 
 def _sizes(sizes: dict[str, int]) -> Rows:

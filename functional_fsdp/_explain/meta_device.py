@@ -23,11 +23,13 @@ aten = torch.ops.aten
 NO_LAYER_DROP = "The model draws single random numbers, as LayerDrop does. They are high, so no layer is skipped."
 AUTOCAST = "it uses autocast, which does nothing on `meta`. Leave it out, and pass its dtype as compute_dtype"
 UNKNOWN = (
-    "it reads a value that depends on the weights, or on a tensor that is on `meta`. "
-    "Pass a `loss` that does without it, and keep the batch on the CPU"
+    "it reads a value that depends on the weights, or on a batch or a buffer that is on `meta`. "
+    "Keep those on the CPU, or pass a `loss` that does without the value"
 )
 FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 OF_SHAPES = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "rand_like", "randn_like"}
+_is_autocast = torch.is_autocast_enabled
+_name = functools.cache(name_of)
 
 
 class MetaDevice(_torch.TorchDispatchMode):
@@ -59,7 +61,14 @@ class MetaDevice(_torch.TorchDispatchMode):
     def running(self) -> Iterator[None]:
         default = META if _is_gpu(torch.get_default_device()) else contextlib.nullcontext()
         try:
-            with kernels_of(self._device_type, self.note), _without_autocast(), default, _GpuIsMeta(self), self:
+            with (
+                torch.compiler.set_stance("force_eager"),
+                kernels_of(self._device_type, self.note),
+                _without_autocast(),
+                default,
+                _GpuIsMeta(self),
+                self,
+            ):
                 yield
         finally:
             while self._overwritten:
@@ -108,10 +117,11 @@ class MetaDevice(_torch.TorchDispatchMode):
         changed = [tensor for tensor in changed if tensor.is_meta and tensor.layout is torch.strided]
         if not kind.writes:
             for tensor in changed:
-                self.ledger.add(tensor, purpose)
+                if self.ledger.find(tensor) is None:
+                    self.ledger.add(tensor, purpose)
             if op is aten.add.Tensor and len(blocks) == 2 and _is_summing_gradients(*args):
                 self.ledger.may_replace(blocks[0])
-            if nbytes := workspace(op, args):
+            if nbytes := workspace(op, args, self._device_type):
                 self.ledger.borrow(nbytes)
         if not is_library:
             self._follow_values(op, args, kwargs, changed, all(block.contents for block in blocks))
@@ -193,6 +203,8 @@ class _GpuIsMeta(TorchFunctionMode):
 
     def __torch_function__(self, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> object:
         kwargs = kwargs or {}
+        if _is_autocast("cuda") or _is_autocast("cpu"):
+            raise CannotCount(AUTOCAST)
         if kwargs and _is_gpu(kwargs.get("device")):
             kwargs = {**kwargs, "device": META}
         if func is Tensor.cuda or (func is Tensor.to and len(args) > 1 and _is_gpu(args[1])):
@@ -209,10 +221,7 @@ class _GpuIsMeta(TorchFunctionMode):
 @contextlib.contextmanager
 def _without_autocast() -> Iterator[None]:
     """Autocast raises if it is so much as asked about `meta`."""
-    is_enabled = torch.is_autocast_enabled
     initialise = torch.autocast.__init__
-    if is_enabled("cuda") or is_enabled("cpu"):
-        raise CannotCount(AUTOCAST)
 
     def turned_off(self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kw: Any) -> None:
         if enabled and dtype != torch.float32:
@@ -220,7 +229,7 @@ def _without_autocast() -> Iterator[None]:
         initialise(self, "cpu", enabled=False)
 
     with (
-        mock.patch.object(torch, "is_autocast_enabled", lambda *args: args != ("meta",) and is_enabled(*args)),
+        mock.patch.object(torch, "is_autocast_enabled", lambda *args: args != ("meta",) and _is_autocast(*args)),
         mock.patch.object(torch.autocast, "__init__", turned_off),
     ):
         yield
@@ -234,6 +243,3 @@ def _is_summing_gradients(first: Tensor, second: Tensor) -> bool:
 
 def _is_gpu(device: object) -> bool:
     return type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))
-
-
-_name = functools.cache(name_of)

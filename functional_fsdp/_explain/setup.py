@@ -46,8 +46,11 @@ class Setup:
         """With other values for some of `explain`'s arguments."""
         replicas, shards = (1, arguments.pop("ranks")) if "ranks" in arguments else (self.replicas, self.shards)
         microbatches = arguments.pop("microbatches", self.microbatches)
+        batch = Batch(arguments.pop("batch")) if "batch" in arguments else self.batch
         options = dataclasses.replace(self.options, **arguments)
-        return dataclasses.replace(self, replicas=replicas, shards=shards, microbatches=microbatches, options=options)
+        return dataclasses.replace(
+            self, replicas=replicas, shards=shards, microbatches=microbatches, batch=batch, options=options
+        )
 
     def shard_fn(self) -> ShardFn:
         """Rank 0's, in a world of its own."""

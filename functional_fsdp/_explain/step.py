@@ -1,6 +1,7 @@
 """Runs rank 0's forward and backward pass on an example batch, through a real call on `meta` tensors."""
 
 import contextlib
+import textwrap
 import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ from .setup import Setup
 from .values import CannotCount
 
 _NOT_THE_USERS = TORCH_FOLDER, contextlib.__file__, *OWN_FOLDERS
+FILLS_A_CACHE = "The model fills a key-value cache, which `remat` cannot drop. Train with use_cache=False."
 
 
 class Count(NamedTuple):
@@ -43,10 +45,14 @@ def count_step(setup: Setup, kernels: MetaKernels) -> Count:
     with restored(setup.model, setup.loss), torch.inference_mode(False), torch.enable_grad():
         shard_fn = setup.shard_fn()
         _wrap_blocks(shard_fn, setup, device)
+        if not setup.model.training:
+            device.note("The model is in eval mode, without dropout or its own checkpointing. Call model.train().")
+        if setup.device_type == "cuda" and any(isinstance(module, nn.RNNBase) for module in setup.model.modules()):
+            device.note("Recurrent layers are counted step by step. cuDNN's kernels reserve other amounts.")
         try:
             peaks = _run_passes(shard_fn, setup, device)
         except Exception as error:
-            raise _refusal(error) from error
+            raise _refusal(error, setup) from error
     state = setup.state_on_device()
     passes = peaks.total + (state.sums if setup.microbatches > 1 else 0)
     update = peaks.at_end + state.gradients  # Clipping makes a copy of them, as does an optimizer that is not fused.
@@ -55,6 +61,7 @@ def count_step(setup: Setup, kernels: MetaKernels) -> Count:
 
 
 def _run_passes(shard_fn: ShardFn, setup: Setup, device: MetaDevice) -> Peaks:
+    assert setup.batch is not None
     watch_autograd()
     params = _params_on(device, shard_fn)
     args, kwargs = setup.batch.arguments(setup.microbatches, lambda tensor: device.twin(tensor, Purpose.ACTIVATION))
@@ -99,7 +106,7 @@ def _as_loss(given: Callable[..., object] | None, note: Callable[[str], None]) -
     def loss(model: nn.Module, /, *args: object, **kwargs: object) -> Tensor:
         result: Any = model(*args, **kwargs) if given is None else given(model, *args, **kwargs)
         if isinstance(result, Mapping) and any(key in ("cache", "past_key_values") for key in result):
-            note("The model fills a key-value cache, which `remat` cannot drop. Train with use_cache=False.")
+            note(FILLS_A_CACHE)
         found = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", result)
         if isinstance(found, tuple | list) and found:
             found = found[0]
@@ -131,12 +138,16 @@ def _backward(loss: Tensor, shard_fn: ShardFn, device: MetaDevice) -> None:
         torch.autograd.backward([edge], [torch.ones_like(loss).detach()])
 
 
-def _refusal(error: Exception) -> CannotCount:
+def _refusal(error: Exception, setup: Setup) -> CannotCount:
     frames = [it for it in traceback.extract_tb(error.__traceback__) if not it.filename.startswith(_NOT_THE_USERS)]
     where = f" It stopped at {frames[-1].filename}:{frames[-1].lineno}." if frames else ""
-    cause = str(error).removesuffix(" (on rank 0)").rstrip(".")
+    cause = textwrap.shorten(str(error).removesuffix(" (on rank 0)"), 300, placeholder="").rstrip(".")
     if not isinstance(error, CannotCount):
         cause = f"on `meta` tensors it raised {type(error).__name__}: {cause}"
+        if isinstance(error, TypeError) and not frames:
+            cause += ". The model, or `loss` after the model, gets a tuple as *batch and a dict as **batch"
+        elif setup.options.remat and getattr(getattr(setup.model, "config", None), "use_cache", False):
+            cause += ". With remat, train with use_cache=False"
     refusal = CannotCount(f"explain cannot count this step's activations: {cause}.{where}")
-    refusal.cause = f"{cause.splitlines()[0].rstrip('.')}."
+    refusal.cause = f"{cause}."
     return refusal

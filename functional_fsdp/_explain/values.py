@@ -79,6 +79,8 @@ def evaluate(op: OpOverload, args: Args, kwargs: Kwargs) -> tuple[Any, list[Tens
     """Runs an operator on the CPU, with a `Value` for each tensor. Returns the result, and the copies that it wrote."""
     args, kwargs = pytree.tree_map_only(Value, Value.read, (args, dict(kwargs)))
     kwargs |= {name: value for name, value in (("device", CPU), ("generator", None)) if name in kwargs}
+    if op is torch.ops.aten.histc.default and not args[0].is_floating_point():  # Only a GPU takes integers.
+        return op(args[0].double(), *args[1:], **kwargs).to(args[0].dtype), []
     copies = {id(it): Layout.of(it).over(it.untyped_storage().clone()) for it in written_by_schema(op, args, kwargs)}
     args, kwargs = pytree.tree_map_only(Tensor, lambda it: copies.get(id(it), it), (args, kwargs))
     with _one_draw() if traits(op).is_random else contextlib.nullcontext():

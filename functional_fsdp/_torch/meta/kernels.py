@@ -32,7 +32,7 @@ def kernels_of(device_type: str, note: Callable[[str], None]) -> Iterator[None]:
         library._destroy()
 
 
-def workspace(op: OpOverload, args: Args) -> int:
+def workspace(op: OpOverload, args: Args, device_type: str) -> int:
     """The bytes that a kernel holds only while it runs, where those are many and are known."""
     if op is aten._scaled_dot_product_flash_attention_backward.default:
         _, query, key, *_ = args
@@ -40,7 +40,9 @@ def workspace(op: OpOverload, args: Args) -> int:
         return int(4 * query.numel() + repeated)  # The queries' gradient in float32, and the groups' before their sum.
     if op is aten._scaled_dot_product_efficient_attention_backward.default:
         return int(4 * args[1].numel())
-    return 0
+    if op is aten._softmax_backward_data.default and device_type == "cuda":
+        return int(args[0].nbytes)  # The product of the gradient and the output.
+    return int(args[0].numel()) if op is aten._safe_softmax.default else 0
 
 
 def _attention(
