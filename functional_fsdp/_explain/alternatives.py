@@ -20,8 +20,8 @@ COSTS = {
     "remat": "recomputes",
     "microbatches": "gathers for each micro-batch",
     "prefetch": "overlaps less",
-    "offload": "copies from the host, and steps on the CPU",
-    "ranks": "shards over more ranks",
+    "offload": "steps on the CPU",
+    "ranks": "more ranks",
 }
 MORE_RANKS = 1024  # The search goes up to this many, or to four times the number given.
 

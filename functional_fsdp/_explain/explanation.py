@@ -114,14 +114,17 @@ class Explanation:
         verdict = f"It does not fit in {where}, by {in_bytes(-spare)}. {margin}"
         if not self.alternatives:
             return {verdict: [], "No option makes it fit. Shorten the examples, or compute the loss in chunks.": []}
-        return {verdict: [], "It fits with any of these, the least costly first": list(map(_row, self.alternatives))}
+        rows = list(map(self._row, self.alternatives))
+        return {verdict: [], "It fits with any of these, the least costly first": rows}
 
-
-def _row(alternative: Alternative) -> tuple[str, str]:
-    options = alternative.options
-    names = [name for name in COSTS if name in options]
-    changes = [f"{name}={options[name]!r}" for name in names] + ["use_cache=False in the batch"] * ("batch" in options)
-    return ", ".join(changes), f"{in_bytes(alternative.memory):>10}  {'; '.join(COSTS[name] for name in names)}"
+    def _row(self, alternative: Alternative) -> tuple[str, str]:
+        options = alternative.options
+        names = [name for name in COSTS if name in options]
+        changes = [f"{name}={options[name]!r}" for name in names] + ["use_cache=False"] * ("batch" in options)
+        costs = [COSTS[name] for name in names]
+        if "offload" in options:
+            costs.append(f"{in_bytes(self.shards + self.gradients + self.optimizer)} on the host for each rank")
+        return ", ".join(changes), f"{in_bytes(alternative.memory):>10}  {', '.join(costs)}"
 
 
 def _sizes(sizes: dict[str, int]) -> Rows:

@@ -128,7 +128,8 @@ def assumed_choice(
     def make() -> Tensor:
         note(EVEN_CHOICES)
         starts = torch.arange(rows, device=CPU)[:, None] * (chosen if chosen < places else 1)
-        return ((starts + torch.arange(chosen, device=CPU)) % places).view(last).movedim(-1, dim).reshape(shape)
+        dealt = torch.remainder(starts + torch.arange(chosen, device=CPU), places)
+        return dealt.view(last).movedim(-1, dim).reshape(shape)
 
     return Layout.of(indices).holding(make)
 

@@ -148,6 +148,16 @@ def test_what_cannot_be_counted_is_refused_with_its_cause(name):
     assert OUTSIDE.grad is None
 
 
+def test_a_quantised_base_is_counted_as_it_is_stored():
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    model = mlp()
+    whole = explain(model, batch=X)
+    quantize_(model[0], Int8WeightOnlyConfig())
+    said = explain(model, batch=X)
+    assert said.shards < whole.shards / 2 and said.memory < whole.memory
+
+
 def test_a_model_without_labels_is_refused():
     with pytest.raises(ValueError, match="Put labels in the batch"):
         explain(decoder(), batch={"input_ids": text()["input_ids"]})
