@@ -59,7 +59,8 @@ try:
     from ._call.call import Method
     from ._comm.counters import Counters
     from ._comm.world import fence
-    from ._explain.explain import Explanation, explain
+    from ._explain.explain import explain
+    from ._explain.explanation import Explanation
     from ._optim import LossScale, Optimizer, OptState, loss_scale, optimizer
     from ._params.clip import clip_by_global_norm
     from ._params.params import Params

@@ -17,6 +17,7 @@ CORE = {
     "_FunctionBase _InferenceMode _are_functorch_transforms_active _current_autograd_node _current_graph_task_id "
     "_disabled_torch_function_impl _dispatch_get_all_op_names _dispatch_has_kernel "
     "_dispatch_has_kernel_for_dispatch_key _dispatch_keyset_full_after _is_cow_tensor _is_fwd_grad_enabled "
+    "_is_torch_function_all_disabled "
     "_meta_in_tls_dispatch_include _only_lift_cpu_tensors _set_conj _set_grad_enabled "
     "_set_meta_in_tls_dispatch_include _set_neg _set_only_lift_cpu_tensors _set_throw_on_mutable_data_ptr "
     "_storage_Use_Count "
@@ -24,7 +25,10 @@ CORE = {
     "_len_torch_dispatch_stack _pop_torch_dispatch_stack _push_on_torch_dispatch_stack",
     "torch._guards": "TracingContext",
     "torch._ops": "OpOverload",
-    "torch:ops.aten": "_has_compatible_shallow_copy_type",
+    "torch:ops.aten": "_grouped_mm _has_compatible_shallow_copy_type _safe_softmax _softmax_backward_data "
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward _unsafe_view "
+    "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward "
+    "_scaled_dot_product_flash_attention_for_cpu",
     "torch._C:_FunctionBase": "_sequence_nr _set_sequence_nr",
     "torch._C:_autograd": "_get_sequence_nr _pop_saved_tensors_default_hooks _profiler_enabled "
     "_push_saved_tensors_default_hooks _top_saved_tensors_default_hooks",
@@ -43,6 +47,7 @@ CORE = {
     "torch.distributed.tensor:DTensor": "_local_tensor _op_dispatcher _spec",
     "torch.distributed.tensor:DTensor._op_dispatcher": "_custom_op_handlers",
     "torch.distributed.tensor._dtensor_spec": "DTensorSpec TensorMeta",
+    "torch.library:Library": "_destroy",
     "torch.nn:Module": "_call_impl _compiled_call_impl",
     "torch.nn:RNNBase": "_update_flat_weights",
     "torch.nn.utils.stateless": "_reparametrize_module",

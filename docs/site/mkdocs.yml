@@ -67,6 +67,7 @@ nav:
       - guides/weights.md
       - guides/quantised.md
   - Scaling up:
+      - guides/fitting.md
       - guides/performance.md
       - guides/compile.md
       - guides/jit.md
