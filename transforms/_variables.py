@@ -10,7 +10,7 @@ from functional_fsdp._call.outputs import map_tensors
 from functional_fsdp._call.slots import all_slots
 from functional_fsdp._comm.world import World
 from functional_fsdp._layout.leaves import Leaf
-from functional_fsdp._params.local_shard import LocalShard
+from functional_fsdp._params.local_shard import LocalShard, UnusedGradient
 from functional_fsdp._params.params import Params, is_inexact, is_params
 from functional_fsdp._torch import pytree
 from functional_fsdp._torch.pytree import PyTree
@@ -103,7 +103,7 @@ def _gradient(node: PyTree, pairs: Iterator[tuple[Tensor, Tensor | None]]) -> Py
     trainable = node.trainable()
     local_shards = {}
     for name, (leaf, grad) in zip(trainable, pairs, strict=False):
-        local_shards[name] = LocalShard(torch.zeros_like(leaf), unused=True) if grad is None else LocalShard(grad)
+        local_shards[name] = UnusedGradient(leaf) if grad is None else LocalShard(grad)
     grads = Params(node._world, node._layout.of_gradients, local_shards, node._trainable)
     grads._mark_as_gradient()
     return grads

@@ -11,7 +11,7 @@ from functional_fsdp import _torch
 
 from .lazy_tables import LazyTables, Table
 
-_items = operator.methodcaller("items")
+_values = operator.methodcaller("values")
 _flat = itertools.chain.from_iterable
 
 
@@ -46,6 +46,7 @@ class Outline:
         self._filled = [table for table in (*weights, *children) if table]
         self._buffers = [table for table in buffers if table]
         self._sizes = list(map(len, self._filled))
+        self._names = list(_flat(self._filled))
         self._entries = self._read_entries()
 
     def is_current(self) -> bool:
@@ -53,6 +54,7 @@ class Outline:
             _are_same(self._read_tables(), self._tables)
             and not any(self._empty)
             and list(map(len, self._filled)) == self._sizes
+            and list(_flat(self._filled)) == self._names
             and _are_same(self._read_entries(), self._entries)
         )
 
@@ -60,8 +62,8 @@ class Outline:
         return list(_flat(map(_torch.all_tables, self._modules)))
 
     def _read_entries(self) -> list[object]:
-        """The names and values of weights and children. Of a buffer, whose tensor may change, only the name."""
-        entries: list[object] = list(_flat(_flat(map(_items, self._filled))))
+        """The weights and the children. Of a buffer, whose tensor may change, only the name."""
+        entries: list[object] = list(_flat(map(_values, self._filled)))
         for table in self._buffers:
             entries += [table, *(name for name, buffer in table.items() if buffer is not None)]
         return entries

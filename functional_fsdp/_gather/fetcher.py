@@ -67,7 +67,7 @@ class WeightFetcher:
         call = self._call
         if not (is_running := call.is_running):
             self._refuse_if_changed(weight)
-        if call.stream.side() is not None:
+        if call.stream.own is not None and call.stream.side() is not None:
             with call.stream.entered():
                 whole = self.fetch(weight)
             call.stream.give([whole])

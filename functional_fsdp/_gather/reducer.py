@@ -20,6 +20,7 @@ from .call_info import CallInfo
 from .write_detector import first_flagged
 
 PENDING_UNITS = 2  # Units whose whole gradients autograd may hold while it waits for more, as for a tied embedding.
+MOST_UNUSED = 64  # To ask the nodes of more unused weights for their hooks would take longer than a handshake.
 
 
 class HeldGradients(Protocol):
@@ -153,7 +154,10 @@ class GradReducer:
     def is_unwatched(self, has_own_leaves: bool) -> bool:
         """Whether the means go straight to `.grad`, with no hook on the way. A transform's leaves keep no node."""
         entry = self.entry
-        if entry is None or not _torch.are_bare_leaves(self._call.inputs):
+        unused = len(self._call.inputs) - self.received.bit_count()
+        if entry is None or (unused > MOST_UNUSED and not has_own_leaves):
+            return False
+        if not _torch.are_bare_leaves(self._call.inputs):
             return False
         return has_own_leaves or not any(_torch.has_hooks(node) for node, _ in entry.next_functions if node is not None)
 

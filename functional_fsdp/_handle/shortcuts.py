@@ -70,7 +70,11 @@ def linear(func: Func, args: Args) -> object:
     if type(weight) is not WeightHandle or type(x) not in PLAIN_TYPES or before_use(weight) is not ORDINARY:
         return NotImplemented
     meta = weight._view.meta
-    if bias is not None:
+    if bias is None:
+        # A token of `generate` finds the CPU's caches cold, so each question that it spares counts.
+        if not _is_grad_enabled() and type(x) is Tensor and x.dtype is meta.dtype and x.layout is _strided:
+            return _linear(x.contiguous(), weight._source.read())
+    else:
         if type(bias) is not WeightHandle or before_use(bias) is not ORDINARY:
             return NotImplemented
         if bias._view.meta.dtype is not meta.dtype or bias._view.meta.ndim != 1:

@@ -92,6 +92,25 @@ class LocalShard:
         return DTensor.to_local(self._dtensor)
 
 
+class UnusedGradient(LocalShard):
+    """The zeros of a weight that no rank used. They take no memory and no kernel until somebody reads them."""
+
+    __slots__ = ("_like",)
+
+    def __init__(self, like: Tensor) -> None:
+        super().__init__(like, unused=True)
+        del self.local
+        self._like = like.shape, like.dtype, like.device
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name != "local":
+            raise AttributeError(name)
+        shape, dtype, device = self._like
+        with _torch.plain_mode():
+            self.local = torch.zeros(shape, dtype=dtype, device=device)
+        return self.local
+
+
 def fits_leaf(value: object, leaf: Leaf, world: "World") -> bool:
     """Whether a value can be this leaf just as it is, with no copy and no communication."""
     if not leaf.is_weight:

@@ -41,7 +41,6 @@ from .autograd import (
 from .compiler.frames import callers, frame_of, leave_frame_uncompiled, let_compiled_code_take, never_compiled
 from .dispatch import (
     before_data_is_set,
-    current_raw_stream,
     decompose,
     default_arguments,
     foreach_copy,
@@ -163,7 +162,6 @@ __all__ = [
     "callers",
     "children",
     "copy_lazy_bits",
-    "current_raw_stream",
     "decompose",
     "default_arguments",
     "default_timeout",

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ def accumulation_hooks(parameter: Tensor) -> list[Callable[[Tensor], None]]:
     return list((parameter._post_accumulate_grad_hooks or {}).values())
 
 
+_is_leaf = operator.attrgetter("is_leaf")
 _hooks_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -40,10 +41,10 @@ def any_has_hooks(parameters: Iterable[Tensor]) -> bool:
         return any(map(any, map(_hooks_of, parameters)))
 
 
-def are_bare_leaves(tensors: Iterable[Tensor]) -> bool:
+def are_bare_leaves(tensors: Sequence[Tensor]) -> bool:
     """Whether all are leaves, and none has a hook."""
-    with _C.DisableTorchFunction():
-        return all(one.is_leaf and not (one._backward_hooks or one._post_accumulate_grad_hooks) for one in tensors)
+    with no_overrides():
+        return all(map(_is_leaf, tensors)) and not any_has_hooks(tensors)
 
 
 def has_hooks(node: Node) -> bool:

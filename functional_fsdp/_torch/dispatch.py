@@ -126,7 +126,3 @@ def outside_transforms() -> contextlib.AbstractContextManager[object]:
 
 is_transformed: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 under_transforms: Callable[[], bool] = _C._are_functorch_transforms_active
-# The address of a device's current stream, without the Python object that the public call makes. A CPU build lacks it.
-current_raw_stream: Callable[[int], int] = getattr(
-    _C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
-)

@@ -17,7 +17,7 @@ NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 def hollow(cls: type[T], like: Tensor, device: torch.device) -> T:
     """A tensor with the geometry of `like` and no memory. A kernel that takes its pointer raises."""
     tensor: T = Tensor._make_wrapper_subclass(
-        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+        cls, like.shape, like.stride(), like.storage_offset(), None, like.dtype, torch.strided, device
     )
     _C._set_throw_on_mutable_data_ptr(tensor)
     return tensor

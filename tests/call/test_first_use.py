@@ -12,8 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import functional_fsdp as ff
 from functional_fsdp._handle.handle import WeightHandle
-from tests.harness.ranks import on_ranks
-from tests.harness.reference import Program, Tower, assert_trains_alike, batch
+from tests.harness.ranks import device, on_ranks
+from tests.harness.reference import Program, Tower, assert_trains_alike, batch, build
 
 
 def under(mode):
@@ -149,3 +149,26 @@ def test_a_new_weight_is_noticed_after_steady_calls(name, inside):
             CHANGES[name](model)
             shard_fn(params, batch(), [0])
     assert all(type(module._parameters) is dict for module in model.modules())
+
+
+def under_inference_mode(grads):
+    with torch.inference_mode():
+        dict(grads)
+    return grads
+
+
+def clipped(grads):
+    return ff.clip_by_global_norm(grads, 1)[0]
+
+
+@pytest.mark.parametrize("read", [under_inference_mode, copy.deepcopy, ff.Params.copy, clipped])
+@on_ranks(3)
+def test_an_unused_weight_gets_its_zeros_when_they_are_read(read):
+    shard_fn = ff.shard(build(Tower))
+    params, optimizer = shard_fn.init(), ff.optimizer(torch.optim.AdamW)
+    grads = ff.grad(lambda params: shard_fn(params, batch(), [0]).sum())(params)
+    optimizer.step(params, grads, optimizer.init(params))
+    with pytest.raises(AttributeError):
+        object.__getattribute__(grads._local_shards["blocks.2.0.weight"], "local")
+    grad = read(grads)["blocks.2.0.weight"]
+    assert torch.equal(grad.add_(1).full_tensor(), torch.ones(params["blocks.2.0.weight"].shape, device=device()))

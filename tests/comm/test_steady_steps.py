@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import functional_fsdp as ff
+from functional_fsdp._schedule.habits import Habits
 from tests.comm.test_faults import Trap
 from tests.harness.ranks import device, on_ranks, rank, world_size
 from tests.harness.reference import Tower, assert_same, average_gradients, batch, build, seed, squared, used
@@ -35,8 +36,9 @@ class Unsharded:
 class Adopted(Unsharded):
     def __init__(self, **options):
         super().__init__()
-        watchdog = ff.adopt(self.model, **options).params._world.watchdog
-        self.counters = lambda: copy.copy(watchdog.counters)
+        world = ff.adopt(self.model, **options).params._world
+        world.coordinator._habits = Habits()  # Earlier tests in this process made calls of the same name.
+        self.counters = lambda: copy.copy(world.watchdog.counters)
         ff.adopt(self.other, **options)
 
     @staticmethod

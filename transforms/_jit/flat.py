@@ -78,7 +78,7 @@ class Flat:
 
     def revisions(self) -> list[int]:
         """For each tensor, the revision of its `LocalShard`, or 0."""
-        return [leaf.revision if type(leaf) is LocalShard else 0 for leaf in self.leaves]
+        return [leaf.revision if isinstance(leaf, LocalShard) else 0 for leaf in self.leaves]
 
     def _add(self, node: PyTree, name: Name) -> Form:
         if type(node) in PLAIN and node.layout is torch.strided:
@@ -87,7 +87,7 @@ class Flat:
             check_alive(node)
             wrapper = LeafWrapper(False, spec_of(node), getattr(node, "_unused", False))
             return self._add_tensor(node, _torch.local_of(node), wrapper, name)
-        if type(node) is Params and all(type(local_shard) is LocalShard for local_shard in node._local_shards.values()):
+        if type(node) is Params and all(isinstance(shard, LocalShard) for shard in node._local_shards.values()):
             return self._add_params(node)
         if type(node) is OptState:
             return self._add_state(node)
