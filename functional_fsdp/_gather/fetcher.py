@@ -35,6 +35,7 @@ class WeightFetcher:
         self._cache_version = 0
         self._to_gather: Mapping[int, frozenset[int]] = {}  # By unit, if that is not all of its weights.
         self._stored: dict[int, Tensor] = {}
+        self._released: int | None = None  # A unit to drop at the next gather.
         self.budget = max(2 * call.spec.block_bytes, call.options.keep)  # Bytes of whole units.
         self.is_warm = False  # An earlier call on the same shards left its units in the cache.
         self.counts: collections.Counter[int] = collections.Counter()  # How often this rank gathered each unit.
@@ -104,10 +105,14 @@ class WeightFetcher:
         self._stored = {}
 
     def release(self, unit: int) -> None:
-        """A backward pass has all the unit's gradients, and so is past its last use, unless it has frozen weights."""
+        """A backward pass has all the unit's gradients. It needs any frozen weights until it goes on to another."""
         spec = self._call.spec
-        if not self._call.options.keep and len(spec.live_units[unit]) == len(spec.units[unit]):
+        if self._call.options.keep:
+            return
+        if len(spec.live_units[unit]) == len(spec.units[unit]):
             self._cache.pop((self._cache_version, unit))
+        else:
+            self._released = unit
 
     def drop_units(self) -> None:
         self._cache.drop(self._cache_version)
@@ -171,6 +176,9 @@ class WeightFetcher:
         nbytes = call.spec.sizes[weight.unit]
         is_loop = bool(call.options.keep) and not call.may_differentiate
         unit = self._cache.take(key)
+        if self._released is not None:
+            self._cache.pop((self._cache_version, self._released))
+            self._released = None
         self._cache.make_room(nbytes, self.budget, self._cache_version, is_loop, spared=self._to_gather)
         with call.profiled("wait", weight.unit):
             unit |= coordinator.need(self._event_for(weight.unit, unit), self._reducer.kind_of_pass)
