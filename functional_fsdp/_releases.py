@@ -14,7 +14,8 @@ CORE = {
     "_post_accumulate_grad_hooks _use_count _values _version",
     "torch:UntypedStorage": "_cdata",
     "torch._C": "DisableTorchFunction DisableTorchFunctionSubclass _DisableFuncTorch _DisableTorchDispatch "
-    "_FunctionBase _InferenceMode _are_functorch_transforms_active _current_autograd_node _current_graph_task_id "
+    "_FunctionBase _ImperativeEngine _InferenceMode _are_functorch_transforms_active _current_autograd_node "
+    "_current_graph_task_id "
     "_disabled_torch_function_impl _dispatch_get_all_op_names _dispatch_has_kernel "
     "_dispatch_has_kernel_for_dispatch_key _dispatch_keyset_full_after _is_cow_tensor _is_fwd_grad_enabled "
     "_is_torch_function_all_disabled "

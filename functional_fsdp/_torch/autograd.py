@@ -1,6 +1,7 @@
 """Autograd's engine, its nodes and its hooks."""
 
 import contextlib
+import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -59,20 +60,40 @@ def has_hooks(node: Node) -> bool:
 
 
 def only_leaves_follow() -> bool:
-    """Whether the running node is the oldest of its pass, and so the last that computes. It walks the whole graph."""
+    """Whether the running node is the oldest of its pass, and no callback waits for its end. It walks the graph."""
+    if len(_passes) != 1 or _passes[0].has_callback:
+        return False
     running = _C._current_autograd_node()
-    nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for roots in _roots for root in roots]
-    seen = set(nodes)
-    while nodes:
-        if (node := nodes.pop()) is not None:
-            if node is not running and node_number(node) <= node_number(running):
+    number = node_number(running)
+    nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in _passes[0].roots]
+    seen = {None, running, *nodes}
+    for node in nodes:
+        if node is not None:
+            if node._sequence_nr() <= number and node is not running:
                 return False
-            nodes += (found := {below for below, _ in node.next_functions} - seen)
-            seen |= found
-    return bool(seen)
+            for below, _ in node.next_functions:
+                if below not in seen:
+                    seen.add(below)
+                    nodes.append(below)
+    return True
 
 
-_roots: list[Any] = []  # Of the passes that are running.
+@dataclasses.dataclass(eq=False)
+class _Pass:
+    roots: Any
+    has_callback: bool = False  # Other than the library's own.
+
+
+class _Engine(_C._ImperativeEngine):
+    """Every instance stands for the one engine, which does not tell what callbacks it has."""
+
+    def queue_callback(self, callback: Callable[[], None]) -> None:
+        for running in _passes:
+            running.has_callback = True
+        super().queue_callback(callback)
+
+
+_passes: list[_Pass] = []  # Those that are running.
 is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled  # A range costs microseconds, even when it is off.
 backward_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside a backward pass.
 will_run: Callable[[object], bool] = _C._will_engine_execute_node
@@ -154,11 +175,12 @@ def around_backward(context: Callable[[], contextlib.AbstractContextManager[obje
     run = autograd._engine_run_backward
 
     def run_backward(roots: object, *args: object, **kwargs: object) -> object:
-        _roots.append(roots)
+        _passes.append(running := _Pass(roots))
         try:
             with context():
                 return run(roots, *args, **kwargs)
         finally:
-            _roots.pop()
+            _passes.remove(running)
 
+    autograd.Variable._execution_engine = _Engine()
     autograd._engine_run_backward = never_compiled(run_backward, nor_its_callees=False)

@@ -244,7 +244,7 @@ def test_gradients_add_up_over_steady_passes_and_a_failed_one_adds_nothing():
             loss.backward()
         if step == 0:
             with pytest.raises(KeyError, match="sprung"):
-                Faults(rank() == 1, None).in_a_node_after_the_call(engine.model, None).backward()
+                Faults(rank() == 1, None).before_the_first_gather(engine.model, None).backward()
     assert_same(engine.whole(engine.model), reference.whole(reference.model))
 
 
@@ -266,17 +266,26 @@ def test_a_hook_on_one_rank_sees_the_gradient_once(on):
     assert [torch.equal(grad, leaf.grad.to_local()) for grad in seen] == [True] * (rank() == 0)
 
 
+@pytest.mark.parametrize("reader", ["node", "callback"])
+@pytest.mark.parametrize("steps", [range(8), [6]], ids=["always", "once"])
 @on_ranks(2)
-def test_a_node_that_always_follows_the_call_finds_the_gradients():
-    shard_fn, seen = ff.shard(build(Tower)), []
-    params = shard_fn.init()
-    leaf = params["head.bias"].requires_grad_()
-    for _ in range(5):
-        leaf.grad = None
-        x = batch().requires_grad_() * 2
-        x.register_hook(lambda _: seen.append(leaf.grad is not None))
-        shard_fn(params, x).sum().backward()
-    assert seen == [True] * 5
+def test_code_that_follows_the_call_finds_the_gradients(steps, reader):
+    model, seen = Adopted().model, []
+
+    def look(*_):
+        seen.append(model.head.bias.grad is not None)
+
+    for step in range(8):
+        model.zero_grad()
+        x = batch()
+        if step in steps and reader == "node":
+            x = x.requires_grad_() * 2
+            x.register_hook(look)
+        loss = model(x).sum()
+        if step in steps and reader == "callback":
+            loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(look))
+        loss.backward()
+    assert seen == [True] * len(steps)
 
 
 @on_ranks(2)
