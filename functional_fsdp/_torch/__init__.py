@@ -13,10 +13,8 @@ from .autograd import (
     RecomputationDone,
     SavedTensorHooks,
     accumulation_hooks,
-    after_backward,
     any_has_hooks,
     are_bare_leaves,
-    around_backward,
     backward_id,
     bare_apply,
     fills_every_leaf,
@@ -29,7 +27,6 @@ from .autograd import (
     maybe_in_custom_forward,
     next_node_number,
     node_number,
-    only_leaves_follow,
     rearm_hooks,
     replace_saved_tensor_hooks,
     run_after,
@@ -87,6 +84,7 @@ from .dtensor import (
     root_mesh,
     tensor_spec,
 )
+from .engine import after_backward, around_backward, only_leaves_follow
 from .modules import (
     CALL_SLOT,
     FLATTEN_RNN_WEIGHTS,

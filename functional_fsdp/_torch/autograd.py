@@ -1,7 +1,5 @@
-"""Autograd's engine, its nodes and its hooks."""
+"""Autograd's nodes and hooks."""
 
-import contextlib
-import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,7 +9,6 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.utils.checkpoint import _StopRecomputationError
 
-from .compiler.frames import never_compiled
 from .dispatch import under_transforms
 from .tensors import no_overrides
 from .typedefs import _C, Func
@@ -59,46 +56,10 @@ def has_hooks(node: Node) -> bool:
     return False
 
 
-def only_leaves_follow() -> bool:
-    """Whether the running node is the oldest of its pass, and no callback waits for its end. It walks the graph."""
-    if len(_passes) != 1 or _passes[0].has_callback:
-        return False
-    running = _C._current_autograd_node()
-    number = node_number(running)
-    nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in _passes[0].roots]
-    seen = {None, running, *nodes}
-    for node in nodes:
-        if node is not None:
-            if node._sequence_nr() <= number and node is not running:
-                return False
-            for below, _ in node.next_functions:
-                if below not in seen:
-                    seen.add(below)
-                    nodes.append(below)
-    return True
-
-
-@dataclasses.dataclass(eq=False)
-class _Pass:
-    roots: Any
-    has_callback: bool = False  # Other than the library's own.
-
-
-class _Engine(_C._ImperativeEngine):
-    """Every instance stands for the one engine, which does not tell what callbacks it has."""
-
-    def queue_callback(self, callback: Callable[[], None]) -> None:
-        for running in _passes:
-            running.has_callback = True
-        super().queue_callback(callback)
-
-
-_passes: list[_Pass] = []  # Those that are running.
 is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled  # A range costs microseconds, even when it is off.
 backward_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside a backward pass.
 will_run: Callable[[object], bool] = _C._will_engine_execute_node
 fills_every_leaf: Callable[[], bool] = torch.autograd._is_checkpoint_valid  # `.backward()` without `inputs`.
-after_backward: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
 FunctionNode: type = _C._FunctionBase  # The `ctx` of a custom autograd function is its node.
 LeafNode: type = _C._functions.AccumulateGrad
 RecomputationDone = _StopRecomputationError  # Raised by `checkpoint` to stop early. Not a failure.
@@ -164,23 +125,3 @@ def saved_tensor_hooks() -> SavedTensorHooks | None:
 def replace_saved_tensor_hooks(pack: Func, unpack: Func) -> None:
     _C._autograd._pop_saved_tensors_default_hooks()
     _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
-
-
-def around_backward(context: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
-    """Runs every later `.backward()` and `autograd.grad` in a context, which sees an exception before the user does.
-
-    Autograd has no callback for a failure, and on a GPU the failure is on a thread that the user's code is not.
-    """
-    autograd: Any = torch.autograd
-    run = autograd._engine_run_backward
-
-    def run_backward(roots: object, *args: object, **kwargs: object) -> object:
-        _passes.append(running := _Pass(roots))
-        try:
-            with context():
-                return run(roots, *args, **kwargs)
-        finally:
-            _passes.remove(running)
-
-    autograd.Variable._execution_engine = _Engine()
-    autograd._engine_run_backward = never_compiled(run_backward, nor_its_callees=False)

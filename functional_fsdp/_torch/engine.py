@@ -1,0 +1,71 @@
+"""The backward passes that autograd's engine is running, and what is left to run in them."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .compiler.frames import never_compiled
+from .typedefs import _C
+
+after_backward: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
+
+
+@dataclasses.dataclass(eq=False)
+class _Pass:
+    roots: Any
+    has_callback: bool = False  # Other than the library's own.
+
+
+class _Engine(_C._ImperativeEngine):
+    """Every instance stands for the one engine, which does not tell what callbacks it has."""
+
+    def queue_callback(self, callback: Callable[[], None]) -> None:
+        for running in _passes:
+            running.has_callback = True
+        super().queue_callback(callback)
+
+
+_passes: list[_Pass] = []  # Those that are running.
+
+
+def around_backward(context: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
+    """Runs every later `.backward()` and `autograd.grad` in a context, which sees an exception before the user does.
+
+    Autograd has no callback for a failure, and on a GPU the failure is on a thread that the user's code is not.
+    """
+    autograd: Any = torch.autograd
+    run = autograd._engine_run_backward
+
+    def run_backward(roots: object, *args: object, **kwargs: object) -> object:
+        _passes.append(running := _Pass(roots))
+        try:
+            with context():
+                return run(roots, *args, **kwargs)
+        finally:
+            _passes.remove(running)
+
+    autograd.Variable._execution_engine = _Engine()
+    autograd._engine_run_backward = never_compiled(run_backward, nor_its_callees=False)
+
+
+def only_leaves_follow() -> bool:
+    """Whether the running node is the oldest of its pass, and no callback waits for its end. It walks the graph."""
+    if len(_passes) != 1 or _passes[0].has_callback:
+        return False
+    running = _C._current_autograd_node()
+    number = running._sequence_nr()
+    nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in _passes[0].roots]
+    seen = {None, running, *nodes}
+    for node in nodes:
+        if node is not None:
+            if node._sequence_nr() <= number and node is not running:
+                return False
+            for below, _ in node.next_functions:
+                if below not in seen:
+                    seen.add(below)
+                    nodes.append(below)
+    return True
