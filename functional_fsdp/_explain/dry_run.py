@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,13 +26,23 @@ from functional_fsdp._torch.meta.operators import META
 from functional_fsdp._torch.typedefs import Args, Kwargs, OpOverload, Types
 
 
+class NullWork:
+    """Holds a collective's tensors until it is waited for, as NCCL and gloo do."""
+
+    def __init__(self, *arguments: object) -> None:
+        self._arguments = arguments
+
+    def wait(self) -> None:
+        self._arguments = ()
+
+
 class NullBackend:
-    """A process group's backend that sends nothing. Each method returns the backend itself, in place of a `Work`."""
+    """A process group's backend that sends nothing."""
 
     supports_coalescing = False
 
-    def __getattr__(self, name: str) -> Callable[..., Self]:
-        return lambda *args: self
+    def __getattr__(self, name: str) -> type[NullWork]:
+        return NullWork
 
 
 class NullProcessGroups(ProcessGroups):

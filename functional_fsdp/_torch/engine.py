@@ -20,7 +20,7 @@ class _Pass:
     has_callback: bool = False  # Other than the library's own.
 
 
-class _Engine(_C._ImperativeEngine):
+class _Engine(_C._ImperativeEngine):  # type: ignore[misc]
     """Every instance stands for the one engine, which does not tell what callbacks it has."""
 
     def queue_callback(self, callback: Callable[[], None]) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from functional_fsdp._check.setting import is_stand_in
 from tests.explain.runs import RUNS, convolutions, decoder, explain, mixtral, predicted_and_measured, text
 from tests.harness.ranks import device, on_ranks, rank
 
@@ -29,6 +30,8 @@ def test_the_peak_is_that_of_a_real_run(name):
         name = "looped experts"  # The stand-in has no histogram of integers.
     predicted, first, steady = predicted_and_measured(name)
     assert rank() or predicted == pytest.approx(max(first, steady), rel=0.1), (predicted, first, steady)
+    if rank() == 0 and (device() == "cpu" or is_stand_in(device())):  # They allocate nothing that it cannot see.
+        assert predicted > 0.98 * max(first, steady)
 
 
 def test_the_peak_is_less_than_the_sum_of_the_parts():
