@@ -93,7 +93,7 @@ JOBS = {
     "two-hosts": Job(f"step.py 6m 8 --dtype bfloat16 --repeats 3 --engines {HYBRID}", 4, megabits=200),
     "host-12": Job(f"step.py tiny 16 --blocks 12 --repeats 31 {HOST}"),
     "host-120": Job(f"step.py tiny 16 --blocks 120 --repeats 9 {HOST}"),
-    "generate": Job("generate.py 135m --repeats 3", 2),
+    "generate": Job("generate.py 135m --repeats 9", 2),
     "wire": Job("wire.py", 2),
     "handshake": Job("handshake.py"),
     "135m-untuned": Job(
