@@ -11,6 +11,7 @@ from functional_fsdp import _torch
 
 from .lazy_tables import LazyTables, Table
 
+_keys = operator.methodcaller("keys")  # A scripted module's tables cannot be iterated.
 _values = operator.methodcaller("values")
 _flat = itertools.chain.from_iterable
 
@@ -46,7 +47,7 @@ class Outline:
         self._filled = [table for table in (*weights, *children) if table]
         self._buffers = [table for table in buffers if table]
         self._sizes = list(map(len, self._filled))
-        self._names = list(_flat(self._filled))
+        self._names = list(_flat(map(_keys, self._filled)))
         self._entries = self._read_entries()
 
     def is_current(self) -> bool:
@@ -54,7 +55,7 @@ class Outline:
             _are_same(self._read_tables(), self._tables)
             and not any(self._empty)
             and list(map(len, self._filled)) == self._sizes
-            and list(_flat(self._filled)) == self._names
+            and list(_flat(map(_keys, self._filled))) == self._names
             and _are_same(self._read_entries(), self._entries)
         )
 
