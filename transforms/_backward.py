@@ -42,7 +42,7 @@ def run_backward(
     input_ids = set(map(id, inputs))
 
     # What is in the graph decides how autograd is run.
-    nodes = early_reduction.nodes_under(root.grad_fn for root in roots)
+    nodes = _torch.nodes_under(root.grad_fn for root in roots)
     variables_of = (node.variable for node in nodes if type(node) is _torch.LeafNode)  # type: ignore[attr-defined]
     other_leaves = [leaf for leaf in variables_of if id(leaf) not in input_ids]
     # Weights that the function closes over, and that require gradients, are a derivative further out.

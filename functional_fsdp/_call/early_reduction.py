@@ -33,18 +33,6 @@ class Contribution(NamedTuple):
     weight: Weight
 
 
-def nodes_under(roots: Iterable[Node | None], newer_than: int = -1) -> set[Node]:
-    """These nodes and all that they lead to. With `newer_than`, it stops at a node whose number is no higher."""
-    seen = {root for root in roots if root is not None}
-    stack = list(seen)
-    while stack:
-        for node, _ in stack.pop().next_functions:
-            if node is not None and node not in seen and (newer_than < 0 or _torch.node_number(node) > newer_than):
-                seen.add(node)
-                stack.append(node)
-    return seen
-
-
 def send_early(nodes: Iterable[Node]) -> list[RemovableHandle]:
     """Hooks those of the nodes that make one of several contributions to a weight's gradient, and returns the hooks.
 

@@ -86,7 +86,7 @@ class Outputs:
             node.register_prehook(functools.partial(recompute.bind_for_backward, binding))
         # Many units that were gathered more than once are a sign of weights with several uses.
         if sum(count > 1 for count in call.weights.counts.values()) > PENDING_UNITS:
-            early_reduction.send_early(early_reduction.nodes_under(nodes, newer_than=first_node))
+            early_reduction.send_early(_torch.nodes_under(nodes, newer_than=first_node))
         return self.value
 
     def _collect(self, tensor: Tensor) -> Tensor:

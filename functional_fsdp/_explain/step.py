@@ -13,11 +13,11 @@ from torch.autograd.graph import get_gradient_edge
 from functional_fsdp._blocks.compile.options import compiled_by_user
 from functional_fsdp._blocks.remat import choose_remat
 from functional_fsdp._blocks.wrappers import BlockWrappers
-from functional_fsdp._call.early_reduction import nodes_under
 from functional_fsdp._errors import OWN_FOLDERS, TORCH_FOLDER
 from functional_fsdp._gather.backward import managed_backward, watch_autograd
 from functional_fsdp._params.params import Params
 from functional_fsdp._shard.function import ShardFn, with_state
+from functional_fsdp._torch import nodes_under
 from functional_fsdp._torch.meta.operators import MetaKernels
 
 from .dry_run import empty_params

@@ -77,8 +77,9 @@ class Backward(Activity):
             return False
         call = self.held_by_all[number]
         is_last = habit.ends_pass(_torch.only_leaves_follow) and has_all_calls(self.coordinator)
-        is_last = is_last and (self.is_managed or _torch.only_leaves_follow())  # The user's code can read `.grad`.
-        self._postponed = call if is_last and call.grads.is_unwatched(self.is_managed) else None
+        may_wait = is_last and call.grads.is_unwatched(self.is_managed)
+        # The user's code can read `.grad` in any pass of its own, so there the habit is not enough.
+        self._postponed = call if may_wait and (self.is_managed or _torch.only_leaves_follow()) else None
         return self._postponed is call
 
     def awaited(self) -> list[Tensor]:

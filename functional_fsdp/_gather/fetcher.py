@@ -110,7 +110,7 @@ class WeightFetcher:
         if self._call.options.keep:
             return
         if len(spec.live_units[unit]) == len(spec.units[unit]):
-            self._cache.pop((self._cache_version, unit))
+            self._cache.take((self._cache_version, unit))
         else:
             self._released = unit
 
@@ -177,7 +177,7 @@ class WeightFetcher:
         is_loop = bool(call.options.keep) and not call.may_differentiate
         unit = self._cache.take(key)
         if self._released is not None:
-            self._cache.pop((self._cache_version, self._released))
+            self._cache.take((self._cache_version, self._released))
             self._released = None
         self._cache.make_room(nbytes, self.budget, self._cache_version, is_loop, spared=self._to_gather)
         with call.profiled("wait", weight.unit):

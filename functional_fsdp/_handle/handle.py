@@ -103,8 +103,7 @@ def plain(tensor: Tensor) -> Tensor:
 def read(value: Any) -> Any:
     """An operator's argument, with each handle replaced by its data, outside the graph."""
     if isinstance(value, Handle):
-        view = value._view
-        return value._source.read() if view.is_whole else view.of(value._source.read())
+        return value._view.of(value._source.read())
     return [read(item) for item in value] if type(value) in (list, tuple) else value
 
 

@@ -100,6 +100,7 @@ class HandleLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Handle, bias: Handle | None) -> Tensor:
         _save(ctx, x, weight)
+        ctx.shape = x.shape
         result = _product(x, weight, bias)
         return result if bias is None else result.detach()  # It is a view, which could not be edited in place.
 
@@ -170,7 +171,6 @@ def _save(ctx: Any, x: Tensor, weight: Handle) -> None:
     ctx.set_materialize_grads(False)
     source = weight._source
     ctx.is_live = source.call.spec.is_live[source.weight.index]
-    ctx.shape = x.shape
 
 
 def _wants_weight(ctx: Any) -> bool:

@@ -13,7 +13,7 @@ from functional_fsdp._torch.arguments import DIFFERENTIATE, among, differentiate
 from functional_fsdp._torch.typedefs import Args, Func, Kwargs, Types
 
 from . import precision, recompute
-from .guards import HandleStatus, before_use
+from .guards import STALE, before_use
 from .handle import Handle, is_stale
 from .operations import NORMS
 
@@ -82,7 +82,7 @@ class SplitWeight(DTensor):
         for weight in among(SplitWeight, args, kwargs):
             handle = weight._handle
             call = handle._source.call
-            if before_use(handle) is HandleStatus.STALE:
+            if before_use(handle) is STALE:
                 args, kwargs = swapped(_brought_up_to_date, args, kwargs)
                 return func(*args, **kwargs)
         if func is torch.autograd.backward and among(SplitWeight, [kwargs.get("inputs")], None):

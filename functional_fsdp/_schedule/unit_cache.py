@@ -59,9 +59,6 @@ class UnitCache:
     def put(self, key: Key, weights: dict[int, Tensor], nbytes: int) -> None:
         self._units[key] = weights, nbytes
 
-    def pop(self, key: Key) -> None:
-        self._units.pop(key, None)
-
     def drop(self, version: int) -> None:
         """May run from a destructor, between any two lines of the other methods."""
         if version == self.kept_version:

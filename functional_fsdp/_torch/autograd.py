@@ -108,6 +108,18 @@ def node_number(node: Node) -> int:
     return node._sequence_nr()
 
 
+def nodes_under(roots: Iterable[Node | None], newer_than: int = -1) -> set[Node]:
+    """These nodes and all that they lead to. With `newer_than`, it stops at a node whose number is no higher."""
+    seen = {root for root in roots if root is not None}
+    stack = list(seen)
+    while stack:
+        for node, _ in stack.pop().next_functions:
+            if node is not None and node not in seen and (newer_than < 0 or node_number(node) > newer_than):
+                seen.add(node)
+                stack.append(node)
+    return seen
+
+
 def maybe_in_custom_forward() -> bool:
     """`Function.apply` turns off both kinds of differentiation around `forward`."""
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

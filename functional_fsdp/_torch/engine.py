@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .autograd import node_number, nodes_under
 from .compiler.frames import never_compiled
 from .typedefs import _C
 
@@ -57,15 +59,6 @@ def only_leaves_follow() -> bool:
     if len(_passes) != 1 or _passes[0].has_callback:
         return False
     running = _C._current_autograd_node()
-    number = running._sequence_nr()
-    nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in _passes[0].roots]
-    seen = {None, running, *nodes}
-    for node in nodes:
-        if node is not None:
-            if node._sequence_nr() <= number and node is not running:
-                return False
-            for below, _ in node.next_functions:
-                if below not in seen:
-                    seen.add(below)
-                    nodes.append(below)
-    return True
+    nodes = nodes_under(root.grad_fn if isinstance(root, Tensor) else root.node for root in _passes[0].roots)
+    nodes.discard(running)
+    return min(map(node_number, nodes), default=math.inf) > node_number(running)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from functional_fsdp._gather.call_state import CallState
 from functional_fsdp._gather.options import RematChoice
 from functional_fsdp._handle.full_precision import TrackedTensor
-from functional_fsdp._handle.guards import HandleStatus, before_use
+from functional_fsdp._handle.guards import STALE, before_use
 from functional_fsdp._torch.compiler import dynamo
 from functional_fsdp._torch.compiler.compiled_modules import CompileOptions
 from functional_fsdp._torch.typedefs import Func
@@ -131,7 +131,7 @@ class CompiledBlock:
 
     def _may_compile(self, call: CallState, weights: PlainWeights) -> bool:
         # One handle is enough to ask, since `can_install` makes sure that all are of this call.
-        if before_use(weights.first_handle) is HandleStatus.STALE or self._cache.is_higher_order(call):
+        if before_use(weights.first_handle) is STALE or self._cache.is_higher_order(call):
             return False
         bound = call.model.bound
         if bound is None or bound.call is not call or not weights.can_install(call):
